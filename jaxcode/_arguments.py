@@ -1,0 +1,81 @@
+"""Checks on the small arguments of public functions. Traced values pass unchecked."""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxcode._numerics import Scalar, is_traced
+from jaxcode._rows import as_array, working_type
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int of at least `least`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or number < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return number
+
+
+def step_limit(value: Any) -> Any:
+    """`max_steps` as an int. It is a leaf, so it may be traced."""
+    return value if is_traced(value) else min(whole("max_steps", value, 0), 2**31 - 2)
+
+
+def nonnegative(name: str, value: Any) -> Scalar:
+    """`value` as a Python float, which takes on the float type of whatever it meets."""
+    array = as_array(value, name)
+    if array.ndim:
+        raise ValueError(f"{name} must be one number, not an array of shape {array.shape}")
+    if is_traced(array):
+        return value
+    if not 0 <= float(array) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return float(array)
+
+
+def probability(name: str, value: Any) -> float:
+    """`value` as a float strictly between 0 and 1."""
+    array = as_array(value, name)
+    if array.ndim or not 0 < float(array) < 1:
+        raise ValueError(f"{name} must lie strictly between 0 and 1, not {value}")
+    return float(array)
+
+
+def float_array(name: str, value: Any, *, finite: bool = True) -> Array:
+    """`value` as floats that no later change to the caller's array can reach."""
+    array = as_array(value, name)
+    if is_traced(array):
+        return jnp.asarray(array, working_type(array))
+    if finite and not np.isfinite(np.asarray(array)).all():
+        raise ValueError(f"{name} must be finite")
+    if isinstance(array, jax.Array):
+        return array.astype(working_type(array))
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(np.array(array, working_type(array), order="C"))
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    """A typed JAX key from a key of either style or from an integer."""
+    if hasattr(key, "dtype"):
+        if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+            return key
+        if key.dtype == np.uint32 and key.shape == (2,):
+            return jax.random.wrap_key_data(key)
+        if jnp.issubdtype(key.dtype, jnp.integer) and key.shape == ():
+            return jax.random.key(key)
+    if isinstance(key, int) and not isinstance(key, bool):
+        return jax.random.key(key)
+    raise ValueError(f"key must be one JAX key or an integer, not {key!r}")
+
+
+def generator(key: Any) -> np.random.Generator:
+    """A host generator that the key determines, for choosing which rows to read."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))

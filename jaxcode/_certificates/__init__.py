@@ -1,0 +1,1 @@
+"""Join a scheme, data and a bound into a `Certificate`."""

@@ -1,0 +1,45 @@
+"""What `certify` returns."""
+
+import decimal
+
+from jaxcode._pytree import Pytree, static
+
+
+class Certificate(Pytree):
+    """With probability at least 1 - `delta` over the rows, the risk on new rows is at most `upper`.
+
+    Attributes:
+        upper: the bound.
+        empirical: the mean error measured on the rows.
+        delta: the chance that the rows were unlucky enough for the bound to be wrong.
+        trivial: the bound that holds with no data: no row of the domain has a larger error.
+        method: the name of the inequality.
+        assumptions: what the proof takes for granted.
+    """
+
+    upper: float
+    empirical: float
+    delta: float
+    trivial: float
+    method: str = static()
+    assumptions: str = static()
+
+    @property
+    def vacuous(self) -> bool:
+        """Whether the rows added nothing to `trivial`."""
+        return self.upper >= self.trivial
+
+    def __str__(self) -> str:
+        confidence = 1 - decimal.Decimal(str(self.delta))
+        verdict = " This is vacuous." if self.vacuous else ""
+        return (
+            f"risk <= {_rounded_up(self.upper)} with probability {confidence}, "
+            f"if {self.assumptions} ({self.method} bound; measured {self.empirical:.4g}; "
+            f"{_rounded_up(self.trivial)} holds with no data).{verdict}"
+        )
+
+
+def _rounded_up(bound: float) -> str:
+    """Four digits that are still a bound."""
+    context = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
+    return f"{context.create_decimal(float(bound)):g}"

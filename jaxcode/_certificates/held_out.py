@@ -1,0 +1,80 @@
+"""A certificate from rows that played no part in making the scheme."""
+
+import math
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxcode._arguments import probability
+from jaxcode._certificates.certificate import Certificate
+from jaxcode._certificates.errors import true_errors, worst_error
+from jaxcode._encoding.encode import encode
+from jaxcode._encoding.solver import Solver
+from jaxcode._numerics import is_traced
+from jaxcode._rows import require_finite
+from jaxcode._scheme import Scheme, check_domain, check_scheme, require_inside
+from jaxcode.bounds._means import betting_bound
+from jaxcode.sets import Set
+
+
+def certify(
+    scheme: Scheme,
+    held_out: Float[ArrayLike, "rows ..."],
+    *,
+    delta: float = 0.05,
+    domain: Set | None = None,
+    solver: Solver | None = None,
+) -> Certificate:
+    """Bound the risk on new rows, E min_h |z - f(h)|^2, from held-out rows.
+
+    The rows must be independent draws from the law in question, unseen when the scheme was made
+    and chosen. The bound holds with any solver; a better one makes it lower.
+
+    Args:
+        scheme: the scheme to certify.
+        held_out: one row per entry of the first axis.
+        delta: the chance allowed for the bound to be wrong.
+        domain: a set that holds every row that the law can give; by default, the scheme's. It
+            must be known in advance, never read off the rows. It does not change the scheme.
+        solver: as for `encode`.
+
+    >>> import jaxcode as jc
+    >>> scheme = jc.Scheme(jc.sets.Finite([[0.25], [0.75]]), jc.decoders.Linear([[1.0]]))
+    >>> rows = np.random.default_rng(0).random((10_000, 1))
+    >>> 1 / 48 < jc.certify(scheme, rows, domain=jc.sets.Box(1)).upper < 0.022
+    True
+    """
+    check_scheme(scheme)
+    if is_traced((scheme, domain, delta)):
+        raise ValueError("certify runs outside jit, vmap and grad, but an argument is traced")
+    rows, delta = scheme._rows(held_out, "held_out"), probability("delta", delta)
+    domain = scheme.domain if domain is None else domain
+    if domain is None:
+        raise ValueError(
+            "a certificate needs a domain, a set known to hold every possible row, such as "
+            f"domain=jaxcode.sets.Box({scheme._width}, low, high): without one, a rare row could "
+            "have any error"
+        )
+    check_domain(domain, scheme._width, convex=False)
+    require_finite(rows, "held_out")
+    require_inside(domain, rows, "held_out")
+
+    errors = true_errors(scheme, rows, encode(scheme, rows, solver=solver))
+    if not np.isfinite(errors).all():
+        bad = int(np.argmin(np.isfinite(errors)))
+        raise ValueError(f"the decoder's output is not finite for row {bad} of held_out")
+    worst = worst_error(scheme, domain)
+    if not math.isfinite(worst):
+        raise ValueError("the decoder's output is not finite at any of the scheme's starts")
+    share = betting_bound(np.minimum(errors / worst, 1), delta) if worst > 0 else 1.0
+    return Certificate(
+        upper=worst * share,
+        empirical=float(np.mean(errors)),
+        delta=delta,
+        trivial=worst,
+        method="betting",
+        assumptions=(
+            f"the {len(rows):,} held-out rows are independent draws from a law on {domain}, "
+            "unseen when the scheme was chosen"
+        ),
+    )

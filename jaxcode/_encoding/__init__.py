@@ -1,0 +1,1 @@
+"""Encoding rows, the risk, and one file per solver."""

@@ -1,0 +1,154 @@
+"""`encode` and `risk`: everything about encoding that does not depend on the solver."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxcode._encoding.choice import default
+from jaxcode._encoding.result import Encoding, Status
+from jaxcode._encoding.solver import Solution, Solver
+from jaxcode._numerics import cast_floats, choose, is_traced, kernel, static_kernel
+from jaxcode._rows import as_array, as_weights, map_rows, working_type
+from jaxcode._scheme import Scheme, check_scheme
+
+
+def encode(
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    solver: Solver | None = None,
+    init: Float[ArrayLike, "rows k"] | None = None,
+) -> Encoding:
+    """For each row z, search the codebook for the code h with the least |z - f(h)|^2.
+
+    Each row's result is its own: one that is not finite gets its own status and the error NaN.
+    The errors have the envelope gradient in the decoder and the data.
+
+    Args:
+        scheme: the codebook and the decoder.
+        data: one row per entry of the first axis.
+        solver: one of `jaxcode.solvers`; by default, `solvers.default(scheme)`.
+        init: a code per row to start from, in place of the nearest of the scheme's starts.
+
+    >>> import jaxcode as jc
+    >>> scheme = jc.Scheme(jc.sets.Box(1), jc.decoders.Linear([[1.0]]))
+    >>> encoding = jc.encode(scheme, [[0.5], [5.0]])
+    >>> encoding.codes.round(3).tolist(), encoding.errors.round(3).tolist()
+    ([[0.5], [1.0]], [0.0, 16.0])
+    """
+    solution, errors = _run(_encode_chunk, scheme, data, solver, init)
+    if scheme.codebook._choices is None:
+        return Encoding(errors, solution.status, solution.steps, None, solution.codes)
+    return Encoding(errors, solution.status, solution.steps, solution.codes, scheme.codebook)
+
+
+def risk(
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    weights: Float[ArrayLike, " rows"] | None = None,
+    solver: Solver | None = None,
+) -> Float[Array, ""]:
+    """The mean error of `encode`, weighted if `weights` are given.
+
+    Its gradient holds the codes fixed, which by the envelope theorem is the gradient of the
+    minimum. So `jax.grad` of it trains a decoder. A row that is not finite makes the risk NaN,
+    unless its weight is 0, and adds no gradient.
+
+    >>> import jaxcode as jc
+    >>> def loss(w):
+    ...     return jc.risk(jc.Scheme(jc.sets.Box(1), jc.decoders.Linear(w)), [[5.0]])
+    >>> jax.grad(loss)(jnp.ones((1, 1))).tolist()
+    [[-8.0]]
+    """
+    check_scheme(scheme)
+    rows = scheme._rows(data)
+    shares = as_weights(weights, len(rows))
+    errors = _run(_error_chunk, scheme, rows, solver, None)
+    if is_traced((errors, shares)):
+        if weights is None:
+            return jnp.sum(errors / len(rows))
+        shares = jnp.asarray(shares, errors.dtype)
+        return jnp.sum(shares * jnp.where((shares == 0) & ~jnp.isfinite(errors), 0, errors))
+    total = np.sum(shares * np.where(shares == 0, 0, np.asarray(errors)))
+    return jax.device_put(total.astype(errors.dtype))
+
+
+def _run(chunk_kernel: Any, scheme: Scheme, data: Any, solver: Solver | None, init: Any) -> Any:
+    check_scheme(scheme)
+    rows, dim = scheme._rows(data, empty=True), scheme.codebook.dim
+    solver = default(scheme) if solver is None else solver
+    if not isinstance(solver, Solver):
+        raise ValueError(f"solver must be an instance of one of jaxcode.solvers, not {solver!r}")
+    if objection := solver._objection(scheme):
+        raise ValueError(objection)
+    if init is not None:
+        init = as_array(init, "init")
+        if init.shape != (len(rows), dim):
+            raise ValueError(f"init must have shape {(len(rows), dim)}, not {init.shape}")
+    dtype = working_type(rows)
+    prepared = _prepare(scheme, solver, dtype, init is not None)
+    width = max(scheme._width, dim if scheme.codebook._choices is None else 1)
+    return map_rows(chunk_kernel, (scheme, solver, prepared), [rows, init], dtype, width)
+
+
+@static_kernel("dtype", "warm")
+def _prepare(scheme: Scheme, solver: Solver, dtype: Any, warm: bool) -> Any:
+    # Without the barrier, XLA folds a scheme that the caller's jit closed over, very slowly.
+    fixed = lax.stop_gradient(cast_floats((scheme, solver), dtype))
+    scheme, solver = lax.optimization_barrier(fixed)
+    return solver._prepare(scheme, dtype, warm)
+
+
+def _solve_chunk(
+    shared: tuple[Scheme, Solver, Any],
+    count: Array,
+    rows: Float[Array, "rows d"],
+    init: Float[Array, "rows k"] | None,
+) -> tuple[Solution, Float[Array, " rows"]]:
+    scheme, solver = cast_floats(shared[:2], rows.dtype)
+    fixed, solver = lax.stop_gradient((scheme, solver))
+    codebook, origin = fixed.codebook, fixed._origin(rows.dtype)
+
+    fault = jnp.zeros(len(rows), jnp.int32)
+    if init is not None:
+        fault = jnp.where(_finite(init), fault, int(Status.NONFINITE_INIT))
+        init = codebook._project(choose(fault == 0, lax.stop_gradient(init), origin[None]))
+    fault = jnp.where(_finite(rows), fault, int(Status.NONFINITE_ROW))
+    wanted = (fault == 0) & (jnp.arange(len(rows)) < count)
+    rows = choose(wanted, rows, fixed._row(origin)[None])
+
+    codes, status, steps = solver._solve(fixed, shared[2], lax.stop_gradient(rows), init, wanted)
+    if codebook._choices is None:
+        codes = checkpoint_name(choose(wanted, codes, origin[None]), "solution")
+        decoded = jax.vmap(scheme._row)(codes)
+    else:
+        indices = codes if jnp.issubdtype(codes.dtype, jnp.integer) else codebook._locate(codes)
+        indices = checkpoint_name(
+            choose(wanted, indices, codebook._locate(origin)[None]), "solution"
+        )
+        decoded = jax.vmap(lambda named: scheme._member(named, rows.dtype))(indices)
+        codes = indices[:, 0] if indices.shape[1] == 1 else indices
+
+    errors = jnp.sum((rows - decoded) ** 2, 1)
+    status = jnp.where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
+    solution = Solution(codes, jnp.where(wanted, status, fault), jnp.where(wanted, steps, 0))
+    return solution, jnp.where(wanted, errors, jnp.nan)
+
+
+def _finite(rows: Float[Array, "rows d"]) -> Array:
+    # x * 0 is NaN exactly where x is not finite, and a sum is faster than `all`.
+    return jnp.sum(lax.stop_gradient(rows) * 0, 1) == 0
+
+
+_encode_chunk = kernel(_solve_chunk)
+
+
+def _error_chunk(*arguments: Any) -> Float[Array, " rows"]:
+    """The errors alone, so that `risk` keeps no codes and shares `encode`'s compilations."""
+    return _encode_chunk(*arguments)[1]

@@ -1,0 +1,62 @@
+"""What `encode` returns."""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcode._pytree import Pytree
+from jaxcode.sets import Set
+
+
+class Status(enum.IntEnum):
+    """Why the search for a row's code ended."""
+
+    CONVERGED = 0
+    """The solver's stopping rule was met. For a nonconvex problem the minimum may be local."""
+    MAX_STEPS = 1
+    """The steps ran out. The code is the best found, and its error is true."""
+    NONFINITE_ROW = 2
+    """The row holds NaN or an infinity. Its error is NaN."""
+    NONFINITE_INIT = 3
+    """The row's entry in `init` holds NaN or an infinity. Its error is NaN."""
+    NONFINITE_ERROR = 4
+    """The error or its gradient was not finite: the decoder failed, or the square overflowed."""
+
+
+class Encoding(Pytree):
+    """One code per row, and how good it is.
+
+    Attributes:
+        errors: |z - f(h)|^2, computed afresh from each code.
+        status: a `Status` per row.
+        steps: the solver's steps per row.
+        indices: for a finite codebook, which member each code is, with one column per factor if
+            there are several; otherwise None.
+    """
+
+    errors: Float[Array, " rows"]
+    status: Int[Array, " rows"]
+    steps: Int[Array, " rows"]
+    indices: Int[Array, " rows *factors"] | None
+    _codes: Float[Array, "rows k"] | Set  # The finite codebook, where `indices` name the codes.
+
+    @property
+    def codes(self) -> Float[Array, "rows k"]:
+        """A member of the codebook per row. For a finite codebook, built when asked for."""
+        if not isinstance(self._codes, Set):
+            return self._codes
+
+        def select(codebook: Set, indices: Array) -> Array:
+            named = indices.reshape(len(indices), len(codebook._choices or ()))
+            return codebook._select(named, self.errors.dtype)
+
+        for _ in range(self.errors.ndim - 1):  # `vmap` or `scan` stacked the codebook as well.
+            select = jax.vmap(select)
+        return select(self._codes, jnp.asarray(self.indices))
+
+    @property
+    def converged(self) -> Bool[Array, " rows"]:
+        """Whether each row's status is `Status.CONVERGED`."""
+        return self.status == int(Status.CONVERGED)

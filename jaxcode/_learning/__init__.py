@@ -1,0 +1,1 @@
+"""`fit`, and one file per named scheme."""

@@ -1,0 +1,87 @@
+"""Empirical risk minimisation for any scheme."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxcode._arguments import as_key, generator
+from jaxcode._encoding.choice import default
+from jaxcode._encoding.encode import encode, risk
+from jaxcode._learning.first_codes import Summary, moments, principal_codes, summarise
+from jaxcode._learning.gradient_training import train
+from jaxcode._learning.progress import Callback
+from jaxcode._learning.result import Fit
+from jaxcode._learning.training_set import TrainingSet
+from jaxcode._numerics import cast_floats, divide, kernel
+from jaxcode._scheme import Scheme, check_scheme, require_inside
+from jaxcode.decoders import Decoder
+
+
+def fit(
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    key: PRNGKeyArray | int,
+    weights: Float[ArrayLike, " rows"] | None = None,
+    optimizer: Any = None,
+    steps: int | None = None,
+    batch_size: int = 128,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Train a scheme's decoder from its present weights, to lower the risk on `data`.
+
+    Args:
+        scheme: what to train. Its codebook and domain stay as they are.
+        data: one row per entry of the first axis.
+        key: a JAX key or an integer.
+        weights: a weight per row. A weight of 2 acts as the row given twice.
+        optimizer: any optax optimizer, for the decoder. The default needs no learning rate.
+        steps: how many batches to train on; by default five passes, and at least 1,500 batches.
+        batch_size: rows per step.
+        callback: given a `Progress` after each round of steps. Returning True stops training.
+        progress: whether to show a bar; by default, if a terminal or a notebook is watching.
+    """
+    check_scheme(scheme)
+    rows, key = TrainingSet.of(scheme._rows(data), weights), as_key(key)
+    if scheme.domain is not None:
+        require_inside(scheme.domain, rows.rows, "data")
+    random, dim = generator(key), scheme.codebook.dim
+    summary = summarise(rows, random)
+    # A decoder that has learned something keeps its own codes. For one that has not, they would
+    # be arbitrary, and principal scores are a far better layout to train towards.
+    solver = default(scheme)
+    if hasattr(solver, "max_steps"):
+        solver = solver.replace(max_steps=10)
+    sample = np.asarray(summary.rows)[:256]
+    if risk(scheme, sample, solver=solver) < 0.5 * float(summary.spread) ** 2:
+        codes = encode(scheme, rows.rows, solver=solver).codes
+    else:
+        codes = principal_codes(scheme.codebook, rows, summary, key)
+        if optimizer is None:
+            scheme = scheme.replace(
+                decoder=_in_units(scheme, summary, np.resize(codes, (256, dim)))
+            )
+    return train(
+        scheme,
+        rows,
+        np.array(codes),
+        summary,
+        random,
+        optimizer=optimizer,
+        steps=steps,
+        batch_size=batch_size,
+        callback=callback,
+        progress=progress,
+    )
+
+
+@kernel
+def _in_units(scheme: Scheme, data: Summary, codes: Float[Array, "sample k"]) -> Decoder:
+    """Bring an untrained decoder's outputs to the data's mean and a fifth of their spread."""
+    decoder = cast_floats(scheme.decoder, codes.dtype)
+    outputs = moments(jax.vmap(decoder)(codes).reshape(len(codes), -1).astype(codes.dtype))
+    gain = jax.numpy.where(outputs.spread > 0, divide(data.spread, 5 * outputs.spread), 1)
+    return decoder._rescaled(gain, data.mean - gain * outputs.mean)

@@ -1,0 +1,50 @@
+"""Tell the user how training is going: a history, a callback and a progress bar."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from tqdm import tqdm
+
+from jaxcode._pytree import Pytree
+from jaxcode._scheme import Scheme
+
+
+class Progress(Pytree):
+    """What a training callback is given after each round.
+
+    Attributes:
+        step: the steps taken so far.
+        steps: the most that training will take.
+        estimate: the newest entry of the history.
+        scheme: the scheme as it stands.
+    """
+
+    step: int
+    steps: int
+    estimate: float
+    scheme: Scheme
+
+
+Callback: TypeAlias = Callable[[Progress], bool | None]
+Report: TypeAlias = Callable[[int, float, Callable[[], Scheme]], bool]
+
+
+@contextlib.contextmanager
+def reporting(steps: int, callback: Callback | None, progress: bool | None) -> Iterator[Report]:
+    """Give `report(step, estimate, build_scheme)`, which says whether the callback wants a stop."""
+    if callback is not None and not callable(callback):
+        raise ValueError(f"callback must be a function of one Progress, not {callback!r}")
+    if progress is None:
+        progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    with tqdm(total=steps, desc="training", unit="step", leave=False, disable=not progress) as bar:
+
+        def report(step: int, estimate: float, scheme: Callable[[], Scheme]) -> bool:
+            bar.set_postfix_str(f"risk about {estimate:.4g}", refresh=False)
+            bar.update(step - bar.n)
+            return callback is not None and bool(
+                callback(Progress(step, steps, estimate, scheme()))
+            )
+
+        yield report

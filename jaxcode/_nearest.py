@@ -1,0 +1,117 @@
+"""Nearest-point search by matrix products, exact in spite of their cancellation."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcode._numerics import argmin, epsilon, magnitude
+from jaxcode._rows import on_cpu
+
+T = TypeVar("T")
+
+
+class Table(NamedTuple):
+    """Points prepared for search. Points that are not finite are never found."""
+
+    points: Float[Array, "m d"]
+    centre: Float[Array, " d"]
+    unit: Float[Array, ""]
+    columns: Float[Array, "d m"]  # The points, centred and in units of `unit`.
+    half_squares: Float[Array, " m"]
+
+
+def tabulate(points: Float[Array, "m d"]) -> Table:
+    """Centre and scale the points, so that neither an offset nor a unit costs digits."""
+    points = lax.stop_gradient(points)
+    finite = jnp.isfinite(jnp.sum(points * 0, 1, keepdims=True))
+    centre = jnp.sum(jnp.where(finite, points / jnp.sum(finite, dtype=points.dtype), 0), 0)
+    centred = jnp.where(finite, points - centre[None], 0)
+    unit = magnitude(centred)
+    scaled = centred / unit
+    half_squares = jnp.where(finite[:, 0], jnp.sum(scaled**2, 1) / 2, jnp.inf)
+    return Table(points, centre, unit, scaled.T, half_squares)
+
+
+def scores(table: Table, rows: Float[Array, "rows d"]) -> Float[Array, "rows m"]:
+    """Half the squared distances in the table's unit, less a constant per row, to rounding."""
+    scaled = (rows - table.centre[None]) / table.unit
+    return table.half_squares[None] - jnp.matmul(scaled, table.columns, precision="highest")
+
+
+def in_blocks(function: Callable[[Array], T], rows: Float[Array, "rows d"], width: int) -> T:
+    """Apply `function` to blocks of rows, few enough that `width` numbers each stay in cache."""
+    most = max(16, (2**20 if on_cpu() else 2**26) // width)
+    count = len(rows)
+    if count <= most:
+        return function(rows)
+    blocks = -(-count // most)
+    size = -(-count // blocks)
+    padded = jnp.pad(rows, ((0, blocks * size - count), (0, 0)), mode="edge")
+    results = lax.map(function, padded.reshape(blocks, size, -1))
+    return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:count], results)
+
+
+def nearest(table: Table, rows: Float[Array, "rows d"]) -> Int[Array, " rows"]:
+    """The index of each row's nearest point.
+
+    Scores decide every row whose winner leads by more than their rounding. The few others are
+    decided again from differences, which do not cancel.
+    """
+    rows = lax.stop_gradient(rows)
+    if len(rows) == 0:
+        return jnp.zeros(0, jnp.int32)
+    indices, doubtful = in_blocks(lambda block: _screen(table, block), rows, len(table.points))
+    size = min(len(rows), 8 if on_cpu() else 256)
+
+    def settle(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        done, queue, indices = state
+        which = lax.dynamic_slice_in_dim(queue, done, size)
+        exact = jax.vmap(lambda row, index: _compare(table, row, index))(
+            rows[which], indices[which]
+        )
+        return done + size, queue, indices.at[which].set(exact, mode="drop")
+
+    def settle_all() -> Array:
+        (queue,) = jnp.nonzero(doubtful, size=len(rows), fill_value=len(rows))
+        return lax.while_loop(lambda s: s[0] < total, settle, (jnp.int32(0), queue, indices))[2]
+
+    total = jnp.sum(doubtful)
+    return lax.cond(total > 0, settle_all, lambda: indices)
+
+
+def _screen(
+    table: Table, rows: Float[Array, "rows d"]
+) -> tuple[Int[Array, " rows"], Bool[Array, " rows"]]:
+    count, width = table.points.shape
+    values = scores(table, rows)
+    least = jnp.min(values, 1)
+    # A rival p is about as near as the winner, so |p| <= |row| + distance, and its score
+    # |p|^2 / 2 - <row, p> has terms of at most this size.
+    square = jnp.sum(((rows - table.centre[None]) / table.unit) ** 2, 1)
+    size = 2 * square + jnp.maximum(square + 2 * least, 0)
+    margin = (4 + width**0.5 / 2) * epsilon(rows) * size
+    close = values <= (least + margin)[:, None]
+    # One sum gives both the index of a lone close point and whether it is alone.
+    tags = jnp.arange(count, 2 * count, dtype=jnp.float32 if count < 2**22 else jnp.int32)
+    total = jnp.sum(jnp.where(close, tags[None], 0), 1)
+    doubtful = (total < count) | (total >= 2 * count)
+    return jnp.where(doubtful, 0, total - count).astype(jnp.int32), doubtful
+
+
+def _compare(table: Table, row: Float[Array, " d"], index: Int[Array, ""]) -> Int[Array, ""]:
+    """The nearest point, from |z - p|^2 - |z - q|^2 = <p - q, (p - z) + (q - z)>.
+
+    That is accurate for points p near the pivot q, however far z is. So a first pass finds a
+    pivot close to the winner, and a second finds the winner.
+    """
+    unit = jnp.maximum(table.unit, magnitude(row - table.centre))
+    for _ in range(2):
+        pivot = jnp.nan_to_num(table.points[index], posinf=0, neginf=0)[None]
+        sums = (table.points - row[None]) / unit + (pivot - row[None]) / unit
+        excess = jnp.sum((table.points - pivot) / table.unit * sums, 1)
+        index = argmin(jnp.where(jnp.isfinite(excess), excess, jnp.inf))
+    return index

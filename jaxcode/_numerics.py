@@ -1,0 +1,96 @@
+"""Floating-point building blocks that keep their meaning at any scale and on any device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+Scalar: TypeAlias = float | Float[Array, ""]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def kernel(function: Callable[P, T], **options: Any) -> Callable[P, T]:
+    """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default."""
+
+    @functools.wraps(function)
+    def precise(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return cast(Callable[P, T], jax.jit(precise, **options))
+
+
+def static_kernel(*names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`kernel`, for a function whose named arguments are static."""
+    return lambda function: kernel(function, static_argnames=names)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf belongs to a running JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether a leaf is a Python float or an array of floats."""
+    return isinstance(leaf, float) or (
+        hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+    )
+
+
+def cast_floats(tree: T, dtype: Any) -> T:
+    """Give every floating-point leaf one type."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+
+
+def choose(condition: Array, if_true: T, if_false: T) -> T:
+    """`jnp.where` over pytrees, with the condition along the leading axes of each leaf."""
+
+    def pick(first: Array, second: Array) -> Array:
+        trailing = max(jnp.ndim(first), jnp.ndim(second)) - jnp.ndim(condition)
+        return jnp.where(jnp.reshape(condition, condition.shape + (1,) * trailing), first, second)
+
+    return jax.tree.map(pick, if_true, if_false)
+
+
+def epsilon(x: Any) -> float:
+    """The spacing of floats of `x`'s type at 1."""
+    return float(jnp.finfo(jnp.result_type(x)).eps)
+
+
+def widen(bound: Any, terms: int = 0) -> Array:
+    """Raise a nonnegative bound past the rounding of a few operations and a sum of `terms`."""
+    return jnp.asarray(bound) * (1 + (8 + terms / 2) * epsilon(bound))
+
+
+def divide(numerator: Any, denominator: Any) -> Array:
+    """The quotient where the denominator is positive, and 0 elsewhere."""
+    positive = denominator > 0
+    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+
+
+def magnitude(x: Array, axis: int | None = None) -> Array:
+    """A unit for `x`: its largest absolute entry, or 1 if all are 0. It has no derivative."""
+    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis, keepdims=axis is not None)
+    # XLA may divide by multiplying with the reciprocal, so that must not underflow.
+    return jnp.where(largest > 0, jnp.minimum(largest, 0.5 / jnp.finfo(x.dtype).tiny), 1)
+
+
+def norm(x: Float[Array, "*batch k"]) -> Float[Array, " *batch"]:
+    """The Euclidean norm, safe from overflow and underflow, with derivative 0 at 0."""
+    unit = magnitude(x, -1)
+    squared = jnp.sum((x / unit) ** 2, -1)
+    zero = squared == 0
+    return unit[..., 0] * jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squared)))
+
+
+def argmin(x: Float[Array, "*batch m"]) -> Int[Array, " *batch"]:
+    """The first least entry. Two plain reductions are several times faster than XLA's own."""
+    last = x.shape[-1] - 1
+    positions = jnp.arange(last + 1, dtype=jnp.float32 if last < 2**24 else jnp.int32)
+    least = x == jnp.min(x, -1, keepdims=True)
+    return jnp.min(jnp.where(least, jnp.broadcast_to(positions, x.shape), last), -1).astype("int32")

@@ -1,0 +1,82 @@
+"""The frozen pytree that sets, decoders, schemes, solvers and results derive from."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that is part of the structure: a new value compiles again."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+class Pytree:
+    """A frozen dataclass that JAX can flatten. Subclasses are registered as they are defined.
+
+    JAX rebuilds pytrees around placeholders and gradients, which are not valid arguments. So
+    rebuilding skips the constructor, which is then free to check and convert what it is given.
+    """
+
+    def __init_subclass__(cls) -> None:
+        own_constructor = "__init__" in vars(cls)
+        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=not own_constructor)
+        fixed = tuple(f.name for f in cls._fields() if f.metadata.get("static"))
+        free = tuple(f.name for f in cls._fields() if not f.metadata.get("static"))
+
+        def flatten(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in free]
+            return children, tuple(getattr(node, name) for name in fixed)
+
+        def unflatten(structure: Iterable[Any], children: Iterable[Any]) -> Pytree:
+            node = object.__new__(cls)
+            node._set(**dict(zip(fixed + free, (*structure, *children), strict=True)))
+            return node
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    @classmethod
+    def _fields(cls) -> tuple[dataclasses.Field[Any], ...]:
+        return dataclasses.fields(cls)  # type: ignore[arg-type]
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> Self:
+        """Build from the fields themselves, whatever the constructor takes, and check them."""
+        names = [field.name for field in cls._fields()]
+        if set(fields) != set(names):
+            raise ValueError(f"{cls.__name__} has the fields {names}, not {list(fields)}")
+        node = object.__new__(cls)
+        node._set(**fields)
+        node.__post_init__()
+        return node
+
+    def _set(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def __post_init__(self) -> None:
+        """Check the fields, and bring them to their usual types with `_set`."""
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a checked copy with some fields changed."""
+        fields = {field.name: vars(self)[field.name] for field in self._fields()}
+        for name, value in changes.items():
+            # A value that is built on demand is kept in a private field of the same name.
+            fields[f"_{name}" if f"_{name}" in fields else name] = value
+        return self._from_fields(**fields)
+
+    def __repr__(self) -> str:
+        names = [field.name for field in self._fields() if not field.name.startswith("_")]
+        shown = ", ".join(f"{name}={_brief(getattr(self, name))}" for name in names)
+        return f"{type(self).__name__}({shown})"
+
+
+def _brief(value: Any) -> str:
+    if getattr(value, "ndim", 0):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_brief, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {_brief(item)}" for name, item in value.items()) + "}"
+    return repr(value) if isinstance(value, str) else str(value)

@@ -1,0 +1,28 @@
+"""Arrays in: checking, casting, chunking and padding."""
+
+from jaxcode._rows.chunks import bucket, chunk_rows, chunks, map_rows, on_cpu, read
+from jaxcode._rows.inputs import (
+    Rows,
+    as_array,
+    as_rows,
+    as_weights,
+    require_finite,
+    row_width,
+    working_type,
+)
+
+__all__ = [
+    "Rows",
+    "as_array",
+    "as_rows",
+    "as_weights",
+    "bucket",
+    "chunk_rows",
+    "chunks",
+    "map_rows",
+    "on_cpu",
+    "read",
+    "require_finite",
+    "row_width",
+    "working_type",
+]

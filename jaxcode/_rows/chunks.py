@@ -1,0 +1,132 @@
+"""Run a kernel over any number of rows in bounded memory, with few compilations."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxcode._numerics import is_traced
+from jaxcode._rows.inputs import Rows, row_width
+
+T = TypeVar("T")
+
+
+def on_cpu() -> bool:
+    """Whether kernels run on a CPU, which prefers blocks that fit its caches."""
+    return jax.default_backend() == "cpu"
+
+
+def chunk_rows(width: int) -> int:
+    """The most rows in one chunk, if each needs `width` numbers: a power of 4."""
+    entries = 2**22 if on_cpu() else 2**26
+    return 4 ** int(math.log2(max(1, entries // max(width, 256))) // 2)
+
+
+def bucket(count: int) -> int:
+    """The padded size for `count` rows: a power of 4, from 16 up."""
+    return 4 ** math.ceil(math.log2(max(count, 16)) / 2)
+
+
+def chunks(count: int, most: int) -> Iterator[tuple[slice, int]]:
+    """Cut `count` rows into slices, each with the size that it is padded to."""
+    start = 0
+    while True:
+        left = count - start
+        size = min(bucket(left), most)
+        if size >= 1024 and left <= size // 2:
+            size //= 4
+        yield slice(start, min(start + size, count)), size
+        start += size
+        if start >= count:
+            return
+
+
+def read(
+    rows: Rows, which: slice | np.ndarray, dtype: Any, size: int = 0
+) -> Float[Array | np.ndarray, "size d"]:
+    """Some rows, flat and in the working type, padded with zeros up to `size`."""
+    # A view on the host costs no compilation; rows on an accelerator stay there.
+    part = (rows if isinstance(rows, jax.Array) and not on_cpu() else np.asarray(rows))[which]
+    with np.errstate(over="ignore"):
+        part = part.reshape(len(part), row_width(rows)).astype(dtype, copy=False)
+    if len(part) >= size:
+        return part
+    return part.__array_namespace__().pad(part, ((0, size - len(part)), (0, 0)))
+
+
+def map_rows(
+    function: Callable[..., T], shared: Any, arrays: Sequence[Rows | None], dtype: Any, width: int
+) -> T:
+    """Apply `function(shared, count, *chunks)` and join its results, which have one entry per row.
+
+    Chunks are flat, of type `dtype`, and all but their first `count` rows are padding. `width` is
+    how many numbers the function holds per row. Outside `jit` the loop runs on the host, so that
+    only a chunk is ever cast or moved to the device; inside, the same function is scanned.
+    """
+    count = len(next(array for array in arrays if array is not None))
+    if is_traced((shared, arrays, _probe())):
+        return _scan_rows(function, shared, arrays, dtype, count, chunk_rows(width))
+
+    joined: Any = None
+
+    def collect(which: slice, result: T) -> None:
+        nonlocal joined
+        if joined is None:
+            joined = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), result)
+        for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
+            whole[which] = np.asarray(part)[: which.stop - which.start]
+
+    running: list[tuple[slice, T]] = []
+    for which, size in chunks(count, chunk_rows(width)):
+        parts = [None if array is None else read(array, which, dtype, size) for array in arrays]
+        running.append((which, function(shared, np.int32(which.stop - which.start), *parts)))
+        if len(running) == 2:  # One chunk computes while the next is read.
+            collect(*running.pop(0))
+    collect(*running.pop())
+    return jax.device_put(joined)
+
+
+@jax.jit
+def _probe() -> Array:
+    """A tracer inside `jit`, even if every argument of the caller is a constant."""
+    return jnp.zeros(())
+
+
+def _scan_rows(
+    function: Callable[..., T],
+    shared: Any,
+    arrays: Sequence[Rows | None],
+    dtype: Any,
+    count: int,
+    most: int,
+) -> T:
+    # Without the barrier, XLA folds whatever the caller's jit closed over, very slowly.
+    shared, whole = lax.optimization_barrier((shared, jax.tree.map(jnp.asarray, list(arrays))))
+    pieces = max(1, -(-count // most))
+    size = max(1, -(-count // pieces))
+    if count == 0:
+        whole = jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), whole)
+
+    def apply(start: Array) -> T:
+        def cut(x: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, start, size).reshape(size, -1).astype(dtype)
+
+        return function(shared, jnp.int32(size), *jax.tree.map(cut, whole))
+
+    if pieces == 1:
+        return jax.tree.map(lambda x: x[:count], apply(jnp.int32(0)))
+
+    def join(x: Array) -> Array:
+        head = x[:-1].reshape((pieces - 1) * size, *x.shape[2:])
+        return jnp.concatenate([head, x[-1, pieces * size - count :]])
+
+    # The last chunk overlaps the one before it, so that the rows need no padded copy. A gradient
+    # recomputes all but the codes, so that it holds one chunk of activations at a time.
+    starts = jnp.minimum(jnp.arange(pieces) * size, count - size)
+    policy = jax.checkpoint_policies.save_only_these_names("solution")
+    return jax.tree.map(join, lax.map(jax.checkpoint(apply, policy=policy), starts))

@@ -1,0 +1,103 @@
+"""Accept arrays as users hold them, without copying, or say why they cannot work."""
+
+import math
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped
+
+from jaxcode._numerics import is_traced
+
+# Rows in the user's own type and shape. They are cast and flattened one chunk at a time.
+Rows: TypeAlias = Shaped[Array | np.ndarray, "rows ..."]
+
+
+def as_array(value: Any, name: str) -> Any:
+    """`value` as a NumPy or JAX array of real numbers."""
+    if hasattr(value, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; fill them or drop their rows")
+    if isinstance(value, list | tuple) and is_traced(value):
+        value = jnp.asarray(value)
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged: its rows must all have one shape") from error
+    if array.dtype == object:
+        # A data frame with columns of several types arrives like this.
+        if any(isinstance(entry, str | bytes) for entry in array.flat):
+            raise ValueError(f"{name} must hold real numbers, but holds text")
+        if array.ndim == 0:
+            raise ValueError(f"{name} must hold real numbers, not {type(value).__name__}")
+        try:
+            array = array.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is ragged or holds something other than numbers") from error
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        held = "text" if np.issubdtype(array.dtype, np.character) else array.dtype
+        raise ValueError(f"{name} must hold real numbers, but holds {held}")
+    return array
+
+
+def as_rows(data: Any, name: str = "data", *, empty: bool = False) -> Rows:
+    """`data` as an array with one row per entry of its first axis."""
+    rows = as_array(data, name)
+    if rows.ndim == 0:
+        raise ValueError(f"{name} must have one row per entry of its first axis, but is a scalar")
+    if not empty and len(rows) == 0:
+        raise ValueError(f"{name} has no rows")
+    if row_width(rows) == 0:
+        raise ValueError(f"the rows of {name} have no entries: its shape is {rows.shape}")
+    return rows
+
+
+def row_width(rows: Rows) -> int:
+    """The number of entries in one row."""
+    return math.prod(rows.shape[1:])
+
+
+def working_type(array: Any) -> np.dtype:
+    """float64 where the array is float64 and JAX's x64 is on, and float32 otherwise."""
+    double = array.dtype.type is np.float64
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if double else np.float32))
+
+
+def require_finite(rows: Rows, name: str = "data") -> None:
+    """Raise, naming the first row that is not finite in the working type."""
+    if is_traced(rows):
+        raise ValueError(f"{name} is traced, but this function runs outside jit, vmap and grad")
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        return
+    dtype, host = working_type(rows), np.asarray(rows)
+    size = max(1, 2**18 // row_width(rows))
+    for start in range(0, len(rows), size):
+        with np.errstate(over="ignore"):
+            finite = np.isfinite(host[start : start + size].astype(dtype, copy=False))
+        if not finite.all():
+            bad = start + int(np.argmin(finite.reshape(len(finite), -1).all(1)))
+            raise ValueError(f"row {bad} of {name} is not finite: NaN, infinite or past {dtype}")
+
+
+def as_weights(weights: Any, count: int) -> Float[Array | np.ndarray, " rows"]:
+    """Sample weights that sum to 1. Traced weights that are not valid become NaN."""
+    if weights is None:
+        return np.broadcast_to(1 / count, (count,))
+    array = as_array(weights, "weights")
+    if array.shape != (count,):
+        raise ValueError(f"weights must have shape ({count},), one per row, not {array.shape}")
+    if is_traced(array):
+        array = array.astype(working_type(array))
+        array = jnp.where(array >= 0, array, jnp.nan)
+    else:
+        array = np.asarray(array, np.float64)
+        valid = np.isfinite(array) & (array >= 0)
+        if not valid.all():
+            bad = int(np.argmin(valid))
+            raise ValueError(f"weights must be finite and not negative; row {bad} has {array[bad]}")
+        if not array.any():
+            raise ValueError("weights are all zero")
+    array = array / array.max()
+    return array / array.sum()

@@ -1,0 +1,192 @@
+"""A coding scheme, and decoding with it."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxcode._arguments import float_array, whole
+from jaxcode._numerics import cast_floats, kernel
+from jaxcode._pytree import Pytree, static
+from jaxcode._rows import Rows, as_array, as_rows, map_rows, row_width, working_type
+from jaxcode.decoders import Decoder
+from jaxcode.sets import Set
+
+
+class Scheme(Pytree):
+    """A compact codebook H and a decoder f. A row z is encoded by minimising |z - f(h)|^2 over H.
+
+    Attributes:
+        codebook: the set H.
+        decoder: the function f of one code.
+        domain: a convex set in which flattened rows lie. Outputs are projected onto it.
+        starts: codes from which searches begin; by default, a fixed sample of the codebook.
+        row_shape: the shape of a decoded row; by default, that of the decoder's output.
+    """
+
+    codebook: Set
+    decoder: Decoder
+    domain: Set | None = None
+    starts: Float[Array, "starts k"] | None = None
+    row_shape: tuple[int, ...] | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.codebook, Set):
+            raise ValueError(f"codebook must be one of jaxcode.sets, not {self.codebook!r}")
+        if not isinstance(self.decoder, Decoder):
+            raise ValueError(
+                f"decoder must be one of jaxcode.decoders, not {self.decoder!r}; "
+                "wrap your own function with from_function"
+            )
+        dim = self.codebook.dim
+        if self.decoder._code_dim not in (None, dim):
+            raise ValueError(
+                f"the decoder takes codes of length {self.decoder._code_dim}, "
+                f"but the codebook has dim {dim}"
+            )
+        width = math.prod(self._output_shape)
+        if self.row_shape is not None:
+            sizes = np.atleast_1d(self.row_shape)
+            self._set(row_shape=tuple(whole("each size in row_shape", size) for size in sizes))
+            if math.prod(self.row_shape) != width:
+                raise ValueError(f"row_shape {self.row_shape} does not hold {width} outputs")
+        if self.domain is not None:
+            check_domain(self.domain, width, convex=True)
+        if self.starts is not None:
+            starts = float_array("starts", self.starts)
+            if starts.ndim != 2 or starts.shape[1] != dim or len(starts) == 0:
+                raise ValueError(f"starts must have shape (starts, {dim}), not {starts.shape}")
+            self._set(starts=starts)
+
+    @property
+    def _output_shape(self) -> tuple[int, ...]:
+        code = jax.ShapeDtypeStruct((self.codebook.dim,), jnp.float32)
+        try:
+            return jax.eval_shape(_call, self.decoder, code).shape
+        except TypeError as error:
+            raise ValueError(
+                f"the decoder fails on a code of length {self.codebook.dim}: {error}"
+            ) from error
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """The shape of a row."""
+        return self._output_shape if self.row_shape is None else self.row_shape
+
+    @property
+    def _width(self) -> int:
+        """The number of entries in a row."""
+        return math.prod(self._shape)
+
+    def _row(self, code: Float[Array, " k"]) -> Float[Array, " d"]:
+        """The flat row for one code."""
+        return self._confine(self.decoder(code), code.dtype)
+
+    def _member(self, indices: Int[Array, " factors"], dtype: Any) -> Float[Array, " d"]:
+        """The flat row for the member of a finite codebook that these indices name."""
+        codebook = lax.stop_gradient(self.codebook)
+        return self._confine(self.decoder._member(codebook, indices, dtype), dtype)
+
+    def _confine(self, output: Array, dtype: Any) -> Float[Array, " d"]:
+        row = jnp.asarray(output, dtype).reshape(-1)
+        # The domain is a declared fact, so it gets no gradient.
+        return row if self.domain is None else lax.stop_gradient(self.domain)._project(row)
+
+    def _origin(self, dtype: Any) -> Float[Array, " k"]:
+        """The member of the codebook nearest to 0."""
+        return self.codebook._project(jnp.zeros(self.codebook.dim, dtype))
+
+    def _start_codes(self, dtype: Any, least: int = 1) -> Float[Array, "starts k"]:
+        """At least `least` members of the codebook from which to search; the last is `_origin`."""
+        stored = jnp.zeros((0, self.codebook.dim)) if self.starts is None else self.starts
+        wanted = least if len(stored) else max(least, usual_starts(self._width + self.codebook.dim))
+        parts = [stored, jnp.zeros((1, self.codebook.dim))]
+        if wanted > len(stored) + 1:
+            parts.insert(1, self.codebook._sample(jax.random.key(0), wanted - len(stored) - 1))
+        return self.codebook._project(jnp.concatenate([part.astype(dtype) for part in parts]))
+
+    def _rows(self, data: Any, name: str = "data", *, empty: bool = False) -> Rows:
+        """`data`, checked against the shape of this scheme's rows."""
+        rows, shape = as_rows(data, name, empty=empty), self._shape
+        if rows.shape == (0,):
+            return rows.reshape(0, *shape)
+        given, own = ([size for size in sizes if size != 1] for sizes in (rows.shape[1:], shape))
+        # Flat rows fit any shape, but (3, 32, 32) against (32, 32, 3) is a mistake.
+        if row_width(rows) != math.prod(shape) or (min(len(given), len(own)) > 1 and given != own):
+            single = rows.size == math.prod(shape)
+            raise ValueError(
+                f"the rows of {name} have shape {rows.shape[1:]}, but the scheme's have shape "
+                f"{shape}" + (f"; for a single row, pass {name}[None]" if single else "")
+            )
+        return rows
+
+
+def usual_starts(width: int) -> int:
+    """How many starts to keep for rows of this width: fewer where decoding them takes 64 MB."""
+    return min(1024, max(16, 2**24 // width))
+
+
+def check_domain(domain: Any, width: int, *, convex: bool) -> None:
+    """Raise unless `domain` is a set that can hold flat rows of this width."""
+    if not isinstance(domain, Set):
+        raise ValueError(f"domain must be one of jaxcode.sets, such as Box, not {domain!r}")
+    if domain.dim != width:
+        raise ValueError(f"domain has dim {domain.dim}, but a flattened row has {width} entries")
+    if convex and not domain.convex:
+        raise ValueError(f"a scheme's domain must be convex, and {domain} is not")
+
+
+def require_inside(domain: Set, rows: Rows, name: str) -> None:
+    """Raise, naming the first row that lies outside the domain."""
+    dtype = working_type(rows)
+    inside = np.asarray(map_rows(_contains_chunk, domain, [rows], dtype, domain.dim))
+    if not inside.all():
+        bad = int(np.argmin(inside))
+        raise ValueError(
+            f"row {bad} of {name} lies outside the domain {domain}: "
+            f"its entries run from {rows[bad].min()} to {rows[bad].max()}"
+        )
+
+
+@kernel
+def _contains_chunk(domain: Set, count: Array, rows: Float[Array, "rows d"]) -> Array:
+    return domain.contains(rows)
+
+
+def check_scheme(scheme: Any) -> None:
+    """Raise unless `scheme` is a `Scheme`."""
+    if not isinstance(scheme, Scheme):
+        hint = "; pass its .scheme" if hasattr(scheme, "scheme") else ""
+        raise ValueError(f"scheme must be a Scheme, not {type(scheme).__name__}{hint}")
+
+
+@jax.jit
+def _call(decoder: Decoder, code: Float[Array, " k"]) -> Array:
+    return jnp.asarray(cast_floats(decoder, code.dtype)(code))
+
+
+def decode(scheme: Scheme, codes: Float[ArrayLike, "*batch k"]) -> Float[Array, "..."]:
+    """The row f(h) for each code h on the last axis, projected onto the scheme's domain.
+
+    >>> import jaxcode as jc
+    >>> scheme = jc.Scheme(jc.sets.Ball(1), jc.decoders.Linear([[2.0, 4.0]]), jc.sets.Box(2))
+    >>> jc.decode(scheme, [[0.125], [0.5]]).tolist()
+    [[0.25, 0.5], [1.0, 1.0]]
+    """
+    check_scheme(scheme)
+    array, dim = as_array(codes, "codes"), scheme.codebook.dim
+    if array.shape[-1:] != (dim,):
+        raise ValueError(f"codes must have a last axis of {dim}, not shape {array.shape}")
+    flat, width = array.reshape(-1, dim), max(dim, scheme._width)
+    rows = map_rows(_decode_chunk, scheme.replace(starts=None), [flat], working_type(flat), width)
+    return rows.reshape(array.shape[:-1] + scheme._shape)
+
+
+@kernel
+def _decode_chunk(scheme: Scheme, count: Array, codes: Float[Array, "rows k"]) -> Array:
+    rows = jax.vmap(cast_floats(scheme, codes.dtype)._row)(codes)
+    return rows.reshape(len(codes), *scheme._shape)

@@ -1,0 +1,80 @@
+"""A scheme as JSON and named arrays, and back. Only jaxcode's own classes can be named."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcode import decoders, sets
+from jaxcode._pytree import Pytree
+from jaxcode._scheme import Scheme
+
+# These names, and the fields of these classes, are part of the file format.
+_CLASSES: dict[str, type[Pytree]] = {"Scheme": Scheme} | {
+    name: value
+    for module in (sets, decoders)
+    for name in module.__all__
+    if isinstance(value := getattr(module, name), type) and name not in ("Set", "Decoder")
+}
+
+
+class NeedsTemplate(ValueError):
+    """The file is sound, but `like` is missing or does not match it."""
+
+
+def describe(value: Any, arrays: dict[str, np.ndarray], path: str = "scheme") -> Any:
+    """JSON for `value`. Its arrays are added to `arrays`, named by their paths."""
+    if value is None or (
+        isinstance(value, bool | int | float | str) and not hasattr(value, "dtype")
+    ):
+        return value
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        arrays[path] = np.array(value, order="C", copy=None)
+        return {"array": path}
+    if isinstance(value, tuple):
+        return [describe(item, arrays, f"{path}.{place}") for place, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {"dict": {key: describe(value[key], arrays, f"{path}.{key}") for key in value}}
+    if _CLASSES.get(type(value).__name__) is type(value):
+        fields = {field.name: getattr(value, field.name) for field in value._fields()}
+        return {"class": type(value).__name__, "fields": describe(fields, arrays, path)["dict"]}
+    leaves = jax.tree.leaves_with_path(value)
+    if any(leaf is value for _, leaf in leaves):
+        raise ValueError(f"{path} cannot be saved: it is not an array or a number, but {value!r}")
+    named = {jax.tree_util.keystr(keys): leaf for keys, leaf in leaves}
+    return {"own": {key: describe(leaf, arrays, path + key) for key, leaf in named.items()}}
+
+
+def rebuild(node: Any, arrays: dict[str, Any], like: Any, path: str = "scheme") -> Any:
+    """The value that `node` describes. `like` supplies the code of the user's own parts."""
+    if isinstance(node, list):
+        likes = like if isinstance(like, tuple) and len(like) == len(node) else [None] * len(node)
+        return tuple(rebuild(n, arrays, own, path) for n, own in zip(node, likes, strict=True))
+    if not isinstance(node, dict):
+        return node
+    if "array" in node:
+        return arrays[node["array"]]
+    if "dict" in node:
+        return {key: rebuild(item, arrays, None, path) for key, item in node["dict"].items()}
+    if "class" in node:
+        fields = {
+            name: rebuild(item, arrays, getattr(like, name, None), f"{path}.{name}")
+            for name, item in node["fields"].items()
+        }
+        return _CLASSES[node["class"]]._from_fields(**fields)
+    return _refill(like, rebuild({"dict": node["own"]}, arrays, None), path)
+
+
+def _refill(like: Any, saved: dict[str, Any], path: str) -> Any:
+    if like is None:
+        raise NeedsTemplate(
+            f"{path} was your own code, which a file does not hold; "
+            "pass like=, a scheme built around the same function"
+        )
+    leaves, structure = jax.tree.flatten_with_path(like)
+    wanted = {jax.tree_util.keystr(keys): np.shape(leaf) for keys, leaf in leaves}
+    found = {key: np.shape(leaf) for key, leaf in saved.items()}
+    if wanted != found or _CLASSES.get(type(like).__name__) is type(like):
+        raise NeedsTemplate(f"{path} has the parameters {found} in the file, but {wanted} in like")
+    return jax.tree.unflatten(structure, [saved[key] for key in wanted])

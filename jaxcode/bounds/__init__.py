@@ -1,0 +1,1 @@
+"""Formulas from numbers to numbers, which know nothing of schemes or data."""

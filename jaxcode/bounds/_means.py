@@ -1,0 +1,38 @@
+"""Upper confidence bounds on the mean of a law on [0, 1], in float64 on the host."""
+
+import math
+
+import numpy as np
+from jaxtyping import Float
+
+_STAKES = 16
+
+
+def betting_bound(losses: Float[np.ndarray, " m"], delta: float) -> float:
+    """A bound on the mean of i.i.d. losses in [0, 1] that fails with probability at most delta.
+
+    For a candidate mean u and a stake s in [0, 1), let the wealth be the product over the losses
+    x of 1 + s (u - x) / (1 - u). At the true mean it has expectation 1, and so has its average W
+    over stakes fixed in advance. By Markov's inequality W < 1 / delta there, except with
+    probability delta. W increases with u, so any u with W(u) >= 1 / delta is above the mean.
+    W decreases with each loss, so upper bounds on the losses may stand in for them.
+    """
+    # The best stake is near sqrt(2 log(1 / delta) / (m variance)), and the variance is at most
+    # 1 / 4. The grid depends on m and delta alone.
+    threshold = -math.log(delta)
+    odds = np.geomspace(min(1.0, math.sqrt(2 * threshold / len(losses))), 1e4, _STAKES)
+    stakes = odds / (1 + odds)
+
+    def log_wealth(mean: float) -> float:
+        gains = (mean - losses) / (1 - mean)
+        return np.logaddexp.reduce([np.log1p(s * gains).sum() for s in stakes]) - math.log(_STAKES)
+
+    low, high = float(np.mean(losses)), 1.0
+    while high - low > 1e-7 * high:
+        middle = (low + high) / 2
+        # The margin covers the rounding of the sums; `high` is always on the safe side.
+        if log_wealth(middle) >= threshold + 1e-12 * len(losses):
+            high = middle
+        else:
+            low = middle
+    return high

@@ -1,0 +1,8 @@
+"""Decoders: pure functions of one code."""
+
+from jaxcode.decoders._decoder import Decoder
+from jaxcode.decoders._function import from_function
+from jaxcode.decoders._linear import Linear
+from jaxcode.decoders._mlp import MLP
+
+__all__ = ["MLP", "Decoder", "Linear", "from_function"]

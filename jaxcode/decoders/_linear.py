@@ -1,0 +1,49 @@
+"""The affine decoder."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxcode._arguments import float_array
+from jaxcode.decoders._decoder import Decoder
+from jaxcode.sets import Set
+
+
+class Linear(Decoder):
+    """f(h) = h @ weight + bias. The rows of `weight` are the atoms.
+
+    >>> Linear([[1.0, 1.0], [0.0, 1.0]], bias=[0.0, 10.0])(jnp.array([1.0, 2.0])).tolist()
+    [1.0, 13.0]
+    """
+
+    weight: Float[Array, "k d"]
+    bias: Float[Array, " d"] | None = None
+
+    def __init__(
+        self, weight: Float[ArrayLike, "k d"], bias: Float[ArrayLike, " d"] | None = None
+    ) -> None:
+        self._set(weight=weight, bias=bias)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        weight = float_array("weight", self.weight)
+        bias = None if self.bias is None else float_array("bias", self.bias)
+        if weight.ndim != 2 or weight.size == 0:
+            raise ValueError(f"weight must have shape (k, d), one atom per row, not {weight.shape}")
+        if bias is not None and bias.shape != weight.shape[1:]:
+            raise ValueError(f"bias must have shape {weight.shape[1:]}, not {bias.shape}")
+        self._set(weight=weight, bias=bias)
+
+    def __call__(self, code: Float[Array, " k"]) -> Float[Array, " d"]:
+        return self._shifted(jnp.matmul(code, self.weight, precision="highest"))
+
+    def _member(self, codebook: Set, indices: Int[Array, " factors"], dtype: Any) -> Array:
+        return self._shifted(codebook._combine(indices, self.weight))
+
+    def _shifted(self, row: Float[Array, " d"]) -> Float[Array, " d"]:
+        return row if self.bias is None else row + jnp.broadcast_to(self.bias, row.shape)
+
+    @property
+    def _code_dim(self) -> int:
+        return self.weight.shape[0]

@@ -1,0 +1,168 @@
+"""The Euclidean ball, its sphere, and its nonnegative and sparse parts."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxcode._arguments import nonnegative, whole
+from jaxcode._numerics import Scalar, magnitude, norm, widen
+from jaxcode._pytree import static
+from jaxcode.bounds._covering import volumetric
+from jaxcode.sets._set import Set
+
+
+def shrink(x: Float[Array, "*batch k"], radius: Scalar) -> Float[Array, "*batch k"]:
+    """Project onto the ball. The derivative is the identity inside it, at 0 too."""
+    unit = magnitude(x, -1)
+    squared = jnp.sum((x / unit) ** 2, -1, keepdims=True)
+    outside = jnp.sqrt(squared) > radius / unit
+    return jnp.where(outside, x / unit * lax.rsqrt(jnp.where(outside, squared, 1)) * radius, x)
+
+
+def _uniform_ball(key: PRNGKeyArray, n: int, dim: int) -> Float[Array, "n dim"]:
+    # Dropping two coordinates of a uniform point on a sphere leaves a uniform point in the ball.
+    normal = jax.random.normal(key, (n, dim + 2))
+    return normal[:, :dim] / jnp.linalg.norm(normal, axis=1, keepdims=True)
+
+
+class Centred(Set):
+    """A set that reaches exactly `radius` from the origin; by default, in opposite directions."""
+
+    dim: int = static()
+    radius: Scalar = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(dim=whole("dim", self.dim), radius=nonnegative("radius", self.radius))
+
+    @property
+    def max_norm(self) -> Scalar:
+        return self.radius
+
+    @property
+    def diameter(self) -> Scalar:
+        return 2 * self.radius
+
+    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        # Every extreme point h has norm `radius`, so |x - h|^2 = |x|^2 + radius^2 + 2 <-x, h>.
+        unit = jnp.maximum(magnitude(x, -1), self.radius)
+        x, unit = x / unit, unit[..., 0]
+        squared = jnp.sum(x**2, -1) + (self.radius / unit) ** 2 + 2 * self._support(-x) / unit
+        return unit * jnp.sqrt(squared)
+
+    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+        return jnp.where(eps >= self.radius, 0, volumetric(self.dim, self.radius, eps))
+
+
+class Ball(Centred):
+    """{h : |h| <= radius}.
+
+    >>> Ball(2, radius=5).project([6.0, 8.0]).round(3).tolist()
+    [3.0, 4.0]
+    """
+
+    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        return shrink(x, self.radius)
+
+    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+        return self.radius * _uniform_ball(key, n, self.dim)
+
+    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        return self.radius * norm(v)
+
+    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        return norm(x) + self.radius
+
+
+class Sphere(Centred):
+    """{h : |h| = radius}. The origin projects onto the first axis."""
+
+    @property
+    def convex(self) -> bool:
+        return False
+
+    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        axis = jnp.broadcast_to(jax.nn.one_hot(0, self.dim, dtype=x.dtype), x.shape)
+        x = jnp.where(jnp.all(x == 0, -1, keepdims=True), axis, x / magnitude(x, -1))
+        return x * lax.rsqrt(jnp.sum(x**2, -1, keepdims=True)) * self.radius
+
+    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+        return self._project(jax.random.normal(key, (n, self.dim)))
+
+    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        return self.radius * norm(v)
+
+    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+        return volumetric(self.dim, self.radius, eps)
+
+
+class NonnegativeBall(Centred):
+    """{h : h >= 0, |h| <= radius}: the codebook of NMF."""
+
+    @property
+    def diameter(self) -> Scalar:
+        return self.radius * math.sqrt(min(self.dim, 2))
+
+    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        return shrink(jnp.where(x < 0, 0, x), self.radius)
+
+    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+        return self.radius * jnp.abs(_uniform_ball(key, n, self.dim))
+
+    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        return self.radius * norm(jnp.maximum(v, 0))
+
+    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        # If x has a negative entry, the farthest member points along -x's positive part.
+        # Otherwise it is the origin or lies on the axis of x's least entry.
+        axis = jax.nn.one_hot(jnp.argmin(x, -1), self.dim, dtype=x.dtype)
+        on_axis = jnp.maximum(norm(x), norm(x - self.radius * axis))
+        return jnp.where(jnp.any(x < 0, -1), super()._farthest(x), on_axis)
+
+
+class SparseBall(Centred):
+    """{h : at most `nonzeros` entries of h are not 0, |h| <= radius}.
+
+    >>> SparseBall(4, 2, radius=10).project([1.0, -3.0, 2.0, 0.5]).tolist()
+    [0.0, -3.0, 2.0, 0.0]
+    """
+
+    nonzeros: int = static(default=1)
+
+    def __init__(self, dim: int, nonzeros: int, radius: Scalar = 1.0) -> None:
+        self._set(dim=dim, nonzeros=nonzeros, radius=radius)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(nonzeros=whole("nonzeros", self.nonzeros))
+        if self.nonzeros > self.dim:
+            raise ValueError(f"nonzeros must be at most dim = {self.dim}, not {self.nonzeros}")
+
+    @property
+    def convex(self) -> bool:
+        return self.nonzeros == self.dim
+
+    def _largest(self, x: Float[Array, "*batch dim"]) -> Bool[Array, "*batch dim"]:
+        _, positions = lax.top_k(jnp.abs(lax.stop_gradient(x)), self.nonzeros)
+        return jnp.put_along_axis(jnp.zeros(x.shape, bool), positions, True, -1, inplace=False)
+
+    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        return shrink(jnp.where(self._largest(x), x, 0), self.radius)
+
+    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+        value_key, order_key = jax.random.split(key)
+        values = self.radius * _uniform_ball(value_key, n, self.nonzeros)
+        padded = jnp.pad(values, ((0, 0), (0, self.dim - self.nonzeros)))
+        return jax.random.permutation(order_key, padded, axis=1, independent=True)
+
+    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        return self.radius * norm(jnp.where(self._largest(v), v, 0))
+
+    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+        # The set is a union of balls, one for each support.
+        supports = math.log(math.comb(self.dim, self.nonzeros))
+        union = widen(supports + volumetric(self.nonzeros, self.radius, eps))
+        return jnp.minimum(union, super()._log_covering(eps))

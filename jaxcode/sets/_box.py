@@ -1,0 +1,90 @@
+"""The box."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from jaxcode._arguments import float_array, whole
+from jaxcode._numerics import Scalar, epsilon, is_traced, norm, widen
+from jaxcode._pytree import static
+from jaxcode._rows import as_array
+from jaxcode.bounds._covering import volumetric
+from jaxcode.sets._set import Set
+
+
+class Box(Set):
+    """{h : low <= h <= high}. Each end is one number, or an array with `dim` entries.
+
+    `contains` allows each entry 4 eps of the larger of its two ends, so that one wide coordinate
+    does not loosen the others.
+
+    >>> Box(3, low=-1).project([-2.0, 0.5, 2.0]).tolist()
+    [-1.0, 0.5, 1.0]
+    """
+
+    dim: int = static()
+    low: Float[ArrayLike, " #dim"] = 0.0
+    high: Float[ArrayLike, " #dim"] = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(dim=whole("dim", self.dim))
+        self._set(low=self._end("low", self.low), high=self._end("high", self.high))
+        ends = self.low, self.high
+        if not is_traced(ends) and np.any(np.greater(*ends)):
+            raise ValueError("low must not be above high")
+
+    def _end(self, name: str, value: Any) -> Scalar:
+        given, end = as_array(value, name), float_array(name, value)
+        if end.ndim == 0:
+            return end if is_traced(end) else float(given)
+        if end.size != self.dim:
+            raise ValueError(f"{name} must be one number or {self.dim}, not shape {end.shape}")
+        return end if end.ndim == 1 else end.reshape(self.dim)
+
+    def _ends(self, shape: tuple[int, ...] = ()) -> tuple[Array, Array]:
+        shape = shape or (self.dim,)
+        return jnp.broadcast_to(self.low, shape), jnp.broadcast_to(self.high, shape)
+
+    @property
+    def max_norm(self) -> Scalar:
+        low, high = self._ends()
+        return norm(jnp.maximum(-low, high))
+
+    @property
+    def diameter(self) -> Scalar:
+        low, high = self._ends()
+        return norm(high - low)
+
+    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        low, high = self._ends(x.shape)
+        return jnp.where(x < low, low, jnp.where(x > high, high, x))
+
+    def _contains(self, x: Float[Array, "*batch dim"]) -> Bool[Array, " *batch"]:
+        low, high = self._ends(x.shape)
+        return jnp.all(
+            jnp.abs(x - self._project(x)) <= 4 * epsilon(x) * jnp.maximum(-low, high), -1
+        )
+
+    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+        low, high = self._ends((n, self.dim))
+        share = jax.random.uniform(key, (n, self.dim))
+        return self._project((1 - share) * low + share * high)
+
+    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        low, high = self._ends(v.shape)
+        return jnp.sum(jnp.maximum(low * v, high * v), -1)
+
+    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        low, high = self._ends(x.shape)
+        return norm(jnp.maximum(x - low, high - x))
+
+    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+        # The centres of cells with sides of at most 2 eps / sqrt(dim) are a cover.
+        low, high = self._ends((*eps.shape, self.dim))
+        cells = jnp.ceil(widen((high - low) * self.dim**0.5 / (2 * eps[..., None])))
+        grid = widen(jnp.sum(jnp.log(jnp.maximum(cells, 1)), -1), self.dim)
+        radius = widen(self.diameter / 2, self.dim)
+        return jnp.where(eps >= radius, 0, jnp.minimum(grid, volumetric(self.dim, radius, eps)))

@@ -1,0 +1,111 @@
+"""The simplex and the l1 ball, which share a projection."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcode._arguments import whole
+from jaxcode._numerics import Scalar, divide, norm
+from jaxcode._pytree import static
+from jaxcode.bounds._covering import maurey, volumetric
+from jaxcode.sets._balls import Centred
+from jaxcode.sets._set import Set
+
+
+def _level(
+    x: Float[Array, "*batch k"], above: Float[Array, "*batch 1"]
+) -> Float[Array, "*batch 1"]:
+    """A Newton step towards the level t at which max(x - t, 0) sums to 1."""
+    kept = x > above
+    count = jnp.sum(kept.astype(x.dtype), -1, keepdims=True)
+    return (jnp.sum(jnp.where(kept, x, 0), -1, keepdims=True) - 1) / count
+
+
+def _onto_simplex(x: Float[Array, "*batch k"], total: Scalar) -> Float[Array, "*batch k"]:
+    """Project onto {h >= 0 : sum h = total} without sorting, which is slow on every device."""
+    # Entries more than `total` below the largest end at 0, so this loses nothing to an offset.
+    x = x - jnp.max(lax.stop_gradient(x), -1, keepdims=True)
+    x = jnp.maximum(x / jnp.where(total > 0, total, 1), -2)
+    fixed = lax.stop_gradient(x)
+
+    # The sum is convex and piecewise linear in the level, so from below Newton's method rises
+    # to the root, dropping at least one entry with each step.
+    def rise(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        step, level, _ = state
+        higher = jnp.maximum(level, _level(fixed, level))
+        return step + 1, higher, jnp.any(higher > level)
+
+    start = jnp.int32(0), jnp.full_like(fixed[..., :1], -1), jnp.bool_(True)
+    _, level, _ = lax.while_loop(lambda state: state[2] & (state[0] <= x.shape[-1]), rise, start)
+    shares = x - _level(x, level)
+    shares = jnp.where((x <= level) | (shares < 0), 0, shares)
+    return shares / jnp.sum(shares, -1, keepdims=True) * total
+
+
+class Vertices(Set):
+    """A set whose extreme points are the unit vectors."""
+
+    dim: int = static()
+
+    def __post_init__(self) -> None:
+        self._set(dim=whole("dim", self.dim))
+
+    @property
+    def max_norm(self) -> Scalar:
+        return 1.0
+
+    @property
+    def diameter(self) -> Scalar:
+        return math.sqrt(2) if self.dim > 1 else 0.0
+
+    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        return jnp.max(v, -1)
+
+    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        return norm(x - jax.nn.one_hot(jnp.argmin(x, -1), self.dim, dtype=x.dtype))
+
+
+class Simplex(Vertices):
+    """{h : h >= 0, sum h = 1}: the codebook of archetypal analysis.
+
+    >>> Simplex(3).project([1000.5, 1000.0, 0.0]).tolist()
+    [0.75, 0.25, 0.0]
+    """
+
+    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        return _onto_simplex(x, 1.0)
+
+    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+        return _uniform_simplex(key, n, self.dim)
+
+    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+        # The simplex lies within 1 of its centre, in a plane of dim - 1 dimensions.
+        bound = jnp.minimum(volumetric(self.dim - 1, 1.0, eps), maurey(self.dim, 1.0, eps))
+        return jnp.where(eps >= 1, 0, bound)
+
+
+class L1Ball(Centred):
+    """{h : sum |h| <= radius}: the codebook of sparse coding."""
+
+    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        inside = jnp.sum(jnp.abs(x), -1, keepdims=True) <= self.radius
+        return jnp.where(inside, x, jnp.sign(x) * _onto_simplex(jnp.abs(x), self.radius))
+
+    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+        size_key, sign_key = jax.random.split(key)
+        sizes = _uniform_simplex(size_key, n, self.dim + 1)[:, 1:]
+        return self.radius * sizes * jax.random.rademacher(sign_key, sizes.shape, sizes.dtype)
+
+    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+        return self.radius * jnp.max(jnp.abs(v), -1)
+
+    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+        return jnp.minimum(super()._log_covering(eps), maurey(2 * self.dim, self.radius, eps))
+
+
+def _uniform_simplex(key: PRNGKeyArray, n: int, dim: int) -> Float[Array, "n dim"]:
+    gaps = jax.random.exponential(key, (n, dim)) + 1e-30
+    return divide(gaps, jnp.sum(gaps, 1, keepdims=True))

@@ -1,0 +1,33 @@
+import contextlib
+
+import jax
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A context manager that lists what XLA compiles inside it."""
+
+    @contextlib.contextmanager
+    def watch():
+        names = []
+
+        def listen(event, duration, **details):
+            if event.endswith("backend_compile_duration"):
+                names.append(details.get("fun_name"))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield names
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return watch

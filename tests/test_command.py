@@ -1,0 +1,49 @@
+"""The `jaxcode` command."""
+
+import re
+
+import numpy as np
+import pytest
+
+import jaxcode as jc
+from jaxcode.__main__ import main
+
+
+def figure(label, text):
+    return float(re.search(rf"{label} +([\d.e+-]+)", text).group(1))
+
+
+def test_digits(capsys, tmp_path):
+    assert main(["--save", str(tmp_path / "digits.safetensors")]) == 0
+    text = capsys.readouterr().out
+    assert figure("PCA", text) > 2.5 * figure("  jaxcode", text)
+    assert figure("  jaxcode", text) < figure("risk <=", text) < figure("PCA", text)
+    assert jc.load(tmp_path / "digits.safetensors").row_shape == (8, 8)
+
+
+def test_own_rows_without_a_range(capsys, tmp_path):
+    angles = np.linspace(0, 3, 50)
+    np.save(tmp_path / "arc.npy", np.stack([np.cos(angles), np.sin(angles)], 1))
+    assert main([str(tmp_path / "arc.npy"), "-k", "1"]) == 0
+    text = capsys.readouterr().out
+    assert figure("PCA", text) > 10 * figure("  jaxcode", text)
+    assert "certificate: none, because no range was declared" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.npy"], "No such file"),
+        (["text.npy"], "not a whole .npy file"),
+        (["rows.npy", "--range", "0", "1"], "row 1 of rows.npy lies outside"),
+        (["rows.npy", "-k", "3"], "k = 3 needs"),
+        (["rows.npy", "--save", "rows.npy"], "overwrite the data"),
+        (["rows.npy", "--save", "nowhere/scheme"], "folder that exists"),
+    ],
+)
+def test_bad_input(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("rows.npy", np.arange(20).reshape(10, 2))
+    (tmp_path / "text.npy").write_text("1,2\n3,4\n")
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
