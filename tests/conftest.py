@@ -1,7 +1,13 @@
 import contextlib
+import os
 
 import jax
 import pytest
+
+# Most of the suite's time is compilation, and this skips the costly last stage of it.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

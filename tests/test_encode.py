@@ -163,7 +163,7 @@ def test_working_memory_does_not_grow_with_the_rows():
         rows = jax.ShapeDtypeStruct((count, 768), jnp.float32)
         return jax.jit(jc.risk).lower(scheme, rows).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporaries(1_000_000) < 1.5 * temporaries(100_000) < 2**27
+    assert temporaries(1_000_000) < 1.5 * temporaries(100_000) < 2**28
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

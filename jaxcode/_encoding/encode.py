@@ -112,7 +112,7 @@ def _solve_chunk(
     init: Float[Array, "rows k"] | None,
 ) -> tuple[Solution, Float[Array, " rows"]]:
     scheme, solver = cast_floats(shared[:2], rows.dtype)
-    fixed, solver = lax.stop_gradient((scheme, solver))
+    fixed, solver, prepared = lax.stop_gradient((scheme, solver, shared[2]))
     codebook, origin = fixed.codebook, fixed._origin(rows.dtype)
 
     fault = jnp.zeros(len(rows), jnp.int32)
@@ -123,7 +123,7 @@ def _solve_chunk(
     wanted = (fault == 0) & (jnp.arange(len(rows)) < count)
     rows = choose(wanted, rows, fixed._row(origin)[None])
 
-    codes, status, steps = solver._solve(fixed, shared[2], lax.stop_gradient(rows), init, wanted)
+    codes, status, steps = solver._solve(fixed, prepared, lax.stop_gradient(rows), init, wanted)
     if codebook._choices is None:
         codes = checkpoint_name(choose(wanted, codes, origin[None]), "solution")
         decoded = jax.vmap(scheme._row)(codes)

@@ -64,7 +64,7 @@ def run_pool(
 def on_busy_slots(
     function: Callable[..., Result], busy: Bool[Array, " slots"], *arguments: Array
 ) -> Result:
-    """Apply a costly function of slots; once the queue is empty and few are busy, to those alone."""
+    """Apply a costly function to every slot, or to the busy ones alone once they are few."""
     slots = len(busy)
     few = slots // 4
     if few < 16:

@@ -34,7 +34,7 @@ def first_state(scheme: Scheme, optimizer: Any, dtype: Any) -> State:
     """The state before any step."""
     parameters = cast_floats(scheme.decoder._trainable, dtype)
     dim = 0 if Exhaustive()._applies(scheme) else scheme.codebook.dim
-    memory = (optimizer or relative_adam.ADAM).init(parameters)
+    memory = optimizer.init(parameters) if optimizer else relative_adam.init(parameters, dtype)
     return State(parameters, memory, jnp.zeros((dim, dim), dtype), jnp.int32(0))
 
 
@@ -79,12 +79,15 @@ def descend(
         # Half of the Gauss-Newton step is safe for rows that curve more than the mean.
         metric = as_metric(2 * curvature + 2e-4 * jnp.diag(jnp.diag(curvature)))
 
-    sizes = relative_adam.step_sizes(
-        lambda parameters: jax.vmap(at(parameters)._row)(codes[first]) / unit,
-        state.parameters,
-        rows[first] / unit,
-        jax.random.key(state.step),
-    )
+    if optimizer is None:
+        calibrated = relative_adam.calibrate(
+            state.optimizer,
+            lambda parameters: jax.vmap(at(parameters)._row)(codes[first]) / unit,
+            state.parameters,
+            rows[first] / unit,
+            jax.random.key(state.step),
+        )
+        state = state._replace(optimizer=calibrated)
 
     def step(index: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
         state, codes, total = carry
@@ -97,7 +100,7 @@ def descend(
             moved = _step_codes(scheme.codebook, metric, own, errors, slopes * len(batch))
             codes = codes.at[batch].set(jnp.where(done > _HOLD, moved, own))
         if optimizer is None:
-            updates, memory = relative_adam.update(gradient, state.optimizer, sizes, done)
+            updates, memory = relative_adam.update(gradient, state.optimizer, done)
         else:
             # The user's optimizer sees the mean error itself, in the data's units.
             gradient = jax.tree.map(lambda x: x * unit**2, gradient)

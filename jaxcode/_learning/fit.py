@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator
 from jaxcode._encoding.choice import default
-from jaxcode._encoding.encode import encode, risk
+from jaxcode._encoding.encode import encode
 from jaxcode._learning.first_codes import Summary, moments, principal_codes, summarise
 from jaxcode._learning.gradient_training import train
 from jaxcode._learning.progress import Callback
@@ -55,8 +55,9 @@ def fit(
     solver = default(scheme)
     if hasattr(solver, "max_steps"):
         solver = solver.replace(max_steps=10)
-    sample = np.asarray(summary.rows)[:256]
-    if risk(scheme, sample, solver=solver) < 0.5 * float(summary.spread) ** 2:
+    trial = jax.device_get(encode(scheme, np.asarray(summary.rows)[:256], solver=solver))
+    explains = np.mean(trial.errors) < 0.5 * float(summary.spread) ** 2
+    if explains and np.linalg.norm(np.std(trial.codes, 0)) > 1e-3 * scheme.codebook.diameter:
         codes = encode(scheme, rows.rows, solver=solver).codes
     else:
         codes = principal_codes(scheme.codebook, rows, summary, key)

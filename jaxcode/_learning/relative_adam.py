@@ -1,7 +1,7 @@
 """The default optimizer: Adam with step sizes read off the decoder, so that units don't matter."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,39 +11,61 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxcode._numerics import divide, norm
 
 _RATE = 0.12
-ADAM = optax.scale_by_adam(b1=0.85, b2=0.99, eps=1e-18)
+_ADAM = optax.scale_by_adam(b1=0.85, b2=0.99, eps=1e-18)
 
 
-def step_sizes(
+class State(NamedTuple):
+    """`responses` and `sizes` hold one number for each array of parameters."""
+
+    adam: Any
+    distance: Float[Array, ""]  # How far a batch's outputs lie from its rows.
+    responses: Any  # How far the outputs move for a random step of 1 in each entry.
+    sizes: Any  # The size of a full step in one entry.
+
+
+def init(parameters: Any, dtype: Any) -> State:
+    """The state before `calibrate`."""
+    zeros = jax.tree.map(lambda _: jnp.zeros((), dtype), parameters)
+    return State(_ADAM.init(parameters), jnp.full((), jnp.inf, dtype), zeros, zeros)
+
+
+def calibrate(
+    state: State,
     outputs: Callable[[Any], Float[Array, "batch d"]],
     parameters: Any,
     rows: Float[Array, "batch d"],
     key: PRNGKeyArray,
-) -> Any:
-    """For each array of parameters, the size of a unit step in one of its entries.
+) -> State:
+    """Size the steps so that a random one would move the outputs by their distance from the rows.
 
-    A random step of that size would move the outputs by about their distance from the rows. So
-    steps are large where the outputs are insensitive, and small for a decoder that already fits.
+    So steps are large where the outputs are insensitive, and small for a decoder that fits already.
     """
     decoded, pullback = jax.vjp(outputs, parameters)
-    # Pulling back random signs estimates the Frobenius norm of each array's Jacobian.
-    (responses,) = pullback(jax.random.rademacher(key, decoded.shape, decoded.dtype))
-    distance = norm((decoded - rows).ravel())
-    sizes = jax.tree.map(lambda x: norm(x.ravel()) / max(x.size, 1) ** 0.5, parameters)
-    largest = jnp.max(jnp.array([0, *jax.tree.leaves(sizes)], rows.dtype))
+    # Pulling back random signs estimates the Frobenius norm of each array's Jacobian. For a small
+    # array one estimate can be far too low, so it may only fall slowly.
+    (pulled,) = pullback(jax.random.rademacher(key, decoded.shape, decoded.dtype))
+    responses = jax.tree.map(
+        lambda new, old: jnp.maximum(norm(new.ravel()), 0.8 * old), pulled, state.responses
+    )
+    # If the distance could rise freely, a bad step would lead to longer ones.
+    distance = jnp.minimum(norm((decoded - rows).ravel()), 1.1 * state.distance)
+    entries = jax.tree.map(lambda x: norm(x.ravel()) / max(x.size, 1) ** 0.5, parameters)
+    largest = jnp.max(jnp.array([0, *jax.tree.leaves(entries)], rows.dtype))
 
-    def step_size(response: Array, size: Array) -> Array:
-        wanted = divide(distance, norm(response.ravel()))
+    def size(response: Array, entry: Array) -> Array:
+        wanted = divide(distance, response)
         # Steps far larger than the entries make the decoder rough, and so harder to encode with.
         # The floor lets an array that starts at zero get going.
         floor = jnp.where(largest > 0, jnp.minimum(wanted / 10, largest), wanted / 10)
-        return jnp.minimum(wanted, jnp.maximum(0.85 * size, floor))
+        return jnp.minimum(wanted, jnp.maximum(0.85 * entry, floor))
 
-    return jax.tree.map(step_size, responses, sizes)
+    sizes = jax.tree.map(size, responses, entries)
+    return State(state.adam, jnp.where(distance > 0, distance, jnp.inf), responses, sizes)
 
 
-def update(gradient: Any, state: Any, sizes: Any, done: Float[Array, ""]) -> tuple[Any, Any]:
+def update(gradient: Any, state: State, done: Float[Array, ""]) -> tuple[Any, State]:
     """Adam's update when this share of training is done: a short warm-up, then a linear decay."""
     rate = _RATE * jnp.minimum(jnp.minimum(done / 0.03, 1), (1 - done) / 0.7)
-    directions, state = ADAM.update(gradient, state)
-    return jax.tree.map(lambda x, size: -rate * size * x, directions, sizes), state
+    directions, adam = _ADAM.update(gradient, state.adam)
+    updates = jax.tree.map(lambda x, size: -rate * size * x, directions, state.sizes)
+    return updates, state._replace(adam=adam)

@@ -59,8 +59,8 @@ class Centred(Set):
 class Ball(Centred):
     """{h : |h| <= radius}.
 
-    >>> Ball(2, radius=5).project([6.0, 8.0]).round(3).tolist()
-    [3.0, 4.0]
+    >>> Ball(2, radius=5).project([0.0, 8.0]).tolist()
+    [0.0, 5.0]
     """
 
     def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:

@@ -40,8 +40,10 @@ def _onto_simplex(x: Float[Array, "*batch k"], total: Scalar) -> Float[Array, "*
 
     start = jnp.int32(0), jnp.full_like(fixed[..., :1], -1), jnp.bool_(True)
     _, level, _ = lax.while_loop(lambda state: state[2] & (state[0] <= x.shape[-1]), rise, start)
-    shares = x - _level(x, level)
-    shares = jnp.where((x <= level) | (shares < 0), 0, shares)
+    # One more step, from the level as origin, gives the last digits and the derivative.
+    x = x - level
+    shares = x - _level(x, jnp.zeros_like(level))
+    shares = jnp.where((x <= 0) | (shares < 0), 0, shares)
     return shares / jnp.sum(shares, -1, keepdims=True) * total
 
 

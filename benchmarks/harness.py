@@ -1,0 +1,140 @@
+"""Time jaxcode beside a peer, and report the ratio at equal quality."""
+
+import dataclasses
+import importlib.metadata
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxcode as jc
+
+EQUAL = 1.002  # Errors this close count as equal.
+Call = Callable[[], Any]
+
+
+@dataclasses.dataclass
+class Row:
+    """One line of the report. Times are seconds, and errors are mean squared distances."""
+
+    job: str
+    time: float | None = None
+    first_call: float | None = None
+    error: float | None = None
+    peer: str = ""
+    peer_time: float | None = None
+    peer_error: float | None = None
+    note: str = ""
+
+    @property
+    def ratio(self) -> float | None:
+        """How many times faster jaxcode was."""
+        return self.peer_time / self.time if self.time and self.peer_time else None
+
+
+def timed(call: Call) -> tuple[Any, float]:
+    """The finished result of a call, and the seconds that it took."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return result, time.perf_counter() - start
+
+
+def race(
+    job: str,
+    ours: Call,
+    peers: Mapping[str, Call | None],
+    error: Callable[[Any], float],
+    *,
+    peer_error: Callable[[Any], float] | None = None,
+    repeats: int = 3,
+) -> list[Row]:
+    """Run all sides in turn, and give a row per peer with the median times.
+
+    A peer that is None is not installed. jaxcode's first call starts with nothing compiled, and
+    is reported apart.
+    """
+    jax.clear_caches()
+    result, first = timed(ours)
+    own_error = error(result)
+    present = {name: call for name, call in peers.items() if call is not None}
+    errors, times = {}, {name: [] for name in ["", *present]}
+    for _ in range(repeats):
+        times[""].append(timed(ours)[1])
+        for name, call in present.items():
+            result, seconds = timed(call)
+            if name not in errors:
+                errors[name] = (peer_error or error)(result)
+                if seconds < 10:  # Then compilation or cold caches may have been much of it.
+                    seconds = timed(call)[1]
+            times[name].append(seconds)
+    own = Row(job, statistics.median(times[""]), first, own_error)
+    rows = [dataclasses.replace(own, peer=name) for name in peers]
+    for row in rows:
+        if row.peer not in present:
+            row.note = "peer not installed"
+            continue
+        row.peer_time, row.peer_error = statistics.median(times[row.peer]), errors[row.peer]
+        if own_error > EQUAL * row.peer_error:
+            row.note = "jaxcode's error is higher"
+    return rows or [own]
+
+
+def cheapest(
+    run: Callable[[Any, int], float], settings: Sequence[Any], efforts: Sequence[int], goal: float
+) -> tuple[Any, int]:
+    """Tune a peer: the least effort at which some setting reaches the goal, and that setting.
+
+    If none does, the best setting at the greatest effort.
+    """
+    for effort in efforts:
+        errors = [run(setting, effort) for setting in settings]
+        if min(errors) <= goal:
+            break
+    return settings[int(np.nanargmin(errors))], effort
+
+
+def residuals(rows: Any, decoded: Any) -> np.ndarray:
+    """Each row's squared distance from its reconstruction, in float64."""
+    return np.sum((np.asarray(rows, float) - np.asarray(decoded, float)) ** 2, 1)
+
+
+def mean_error(scheme: jc.Scheme, rows: Any, codes: Any) -> float:
+    """The mean error of these codes, which must lie in the codebook."""
+    if not scheme.codebook.contains(np.asarray(codes, np.float32)).all():
+        raise ValueError("some codes lie outside the codebook")
+    return float(residuals(rows, jc.decode(scheme, codes)).mean())
+
+
+def environment() -> dict[str, Any]:
+    """The device, and the versions of all that is timed."""
+    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    names = "jaxcode jax jaxlib optax flax numpy scikit-learn faiss-cpu spams-bin".split()  # noqa: SIM905
+    return {
+        "device": jax.devices()[0].device_kind,
+        "machine": platform.machine(),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "versions": {name: installed.get(name) for name in names},
+    }
+
+
+def table(rows: Sequence[Row]) -> str:
+    """The rows as a Markdown table."""
+
+    def number(value: float | None, digits: int = 3) -> str:
+        return "" if value is None else f"{value:.{digits}g}"
+
+    lines = [
+        "| Job | Time (s) | First call (s) | Error | Peer | Its time (s) | Its error | Ratio | Note |",  # noqa: E501
+        "|---|---|---|---|---|---|---|---|---|",
+    ]
+    for row in rows:
+        ours = [row.job, number(row.time), number(row.first_call), number(row.error, 5)]
+        theirs = [row.peer, number(row.peer_time), number(row.peer_error, 5)]
+        lines.append("| " + " | ".join([*ours, *theirs, number(row.ratio), row.note]) + " |")
+    return "\n".join(lines)

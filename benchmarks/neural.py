@@ -1,0 +1,122 @@
+"""Neural schemes: encoding, training and certifying."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxcode as jc
+from benchmarks import adam
+from benchmarks.harness import Row, cheapest, mean_error, race, residuals, timed
+
+WIDTHS = (16, 128, 256, 784)
+
+
+def _learn(train: np.ndarray) -> jc.Fit:
+    return jc.autodecoder(train, 16, key=0, domain=jc.sets.Box(784), progress=False)
+
+
+def _held_out(rows: np.ndarray, scheme: jc.Scheme) -> float:
+    return mean_error(scheme, rows, jc.encode(scheme, rows).codes)
+
+
+def encoding(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """Against projected Adam, on jaxcode's own decoder and on a ReLU one that Adam trained."""
+    theirs = adam.train(train, WIDTHS, "relu", 250, 0.02, 0.02, 12)
+    for name, scheme in {"its own decoder": _learn(train).scheme, "a ReLU decoder": theirs}.items():
+        yield from _race_adam(f"Encode 1,024 images, {name}", scheme, test[:1024])
+
+
+def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
+    error = functools.partial(mean_error, scheme, rows)
+    goal = error(jc.encode(scheme, rows).codes)
+
+    @jax.jit
+    def nearest(scheme: jc.Scheme, rows: Any) -> Any:
+        decoded = jax.vmap(scheme.decoder)(scheme.starts)
+        return scheme.starts[((decoded**2).sum(1) - 2 * rows @ decoded.T).argmin(1)]
+
+    def run(start: str, rate: float, steps: int, cosine: bool = True) -> Any:
+        codes = np.zeros((len(rows), 16), "f") if start == "0" else nearest(scheme, rows)
+        return adam.encode(scheme, rows, codes, rate, steps, cosine)
+
+    peers = {"Adam from 0, rate 0.01, 1,000 steps": lambda: run("0", 0.01, 1000, False)}
+    for start in ("0", "the nearest start"):
+        rate, steps = cheapest(
+            lambda rate, steps, start=start: error(run(start, rate, steps)),
+            [0.025, 0.05, 0.1, 0.2],
+            [50, 70, 100, 140, 200, 280, 400, 560, 800],
+            goal,
+        )
+        name = f"Tuned Adam from {start}: cosine {rate}, {steps} steps"
+        peers[name] = functools.partial(run, start, rate, steps)
+
+    thorough = jc.solvers.QuasiNewton(restarts=15, tolerance=1e-5)
+    found = [jc.encode(scheme, rows, solver=thorough).codes, *(call() for call in peers.values())]
+    best = np.min([residuals(rows, jc.decode(scheme, codes)) for codes in found], 0).mean()
+    results = race(job, lambda: jc.encode(scheme, rows).codes, peers, error, repeats=5)
+    results[0].note += f" {goal / best - 1:.2%} above the best known, {best:.5g}"
+    return results
+
+
+def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """Against Adam on stored codes, tuned to reach an error of 7.2 in the fewest passes."""
+    error = functools.partial(_held_out, test[:2048])
+
+    def run(setting: tuple[str, int, float, float], epochs: int) -> jc.Scheme:
+        return adam.train(train, WIDTHS, *setting, epochs)
+
+    grid = list(itertools.product(["relu", "gelu"], [250], [0.02, 0.04], [0.01, 0.02]))
+    setting, epochs = cheapest(lambda *a: error(run(*a)), grid, [8, 10, 12, 15], 7.2)
+    name = "Tuned Adam: {}, batches of {}, rates {} and {}, ".format(*setting) + f"{epochs} passes"
+    peers = {name: lambda: run(setting, epochs)}
+    (row,) = race("Train on 60,000 images", lambda: _learn(train).scheme, peers, error)
+    result = _learn(train)
+    row.note += f" Reading Fit.risk then takes {timed(lambda: float(result.risk))[1]:.1f} s"
+    yield row
+
+
+def certificate(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """How far the certificate lies above the measured error."""
+    scheme = _learn(train).scheme
+    (row,) = race("Certify on 10,000 images", lambda: jc.certify(scheme, test), {}, lambda c: c.empirical)
+    upper = jc.certify(scheme, test).upper
+    row.note = f"Bound {upper:.5g}, {upper / row.error - 1:.2%} above the error"
+    yield row
+
+
+def scaling(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """Time and compiled working memory, for ten times the rows."""
+    scheme, results = _learn(train).scheme, []
+    for rows in (train[:6000], train):
+        (row,) = race(
+            f"Encode {len(rows):,} images",
+            lambda rows=rows: jc.encode(scheme, rows).codes,
+            {},
+            functools.partial(mean_error, scheme, rows),
+        )
+        memory = jax.jit(jc.encode).lower(scheme, rows).compile().memory_analysis()
+        row.note = f"{memory.temp_size_in_bytes / 2**20:.0f} MB of working memory under jit"
+        results.append(row)
+    results[1].note += f"; {results[1].time / results[0].time:.1f} times the time"
+    yield from results
+
+
+def digits(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """A small data set, against the error of PCA."""
+    rows = np.random.default_rng(0).permutation(jc.datasets.digits().reshape(-1, 64))
+    train, test, box = rows[359:], rows[:359], jc.sets.Box(64)
+    (row,) = race(
+        "Train on 1,438 digits, k = 8",
+        lambda: jc.autodecoder(train, 8, key=0, domain=box, progress=False).scheme,
+        {},
+        functools.partial(_held_out, test),
+    )
+    row.note = f"PCA's error is {_held_out(test, jc.pca(train, 8).scheme) / row.error:.2f} times this"
+    yield row
+
+
+PARTS = {part.__name__: part for part in (encoding, training, certificate, scaling, digits)}
