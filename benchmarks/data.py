@@ -20,3 +20,17 @@ def fashion_mnist(folder: Path, part: str) -> Float[np.ndarray, "rows 784"]:
         )
     pixels = np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=16)
     return pixels.reshape(-1, 784) / np.float32(255)
+
+
+def patches(count: int, seed: int) -> Float[np.ndarray, "count 64"]:
+    """8 x 8 grey patches of scikit-learn's photographs: centred, not flat, and of unit norm."""
+    from sklearn.datasets import load_sample_images
+
+    grey = np.stack(load_sample_images().images).mean(3) / 255
+    windows = np.lib.stride_tricks.sliding_window_view(grey, (8, 8), (1, 2))
+    places = np.random.default_rng(seed).integers(windows.shape[:3], size=(3 * count, 3))
+    rows = windows[*places.T].reshape(-1, 64)
+    rows = rows - rows.mean(1, keepdims=True)
+    norms = np.linalg.norm(rows, axis=1, keepdims=True)
+    textured = np.flatnonzero(norms > 0.1)[:count]
+    return (rows[textured] / norms[textured]).astype(np.float32)

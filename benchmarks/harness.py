@@ -69,7 +69,7 @@ def race(
             result, seconds = timed(call)
             if name not in errors:
                 errors[name] = (peer_error or error)(result)
-                if seconds < 10:  # Then compilation or cold caches may have been much of it.
+                if seconds < 5:  # Then compilation or cold caches may have been much of it.
                     seconds = timed(call)[1]
             times[name].append(seconds)
     own = Row(job, statistics.median(times[""]), first, own_error)

@@ -47,8 +47,8 @@ def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
     for start in ("0", "the nearest start"):
         rate, steps = cheapest(
             lambda rate, steps, start=start: error(run(start, rate, steps)),
-            [0.025, 0.05, 0.1, 0.2],
-            [50, 70, 100, 140, 200, 280, 400, 560, 800],
+            [0.0125, 0.025, 0.05, 0.1, 0.2, 0.4],
+            [35, 50, 70, 100, 140, 200, 280, 400, 560],
             goal,
         )
         name = f"Tuned Adam from {start}: cosine {rate}, {steps} steps"
@@ -69,8 +69,8 @@ def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     def run(setting: tuple[str, int, float, float], epochs: int) -> jc.Scheme:
         return adam.train(train, WIDTHS, *setting, epochs)
 
-    grid = list(itertools.product(["relu", "gelu"], [250], [0.02, 0.04], [0.01, 0.02]))
-    setting, epochs = cheapest(lambda *a: error(run(*a)), grid, [8, 10, 12, 15], 7.2)
+    grid = list(itertools.product(["relu", "gelu"], [250], [0.02, 0.04], [0.015]))
+    setting, epochs = cheapest(lambda *a: error(run(*a)), grid, [10, 12, 15], 7.2)
     name = "Tuned Adam: {}, batches of {}, rates {} and {}, ".format(*setting) + f"{epochs} passes"
     peers = {name: lambda: run(setting, epochs)}
     (row,) = race("Train on 60,000 images", lambda: _learn(train).scheme, peers, error)
@@ -82,7 +82,9 @@ def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
 def certificate(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """How far the certificate lies above the measured error."""
     scheme = _learn(train).scheme
-    (row,) = race("Certify on 10,000 images", lambda: jc.certify(scheme, test), {}, lambda c: c.empirical)
+    (row,) = race(
+        "Certify on 10,000 images", lambda: jc.certify(scheme, test), {}, lambda c: c.empirical
+    )
     upper = jc.certify(scheme, test).upper
     row.note = f"Bound {upper:.5g}, {upper / row.error - 1:.2%} above the error"
     yield row
@@ -115,7 +117,9 @@ def digits(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         {},
         functools.partial(_held_out, test),
     )
-    row.note = f"PCA's error is {_held_out(test, jc.pca(train, 8).scheme) / row.error:.2f} times this"
+    row.note = (
+        f"PCA's error is {_held_out(test, jc.pca(train, 8).scheme) / row.error:.2f} times this"
+    )
     yield row
 
 

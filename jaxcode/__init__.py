@@ -5,8 +5,14 @@ from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.held_out import certify
 from jaxcode._encoding.encode import encode, risk
 from jaxcode._encoding.result import Encoding, Status
+from jaxcode._learning.archetypes import archetypes
 from jaxcode._learning.autodecoder import autodecoder
+from jaxcode._learning.dictionary import dictionary
 from jaxcode._learning.fit import fit
+from jaxcode._learning.kmeans import kmeans
+from jaxcode._learning.nmf import nmf
+from jaxcode._learning.pca import pca
+from jaxcode._learning.product_quantizer import product_quantizer
 from jaxcode._learning.progress import Progress
 from jaxcode._learning.result import Fit
 from jaxcode._scheme import Scheme, decode
@@ -19,14 +25,20 @@ __all__ = [
     "Progress",
     "Scheme",
     "Status",
+    "archetypes",
     "autodecoder",
     "certify",
     "datasets",
     "decode",
     "decoders",
+    "dictionary",
     "encode",
     "fit",
+    "kmeans",
     "load",
+    "nmf",
+    "pca",
+    "product_quantizer",
     "risk",
     "save",
     "sets",

@@ -1,6 +1,8 @@
 """The `jaxcode` command: learn a scheme, compare it with PCA, and certify it."""
 
 import argparse
+import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +26,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Learn a neural coding scheme on four fifths of the rows, then measure it "
         "beside PCA and certify it on the other fifth.",
     )
+    # Before Python 3.13, argparse takes -1e3 for an option.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
     add = parser.add_argument
     add("data", nargs="?", type=Path, metavar="DATA.npy", help="your rows (default: UCI digits)")
     add("-k", "--k", type=int, help="the length of a code (default: 8, or half a row if less)")
@@ -42,13 +46,6 @@ def _read(path: Path) -> Rows:
     return as_rows(array, str(path))
 
 
-def _pca_error(train: Rows, test: Rows, k: int) -> float:
-    train, test = (np.reshape(rows, (len(rows), -1)).astype(float) for rows in (train, test))
-    axes = np.linalg.svd(train - train.mean(0), full_matrices=False)[2][:k]
-    centred = test - train.mean(0)
-    return float(np.mean(np.sum((centred - centred @ axes.T @ axes) ** 2, 1)))
-
-
 def _run(options: argparse.Namespace) -> None:
     if options.data is None:
         name = "UCI digits (Alpaydin and Kaynak, CC BY 4.0)"
@@ -65,8 +62,8 @@ def _run(options: argparse.Namespace) -> None:
             f"but there are {width} and {len(rows) - held}"
         )
     if options.save is not None:
-        if options.save.is_dir() or not options.save.parent.is_dir():
-            raise ValueError(f"cannot save to {options.save}: name a file in a folder that exists")
+        if options.save.is_dir() or not os.access(options.save.parent, os.W_OK):
+            raise ValueError(f"cannot save to {options.save}: name a file in a writable folder")
         if options.data is not None and options.save.resolve() == options.data.resolve():
             raise ValueError(f"--save would overwrite the data in {options.data}")
     require_finite(rows, name)
@@ -83,7 +80,7 @@ def _run(options: argparse.Namespace) -> None:
         print(f"saved the scheme to {options.save}")
     print(f"held-out error at k = {k}")
     print(f"  jaxcode  {float(jc.risk(scheme, test)):.4g}")
-    print(f"  PCA      {_pca_error(train, test, k):.4g}")
+    print(f"  PCA      {float(jc.risk(jc.pca(train, k).scheme, test)):.4g}")
     print("certificate:", jc.certify(scheme, test, delta=delta) if domain else _NO_CERTIFICATE)
 
 

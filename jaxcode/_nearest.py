@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._numerics import argmin, epsilon, magnitude
+from jaxcode._numerics import argmin, epsilon, magnitude, norm
 from jaxcode._rows import on_cpu
 
 T = TypeVar("T")
@@ -55,8 +55,10 @@ def in_blocks(function: Callable[[Array], T], rows: Float[Array, "rows d"], widt
     return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:count], results)
 
 
-def nearest(table: Table, rows: Float[Array, "rows d"]) -> Int[Array, " rows"]:
-    """The index of each row's nearest point.
+def nearest(
+    table: Table, rows: Float[Array, "rows d"], wanted: Bool[Array, " rows"] | bool = True
+) -> Int[Array, " rows"]:
+    """The index of each wanted row's nearest point, and some index for the other rows.
 
     Scores decide every row whose winner leads by more than their rounding. The few others are
     decided again from differences, which do not cancel.
@@ -65,14 +67,13 @@ def nearest(table: Table, rows: Float[Array, "rows d"]) -> Int[Array, " rows"]:
     if len(rows) == 0:
         return jnp.zeros(0, jnp.int32)
     indices, doubtful = in_blocks(lambda block: _screen(table, block), rows, len(table.points))
+    doubtful &= wanted
     size = min(len(rows), 8 if on_cpu() else 256)
 
     def settle(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         done, queue, indices = state
         which = lax.dynamic_slice_in_dim(queue, done, size)
-        exact = jax.vmap(lambda row, index: _compare(table, row, index))(
-            rows[which], indices[which]
-        )
+        exact = jax.vmap(lambda row: _compare(table, row))(rows[which])
         return done + size, queue, indices.at[which].set(exact, mode="drop")
 
     def settle_all() -> Array:
@@ -102,16 +103,21 @@ def _screen(
     return jnp.where(doubtful, 0, total - count).astype(jnp.int32), doubtful
 
 
-def _compare(table: Table, row: Float[Array, " d"], index: Int[Array, ""]) -> Int[Array, ""]:
+def _compare(table: Table, row: Float[Array, " d"]) -> Int[Array, ""]:
     """The nearest point, from |z - p|^2 - |z - q|^2 = <p - q, (p - z) + (q - z)>.
 
-    That is accurate for points p near the pivot q, however far z is. So a first pass finds a
-    pivot close to the winner, and a second finds the winner.
+    That is accurate for points p near the pivot q, however far z is. Plain distances find a pivot.
     """
-    unit = jnp.maximum(table.unit, magnitude(row - table.centre))
-    for _ in range(2):
-        pivot = jnp.nan_to_num(table.points[index], posinf=0, neginf=0)[None]
-        sums = (table.points - row[None]) / unit + (pivot - row[None]) / unit
-        excess = jnp.sum((table.points - pivot) / table.unit * sums, 1)
-        index = argmin(jnp.where(jnp.isfinite(excess), excess, jnp.inf))
-    return index
+
+    def least(values: Array) -> Array:
+        return argmin(jnp.where(jnp.isfinite(values), values, jnp.inf))
+
+    gaps = table.points - row[None]
+    pivot = least(norm(gaps))
+    unit = magnitude(gaps[pivot])
+    return least(
+        jnp.sum(
+            (table.points - table.points[pivot][None]) / unit * ((gaps + gaps[pivot][None]) / unit),
+            1,
+        )
+    )

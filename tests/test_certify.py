@@ -9,7 +9,7 @@ from scipy import stats
 import jaxcode as jc
 from jaxcode import sets
 from jaxcode.bounds._means import betting_bound
-from jaxcode.decoders import Linear
+from jaxcode.decoders import Linear, from_function
 from tests.examples import network, normal
 
 # The one codeword is 0, so a row z of [0, 1] has the error z^2.
@@ -54,11 +54,32 @@ def test_the_bound_is_tight_and_monotone():
 def test_the_largest_error_comes_from_the_scheme():
     rows = np.random.default_rng(0).random((40, 1))
     outside = jc.certify(ORIGIN.replace(decoder=Linear([[1000.0]])), rows, domain=UNIT)
-    assert_allclose(outside.trivial, 1000**2)
+    assert_allclose(outside.trivial, 1000**2, rtol=1e-5)
     assert outside.upper > 999.5**2
     centre = jc.certify(ORIGIN.replace(decoder=Linear([[0.5]])), rows, domain=UNIT)
-    assert_allclose(centre.trivial, 0.25)
+    assert_allclose(centre.trivial, 0.25, rtol=1e-5)
     assert centre.trivial >= 0.25 > centre.upper
+
+
+@pytest.mark.parametrize(
+    ("centre", "reach", "distance"), [(1e8, 3, 3), (1000, 0.1, 0.1), (1e6 + 0.5, 0.5, 0.9375)]
+)
+def test_rounding_never_shrinks_the_domain(centre, reach, distance):
+    """In the last case the rows lie outside the box, but within float32's tolerance of it."""
+    scheme, domain = (
+        ORIGIN.replace(decoder=Linear([[centre]])),
+        sets.Box(1, [centre - reach], [centre + reach]),
+    )
+    assert (
+        jc.certify(scheme, np.full((40, 1), centre + distance), domain=domain).upper >= distance**2
+    )
+    assert domain.farthest([centre]) >= reach
+
+
+def test_a_decoder_that_changes_in_float64_is_refused():
+    decoder = from_function(lambda _, h: h * jax.random.normal(jax.random.key(0), (1,)))
+    with pytest.raises(ValueError, match="other rows in float64"):
+        jc.certify(ORIGIN.replace(decoder=decoder), [[0.5]], domain=UNIT)
 
 
 def test_any_solver_gives_a_bound_and_nothing_leaks():

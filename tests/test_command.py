@@ -35,10 +35,10 @@ def test_own_rows_without_a_range(capsys, tmp_path):
     [
         (["missing.npy"], "No such file"),
         (["text.npy"], "not a whole .npy file"),
-        (["rows.npy", "--range", "0", "1"], "row 1 of rows.npy lies outside"),
+        (["rows.npy", "--range", "-1e3", "1"], "row 1 of rows.npy lies outside"),
         (["rows.npy", "-k", "3"], "k = 3 needs"),
         (["rows.npy", "--save", "rows.npy"], "overwrite the data"),
-        (["rows.npy", "--save", "nowhere/scheme"], "folder that exists"),
+        (["rows.npy", "--save", "nowhere/scheme"], "writable folder"),
     ],
 )
 def test_bad_input(arguments, message, capsys, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ NETWORK = decoders.MLP([3, 8, 6], key=0, final_activation="sigmoid")
 FIRST, SECOND = (np.asarray(layer["kernel"]) for layer in NETWORK.layers)
 DECODERS = {
     "linear": (decoders.Linear(WEIGHT, BIAS), lambda h: h @ WEIGHT + BIAS),
+    "blockwise": (decoders.Blockwise(WEIGHT[:1], 3), lambda h: np.repeat(h, 2, 1) * WEIGHT[:1]),
     "mlp": (NETWORK, lambda h: expit(np.maximum(h @ FIRST, 0) @ SECOND)),
     "function": (
         decoders.from_function(lambda p, h: jnp.sin(h @ p["w"]), {"w": WEIGHT}),

@@ -107,6 +107,11 @@ def test_chunks_join_in_order_inside_and_outside_jit():
     assert_allclose(slopes, 2 * (rows - np.round(rows)), atol=1e-6)
 
 
+def test_large_integers_do_not_wrap_under_jit():
+    scheme = jc.Scheme(sets.Basis(2), Linear([[0.0], [3e9]]))
+    assert jax.jit(lambda: jc.risk(scheme, np.array([[3_000_000_000]])))() == 0
+
+
 def test_envelope_gradient():
     def error(weight, row):
         return jc.risk(jc.Scheme(sets.Box(1), from_function(affine, weight)), row)

@@ -112,6 +112,10 @@ def test_codes_outside_the_batch_stay_put():
     assert np.all(moved[1][2:] != moved[0][2:])
 
 
+def test_a_generous_domain_costs_no_digits():
+    assert learn(arc(50), domain=sets.Box(2, -1e6, 1e6)).risk < 1e-3
+
+
 def test_constant_rows():
     assert learn(np.full((50, 2), 3.0)).risk == 0
 

@@ -104,6 +104,12 @@ def test_covering_bound_is_above_a_packing(codebook):
     assert codebook.log_covering(10.0) == 0
 
 
+def test_bounds_are_not_rounded_down():
+    assert sets.Basis(2).log_covering(np.float32(2**0.5)) >= np.log(2)
+    assert sets.Sphere(2, 1e-25).farthest([0, 0]) >= 1e-25
+    assert sets.Box(1, 1e8, 1e8 + 3).log_covering(0.1) >= np.log(15)
+
+
 def test_covering_an_interval_is_exact():
     assert_allclose(sets.Box(1).log_covering([0.051, 0.3, 0.51]), np.log([10, 2, 1]), atol=1e-5)
 

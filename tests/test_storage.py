@@ -80,6 +80,8 @@ def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
     jc.save(network(0), path)
     with pytest.raises(ValueError, match="not finite"):
         jc.save(jax.tree.map(lambda leaf: leaf * np.nan, network(1)), path)
+    with pytest.raises(ValueError, match="radius must be"):
+        jc.save(jax.tree.map(lambda leaf: -leaf, network(1)), path)
 
     def full(descriptor):
         raise OSError("No space left on device")

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxcode._encoding.result import Encoding
 from jaxcode._numerics import cast_floats, kernel
 from jaxcode._rows import Rows, map_rows
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, decode
 from jaxcode.sets import Set
 
 
@@ -24,20 +24,41 @@ def _in_float64(*trees: Any) -> Iterator[Any]:
         yield cast_floats(host, np.float64)
 
 
-def worst_error(scheme: Scheme, domain: Set) -> float:
-    """A bound on the least error of any row of the domain.
-
-    Every row could be given the same code h, at an error of at most farthest(f(h))^2. This is
-    the least of that over the starts and the projected zero code.
-    """
-    with _in_float64(scheme, domain) as (scheme, domain):
-        return float(_worst_error(scheme, domain))
+def require_same_in_float64(scheme: Scheme) -> None:
+    """Raise if the decoder is another function once x64 is on, as when it draws random numbers."""
+    codes = np.asarray(_probes(scheme))
+    single = np.asarray(decode(scheme, codes))
+    advice = "certificates recompute errors in float64, so keep the decoder's arrays in its params"
+    try:
+        with _in_float64(scheme) as (scheme,):
+            double = np.asarray(decode(scheme, codes.astype(np.float64)))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the decoder fails in float64 ({error}); {advice}") from error
+    both = np.isfinite(single) & np.isfinite(double)
+    if np.linalg.norm(single[both] - double[both]) > 0.02 * np.linalg.norm(double[both]):
+        raise ValueError(f"the decoder gives other rows in float64; {advice}")
 
 
 @kernel
-def _worst_error(scheme: Scheme, domain: Set) -> Float[Array, ""]:
-    squares = domain.farthest(jax.vmap(scheme._row)(scheme._start_codes(jnp.float64))) ** 2
-    return jnp.min(jnp.where(jnp.isnan(squares), jnp.inf, squares))
+def _probes(scheme: Scheme) -> Float[Array, "16 k"]:
+    return scheme.codebook._sample(jax.random.key(0), 16).astype(jnp.float32)
+
+
+def worst_error(scheme: Scheme, domain: Set, dtype: Any) -> float:
+    """A bound on the least error of any row of the domain.
+
+    Every row could be given the same code h, at an error of at most farthest(f(h))^2. This is
+    the least of that over the starts and the projected zero code. The domain is widened by what
+    passes its check on rows of type `dtype`: the tolerance, and as much again for rounding.
+    """
+    with _in_float64(scheme, domain) as (scheme, domain):
+        return float((_least_reach(scheme, domain) + 2 * domain._tolerance(dtype)) ** 2)
+
+
+@kernel
+def _least_reach(scheme: Scheme, domain: Set) -> Float[Array, ""]:
+    reaches = domain.farthest(jax.vmap(scheme._row)(scheme._start_codes(jnp.float64)))
+    return jnp.min(jnp.where(jnp.isnan(reaches), jnp.inf, reaches))
 
 
 def true_errors(scheme: Scheme, rows: Rows, encoding: Encoding) -> Float[np.ndarray, " rows"]:

@@ -7,11 +7,11 @@ from jaxtyping import ArrayLike, Float
 
 from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import Certificate
-from jaxcode._certificates.errors import true_errors, worst_error
+from jaxcode._certificates.errors import require_same_in_float64, true_errors, worst_error
 from jaxcode._encoding.encode import encode
 from jaxcode._encoding.solver import Solver
 from jaxcode._numerics import is_traced
-from jaxcode._rows import require_finite
+from jaxcode._rows import require_finite, working_type
 from jaxcode._scheme import Scheme, check_domain, check_scheme, require_inside
 from jaxcode.bounds._means import betting_bound
 from jaxcode.sets import Set
@@ -58,12 +58,13 @@ def certify(
     check_domain(domain, scheme._width, convex=False)
     require_finite(rows, "held_out")
     require_inside(domain, rows, "held_out")
+    require_same_in_float64(scheme)
 
     errors = true_errors(scheme, rows, encode(scheme, rows, solver=solver))
     if not np.isfinite(errors).all():
         bad = int(np.argmin(np.isfinite(errors)))
         raise ValueError(f"the decoder's output is not finite for row {bad} of held_out")
-    worst = worst_error(scheme, domain)
+    worst = worst_error(scheme, domain, working_type(rows))
     if not math.isfinite(worst):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")
     share = betting_bound(np.minimum(errors / worst, 1), delta) if worst > 0 else 1.0

@@ -1,10 +1,15 @@
 """Choose a solver from a scheme's structure."""
 
+from jaxcode._encoding.admm import ADMM
+from jaxcode._encoding.block_by_block import BlockByBlock
+from jaxcode._encoding.closed_form import ClosedForm
 from jaxcode._encoding.exhaustive import Exhaustive
 from jaxcode._encoding.projected_gradient import ProjectedGradient
+from jaxcode._encoding.pursuit import MatchingPursuit
 from jaxcode._encoding.quasi_newton import QuasiNewton
 from jaxcode._encoding.solver import Solver
 from jaxcode._scheme import Scheme, check_scheme
+from jaxcode.decoders import Blockwise
 
 # Past this length of code, a k x k matrix per row costs more than the steps that it saves.
 _WIDEST_FOR_MATRICES = 64
@@ -19,7 +24,14 @@ def default(scheme: Scheme) -> Solver:
     QuasiNewton(max_steps=500, tolerance=0.0003, restarts=15)
     """
     check_scheme(scheme)
-    for solver in (Exhaustive(),):
-        if solver._applies(scheme):
-            return solver
-    return QuasiNewton() if scheme.codebook.dim <= _WIDEST_FOR_MATRICES else ProjectedGradient()
+    dim = scheme.codebook.dim
+    finite = [Exhaustive(), BlockByBlock()]
+    # With more atoms than coordinates, the gap only shrinks like the root of the excess error.
+    admm = ADMM(tolerance=1e-2) if dim > scheme._width else ADMM()
+    local = QuasiNewton() if dim <= _WIDEST_FOR_MATRICES else ProjectedGradient()
+    order = finite[::-1] if isinstance(scheme.decoder, Blockwise) else finite
+    return next(
+        solver
+        for solver in (*order, ClosedForm(), admm, MatchingPursuit(), local)
+        if solver._applies(scheme)
+    )

@@ -69,14 +69,18 @@ def risk(
     check_scheme(scheme)
     rows = scheme._rows(data)
     shares = as_weights(weights, len(rows))
-    errors = _run(_error_chunk, scheme, rows, solver, None)
-    if is_traced((errors, shares)):
-        if weights is None:
-            return jnp.sum(errors / len(rows))
-        shares = jnp.asarray(shares, errors.dtype)
-        return jnp.sum(shares * jnp.where((shares == 0) & ~jnp.isfinite(errors), 0, errors))
-    total = np.sum(shares * np.where(shares == 0, 0, np.asarray(errors)))
-    return jax.device_put(total.astype(errors.dtype))
+    return mean_error(_run(_error_chunk, scheme, rows, solver, None), shares)
+
+
+def mean_error(errors: Float[Array, " rows"], shares: Any) -> Float[Array, ""]:
+    """The weighted mean, in which a row with no share counts for nothing even if it is NaN."""
+    if not is_traced((errors, shares)):
+        total = np.sum(shares * np.where(shares == 0, 0, np.asarray(errors)))
+        return jax.device_put(total.astype(errors.dtype))
+    # Equal shares are one number, which keeps a constant per row out of the program.
+    equal = isinstance(shares, np.ndarray) and shares.strides == (0,)
+    shares = jnp.asarray(shares[0] if equal else shares, errors.dtype)
+    return jnp.sum(shares * jnp.where((shares == 0) & ~jnp.isfinite(errors), 0, errors))
 
 
 def _run(chunk_kernel: Any, scheme: Scheme, data: Any, solver: Solver | None, init: Any) -> Any:
@@ -93,7 +97,7 @@ def _run(chunk_kernel: Any, scheme: Scheme, data: Any, solver: Solver | None, in
             raise ValueError(f"init must have shape {(len(rows), dim)}, not {init.shape}")
     dtype = working_type(rows)
     prepared = _prepare(scheme, solver, dtype, init is not None)
-    width = max(scheme._width, dim if scheme.codebook._choices is None else 1)
+    width = solver._width(scheme)
     return map_rows(chunk_kernel, (scheme, solver, prepared), [rows, init], dtype, width)
 
 
@@ -121,12 +125,12 @@ def _solve_chunk(
         init = codebook._project(choose(fault == 0, lax.stop_gradient(init), origin[None]))
     fault = jnp.where(_finite(rows), fault, int(Status.NONFINITE_ROW))
     wanted = (fault == 0) & (jnp.arange(len(rows)) < count)
-    rows = choose(wanted, rows, fixed._row(origin)[None])
 
     codes, status, steps = solver._solve(fixed, prepared, lax.stop_gradient(rows), init, wanted)
     if codebook._choices is None:
         codes = checkpoint_name(choose(wanted, codes, origin[None]), "solution")
-        decoded = jax.vmap(scheme._row)(codes)
+        # A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN.
+        decoded = jax.vmap(scheme._row)(choose(wanted, codes, codes[jnp.argmax(wanted)][None]))
     else:
         indices = codes if jnp.issubdtype(codes.dtype, jnp.integer) else codebook._locate(codes)
         indices = checkpoint_name(
@@ -135,7 +139,7 @@ def _solve_chunk(
         decoded = jax.vmap(lambda named: scheme._member(named, rows.dtype))(indices)
         codes = indices[:, 0] if indices.shape[1] == 1 else indices
 
-    errors = jnp.sum((rows - decoded) ** 2, 1)
+    errors = jnp.sum(jnp.where(wanted[:, None], rows - decoded, 0) ** 2, 1)
     status = jnp.where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
     solution = Solution(codes, jnp.where(wanted, status, fault), jnp.where(wanted, steps, 0))
     return solution, jnp.where(wanted, errors, jnp.nan)

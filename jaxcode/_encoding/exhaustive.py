@@ -43,7 +43,7 @@ class Exhaustive(Solver):
         init: Float[Array, "rows k"] | None,
         wanted: Bool[Array, " rows"],
     ) -> Solution:
-        found = nearest(prepared, rows)
+        found = nearest(prepared, rows, wanted)
         return Solution(_indices(scheme, found), jnp.zeros_like(found), jnp.ones_like(found))
 
 

@@ -62,17 +62,16 @@ def run_pool(
 
 
 def on_busy_slots(
-    function: Callable[..., Result], busy: Bool[Array, " slots"], *arguments: Array
+    function: Callable[..., Result], busy: Bool[Array, " slots"], few: int, *arguments: Any
 ) -> Result:
-    """Apply a costly function to every slot, or to the busy ones alone once they are few."""
+    """Apply a costly function to every slot, or to the busy ones alone once they are `few`."""
     slots = len(busy)
-    few = slots // 4
     if few < 16:
         return function(*arguments)
 
     def on_few() -> Result:
         which = _positions(busy, few)
-        results = function(*(argument[which] for argument in arguments))
+        results = function(*jax.tree.map(lambda x: x[which], arguments))
         return _store(_zeros(results, slots), which, results)
 
     return lax.cond(jnp.sum(busy) <= few, on_few, lambda: function(*arguments))

@@ -25,6 +25,11 @@ class Status(enum.IntEnum):
     """The error or its gradient was not finite: the decoder failed, or the square overflowed."""
 
 
+def status_of(settled: Bool[Array, " *rows"]) -> Int[Array, " *rows"]:
+    """The status of searches that ended, given which of them met their stopping rule."""
+    return jnp.where(settled, int(Status.CONVERGED), int(Status.MAX_STEPS)).astype(jnp.int32)
+
+
 class Encoding(Pytree):
     """One code per row, and how good it is.
 

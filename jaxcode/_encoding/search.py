@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._arguments import nonnegative, step_limit, whole
+from jaxcode._arguments import whole
 from jaxcode._encoding.pool import on_busy_slots, run_pool
-from jaxcode._encoding.result import Status
-from jaxcode._encoding.solver import Solution, Solver
+from jaxcode._encoding.result import Status, status_of
+from jaxcode._encoding.solver import Iterative, Solution
 from jaxcode._encoding.starts import corrected, linear_inverse, nearest_starts
 from jaxcode._nearest import Table, tabulate
 from jaxcode._numerics import Scalar, choose, epsilon
@@ -19,7 +19,6 @@ from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 
 _PROBES = 16  # Starts decoded to learn the decoder's scale and curvature.
-SLOTS = 256
 
 
 class Point(NamedTuple):
@@ -49,7 +48,7 @@ class _Slot(NamedTuple):
     best_error: Float[Array, ""]
 
 
-class LocalSearch(Solver):
+class LocalSearch(Iterative):
     """A descent from the nearest start. A subclass supplies the step; each costs one gradient."""
 
     max_steps: int = 500
@@ -57,11 +56,12 @@ class LocalSearch(Solver):
     restarts: int = static(default=0)
 
     def __post_init__(self) -> None:
-        self._set(
-            max_steps=step_limit(self.max_steps),
-            tolerance=nonnegative("tolerance", self.tolerance),
-            restarts=whole("restarts", self.restarts, 0),
-        )
+        super().__post_init__()
+        self._set(restarts=whole("restarts", self.restarts, 0))
+
+    def _width(self, scheme: Scheme) -> int:
+        # Only the pool holds much per row, and it idles at the end of every chunk.
+        return max(scheme._width, scheme.codebook.dim) // 4
 
     def _study(self, scheme: Scheme, codes: Float[Array, "probes k"], unit: Array) -> Any:
         """What the method wants to know of the decoder, from a few typical codes."""
@@ -136,10 +136,10 @@ class LocalSearch(Solver):
             return choose(ended, again, slot), ended & (exact | (following == searches))
 
         def step(row: Array, slots: _Slot, busy: Array) -> tuple[_Slot, Array]:
-            trials = on_busy_slots(jax.vmap(evaluate), busy, row, slots.trial)
+            trials = on_busy_slots(jax.vmap(evaluate), busy, len(busy) // 4, row, slots.trial)
             return jax.vmap(advance)(row, slots, trials)
 
-        slots = SLOTS if on_cpu() else 4096
+        slots = 256 if on_cpu() else 4096
         return run_pool(jax.vmap(begin), step, lambda slot: slot.best, wanted, slots)
 
     def _take(
@@ -161,8 +161,7 @@ class LocalSearch(Solver):
         exact = ~failed & (point.error <= floor)
         ended = failed | exact | settled | (slot.step >= self.max_steps)
 
-        status = jnp.where(exact | settled, int(Status.CONVERGED), int(Status.MAX_STEPS))
-        found = Solution(point.code, status.astype(jnp.int32), slot.best.steps)
+        found = Solution(point.code, status_of(exact | settled), slot.best.steps)
         improved = ended & (point.error < slot.best_error)
         best, best_error = choose(improved, (found, point.error), (slot.best, slot.best_error))
         best = best._replace(steps=best.steps + ~first)

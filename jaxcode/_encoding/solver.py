@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcode._arguments import nonnegative, step_limit
+from jaxcode._numerics import Scalar
 from jaxcode._pytree import Pytree
 from jaxcode._scheme import Scheme
 
@@ -26,6 +28,10 @@ class Solver(Pytree):
     def _applies(self, scheme: Scheme) -> bool:
         return self._objection(scheme) is None
 
+    def _width(self, scheme: Scheme) -> int:
+        """About how many numbers the method holds for each row of a chunk."""
+        return max(scheme._width, scheme.codebook.dim if scheme.codebook._choices is None else 1)
+
     def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> Any:
         """The work that depends on the scheme alone, done once for all chunks.
 
@@ -41,8 +47,20 @@ class Solver(Pytree):
         init: Float[Array, "rows k"] | None,
         wanted: Bool[Array, " rows"],
     ) -> Solution:
-        """Encode a chunk. All rows are finite, and `init` lies in the codebook.
+        """Encode a chunk. Rows that are `wanted` are finite, and `init` lies in the codebook.
 
-        Results for rows that are not `wanted` are thrown away, so they should cost no steps.
+        Results for the other rows are thrown away, so they should cost no steps.
         """
         raise NotImplementedError
+
+
+class Iterative(Solver):
+    """A solver with a cap on its steps and a relative tolerance. Both are leaves."""
+
+    max_steps: int
+    tolerance: Scalar
+
+    def __post_init__(self) -> None:
+        self._set(
+            max_steps=step_limit(self.max_steps), tolerance=nonnegative("tolerance", self.tolerance)
+        )

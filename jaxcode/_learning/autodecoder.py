@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
-from jaxcode._learning.first_codes import Summary, principal_codes, summarise
+from jaxcode._learning.first_codes import principal_codes
 from jaxcode._learning.gradient_training import train
+from jaxcode._learning.principal import Summary, summarise
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.training_set import TrainingSet
@@ -44,7 +45,7 @@ def autodecoder(
         key: a JAX key or an integer.
         hidden: the widths of the hidden layers.
         domain: a convex set that holds every flattened row, now and in future. `certify` needs
-            one. For a `Box` the last layer is a sigmoid onto it; for any other, a projection.
+            one. A `Box` of about the rows' size is reached by a sigmoid, and others by projection.
         activation: the name of the hidden layers' activation.
 
     The other arguments are those of `fit`.
@@ -64,7 +65,8 @@ def autodecoder(
     random = generator(key)
     summary = summarise(rows, random)
     # A clipped output has no gradient outside the box, and a sigmoid always has one.
-    box = domain if isinstance(domain, Box) else None
+    # In a box far wider than the rows nothing is clipped, and a sigmoid would waste digits.
+    box = domain if isinstance(domain, Box) and domain.diameter < 100 * summary.spread else None
     network = MLP(
         [k, *hidden, rows.width],
         key=key,

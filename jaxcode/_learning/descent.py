@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 from jaxcode._encoding.exhaustive import Exhaustive
 from jaxcode._encoding.quadratic import Metric, as_metric, gauss_newton, newton_step
 from jaxcode._learning import relative_adam
-from jaxcode._numerics import cast_floats, divide, static_kernel
+from jaxcode._nearest import nearest, tabulate
+from jaxcode._numerics import cast_floats, choose, divide, static_kernel
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
@@ -73,6 +74,8 @@ def descend(
         found = search._solve(present, table, rows, None, jnp.ones(len(rows), bool))
         codes = scheme.codebook._select(found.codes, rows.dtype)
     else:
+        if not scheme.codebook.convex:
+            codes = _jump(present, rows, codes)
         curvature = gauss_newton(present, codes[first[:8]], unit)
         curvature = jnp.where(state.step == 0, curvature, (curvature + state.curvature) / 2)
         state = state._replace(curvature=curvature)
@@ -121,6 +124,17 @@ def descend(
     # The last update has met no batch yet, so its parameters are checked here.
     check = sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(state.parameters))
     return state, codes, total / count.astype(rows.dtype) + check
+
+
+def _jump(
+    scheme: Scheme, rows: Float[Array, "block d"], codes: Float[Array, "block k"]
+) -> Float[Array, "block k"]:
+    """Let each row take over a code that suits it better. Short steps cannot cross a gap in H."""
+    offered = codes[:: -(-len(codes) // 256)]
+    table = tabulate(jax.vmap(scheme._row)(offered))
+    found = nearest(table, rows)
+    own = jnp.sum((rows - jax.vmap(scheme._row)(codes)) ** 2, 1)
+    return choose(jnp.sum((rows - table.points[found]) ** 2, 1) < own, offered[found], codes)
 
 
 def _step_codes(

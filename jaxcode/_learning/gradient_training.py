@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from jaxcode._arguments import whole
 from jaxcode._learning.descent import descend, first_state
-from jaxcode._learning.first_codes import Summary
+from jaxcode._learning.principal import Summary
 from jaxcode._learning.progress import Callback, reporting
 from jaxcode._learning.result import Fit
 from jaxcode._learning.training_set import TrainingSet
@@ -44,7 +44,7 @@ def train(
     if steps is None:
         steps = max(_LEAST_STEPS, math.ceil(_PASSES * data.count / batch))
     steps = whole("steps", steps)
-    length = max(1, min(_ROUND, 4 * chunk_rows(data.width) // batch))
+    length = max(1, min(_ROUND, 16 * chunk_rows(data.width) // batch))
     block = min(length * batch, bucket(data.count))
     unit = float(summary.spread) or float(np.abs(summary.mean).max()) or 1.0
     bare = scheme.replace(starts=None, row_shape=data.row_shape)

@@ -1,13 +1,27 @@
 """Checked, weighted training rows, which are read a chunk at a time and never copied whole."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxcode._rows import Rows, as_rows, as_weights, read, require_finite, row_width, working_type
+from jaxcode._numerics import is_traced
+from jaxcode._rows import (
+    Rows,
+    as_rows,
+    as_weights,
+    chunk_rows,
+    chunks,
+    read,
+    require_finite,
+    row_width,
+    working_type,
+)
+
+# A default radius is this many times what the training rows need.
+ROOM = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,13 +30,16 @@ class TrainingSet:
 
     rows: Rows
     shares: Float[np.ndarray, " rows"]
+    fingerprint: int = 0
 
     @classmethod
     def of(cls, data: Any, weights: Any) -> "TrainingSet":
         """Check what the user passed."""
         rows = as_rows(data)
-        require_finite(rows)
-        return cls(rows, np.asarray(as_weights(weights, len(rows))))
+        if is_traced(weights):
+            raise ValueError("weights are traced, but training runs outside jit, vmap and grad")
+        shares = np.asarray(as_weights(weights, len(rows)))
+        return cls(rows, shares, require_finite(rows))
 
     @property
     def dtype(self) -> np.dtype:
@@ -44,6 +61,38 @@ class TrainingSet:
     def read(self, which: Any, size: int = 0) -> Float[Array | np.ndarray, "size d"]:
         """Some flat rows in the working type, padded with zeros up to `size`."""
         return read(self.rows, which, self.dtype, size)
+
+    def chunks(self, width: int = 0) -> Iterator[tuple[Any, Float[np.ndarray, " size"]]]:
+        """Padded chunks of rows and of their shares, for work of `width` numbers per row."""
+        for which, size in chunks(len(self.rows), chunk_rows(max(self.width, width))):
+            shares = np.zeros(size, self.dtype)
+            shares[: which.stop - which.start] = self.shares[which]
+            yield self.read(which, size), shares
+
+    def each(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """One value per row, from a NumPy function of flat rows."""
+        pieces = chunks(len(self.rows), chunk_rows(self.width))
+        return np.concatenate([function(np.asarray(self.read(which))) for which, _ in pieces])
+
+    def require(self, holds: Callable[[np.ndarray], np.ndarray], complaint: str) -> None:
+        """Raise, naming the first row for which a condition fails."""
+        if not (fine := self.each(holds)).all():
+            raise ValueError(f"row {np.argmin(fine)} of data {complaint}")
+
+    def longest(self) -> float:
+        """The largest norm of a row with a positive weight, or 1 if that is 0."""
+        squares = self.each(lambda rows: np.einsum("nd,nd->n", rows, rows))
+        return float(np.sqrt(squares[self.shares > 0].max())) or 1.0
+
+    def sample(self, random: np.random.Generator, size: int) -> "TrainingSet":
+        """At most `size` rows that stand for all of them."""
+        if len(self.rows) <= size:
+            return self
+        if self.count <= size:
+            which = np.flatnonzero(self.shares)
+            return TrainingSet(self.read(which), self.shares[which])
+        which, counts = np.unique(self.draw(random, size), return_counts=True)
+        return TrainingSet(self.read(which), counts / size)
 
     def draw(self, random: np.random.Generator, size: int) -> Int[np.ndarray, " size"]:
         """`size` row numbers in random order, each as often as its share says, to within 1."""

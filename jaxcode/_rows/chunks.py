@@ -23,7 +23,8 @@ def on_cpu() -> bool:
 
 def chunk_rows(width: int) -> int:
     """The most rows in one chunk, if each needs `width` numbers: a power of 4."""
-    entries = 2**22 if on_cpu() else 2**26
+    # A CPU wants its temporaries in cache, and small enough for the allocator to keep them.
+    entries = 2**20 if on_cpu() else 2**26
     return 4 ** int(math.log2(max(1, entries // max(width, 256))) // 2)
 
 
@@ -105,8 +106,14 @@ def _scan_rows(
     count: int,
     most: int,
 ) -> T:
+
+    def on_device(array: Rows) -> Array:
+        # JAX would wrap 64-bit integers into 32 bits.
+        wide = isinstance(array, np.ndarray) and (array.itemsize > 4 or not array.dtype.isnative)
+        return jnp.asarray(array.astype(dtype) if wide else array)
+
     # Without the barrier, XLA folds whatever the caller's jit closed over, very slowly.
-    shared, whole = lax.optimization_barrier((shared, jax.tree.map(jnp.asarray, list(arrays))))
+    shared, whole = lax.optimization_barrier((shared, jax.tree.map(on_device, list(arrays))))
     pieces = max(1, -(-count // most))
     size = max(1, -(-count // pieces))
     if count == 0:

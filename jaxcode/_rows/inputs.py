@@ -1,6 +1,7 @@
 """Accept arrays as users hold them, without copying, or say why they cannot work."""
 
 import math
+import zlib
 from typing import Any, TypeAlias
 
 import jax
@@ -65,20 +66,35 @@ def working_type(array: Any) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if double else np.float32))
 
 
-def require_finite(rows: Rows, name: str = "data") -> None:
-    """Raise, naming the first row that is not finite in the working type."""
+def fingerprint(rows: Rows) -> tuple[int, int | None]:
+    """A number that changes when the rows do, and the first row that is not finite, if any.
+
+    Both come from one product of the rows with a fixed vector, in the working type.
+    """
+    dtype, host, width = working_type(rows), np.asarray(rows), row_width(rows)
+    # The entries are small enough that a finite row has a finite product.
+    probe = ((2 + np.cos(np.arange(width))) / (4 * width)).astype(dtype)
+    size, total = max(1, 2**18 // width), 0
+    for start in range(0, len(rows), size):
+        with np.errstate(all="ignore"):
+            part = host[start : start + size].reshape(-1, width).astype(dtype, copy=False)
+            products = np.einsum("nd,d->n", part, probe)
+        if not (finite := np.isfinite(products)).all():
+            return -1, start + int(np.argmin(finite))
+        total = zlib.crc32(products.data, total)
+    return total, None
+
+
+def require_finite(rows: Rows, name: str = "data") -> int:
+    """Raise, naming the first row that is not finite. Otherwise give the rows' fingerprint."""
     if is_traced(rows):
         raise ValueError(f"{name} is traced, but this function runs outside jit, vmap and grad")
-    if not jnp.issubdtype(rows.dtype, jnp.floating):
-        return
-    dtype, host = working_type(rows), np.asarray(rows)
-    size = max(1, 2**18 // row_width(rows))
-    for start in range(0, len(rows), size):
-        with np.errstate(over="ignore"):
-            finite = np.isfinite(host[start : start + size].astype(dtype, copy=False))
-        if not finite.all():
-            bad = start + int(np.argmin(finite.reshape(len(finite), -1).all(1)))
-            raise ValueError(f"row {bad} of {name} is not finite: NaN, infinite or past {dtype}")
+    total, bad = fingerprint(rows)
+    if bad is not None:
+        raise ValueError(
+            f"row {bad} of {name} is not finite: NaN, infinite or past {working_type(rows)}"
+        )
+    return total
 
 
 def as_weights(weights: Any, count: int) -> Float[Array | np.ndarray, " rows"]:

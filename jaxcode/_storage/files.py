@@ -29,6 +29,10 @@ def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
     if not all(np.isfinite(array).all() for array in arrays.values()):
         bad = next(name for name, array in arrays.items() if not np.isfinite(array).all())
         raise ValueError(f"{bad} is not finite, so the scheme was not saved")
+    try:  # Pytrees that JAX has stacked or mapped over were never checked, and may not load.
+        rebuild(structure, arrays, scheme)
+    except ValueError as error:
+        raise ValueError(f"the scheme is not valid, so it was not saved: {error}") from error
     header = {"version": FORMAT_VERSION, "scheme": structure, "crc32": _checksum(structure, arrays)}
     content = safetensors.numpy.save(arrays, {"jaxcode": json.dumps(header)})
 

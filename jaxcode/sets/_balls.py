@@ -47,7 +47,7 @@ class Centred(Set):
 
     def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
         # Every extreme point h has norm `radius`, so |x - h|^2 = |x|^2 + radius^2 + 2 <-x, h>.
-        unit = jnp.maximum(magnitude(x, -1), self.radius)
+        unit = magnitude(jnp.maximum(jnp.abs(x), self.radius), -1)
         x, unit = x / unit, unit[..., 0]
         squared = jnp.sum(x**2, -1) + (self.radius / unit) ** 2 + 2 * self._support(-x) / unit
         return unit * jnp.sqrt(squared)

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxcode._arguments import float_array, whole
+from jaxcode._arguments import whole
 from jaxcode._numerics import Scalar, epsilon, is_traced, norm, widen
 from jaxcode._pytree import static
 from jaxcode._rows import as_array
@@ -26,8 +26,8 @@ class Box(Set):
     """
 
     dim: int = static()
-    low: Float[ArrayLike, " #dim"] = 0.0
-    high: Float[ArrayLike, " #dim"] = 1.0
+    low: Any = 0.0
+    high: Any = 1.0
 
     def __post_init__(self) -> None:
         self._set(dim=whole("dim", self.dim))
@@ -36,13 +36,24 @@ class Box(Set):
         if not is_traced(ends) and np.any(np.greater(*ends)):
             raise ValueError("low must not be above high")
 
-    def _end(self, name: str, value: Any) -> Scalar:
-        given, end = as_array(value, name), float_array(name, value)
+    def _end(self, name: str, value: Any) -> Any:
+        """An end as given. Narrowing it to float32 could shrink a declared domain."""
+        end = as_array(value, name)
+        if not is_traced(end):
+            end = np.array(end, np.float64)
+            end.flags.writeable = False
+            if not np.isfinite(end).all():
+                raise ValueError(f"{name} must be finite")
         if end.ndim == 0:
-            return end if is_traced(end) else float(given)
+            return end if is_traced(end) else float(end)
         if end.size != self.dim:
             raise ValueError(f"{name} must be one number or {self.dim}, not shape {end.shape}")
-        return end if end.ndim == 1 else end.reshape(self.dim)
+        return end.reshape(self.dim)
+
+    def _hull(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """Ends that are sure to hold the box, although the cast may have rounded them inwards."""
+        low, high = self._ends(shape)
+        return low - epsilon(low) * jnp.abs(low), high + epsilon(high) * jnp.abs(high)
 
     def _ends(self, shape: tuple[int, ...] = ()) -> tuple[Array, Array]:
         shape = shape or (self.dim,)
@@ -55,8 +66,7 @@ class Box(Set):
 
     @property
     def diameter(self) -> Scalar:
-        low, high = self._ends()
-        return norm(high - low)
+        return norm(jnp.broadcast_to(self.high - self.low, (self.dim,)))
 
     def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         low, high = self._ends(x.shape)
@@ -68,6 +78,9 @@ class Box(Set):
             jnp.abs(x - self._project(x)) <= 4 * epsilon(x) * jnp.maximum(-low, high), -1
         )
 
+    def _tolerance(self, dtype: Any) -> Scalar:
+        return 4 * epsilon(dtype) * self.max_norm
+
     def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         low, high = self._ends((n, self.dim))
         share = jax.random.uniform(key, (n, self.dim))
@@ -78,13 +91,13 @@ class Box(Set):
         return jnp.sum(jnp.maximum(low * v, high * v), -1)
 
     def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
-        low, high = self._ends(x.shape)
+        low, high = self._hull(x.shape)
         return norm(jnp.maximum(x - low, high - x))
 
     def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
         # The centres of cells with sides of at most 2 eps / sqrt(dim) are a cover.
-        low, high = self._ends((*eps.shape, self.dim))
+        low, high = self._hull((*eps.shape, self.dim))
         cells = jnp.ceil(widen((high - low) * self.dim**0.5 / (2 * eps[..., None])))
         grid = widen(jnp.sum(jnp.log(jnp.maximum(cells, 1)), -1), self.dim)
-        radius = widen(self.diameter / 2, self.dim)
+        radius = widen(norm(high - low) / 2, self.dim)
         return jnp.where(eps >= radius, 0, jnp.minimum(grid, volumetric(self.dim, radius, eps)))

@@ -58,6 +58,11 @@ class Product(Set):
     def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         return jnp.concatenate([factor._project(part) for factor, part in self._split(x)], -1)
 
+    def _centre(self, atoms: Float[Array, "dim d"]) -> tuple[Float[Array, "dim d"], Array]:
+        pairs = [factor._centre(part.T) for factor, part in self._split(atoms.T)]
+        smaller, common = zip(*pairs, strict=True)
+        return jnp.concatenate(smaller), jnp.stack(common).sum(0)
+
     def _contains(self, x: Float[Array, "*batch dim"]) -> Bool[Array, " *batch"]:
         return jnp.stack([factor._contains(part) for factor, part in self._split(x)]).all(0)
 

@@ -69,7 +69,8 @@ class Set(Pytree):
             raise ValueError(f"eps must be positive, not {eps}")
         radii = jnp.asarray(radii, working_type(radii))
         same = cast_floats(self, radii.dtype)
-        bound = jnp.where(radii >= same.diameter, 0, same._log_covering(radii))
+        diameter = widen(jnp.asarray(self.diameter, radii.dtype), self.dim)
+        bound = jnp.where(radii >= diameter, 0, same._log_covering(radii))
         return jnp.where(radii > 0, bound, jnp.nan)
 
     def _with(self, x: Any) -> tuple[Self, Array]:
@@ -83,8 +84,29 @@ class Set(Pytree):
         """Solvers read the active face off this function's derivative, so that must be exact."""
         raise NotImplementedError
 
+    def _track(
+        self, x: Float[Array, "*batch dim"], level: Float[Array, "*batch 1"]
+    ) -> tuple[Float[Array, "*batch dim"], Float[Array, "*batch 1"]]:
+        """A cheap stand-in for the projection of a slowly moving point, exact once it rests.
+
+        `level` is what the last call returned, or 0. It scales with the distance from the set.
+        """
+        return self._project(x), level
+
+    def _mend(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        """A member close to a result of `_track`."""
+        return x
+
+    def _centre(self, atoms: Float[Array, "dim d"]) -> tuple[Float[Array, "dim d"], Array]:
+        """Smaller atoms and a row c, such that h @ atoms = h @ smaller + c for every member h."""
+        return atoms, jnp.zeros_like(atoms[0])
+
     def _contains(self, x: Float[Array, "*batch dim"]) -> Bool[Array, " *batch"]:
-        return norm(x - self._project(x)) <= 32 * epsilon(x) * self.max_norm
+        return norm(x - self._project(x)) <= self._tolerance(x.dtype)
+
+    def _tolerance(self, dtype: Any) -> Scalar:
+        """How far outside the set `contains` lets a point of this type lie."""
+        return 32 * epsilon(dtype) * self.max_norm
 
     def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         raise NotImplementedError

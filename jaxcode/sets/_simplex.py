@@ -8,20 +8,20 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import whole
-from jaxcode._numerics import Scalar, divide, norm
+from jaxcode._numerics import Scalar, divide, epsilon, norm
 from jaxcode._pytree import static
 from jaxcode.bounds._covering import maurey, volumetric
 from jaxcode.sets._balls import Centred
 from jaxcode.sets._set import Set
 
 
-def _level(
-    x: Float[Array, "*batch k"], above: Float[Array, "*batch 1"]
+def _follow(
+    x: Float[Array, "*batch k"], level: Float[Array, "*batch 1"], total: Scalar
 ) -> Float[Array, "*batch 1"]:
-    """A Newton step towards the level t at which max(x - t, 0) sums to 1."""
-    kept = x > above
-    count = jnp.sum(kept.astype(x.dtype), -1, keepdims=True)
-    return (jnp.sum(jnp.where(kept, x, 0), -1, keepdims=True) - 1) / count
+    """A Newton step from any level towards the one at which max(x - level, 0) sums to `total`."""
+    excess = jnp.sum(jnp.maximum(x - level, 0), -1, keepdims=True) - total
+    count = jnp.sum((x > level).astype(x.dtype), -1, keepdims=True)
+    return level + excess / jnp.maximum(count, 1)
 
 
 def _onto_simplex(x: Float[Array, "*batch k"], total: Scalar) -> Float[Array, "*batch k"]:
@@ -35,14 +35,14 @@ def _onto_simplex(x: Float[Array, "*batch k"], total: Scalar) -> Float[Array, "*
     # to the root, dropping at least one entry with each step.
     def rise(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         step, level, _ = state
-        higher = jnp.maximum(level, _level(fixed, level))
-        return step + 1, higher, jnp.any(higher > level)
+        higher = jnp.maximum(level, _follow(fixed, level, 1.0))
+        return step + 1, higher, jnp.any(higher > level + epsilon(level) / 4)
 
     start = jnp.int32(0), jnp.full_like(fixed[..., :1], -1), jnp.bool_(True)
     _, level, _ = lax.while_loop(lambda state: state[2] & (state[0] <= x.shape[-1]), rise, start)
     # One more step, from the level as origin, gives the last digits and the derivative.
     x = x - level
-    shares = x - _level(x, jnp.zeros_like(level))
+    shares = x - _follow(x, jnp.zeros_like(level), 1.0)
     shares = jnp.where((x <= 0) | (shares < 0), 0, shares)
     return shares / jnp.sum(shares, -1, keepdims=True) * total
 
@@ -80,6 +80,20 @@ class Simplex(Vertices):
     def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         return _onto_simplex(x, 1.0)
 
+    def _track(
+        self, x: Float[Array, "*batch dim"], level: Float[Array, "*batch 1"]
+    ) -> tuple[Float[Array, "*batch dim"], Float[Array, "*batch 1"]]:
+        level = _follow(x, level, 1.0)
+        return jnp.maximum(x - level, 0), level
+
+    def _mend(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        total = jnp.sum(x, -1, keepdims=True)
+        return jnp.where(total > 0, x / total, 1 / self.dim)
+
+    def _centre(self, atoms: Float[Array, "dim d"]) -> tuple[Float[Array, "dim d"], Array]:
+        mean = jnp.mean(atoms, 0)
+        return atoms - mean[None], mean
+
     def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         return _uniform_simplex(key, n, self.dim)
 
@@ -95,6 +109,16 @@ class L1Ball(Centred):
     def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         inside = jnp.sum(jnp.abs(x), -1, keepdims=True) <= self.radius
         return jnp.where(inside, x, jnp.sign(x) * _onto_simplex(jnp.abs(x), self.radius))
+
+    def _track(
+        self, x: Float[Array, "*batch dim"], level: Float[Array, "*batch 1"]
+    ) -> tuple[Float[Array, "*batch dim"], Float[Array, "*batch 1"]]:
+        level = jnp.maximum(_follow(jnp.abs(x), level, self.radius), 0)
+        return x - jnp.clip(x, -level, level), level
+
+    def _mend(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        total = jnp.sum(jnp.abs(x), -1, keepdims=True)
+        return x * jnp.where(total > self.radius, self.radius / total, 1)
 
     def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         size_key, sign_key = jax.random.split(key)

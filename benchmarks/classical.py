@@ -1,0 +1,210 @@
+"""Classical schemes, each beside the library made for it, on a large input and on a small one."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import jaxcode as jc
+from benchmarks.data import patches
+from benchmarks.harness import Row, mean_error, race, residuals
+from jaxcode.decoders import Linear
+
+
+def _installed(name: str) -> Any:
+    """The module, or None. So `module and call` is None for a peer that is not installed."""
+    return importlib.util.find_spec(name.partition(".")[0]) and importlib.import_module(name)
+
+
+cluster, decomposition = _installed("sklearn.cluster"), _installed("sklearn.decomposition")
+faiss, spams = _installed("faiss"), _installed("spams")
+CORES = os.cpu_count()
+
+
+def _columns(rows: Any) -> np.ndarray:
+    """Rows as SPAMS wants them. In float32 some of its solvers return NaN."""
+    return np.asfortranarray(np.asarray(rows, float).T)
+
+
+def _small() -> np.ndarray:
+    """500 digits, averaged down to 16 pixels."""
+    return jc.datasets.digits()[:500].reshape(-1, 4, 2, 4, 2).mean((2, 4)).reshape(-1, 16)
+
+
+def _atoms(result: jc.Fit) -> np.ndarray:
+    return np.asarray(result.scheme.decoder.weight)
+
+
+def _name(job: str, rows: np.ndarray, k: int) -> str:
+    return f"{job}, {len(rows):,} x {rows.shape[1]}, k = {k}"
+
+
+def _error_of_atoms(codebook: jc.sets.Set, rows: np.ndarray, atoms: Any) -> float:
+    """Every side's atoms are judged with the same encoder."""
+    scheme = jc.Scheme(codebook, Linear(atoms))
+    return mean_error(scheme, rows, jc.encode(scheme, rows).codes)
+
+
+def _kmeans(rows: np.ndarray, k: int, *, peers: bool = True) -> list[Row]:
+    def by_faiss() -> np.ndarray:
+        model = faiss.Kmeans(rows.shape[1], k, max_points_per_centroid=len(rows))
+        model.train(rows)
+        return model.centroids
+
+    def by_sklearn() -> np.ndarray:
+        return cluster.KMeans(k, random_state=0).fit(rows).cluster_centers_
+
+    others = {"scikit-learn": cluster and by_sklearn, "faiss": faiss and by_faiss}
+    error = functools.partial(_error_of_atoms, jc.sets.Basis(k), rows)
+    ours = lambda: _atoms(jc.kmeans(rows, k, key=0, progress=False))  # noqa: E731
+    return race(_name("k-means", rows, k), ours, others if peers else {}, error)
+
+
+def kmeans(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    yield from _kmeans(train, 256)
+    yield from _kmeans(train[:6000], 256, peers=False)
+    yield from _kmeans(_small(), 10)
+
+
+def _pca(rows: np.ndarray, k: int) -> list[Row]:
+    def error(axes: Any) -> float:
+        centred, axes = rows - rows.mean(0, dtype=float), np.asarray(axes, float)
+        return residuals(centred, centred @ axes.T @ axes).mean()
+
+    peer = decomposition and (lambda: decomposition.PCA(k, random_state=0).fit(rows).components_)
+    ours = lambda: _atoms(jc.pca(rows, k))  # noqa: E731
+    return race(_name("PCA", rows, k), ours, {"scikit-learn": peer}, error, repeats=7)
+
+
+def pca(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    yield from _pca(train, 32)
+    yield from _pca(np.ascontiguousarray(train[:20_000].T), 32)
+    yield from _pca(_small(), 4)
+
+
+def _nmf(rows: np.ndarray, k: int) -> list[Row]:
+    def by_sklearn() -> np.ndarray:
+        with warnings.catch_warnings(action="ignore"):  # Its default stops at 200 iterations.
+            return decomposition.NMF(k, random_state=0).fit(rows).components_
+
+    def error(atoms: Any) -> float:
+        units = atoms / np.linalg.norm(atoms, axis=1, keepdims=True)
+        return _error_of_atoms(jc.sets.NonnegativeBall(k, 100), rows, units)
+
+    ours = lambda: _atoms(jc.nmf(rows, k, key=0, progress=False))  # noqa: E731
+    return race(_name("NMF", rows, k), ours, {"scikit-learn": decomposition and by_sklearn}, error)
+
+
+def nmf(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    yield from _nmf(train, 32)
+    yield from _nmf(_small(), 4)
+
+
+def _encoding(job: str, scheme: jc.Scheme, rows: np.ndarray, peers: dict[str, Any]) -> list[Row]:
+    def error(codes: Any) -> float:
+        dense = codes.toarray().T if hasattr(codes, "toarray") else np.asarray(codes, float)
+        return residuals(rows, dense @ np.asarray(scheme.decoder.weight, float)).mean()
+
+    name = _name(job, rows, scheme.codebook.dim)
+    return race(name, lambda: jc.encode(scheme, rows).codes, peers, error)
+
+
+def _sparse(train: np.ndarray, test: np.ndarray, k: int, nonzeros: int) -> Iterator[Row]:
+    ball, columns = jc.sets.L1Ball(k, 1.5), _columns(train)
+
+    def ours() -> np.ndarray:
+        return _atoms(jc.dictionary(train, k, key=0, radius=1.5, progress=False))
+
+    def by_spams(batches: int) -> np.ndarray:
+        options = {"K": k, "mode": 0, "lambda1": 1.5, "numThreads": CORES, "verbose": False}
+        return spams.trainDL(columns, iter=batches, batchsize=min(512, len(train)), **options).T
+
+    peers = {f"SPAMS, {n:,} batches": spams and functools.partial(by_spams, n) for n in (300, 1000)}
+    error = functools.partial(_error_of_atoms, ball, test)
+    yield from race(_name("Learn a dictionary", train, k), ours, peers, error)
+
+    atoms = ours()
+    rows, dictionary = _columns(test), _columns(atoms)
+    lasso = spams and (
+        lambda: spams.lasso(rows, D=dictionary, mode=0, lambda1=1.5, numThreads=CORES)
+    )
+    yield from _encoding("l1-ball encoding", jc.Scheme(ball, Linear(atoms)), test, {"SPAMS": lasso})
+    peers = {
+        "scikit-learn": decomposition
+        and (
+            lambda: decomposition.sparse_encode(
+                test, atoms, algorithm="omp", n_nonzero_coefs=nonzeros, n_jobs=CORES
+            )
+        ),
+        "SPAMS": spams and (lambda: spams.omp(rows, dictionary, L=nonzeros, numThreads=CORES)),
+    }
+    scheme = jc.Scheme(jc.sets.SparseBall(k, nonzeros, 10), Linear(atoms))
+    yield from _encoding(f"Matching pursuit, {nonzeros} nonzeros", scheme, test, peers)
+
+
+def sparse(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    if not (decomposition and _installed("PIL")):
+        yield Row("Sparse coding", note="the patches need scikit-learn and pillow")
+        return
+    rows = patches(36_000, 0)
+    yield from _sparse(rows[:26_000], rows[26_000:], 256, 8)
+    small = _small() - _small().mean(0)
+    small *= 2 / np.linalg.norm(small, axis=1, keepdims=True)
+    yield from _sparse(small[:300], small[300:], 8, 3)
+
+
+def simplex(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    for rows, atoms in [(test, train[:32]), (_small(), _small()[:5])]:
+        call = spams and functools.partial(
+            spams.decompSimplex, _columns(rows), _columns(atoms), computeXtX=True, numThreads=CORES
+        )
+        scheme = jc.Scheme(jc.sets.Simplex(len(atoms)), Linear(atoms))
+        yield from _encoding("Simplex encoding", scheme, rows, {"SPAMS": call})
+
+
+def _archetypes(rows: np.ndarray, k: int) -> list[Row]:
+    columns = _columns(rows)
+    peer = spams and (lambda: spams.archetypalAnalysis(columns, p=k, numThreads=CORES).T)
+    ours = lambda: _atoms(jc.archetypes(rows, k, key=0, progress=False))  # noqa: E731
+    error = functools.partial(_error_of_atoms, jc.sets.Simplex(k), rows)
+    return race(_name("Archetypes", rows, k), ours, {"SPAMS": peer}, error)
+
+
+def archetypes(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    yield from _archetypes(train[:10_000], 16)
+    yield from _archetypes(_small(), 4)
+
+
+def _quantizer(rows: np.ndarray, blocks: int, bits: int) -> list[Row]:
+    def by_faiss() -> Any:
+        model = faiss.ProductQuantizer(rows.shape[1], blocks, bits)
+        model.train(rows)
+        return model
+
+    def ours() -> jc.Scheme:
+        return jc.product_quantizer(rows, blocks, 2**bits, key=0, progress=False).scheme
+
+    def error(scheme: jc.Scheme) -> float:
+        parts = np.array_split(rows, 10)  # One-hot codes for all rows at once take a gigabyte.
+        return np.average([mean_error(scheme, p, jc.encode(scheme, p).codes) for p in parts])
+
+    return race(
+        _name(f"Product quantizer, {blocks} blocks", rows, 2**bits),
+        ours,
+        {"faiss": faiss and by_faiss},
+        error,
+        peer_error=lambda model: residuals(rows, model.decode(model.compute_codes(rows))).mean(),
+    )
+
+
+def quantizer(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    yield from _quantizer(train, 16, 8)
+    yield from _quantizer(_small(), 4, 3)
+
+
+PARTS = {part.__name__: part for part in (kmeans, pca, nmf, sparse, simplex, archetypes, quantizer)}

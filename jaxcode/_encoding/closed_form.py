@@ -1,0 +1,79 @@
+"""A linear decoder on a ball, in closed form."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcode._encoding.reduction import Reduction, not_linear, reduce
+from jaxcode._encoding.result import status_of
+from jaxcode._encoding.solver import Iterative, Solution
+from jaxcode._numerics import Scalar, divide, epsilon, norm
+from jaxcode._scheme import Scheme
+from jaxcode.sets import Ball
+
+
+class ClosedForm(Iterative):
+    """A linear decoder on a `Ball`: the least-norm least-squares code, or a ridge solution.
+
+    Only where the radius binds does it iterate, on one number per row: the ridge.
+
+    Attributes:
+        max_steps: the most Newton steps on the ridge.
+        tolerance: how far the code's norm may exceed the radius, relatively, before it is shrunk.
+    """
+
+    max_steps: int = 100
+    tolerance: Scalar = 0.0
+
+    def _objection(self, scheme: Scheme) -> str | None:
+        if not isinstance(scheme.codebook, Ball):
+            return f"ClosedForm needs a Ball as its codebook, not {scheme.codebook}"
+        return not_linear(self, scheme)
+
+    def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> Reduction:
+        return reduce(scheme)
+
+    def _solve(
+        self,
+        scheme: Scheme,
+        prepared: Reduction,
+        rows: Float[Array, "rows d"],
+        init: Float[Array, "rows k"] | None,
+        wanted: Bool[Array, " rows"],
+    ) -> Solution:
+        targets, _ = prepared.targets(rows)
+        solve = jax.vmap(self._in_ball, (None, 0, None))
+        scores, settled, steps = solve(prepared.gains, targets, scheme.codebook.max_norm)
+        codes = scheme.codebook._project(scores @ prepared.left.T)
+        return Solution(codes, status_of(settled), steps)
+
+    def _in_ball(
+        self, gains: Float[Array, " rank"], target: Float[Array, " rank"], radius: Scalar
+    ) -> tuple[Float[Array, " rank"], Bool[Array, ""], Int[Array, ""]]:
+        """Minimise |target - gains * x| over |x| <= radius.
+
+        The solution is x = gains * target / (gains^2 + ridge). 1 / |x| is concave and increasing
+        in the ridge, so Newton's method rises from 0 to the ridge at which |x| is the radius.
+        """
+        limit = radius * (1 + self.tolerance + 8 * epsilon(target))
+
+        def solution(ridge: Array) -> Array:
+            return divide(gains * target, gains**2 + ridge)
+
+        def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            count, ridge, x = state
+            length = norm(x)
+            slope = jnp.sum(divide((x / length) ** 2, gains**2 + ridge))
+            ridge += (length / radius - 1) / slope
+            return count + 1, ridge, solution(ridge)
+
+        zero = jnp.zeros((), target.dtype)
+        steps, _, x = lax.while_loop(
+            lambda state: (norm(state[2]) > limit) & (state[0] < self.max_steps),
+            step,
+            (jnp.int32(0), zero, solution(zero)),
+        )
+        return x, norm(x) <= limit, steps

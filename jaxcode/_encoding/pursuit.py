@@ -1,0 +1,141 @@
+"""Orthogonal matching pursuit."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxcode._encoding.closed_form import ClosedForm
+from jaxcode._encoding.reduction import affine_parts, decompose, not_linear
+from jaxcode._encoding.result import status_of
+from jaxcode._encoding.solver import Iterative, Solution
+from jaxcode._nearest import in_blocks
+from jaxcode._numerics import Scalar, argmin, choose, divide, epsilon, magnitude, norm
+from jaxcode._scheme import Scheme
+from jaxcode.sets import SparseBall
+from jaxcode.sets._balls import shrink
+
+
+class _Atoms(NamedTuple):
+    directions: Float[Array, "k rank"]  # The atoms over their lengths.
+    lengths: Float[Array, " k"]
+    span: Float[Array, "d rank"] | None  # A basis for the atoms, if rows are wider than codes.
+    origin: Float[Array, " d"]
+    unit: Float[Array, ""]
+
+
+class MatchingPursuit(Iterative):
+    """Orthogonal matching pursuit, for a linear decoder on a `SparseBall`.
+
+    It adds the atom most aligned with the residual, one at a time, and gives the best code within
+    the radius on those atoms. Being greedy, it may miss the best choice of atoms.
+
+    Attributes:
+        max_steps: the most atoms to add, if that is fewer than the codebook allows.
+        tolerance: a row ends early when the next atom would gain under this share of its error.
+    """
+
+    max_steps: int = 1000
+    tolerance: Scalar = 1e-6
+
+    def _objection(self, scheme: Scheme) -> str | None:
+        if not isinstance(scheme.codebook, SparseBall):
+            return f"MatchingPursuit needs a SparseBall as its codebook, not {scheme.codebook}"
+        return not_linear(self, scheme)
+
+    def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> _Atoms:
+        weight, bias = affine_parts(scheme)
+        unit = magnitude(weight)
+        atoms, span = weight / unit, None
+        if atoms.shape[1] > len(atoms):
+            span, _ = jnp.linalg.qr(atoms.T)
+            atoms = atoms @ span
+        lengths = norm(atoms)
+        return _Atoms(divide(atoms, lengths[:, None]), lengths, span, bias, unit)
+
+    def _solve(
+        self,
+        scheme: Scheme,
+        prepared: _Atoms,
+        rows: Float[Array, "rows d"],
+        init: Float[Array, "rows k"] | None,
+        wanted: Bool[Array, " rows"],
+    ) -> Solution:
+        codebook = scheme.codebook
+        assert isinstance(codebook, SparseBall)
+        targets = (rows - prepared.origin[None]) / prepared.unit
+        targets = targets if prepared.span is None else targets @ prepared.span
+        targets = choose(wanted, targets, jnp.zeros((), rows.dtype))
+        width = 4 * max(codebook.dim, codebook.nonzeros * targets.shape[1])
+        found = in_blocks(lambda block: self._pursue(codebook, prepared, block), targets, width)
+        if init is None:
+            return found
+        atoms = prepared.directions * prepared.lengths[:, None]
+        given, own = (jnp.sum((targets - h @ atoms) ** 2, 1) for h in (init, found.codes))
+        return found._replace(codes=choose(given < own, init, found.codes))
+
+    def _pursue(
+        self, codebook: SparseBall, atoms: _Atoms, targets: Float[Array, "rows rank"]
+    ) -> Solution:
+        (count, rank), rounding = targets.shape, 16 * epsilon(targets)
+        most = min(codebook.nonzeros, rank)
+        floor = rounding**2 * jnp.sum(targets**2, 1)
+
+        # Gram-Schmidt keeps, for each row, an orthonormal basis of its atoms so far.
+        def add(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            residual, basis, chosen, going = state
+            index = argmin(-jnp.abs(residual @ atoms.directions.T))
+            new = atoms.directions[index]
+            for _ in range(2):  # The second pass removes what rounding left of the first.
+                new -= jnp.einsum("ns,nsr->nr", jnp.einsum("nsr,nr->ns", basis, new), basis)
+            length = jnp.sqrt(jnp.sum(new**2, 1))
+            new = divide(new, length[:, None])
+            along = jnp.sum(new * residual, 1)
+            going &= along**2 > self.tolerance * jnp.sum(residual**2, 1) + floor
+            going &= (length > 16 * rounding) & (step < self.max_steps)
+            new = jnp.where(going[:, None], new, 0)
+            chosen = chosen.at[:, step].set(jnp.where(going, index, codebook.dim))
+            return residual - along[:, None] * new, basis.at[:, step].set(new), chosen, going
+
+        empty = jnp.zeros((count, most, rank), targets.dtype), jnp.zeros((count, most), jnp.int32)
+        _, basis, chosen, _ = lax.fori_loop(0, most, add, (targets, *empty, jnp.ones(count, bool)))
+        used = chosen < codebook.dim
+        own = (atoms.directions * atoms.lengths[:, None]).at[chosen].get(mode="fill", fill_value=0)
+        triangle = jnp.einsum("nsr,ntr->nst", own, basis)
+        scores = jnp.einsum("nsr,nr->ns", basis, targets)
+        values = _back_substitute(triangle, scores)
+
+        def within_radius(triangle: Array, scores: Array) -> Array:
+            parts = decompose(triangle, jnp.zeros_like(scores))
+            target = scores @ parts.right / parts.unit
+            return parts.left @ ClosedForm()._in_ball(parts.gains, target, codebook.radius)[0]
+
+        outside = norm(values) > codebook.radius
+        values = lax.cond(
+            jnp.any(outside),
+            lambda: choose(
+                outside, shrink(jax.vmap(within_radius)(triangle, scores), codebook.radius), values
+            ),
+            lambda: values,
+        )
+        codes = jnp.zeros((count, codebook.dim), targets.dtype)
+        codes = codes.at[jnp.arange(count)[:, None], chosen].set(values, mode="drop")
+        steps = jnp.sum(used, 1, dtype=jnp.int32)
+        return Solution(codes, status_of((steps == most) | (steps < self.max_steps)), steps)
+
+
+def _back_substitute(
+    triangle: Float[Array, "rows s s"], scores: Float[Array, "rows s"]
+) -> Float[Array, "rows s"]:
+    """Solve x @ triangle = scores for lower triangles. A zero on the diagonal gives a zero."""
+    size = scores.shape[1]
+
+    def solve(step: Array, x: Array) -> Array:
+        place = size - 1 - step
+        column = triangle[:, :, place]
+        value = divide(scores[:, place] - jnp.sum(x * column, 1), column[:, place])
+        return x.at[:, place].set(value)
+
+    return lax.fori_loop(0, size, solve, jnp.zeros_like(scores))

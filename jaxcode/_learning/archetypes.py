@@ -1,0 +1,113 @@
+"""Archetypal analysis."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxcode._arguments import generator, whole
+from jaxcode._learning.alternation import Leaders, Run
+from jaxcode._learning.factorisation import AtomRule, factorise
+from jaxcode._learning.progress import Callback
+from jaxcode._learning.result import Fit
+from jaxcode._learning.seeding import given_atoms, seed_atoms
+from jaxcode._learning.training_set import TrainingSet
+from jaxcode._numerics import divide
+from jaxcode.sets import Simplex
+
+_CORNERS = 32
+_FRESH = 4
+
+
+def archetypes(
+    data: Float[ArrayLike, "rows ..."],
+    k: int,
+    *,
+    key: PRNGKeyArray | int,
+    weights: Float[ArrayLike, " rows"] | None = None,
+    init: Float[ArrayLike, "given ..."] | None = None,
+    fixed: Any = None,
+    tolerance: float = 5e-4,
+    max_steps: int = 1000,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Learn k atoms in the convex hull of the rows, for codes on the simplex.
+
+    The arguments are those of `kmeans`. Atoms of `init` may lie outside the hull; those that are
+    not fixed are inside it after the first round.
+
+    >>> import jaxcode as jc
+    >>> result = jc.archetypes([[0.0], [1.0], [2.0], [4.0]], 2, key=0)
+    >>> sorted(result.scheme.decoder.weight.round(2).ravel().tolist())
+    [0.0, 4.0]
+    """
+    rows, k, random = TrainingSet.of(data, weights), whole("k", k), generator(key)
+    run, (given, held) = (
+        Run(tolerance, max_steps, callback, progress),
+        given_atoms(rows, k, init, fixed),
+    )
+    atoms = seed_atoms(rows, k, given, random)
+    corners = np.array(rows.read(rows.draw(random, k * _CORNERS))).reshape(k, _CORNERS, -1)
+    corners[len(given) :, 0] = atoms[len(given) :]
+    mixtures = np.eye(1, _CORNERS, dtype=rows.dtype).repeat(k, 0)
+    hull = Hull(corners, mixtures, atoms, atoms - corners.mean((0, 1)))
+    return factorise(rows, Simplex(k), hull, atoms, held, random, run)
+
+
+class Hull(AtomRule):
+    """Each atom is a mixture of a few corners, which are points of the hull.
+
+    Every round, the rows that lie farthest in the direction in which an atom is pulled replace
+    its least used corners, and the mixture is optimised: a fully corrective Frank-Wolfe method.
+    Corner 0 is the atom as it was, so dropping a corner never loses ground.
+    """
+
+    corners: Float[Array, "k corners d"]
+    mixtures: Float[Array, "k corners"]
+    anchors: Float[Array, "k d"]  # Near the atoms; scores are measured from them.
+    pulls: Float[Array, "k d"]
+
+    def scout(
+        self, rows: Float[Array, "rows d"], residuals: Float[Array, "rows d"], shares: Array
+    ) -> Leaders:
+        scores = self.pulls @ (rows - self.anchors[:1]).T
+        return Leaders.of(jnp.where(shares[None] > 0, scores, -jnp.inf), rows, _FRESH)
+
+    def absorb(self, leaders: Any) -> Self:
+        atoms = self.corners[:, 0] + jnp.einsum(
+            "kc,kcd->kd", self.mixtures, self.corners - self.corners[:, :1]
+        )
+        order = jnp.argsort(-self.mixtures[:, 1:], 1)[:, :-_FRESH] + 1
+        kept = jnp.take_along_axis(self.corners, order[..., None], 1)
+        fresh = jnp.where(jnp.isfinite(leaders.scores)[..., None], leaders.rows, atoms[:, None])
+        corners = jnp.concatenate([atoms[:, None], kept, fresh], 1)
+        mixtures = jnp.zeros_like(self.mixtures).at[:, 0].set(1)
+        return self.replace(corners=corners, mixtures=mixtures, anchors=atoms)
+
+    def constrain(
+        self, index: Array, target: Float[Array, " d"]
+    ) -> tuple[Float[Array, " d"], Self]:
+        origin = self.corners[index, 0]
+        edges = self.corners[index] - origin[None]
+        gram, linear = edges @ edges.T, edges @ (target - origin)
+        diagonal = jnp.diag(gram)
+
+        # Each step moves weight between the pair of corners that gains most from it.
+        def shift(_: Array, mixture: Array) -> Array:
+            slopes = gram @ mixture - linear
+            best = jnp.argmin(slopes)
+            drops, curvatures = slopes - slopes[best], diagonal + diagonal[best] - 2 * gram[best]
+            amounts = jnp.minimum(divide(drops, curvatures), mixture)
+            donor = jnp.argmax(amounts * (2 * drops - amounts * curvatures))
+            return mixture.at[donor].add(-amounts[donor]).at[best].add(amounts[donor])
+
+        mixture = lax.fori_loop(0, _CORNERS, shift, self.mixtures[index])
+        atom = origin + mixture @ edges
+        mixtures, pulls = (
+            self.mixtures.at[index].set(mixture),
+            self.pulls.at[index].set(target - atom),
+        )
+        return atom, self.replace(mixtures=mixtures, pulls=pulls)

@@ -1,0 +1,166 @@
+"""Alternating least squares for a linear decoder, with a rule for what an atom may be."""
+
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxcode._encoding.admm import ADMM, BURST
+from jaxcode._encoding.choice import default
+from jaxcode._encoding.solver import Solver
+from jaxcode._learning.alternation import Leaders, Method, Run, Statistics
+from jaxcode._learning.result import Fit
+from jaxcode._learning.training_set import TrainingSet
+from jaxcode._numerics import divide, epsilon
+from jaxcode._pytree import Pytree, static
+from jaxcode._scheme import Scheme
+from jaxcode.decoders import Linear
+from jaxcode.sets import Set
+
+_SWEEPS = 3
+
+
+class Sums(NamedTuple):
+    """Weighted sums over the rows, for codes h and residuals r."""
+
+    error: Float[Array, ""]
+    gram: Float[Array, "k k"]  # Of h' h.
+    pull: Float[Array, "k d"]  # Of h' r.
+
+
+class AtomRule(Pytree):
+    """What an atom may be. By default, anything."""
+
+    def constrain(
+        self, index: Array, target: Float[Array, " d"]
+    ) -> tuple[Float[Array, " d"], Self]:
+        """The allowed atom nearest to `target`, and the rule with what it learned from that."""
+        return target, self
+
+    def settle(self, atoms: Float[Array, "k d"], held: Bool[Array, " k"]) -> Float[Array, "k d"]:
+        """The atoms as they are kept between rounds. They may be rescaled if codes can follow."""
+        return atoms
+
+    def scout(
+        self, rows: Float[Array, "rows d"], residuals: Float[Array, "rows d"], shares: Array
+    ) -> Leaders | None:
+        """Rows that `absorb` or `repair` could use."""
+        return None
+
+    def absorb(self, leaders: Any) -> Self:
+        """The rule, before an update, with what `scout` found."""
+        return self
+
+    def repair(
+        self, atoms: Float[Array, "k d"], held: Bool[Array, " k"], sums: Sums, leaders: Any
+    ) -> tuple[Float[Array, "k d"], Bool[Array, " k"]]:
+        """The atoms with useless ones replaced, and which those were."""
+        return atoms, jnp.zeros_like(held)
+
+
+class Factorisation(Method):
+    """Each round takes a few solver steps from the last codes, then sweeps over the atoms.
+
+    Rows are encoded with atoms that lead the present ones along their last move, which turns
+    the slow zigzag of plain alternation into an accelerated one. The lead grows while the risk
+    falls, and is dropped when it rises.
+
+    Attributes:
+        atoms: with the bias as a last atom, whose code is always 1, if `biased`.
+    """
+
+    codebook: Set
+    rule: AtomRule
+    atoms: Float[Array, "k d"]
+    held: Bool[Array, " k"]
+    lead: Float[Array, "k d"]
+    momentum: Float[Array, ""]
+    risk: Float[Array, ""]
+    biased: bool = static(default=False)
+
+    def scheme(self, atoms: Float[Array, "k d"]) -> Scheme:
+        """The scheme with these atoms."""
+        decoder = Linear(atoms[:-1], atoms[-1]) if self.biased else Linear(atoms)
+        return Scheme(self.codebook, decoder)
+
+    def _solver(self, scheme: Scheme) -> Solver:
+        solver = default(scheme)
+        return solver.replace(max_steps=BURST) if isinstance(solver, ADMM) else solver
+
+    def plan(self) -> Any:
+        scheme = self.scheme(self.lead)
+        return self._solver(scheme)._prepare(scheme, self.atoms.dtype, True)
+
+    def first_codes(self, rows: int) -> Any:
+        return np.full((rows, self.codebook.dim), np.nan, self.atoms.dtype)
+
+    def observe(
+        self, plan: Any, rows: Float[Array, "rows d"], shares: Float[Array, " rows"], codes: Any
+    ) -> tuple[Statistics, Float[Array, "rows k"]]:
+        scheme, wanted = self.scheme(self.lead), shares > 0
+        solver = self._solver(scheme)
+        start = jnp.where(jnp.isnan(codes), scheme._origin(rows.dtype)[None], codes)
+        # With no codes yet, one burst of steps would leave them far from the best.
+        if isinstance(solver, ADMM):
+            solver = solver.replace(
+                max_steps=solver.max_steps * jnp.where(jnp.isnan(codes[0, 0]), 4, 1)
+            )
+        codes = solver._solve(scheme, plan, rows, start, wanted).codes
+        if jnp.issubdtype(codes.dtype, jnp.integer):
+            codes = self.codebook._select(codes, rows.dtype)
+        full = jnp.pad(codes, ((0, 0), (0, int(self.biased))), constant_values=1)
+        # Sums of residuals, unlike sums of rows, lose no digits to an offset.
+        residuals, weighted = rows - full @ self.lead, (shares[:, None] * full).T
+        sums = Sums(shares @ jnp.sum(residuals**2, 1), weighted @ full, weighted @ residuals)
+        return Statistics(sums, self.rule.scout(rows, residuals, shares)), codes
+
+    def update(self, statistics: Statistics) -> tuple[Self, Float[Array, ""], Float[Array, ""]]:
+        sums, k = statistics.sums, len(self.atoms)
+
+        def improve(step: Array, state: tuple[Array, AtomRule]) -> tuple[Array, AtomRule]:
+            moves, rule = state
+            index = step % k
+            weight = sums.gram[index, index]
+            move = moves[index] + divide(sums.pull[index] - sums.gram[index] @ moves, weight)
+            atom, rule = rule.constrain(index, self.lead[index] + move)
+            atom = jnp.where(self.held[index], self.atoms[index], atom)
+            return moves.at[index].set(atom - self.lead[index]), rule
+
+        start = self.atoms - self.lead, self.rule.absorb(statistics.leaders)
+        moves, rule = lax.fori_loop(0, _SWEEPS * k, improve, start)
+        risk = jnp.maximum(sums.error + jnp.sum(moves * (sums.gram @ moves - 2 * sums.pull)), 0)
+
+        held = self.held[:, None]
+        atoms = jnp.where(held, self.atoms, rule.settle(self.lead + moves, self.held))
+        atoms, replaced = rule.repair(atoms, self.held, sums, statistics.leaders)
+        fell = risk <= self.risk
+        momentum = jnp.where(fell, jnp.minimum(self.momentum * 1.1, 0.95), self.momentum / 1.5)
+        ahead = jnp.where(fell & ~replaced[:, None], momentum * (atoms - self.atoms), 0)
+        floor = jnp.diag(sums.gram) @ jnp.sum((epsilon(atoms) * atoms) ** 2, 1)
+        new = self.replace(rule=rule, atoms=atoms, lead=atoms + ahead, momentum=momentum, risk=risk)
+        return new, risk, floor
+
+
+def factorise(
+    data: TrainingSet,
+    codebook: Set,
+    rule: AtomRule,
+    atoms: Float[np.ndarray, "k d"],
+    held: Bool[np.ndarray, " k"],
+    random: np.random.Generator,
+    run: Run,
+    *,
+    biased: bool = False,
+) -> Fit:
+    """Learn a linear scheme from these atoms: most rounds on a sample, and the last on all rows."""
+    number = data.dtype.type
+    method = Factorisation(codebook, rule, atoms, held, atoms, number(0.5), number(np.inf), biased)
+    size = max(4096, 32 * len(atoms))
+    stages = [data.sample(random, size), data] if 2 * size < data.count else [data]
+
+    def scheme(method: Factorisation) -> Scheme:
+        return method.scheme(method.atoms).replace(row_shape=data.row_shape)
+
+    return Fit._of(scheme(run.alternate(method, stages, scheme)), data, run.history, run.converged)

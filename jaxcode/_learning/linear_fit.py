@@ -1,0 +1,34 @@
+"""`fit` for a linear scheme: the alternating loop, with nothing asked of the atoms."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxcode._encoding.reduction import affine_parts
+from jaxcode._learning.alternation import Run
+from jaxcode._learning.factorisation import AtomRule, factorise
+from jaxcode._learning.kmeans import learn_centres
+from jaxcode._learning.result import Fit
+from jaxcode._learning.training_set import TrainingSet
+from jaxcode._scheme import Scheme
+from jaxcode.decoders import Linear
+from jaxcode.sets import Basis
+
+
+def fit_linear(scheme: Scheme, data: TrainingSet, random: np.random.Generator, run: Run) -> Fit:
+    """Train from the present atoms and bias."""
+    assert isinstance(scheme.decoder, Linear)
+    weight, bias = (np.array(part, data.dtype) for part in affine_parts(scheme))
+    biased = scheme.decoder.bias is not None
+    if isinstance(scheme.codebook, Basis):
+
+        def with_centres(centres: Any) -> Scheme:
+            decoder = Linear(np.asarray(centres) - bias, bias if biased else None)
+            return Scheme(scheme.codebook, decoder, row_shape=data.row_shape)
+
+        free = np.zeros(len(weight), bool)
+        centres = learn_centres(data, weight + bias, free, random, run, with_centres)
+        return Fit._of(with_centres(centres), data, run.history, run.converged)
+    atoms = np.vstack([weight, bias]) if biased else weight
+    free = np.zeros(len(atoms), bool)
+    return factorise(data, scheme.codebook, AtomRule(), atoms, free, random, run, biased=biased)

@@ -1,0 +1,60 @@
+"""Nonnegative matrix factorisation."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, PRNGKeyArray
+
+from jaxcode._arguments import generator, whole
+from jaxcode._learning.alternation import Run
+from jaxcode._learning.directions import Directions
+from jaxcode._learning.factorisation import factorise
+from jaxcode._learning.progress import Callback
+from jaxcode._learning.result import Fit
+from jaxcode._learning.seeding import given_atoms, seed_atoms
+from jaxcode._learning.training_set import ROOM, TrainingSet
+from jaxcode.sets import NonnegativeBall
+
+
+def nmf(
+    data: Float[ArrayLike, "rows ..."],
+    k: int,
+    *,
+    key: PRNGKeyArray | int,
+    radius: float | None = None,
+    weights: Float[ArrayLike, " rows"] | None = None,
+    init: Float[ArrayLike, "given ..."] | None = None,
+    fixed: Any = None,
+    tolerance: float = 1e-3,
+    max_steps: int = 1000,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Learn k nonnegative atoms of norm 1, for nonnegative codes.
+
+    Args:
+        radius: the largest norm of a code. A best code is never longer than its row, since no two
+            atoms cancel. The default is ten times the longest training row, over the norm of the
+            shortest fixed atom if that is under 1.
+
+    The other arguments are those of `kmeans`. Fixed atoms keep their own length.
+
+    >>> import jaxcode as jc
+    >>> bool(jc.nmf([[1.0, 0.0, 2.0], [0.0, 3.0, 0.0], [2.0, 3.0, 4.0]], 2, key=0).risk < 1e-6)
+    True
+    """
+    rows, k, random = TrainingSet.of(data, weights), whole("k", k), generator(key)
+    run, (given, held) = (
+        Run(tolerance, max_steps, callback, progress),
+        given_atoms(rows, k, init, fixed),
+    )
+    rows.require(lambda part: part.min(1) >= 0, "has a negative entry, which NMF cannot take")
+    if np.any(given < 0):
+        raise ValueError("init has a negative entry, which NMF cannot take")
+    atoms = seed_atoms(rows, k, given, random, rays=True)
+    lengths = np.linalg.norm(atoms.astype(float), axis=1)
+    atoms /= np.where(held | (lengths == 0), 1, lengths)[:, None]
+    if radius is None:
+        radius = ROOM * rows.longest() / np.min(lengths[held & (lengths > 0)], initial=1)
+    codebook = NonnegativeBall(k, radius)
+    return factorise(rows, codebook, Directions(nonnegative=True), atoms, held, random, run)

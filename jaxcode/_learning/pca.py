@@ -1,0 +1,146 @@
+"""Principal component analysis."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxcode._arguments import nonnegative, whole
+from jaxcode._learning.alternation import Leaders, Run, Statistics, gather
+from jaxcode._learning.principal import rough_axes, summarise
+from jaxcode._learning.result import Fit
+from jaxcode._learning.training_set import ROOM, TrainingSet
+from jaxcode._numerics import divide, epsilon, kernel, static_kernel
+from jaxcode._scheme import Scheme
+from jaxcode.decoders import Linear
+from jaxcode.sets import Ball
+
+_EXACT = 2**32  # The most multiplications to spend on a basis for all of the rows' span.
+
+
+def pca(
+    data: Float[ArrayLike, "rows ..."],
+    k: int,
+    *,
+    weights: Float[ArrayLike, " rows"] | None = None,
+    radius: float | None = None,
+    tolerance: float = 1e-3,
+    max_steps: int = 100,
+) -> Fit:
+    """Learn the best affine subspace of k dimensions.
+
+    `scheme.decoder.weight` holds the orthonormal axes, by falling variance, and its `bias` is the
+    mean. A problem with rows x d x min(rows, d) <= 2^32 is solved exactly, in one pass. A larger
+    one is solved by subspace iteration.
+
+    Args:
+        data: one row per entry of the first axis.
+        k: the number of axes: at most the number of rows, and of entries in a row.
+        weights: a weight per row. A weight of 2 acts as the row given twice.
+        radius: that of the ball of codes. By default it is ten times a bound on the training rows'
+            distance from their mean, so it binds only for a row that is farther out than that.
+        tolerance: iteration ends when the risk is estimated to be within this share of the least.
+        max_steps: the most passes over the rows.
+
+    >>> import jaxcode as jc
+    >>> scheme = jc.pca([[-1.0, -1.0], [1.0, 1.0]], 1).scheme
+    >>> jc.encode(scheme, [[1.0, -1.0], [0.5, 0.5]]).errors.round(4).tolist()
+    [2.0, 0.0]
+    """
+    rows, k, run = TrainingSet.of(data, weights), whole("k", k), Run(tolerance, max_steps)
+    radius = None if radius is None else float(nonnegative("radius", radius))
+    count, width = len(rows.rows), rows.width
+    if k > min(count, width):
+        raise ValueError(f"k must be at most the {count} rows and their {width} entries, not {k}")
+    summary, rank = summarise(rows, np.random.default_rng(0)), k + max(16, k)
+    centre, unit = summary.mean, rows.dtype.type(float(summary.spread) or 1)
+    exact = count * width * min(count, width) <= _EXACT or 2 * rank >= min(count, width)
+    if not exact:
+        basis = rough_axes(summary, jax.random.key(0), rank)[0]
+    else:
+        basis = None if width <= count else _span(rows.read(slice(None)), centre)
+
+    while not run.converged and len(run.history) < run.max_steps:
+        parts = (_observe(centre, unit, basis, *chunk) for chunk in rows.chunks())
+        found = _rotate(gather(parts), basis, k, exact)
+        run.history.append(float(found.risk) * float(unit) ** 2)
+        run.converged = exact or bool(
+            found.excess <= run.tolerance * found.risk + 4 * epsilon(unit)
+        )
+        centre, basis = _moved(centre, unit, found.offset), found.basis
+    if not np.isfinite(run.history[-1]):
+        raise ValueError(f"the squared distances between rows overflow {rows.dtype}")
+    ball = Ball(k, ROOM * float(unit) * (float(found.reach) or 1) if radius is None else radius)
+    scheme = Scheme(ball, Linear(found.axes, centre), row_shape=rows.row_shape)
+    return Fit._of(scheme, rows, run.history, run.converged, defer=not exact)
+
+
+class _Found(NamedTuple):
+    """The outcome of a pass, in units of the rows' spread."""
+
+    axes: Float[Array, "k d"]
+    basis: Float[Array, "d rank"]
+    offset: Float[Array, " d"]  # From the centre to the mean.
+    risk: Float[Array, ""]
+    excess: Float[Array, ""]  # An estimate of what further passes would gain.
+    reach: Float[Array, ""]
+
+
+@kernel
+def _span(rows: Float[Array, "rows d"], centre: Float[Array, " d"]) -> Float[Array, "d rows"]:
+    return jnp.linalg.qr((rows - centre[None]).T)[0]
+
+
+@kernel
+def _moved(centre: Array, unit: Array, offset: Array) -> Array:
+    return centre + unit * offset
+
+
+@kernel
+def _observe(
+    centre: Float[Array, " d"],
+    unit: Float[Array, ""],
+    basis: Float[Array, "d rank"] | None,
+    rows: Float[Array, "rows d"],
+    shares: Float[Array, " rows"],
+) -> Statistics:
+    """The second moments about the centre, times the basis; None stands for the identity."""
+    centred = (rows - centre[None]) / unit
+    squares = jnp.where(shares > 0, jnp.sum(centred**2, 1), 0)
+    scores = centred if basis is None else centred @ basis
+    # A column of ones gets the mean from the same product.
+    weighted = shares[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1)
+    farthest = Leaders(jnp.max(squares), jnp.zeros(0, rows.dtype))
+    return Statistics((shares @ squares, centred.T @ weighted), farthest)
+
+
+@static_kernel("k", "exact")
+def _rotate(
+    statistics: Statistics, basis: Float[Array, "d rank"] | None, k: int, exact: bool
+) -> _Found:
+    (square, products), farthest = statistics
+    assert farthest is not None
+    offset = products[:, -1]
+    image = products[:, :-1] - jnp.outer(offset, offset if basis is None else offset @ basis)
+    variances, rotation = jnp.linalg.eigh(image if basis is None else basis.T @ image)
+    variances, rotation = jnp.maximum(variances[::-1], 0), rotation[:, ::-1]
+    explained, excess = jnp.sum(variances[:k]), jnp.zeros((), offset.dtype)
+    if exact:
+        basis = rotation if basis is None else basis @ rotation
+    else:
+        # For the covariance C, (C V) (V' C V)^-1 (C V)' lies below C and above what V explains. Its
+        # axes are more than a power iteration ahead of V, at no further pass.
+        damped = variances + 8 * epsilon(offset) * variances[0]
+        factor = divide(image @ rotation, jnp.sqrt(damped)[None])
+        basis, values, _ = jnp.linalg.svd(factor, full_matrices=False)
+        gain, explained = jnp.sum(values[:k] ** 2) - explained, jnp.sum(values[:k] ** 2)
+        # Each further pass would gain about the square of this ratio times the last.
+        ratio = jnp.minimum(divide(variances[-1], variances[k - 1]), 0.99)
+        excess = gain * ratio**2 / (1 - ratio**2)
+    axes = basis[:, :k].T
+    largest = jnp.take_along_axis(axes, jnp.argmax(jnp.abs(axes), 1, keepdims=True), 1)
+    risk = jnp.maximum(square - offset @ offset - explained, 0)
+    reach = jnp.sqrt(farthest.scores) + jnp.linalg.norm(offset)
+    return _Found(axes * jnp.sign(largest), basis, offset, risk, excess, reach)

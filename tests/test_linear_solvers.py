@@ -1,0 +1,159 @@
+"""The solvers that use a linear decoder's structure."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import linalg, optimize
+from scipy.spatial.distance import cdist
+from sklearn.linear_model import orthogonal_mp
+
+import jaxcode as jc
+from jaxcode import sets, solvers
+from jaxcode.decoders import Blockwise, Linear
+from tests.examples import CONVEX, least_squares, normal
+
+
+@pytest.mark.parametrize(
+    ("codebook", "kind"),
+    [
+        (sets.Ball(4), solvers.ClosedForm),
+        (sets.L1Ball(4), solvers.ADMM),
+        (sets.SparseBall(4, 2), solvers.MatchingPursuit),
+        (sets.Basis(4), solvers.Exhaustive),
+        (sets.Product(*[sets.Basis(100)] * 5), solvers.BlockByBlock),
+        (sets.Sphere(4), solvers.QuasiNewton),
+    ],
+)
+def test_structure_decides_the_solver(codebook, kind):
+    scheme = jc.Scheme(codebook, Linear(normal(codebook.dim, 6)))
+    assert type(solvers.default(scheme)) is kind
+    rows = normal(5, 6)
+    rows[2] = np.nan
+    encoding = jax.jit(jc.encode)(scheme, rows)
+    assert encoding.status.tolist() == [0, 0, jc.Status.NONFINITE_ROW, 0, 0]
+    assert codebook.contains(encoding.codes).all()
+    residuals = rows - jc.decode(scheme, encoding.codes)
+    assert_allclose(encoding.errors, np.sum(residuals**2, 1), rtol=1e-4)
+    for platform in ("cuda", "tpu"):
+        jax.jit(jax.grad(jc.risk)).trace(scheme, rows).lower(lowering_platforms=(platform,))
+    if kind is not solvers.Exhaustive:
+        clipped = scheme.replace(domain=sets.Box(6))
+        assert isinstance(solvers.default(clipped), solvers.QuasiNewton | solvers.ProjectedGradient)
+
+
+@pytest.mark.parametrize("codebook", CONVEX.values(), ids=CONVEX)
+def test_convex_sets_against_scipy(codebook):
+    repeated, zero = normal(3, 6)[[0, 1, 0]], np.zeros((3, 6), np.float32)
+    skewed = normal(3, 6) * np.float32([[1], [0.1], [0.01]])
+    for weight in (normal(3, 6), skewed, repeated, zero):
+        rows, bias = 1.5 * normal(16, 3, seed=1) @ weight + 0.3 * normal(16, 6, seed=2), normal(6)
+        best = [least_squares(codebook, weight, row)[0] for row in rows]
+        for scale, offset in [(1, 0), (1e-12, 0), (1e12, 0), (1, 100)]:
+            scheme = jc.Scheme(codebook, Linear(weight * scale, bias * scale + offset))
+            encoding = jc.encode(scheme, (rows + bias) * scale + offset)
+            assert_allclose(encoding.errors / scale**2, best, rtol=3e-4)
+            assert encoding.converged.all()
+            assert codebook.contains(encoding.codes).all()
+
+
+@pytest.mark.parametrize("codebook", [sets.L1Ball(8, 0.7), sets.Simplex(8), sets.Ball(8, 0.3)])
+@pytest.mark.parametrize("tolerance", [0.3, 1e-2, 1e-4])
+def test_the_gap_bounds_the_excess_with_more_atoms_than_coordinates(codebook, tolerance):
+    weight, rows = normal(8, 4), 3 * normal(16, 4, seed=1)
+    solver = solvers.ADMM(tolerance=tolerance)
+    encoding = jc.encode(jc.Scheme(codebook, Linear(weight)), rows, solver=solver)
+    best = np.array([least_squares(codebook, weight, row)[0] for row in rows])
+    floor = (tolerance / 5) ** 2 * (np.sum(rows**2, 1) + np.sum(weight**2))
+    assert np.all(encoding.errors - best <= tolerance * encoding.errors + floor + 1e-5)
+    assert encoding.converged.all()
+
+
+def test_nonnegative_codes_against_nnls():
+    weight, rows = np.abs(normal(12, 30)), np.abs(normal(16, 30, seed=1))
+    scheme = jc.Scheme(sets.NonnegativeBall(12, 1e4), Linear(weight))
+    encoding = jc.encode(scheme, rows)
+    assert_allclose(encoding.errors, [optimize.nnls(weight.T, z)[1] ** 2 for z in rows], rtol=1e-4)
+    capped = jc.encode(scheme, rows, solver=solvers.ADMM(max_steps=3))
+    assert capped.steps.max() == 3 and not capped.converged.any()
+    assert np.all(jc.encode(scheme, rows, init=encoding.codes).errors <= encoding.errors * 1.00001)
+
+
+def test_the_right_active_set():
+    scheme = jc.Scheme(sets.NonnegativeBall(2, 10), Linear([[1, 1], [0, 1]]))
+    encoding = jc.encode(scheme, [[-1, 2]])
+    assert_allclose(encoding.codes, [[0, 2]], atol=0.01)
+    assert_allclose(encoding.errors, 1, rtol=1e-4)
+
+
+def test_a_shared_offset_in_simplex_atoms_costs_nothing():
+    weight, rows = np.round(8 * normal(3, 6)) / 8, np.round(8 * normal(16, 6, seed=1)) / 8
+    near, far = (
+        jc.encode(jc.Scheme(sets.Simplex(3), Linear(weight + offset)), rows + offset)
+        for offset in (0, 1e4)
+    )
+    assert_allclose(far.codes, near.codes, atol=0.01)
+
+
+def test_rows_in_the_range_of_an_orthonormal_decoder():
+    weight = linalg.orth(normal(512, 64)).T
+    rows = normal(16, 64, seed=1) @ weight
+    errors = jc.encode(jc.Scheme(sets.Ball(64, 100), Linear(weight)), rows).errors
+    assert np.sqrt(errors / np.sum(rows**2, 1)).max() < 2e-6
+
+
+@pytest.mark.parametrize("shape", [(30, 12), (12, 30)])
+def test_matching_pursuit_against_scikit_learn(shape):
+    weight, rows = normal(*shape).astype(float), normal(16, shape[1], seed=1)
+    lengths = np.linalg.norm(weight, axis=1)
+    wanted = orthogonal_mp((weight / lengths[:, None]).T, rows.T, n_nonzero_coefs=4).T / lengths
+    scheme = jc.Scheme(sets.SparseBall(shape[0], 4, 100), Linear(weight))
+    assert_allclose(jc.encode(scheme, rows).codes, wanted, atol=1e-4)
+
+    tight = jc.encode(scheme.replace(codebook=sets.SparseBall(shape[0], 4, 0.2)), rows)
+    supports = [weight[np.flatnonzero(code)] for code in wanted]
+    best = [least_squares(sets.Ball(4, 0.2), *pair)[0] for pair in zip(supports, rows, strict=True)]
+    assert_allclose(tight.errors, best, rtol=1e-4)
+
+    exact = jc.encode(scheme, np.vstack([3 * weight[5], 0 * weight[5]]))
+    assert exact.steps.tolist() == [1, 0] and exact.converged.all()
+    assert exact.errors.max() < 1e-9
+
+
+def test_block_by_block_is_exact_on_separate_coordinates():
+    atoms, rows = normal(4, 7), normal(16, 7, seed=1)
+    codebook = sets.Product(*[sets.Basis(4)] * 3)
+    dense = linalg.block_diag(*np.array_split(atoms, 3, 1))
+    choices = np.array(list(itertools.product(range(4), repeat=3)))
+    decoded = np.eye(4)[choices].reshape(-1, 12) @ dense
+    distances = cdist(rows, decoded, "sqeuclidean")
+    for decoder, solver in [
+        (Blockwise(atoms, 3), None),
+        (Linear(dense), solvers.BlockByBlock()),
+        (Linear(dense), solvers.Exhaustive()),
+    ]:
+        scheme = jc.Scheme(codebook, decoder)
+        encoding = jc.encode(scheme, rows, solver=solver)
+        assert_array_equal(encoding.indices, choices[distances.argmin(1)])
+        assert_allclose(encoding.errors, distances.min(1), rtol=1e-5)
+        assert_allclose(jc.decode(scheme, encoding.codes), decoded[distances.argmin(1)], atol=1e-6)
+        assert encoding.converged.all()
+
+
+def test_overlapping_factors_end_where_no_single_change_helps():
+    codebook, rows = sets.Product(sets.Basis(3), sets.Finite(normal(5, 2))), normal(16, 4, seed=1)
+    scheme = jc.Scheme(codebook, Linear(normal(5, 4, seed=2), normal(4, seed=3)))
+    encoding = jc.encode(scheme, rows, solver=solvers.BlockByBlock())
+    codes = [np.append(a, b) for a in np.eye(3) for b in codebook.sets[1].points]
+    table = cdist(rows, jc.decode(scheme, codes), "sqeuclidean").reshape(16, 3, 5)
+    for errors, (first, second) in zip(table, np.asarray(encoding.indices), strict=True):
+        assert errors[first, second] == errors[first].min() == errors[:, second].min()
+
+
+def test_exact_search_across_scales():
+    scheme = jc.Scheme(sets.Basis(4), Linear([[1e12], [0], [20000], [20001]]))
+    encoding = jc.encode(scheme, [[20000.75], [20000.25], [3.0], [1e18]])
+    assert encoding.indices.tolist() == [3, 2, 1, 0]
+    assert encoding.errors[0] == 0.0625
