@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +10,21 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 Scalar: TypeAlias = float | Float[Array, ""]
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def kernel(function: Callable[P, T], **options: Any) -> Callable[P, T]:
+def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default."""
 
     @functools.wraps(function)
-    def precise(*args: P.args, **kwargs: P.kwargs) -> T:
+    def precise(*args: Any, **kwargs: Any) -> T:
         with jax.default_matmul_precision("highest"):
             return function(*args, **kwargs)
 
-    return cast(Callable[P, T], jax.jit(precise, **options))
+    return cast(Callable[..., T], jax.jit(precise, **options))
 
 
-def static_kernel(*names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def static_kernel(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """`kernel`, for a function whose named arguments are static."""
     return lambda function: kernel(function, static_argnames=names)
 

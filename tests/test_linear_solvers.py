@@ -30,7 +30,7 @@ from tests.examples import CONVEX, least_squares, normal
 def test_structure_decides_the_solver(codebook, kind):
     scheme = jc.Scheme(codebook, Linear(normal(codebook.dim, 6)))
     assert type(solvers.default(scheme)) is kind
-    rows = normal(5, 6)
+    rows = normal(5, 6, seed=1)
     rows[2] = np.nan
     encoding = jax.jit(jc.encode)(scheme, rows)
     assert encoding.status.tolist() == [0, 0, jc.Status.NONFINITE_ROW, 0, 0]

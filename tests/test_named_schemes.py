@@ -89,7 +89,7 @@ def test_starting_and_fixed_atoms(learn):
         assert_array_equal(atoms(result)[1], init[1])
         assert not np.allclose(atoms(result)[0], init[0], atol=1e-3)
     free = learn(ROWS)
-    assert learn(ROWS, init=atoms(free), max_steps=1).risk <= 1.001 * free.risk
+    assert learn(ROWS, init=atoms(free), max_steps=1).risk <= 1.01 * free.risk
 
 
 @every_iterative

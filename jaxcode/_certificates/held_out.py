@@ -69,7 +69,7 @@ def certify(
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")
     share = betting_bound(np.minimum(errors / worst, 1), delta) if worst > 0 else 1.0
     return Certificate(
-        upper=worst * share,
+        upper=worst * min(1.0, share * (1 + 1e-5)),  # A margin for rounding in the errors.
         empirical=float(np.mean(errors)),
         delta=delta,
         trivial=worst,

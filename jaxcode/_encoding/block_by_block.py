@@ -70,7 +70,9 @@ class BlockByBlock(Iterative):
         steps = jnp.zeros(len(rows), jnp.int32)
         if isinstance(scheme.decoder, Blockwise):
             pairs = prepared, scheme.decoder._split(rows)
-            return Solution(lax.map(lambda pair: nearest(*pair, wanted), pairs).T, steps, steps + 1)
+            return Solution(
+                lax.map(lambda pair: nearest(pair[0], pair[1], wanted), pairs).T, steps, steps + 1
+            )
 
         def visit(residual: Array, factor: tuple[Table, Array]) -> tuple[Array, Array]:
             table, index = factor
@@ -78,7 +80,7 @@ class BlockByBlock(Iterative):
             index = nearest(table, residual, wanted)
             return residual - table.points[index], index
 
-        def sweep(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def sweep(state: Any) -> Any:
             going, steps, error, residual, indices = state
             moved, found = lax.scan(visit, residual, (prepared, indices.T))
             lower = jnp.sum(moved**2, 1)

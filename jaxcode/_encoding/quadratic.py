@@ -1,7 +1,7 @@
 """A Newton step that respects any codebook, using nothing of it but its projection."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +95,7 @@ def _conjugate_gradients(
 ) -> Array:
     """Solve matrix(x) = target until a further step would add little to <target, x>."""
 
-    def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def iterate(state: Any) -> Any:
         step, x, residual, direction, size, _ = state
         image = matrix(direction)
         length = divide(size, direction @ image)

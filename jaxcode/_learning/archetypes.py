@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -53,7 +54,7 @@ def archetypes(
     corners = np.array(rows.read(rows.draw(random, k * _CORNERS))).reshape(k, _CORNERS, -1)
     corners[len(given) :, 0] = atoms[len(given) :]
     mixtures = np.eye(1, _CORNERS, dtype=rows.dtype).repeat(k, 0)
-    hull = Hull(corners, mixtures, atoms, atoms - corners.mean((0, 1)))
+    hull = Hull(*jax.device_put((corners, mixtures, atoms, atoms - corners.mean((0, 1)))))
     return factorise(rows, Simplex(k), hull, atoms, held, random, run)
 
 

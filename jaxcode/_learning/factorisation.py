@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -9,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcode._encoding.admm import ADMM, BURST
 from jaxcode._encoding.choice import default
+from jaxcode._encoding.reduction import affine_parts
 from jaxcode._encoding.solver import Solver
 from jaxcode._learning.alternation import Leaders, Method, Run, Statistics
 from jaxcode._learning.result import Fit
@@ -112,7 +114,10 @@ class Factorisation(Method):
             codes = self.codebook._select(codes, rows.dtype)
         full = jnp.pad(codes, ((0, 0), (0, int(self.biased))), constant_values=1)
         # Sums of residuals, unlike sums of rows, lose no digits to an offset.
-        residuals, weighted = rows - full @ self.lead, (shares[:, None] * full).T
+        weight, bias = affine_parts(scheme)
+        weight, common = self.codebook._centre(weight)
+        residuals = rows - (bias + common)[None] - codes @ weight
+        weighted = (shares[:, None] * full).T
         sums = Sums(shares @ jnp.sum(residuals**2, 1), weighted @ full, weighted @ residuals)
         return Statistics(sums, self.rule.scout(rows, residuals, shares)), codes
 
@@ -155,12 +160,14 @@ def factorise(
     biased: bool = False,
 ) -> Fit:
     """Learn a linear scheme from these atoms: most rounds on a sample, and the last on all rows."""
-    number = data.dtype.type
-    method = Factorisation(codebook, rule, atoms, held, atoms, number(0.5), number(np.inf), biased)
+    first, fixed, momentum, risk = jax.device_put(
+        (atoms, held, *np.array([0.5, np.inf], data.dtype))
+    )
+    method = Factorisation(codebook, rule, first, fixed, first, momentum, risk, biased)
     size = max(4096, 32 * len(atoms))
     stages = [data.sample(random, size), data] if 2 * size < data.count else [data]
 
     def scheme(method: Factorisation) -> Scheme:
-        return method.scheme(method.atoms).replace(row_shape=data.row_shape)
+        return method.scheme(method.atoms).replace(codebook=codebook, row_shape=data.row_shape)
 
     return Fit._of(scheme(run.alternate(method, stages, scheme)), data, run.history, run.converged)

@@ -93,7 +93,8 @@ def learn_centres(
 
     def start(atoms: Any, spherical: bool) -> Lloyd:
         normals = random.standard_normal(atoms.shape, data.dtype)
-        return Lloyd(atoms, held, normals, atoms, data.dtype.type(0), spherical)
+        atoms, fixed, normals, rest = jax.device_put((atoms, held, normals, data.dtype.type(0)))
+        return Lloyd(atoms, fixed, normals, atoms, rest, spherical)
 
     sample = data.sample(random, max(2**16, 64 * k))
     rank = min(96, data.width // 4)

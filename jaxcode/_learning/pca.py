@@ -57,6 +57,7 @@ def pca(
     summary, rank = summarise(rows, np.random.default_rng(0)), k + max(16, k)
     centre, unit = summary.mean, rows.dtype.type(float(summary.spread) or 1)
     exact = count * width * min(count, width) <= _EXACT or 2 * rank >= min(count, width)
+    basis: Array | None
     if not exact:
         basis = rough_axes(summary, jax.random.key(0), rank)[0]
     else:

@@ -74,7 +74,7 @@ class TrainingSet:
         pieces = chunks(len(self.rows), chunk_rows(self.width))
         return np.concatenate([function(np.asarray(self.read(which))) for which, _ in pieces])
 
-    def require(self, holds: Callable[[np.ndarray], np.ndarray], complaint: str) -> None:
+    def require(self, holds: Callable[[np.ndarray], Any], complaint: str) -> None:
         """Raise, naming the first row for which a condition fails."""
         if not (fine := self.each(holds)).all():
             raise ValueError(f"row {np.argmin(fine)} of data {complaint}")

@@ -23,6 +23,7 @@ def as_array(value: Any, name: str) -> Any:
         raise ValueError(f"{name} has masked entries; fill them or drop their rows")
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
+    array: Any
     try:
         array = value if isinstance(value, jax.Array) else np.asarray(value)
     except ValueError as error:

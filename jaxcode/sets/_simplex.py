@@ -92,7 +92,9 @@ class Simplex(Vertices):
 
     def _centre(self, atoms: Float[Array, "dim d"]) -> tuple[Float[Array, "dim d"], Array]:
         mean = jnp.mean(atoms, 0)
-        return atoms - mean[None], mean
+        # A second pass removes the rounding of a large mean, which would pass for a direction.
+        rest = jnp.mean(atoms - mean[None], 0)
+        return lax.optimization_barrier(atoms - mean[None]) - rest[None], mean + rest
 
     def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         return _uniform_simplex(key, n, self.dim)
