@@ -1,0 +1,27 @@
+"""The benchmark harness's bookkeeping. Nothing here depends on a time."""
+
+import pytest
+
+from benchmarks import data, harness
+
+
+def test_a_race_reports_missing_peers_and_higher_errors(monkeypatch):
+    monkeypatch.setattr(harness.jax, "clear_caches", lambda: None)
+    peers = {"better": lambda: 1.0, "equal": lambda: 1.999, "absent": None}
+    rows = harness.race("job", lambda: 2.0, peers, float)
+    assert [row.note for row in rows] == ["jaxcode's error is higher", "", "peer not installed"]
+    assert rows[2].ratio is None
+    assert "| 3 |" in harness.table([harness.Row("job", time=2, peer_time=6)])
+
+
+def test_a_peer_gets_its_cheapest_setting():
+    def error(rate, steps):
+        return abs(rate - 2) + 10 / steps
+
+    assert harness.cheapest(error, [1, 2, 3], [1, 10, 100], goal=1) == (2, 10)
+    assert harness.cheapest(error, [1, 2, 3], [1, 10, 100], goal=0) == (2, 100)
+
+
+def test_missing_data_says_how_to_get_it(tmp_path):
+    with pytest.raises(FileNotFoundError, match="apt-get install dataset-fashion-mnist"):
+        data.fashion_mnist(tmp_path, "train")
