@@ -41,7 +41,7 @@ def _atoms(result: jc.Fit) -> np.ndarray:
 
 
 def _name(job: str, rows: np.ndarray, k: int) -> str:
-    return f"{job}, {len(rows):,} x {rows.shape[1]}, k = {k}"
+    return f"{job}, {len(rows):,} x {rows.shape[1]:,}, k = {k}"
 
 
 def _error_of_atoms(codebook: jc.sets.Set, rows: np.ndarray, atoms: Any) -> float:
@@ -120,11 +120,11 @@ def _sparse(train: np.ndarray, test: np.ndarray, k: int, nonzeros: int) -> Itera
     def ours() -> np.ndarray:
         return _atoms(jc.dictionary(train, k, key=0, radius=1.5, progress=False))
 
-    def by_spams(batches: int) -> np.ndarray:
+    def by_spams() -> np.ndarray:
         options = {"K": k, "mode": 0, "lambda1": 1.5, "numThreads": CORES, "verbose": False}
-        return spams.trainDL(columns, iter=batches, batchsize=min(512, len(train)), **options).T
+        return spams.trainDL(columns, iter=1000, batchsize=min(512, len(train)), **options).T
 
-    peers = {f"SPAMS, {n:,} batches": spams and functools.partial(by_spams, n) for n in (300, 1000)}
+    peers = {"SPAMS, 1,000 batches": spams and by_spams}
     error = functools.partial(_error_of_atoms, ball, test)
     yield from race(_name("Learn a dictionary", train, k), ours, peers, error)
 

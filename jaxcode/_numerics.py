@@ -1,7 +1,8 @@
 """Floating-point building blocks that keep their meaning at any scale and on any device."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
@@ -93,3 +94,11 @@ def argmin(x: Float[Array, "*batch m"]) -> Int[Array, " *batch"]:
     positions = jnp.arange(last + 1, dtype=jnp.float32 if last < 2**24 else jnp.int32)
     least = x == jnp.min(x, -1, keepdims=True)
     return jnp.min(jnp.where(least, jnp.broadcast_to(positions, x.shape), last), -1).astype("int32")
+
+
+@contextlib.contextmanager
+def in_float64(*trees: Any) -> Iterator[Any]:
+    """Give float64 copies on the CPU, since not every accelerator has float64."""
+    host = jax.device_get(trees)
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        yield cast_floats(host, jnp.float64)

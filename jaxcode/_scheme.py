@@ -66,7 +66,7 @@ class Scheme(Pytree):
     def _output_shape(self) -> tuple[int, ...]:
         code = jax.ShapeDtypeStruct((self.codebook.dim,), jnp.float32)
         try:
-            return jax.eval_shape(_call, self.decoder, code).shape
+            return _call.eval_shape(self.decoder, code).shape
         except TypeError as error:
             raise ValueError(
                 f"the decoder fails on a code of length {self.codebook.dim}: {error}"

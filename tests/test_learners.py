@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize
 from scipy.spatial.distance import cdist
-from sklearn import cluster, decomposition
+from sklearn import cluster, datasets, decomposition
 
 import jaxcode as jc
 from jaxcode import sets
@@ -82,6 +82,38 @@ def test_large_pca_is_within_its_tolerance(decay):
     assert least * (1 - 1e-5) <= result.risk <= least * 1.002
 
 
+def test_large_pca_finds_what_its_sample_missed():
+    rows = normal(9000, 700) * 30 / np.arange(1, 701, dtype=np.float32)
+    rows[:, -1], weights = 0, np.ones(9000)
+    rows[0, -1], weights[0] = 1e6, 1e-3
+    assert atoms(jc.pca(rows, 8, weights=weights))[0, -1] > 0.99
+
+
+def test_large_wide_pca():
+    rows = normal(500, 100) / np.arange(1, 101) @ normal(100, 20_000, seed=1)
+    least = np.sum(np.linalg.svd(rows - rows.mean(0), compute_uv=False)[8:] ** 2) / 500
+    assert jc.pca(rows, 8).risk <= 1.002 * least
+
+
+def test_pca_of_columns_on_very_different_scales():
+    rows = datasets.load_breast_cancer().data
+    least = np.linalg.eigvalsh(np.cov(rows.T, bias=True))[:-15].sum()
+    assert_allclose(jc.pca(rows, 15).risk, least, rtol=0.01)
+
+
+def test_a_start_far_from_the_rows():
+    for seed in range(4):
+        result = jc.kmeans(normal(1000, 2, seed=seed) + 1e5, 25, key=0, init=normal(25, 2))
+        assert result.used == 25 and result.risk < 0.15
+
+
+def test_nmf_with_a_large_offset_or_a_binding_radius():
+    rows = np.random.default_rng(0).random((30, 6))
+    assert jc.nmf(rows + 1000, 3, key=0).risk < 0.8 * jc.nmf(rows + 1000, 1, key=0).risk
+    bound = jc.nmf(10 * rows, 3, key=0, radius=1)
+    assert_allclose(bound.history[-1], bound.risk, rtol=0.01)
+
+
 def test_nmf_is_as_good_as_scikit_learn():
     theirs = decomposition.NMF(6, max_iter=2000, random_state=0).fit(DIGITS).reconstruction_err_
     result = jc.nmf(DIGITS, 6, key=0)
@@ -139,6 +171,8 @@ def test_fit_on_linear_schemes():
     subspace = jc.fit(jc.Scheme(sets.Ball(3, 100), decoder), DIGITS, key=0)
     assert_allclose(subspace.risk, jc.pca(DIGITS, 3).risk, rtol=2e-3)
     assert len(subspace.history) < 100
+    blank = jc.Scheme(sets.Ball(3, 100), Linear(np.zeros((3, 64)), np.zeros(64)))
+    assert_allclose(jc.fit(blank, DIGITS, key=0).risk, subspace.risk, rtol=2e-3)
     centres = jc.fit(jc.Scheme(sets.Basis(3), decoder), DIGITS, key=0)
     assert centres.used == 3
     assert_allclose(centres.risk, jc.kmeans(DIGITS, 3, key=0).risk, rtol=0.03)

@@ -66,8 +66,10 @@ def test_the_gap_bounds_the_excess_with_more_atoms_than_coordinates(codebook, to
     solver = solvers.ADMM(tolerance=tolerance)
     encoding = jc.encode(jc.Scheme(codebook, Linear(weight)), rows, solver=solver)
     best = np.array([least_squares(codebook, weight, row)[0] for row in rows])
-    floor = (tolerance / 5) ** 2 * (np.sum(rows**2, 1) + np.sum(weight**2))
-    assert np.all(encoding.errors - best <= tolerance * encoding.errors + floor + 1e-5)
+    floor = 1e-4 + (tolerance / 10) ** 2 * np.sum(
+        (rows - codebook._centre(weight)[1][None]) ** 2, 1
+    )
+    assert np.all(encoding.errors - best <= tolerance * encoding.errors + floor)
     assert encoding.converged.all()
 
 
@@ -79,6 +81,11 @@ def test_nonnegative_codes_against_nnls():
     capped = jc.encode(scheme, rows, solver=solvers.ADMM(max_steps=3))
     assert capped.steps.max() == 3 and not capped.converged.any()
     assert np.all(jc.encode(scheme, rows, init=encoding.codes).errors <= encoding.errors * 1.00001)
+
+
+def test_no_row_cycles_on_the_simplex():
+    rows = jc.datasets.digits()[:500].reshape(-1, 4, 2, 4, 2).mean((2, 4)).reshape(-1, 16)
+    assert jc.encode(jc.Scheme(sets.Simplex(5), Linear(rows[:5])), rows).steps.max() < 100
 
 
 def test_the_right_active_set():
@@ -113,13 +120,24 @@ def test_matching_pursuit_against_scikit_learn(shape):
     assert_allclose(jc.encode(scheme, rows).codes, wanted, atol=1e-4)
 
     tight = jc.encode(scheme.replace(codebook=sets.SparseBall(shape[0], 4, 0.2)), rows)
-    supports = [weight[np.flatnonzero(code)] for code in wanted]
+    supports = [weight[np.flatnonzero(code)] for code in tight.codes]
     best = [least_squares(sets.Ball(4, 0.2), *pair)[0] for pair in zip(supports, rows, strict=True)]
     assert_allclose(tight.errors, best, rtol=1e-4)
 
     exact = jc.encode(scheme, np.vstack([3 * weight[5], 0 * weight[5]]))
     assert exact.steps.tolist() == [1, 0] and exact.converged.all()
     assert exact.errors.max() < 1e-9
+
+
+def test_matching_pursuit_passes_over_an_atom_too_short_for_the_radius():
+    scheme = jc.Scheme(sets.SparseBall(2, 1), Linear([[1e-3, 0], [0.9, 0.1]]))
+    assert_allclose(jc.encode(scheme, [[1, 0]]).errors, 0.02, rtol=1e-4)
+
+
+def test_a_small_column_is_fitted_beside_a_large_one():
+    weight = np.float32([[-1, -1], [1, -1], [1, 1], [-1, 1], [0, 0]]) * [3e3, 10]
+    rows = np.random.default_rng(0).dirichlet(np.ones(5), 16) @ weight
+    assert jc.encode(jc.Scheme(sets.Simplex(5), Linear(weight)), rows).errors.max() < 0.5
 
 
 def test_block_by_block_is_exact_on_separate_coordinates():

@@ -1,7 +1,5 @@
 """Errors recomputed in float64, for certificates to rest on."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,18 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcode._encoding.result import Encoding
-from jaxcode._numerics import cast_floats, kernel
+from jaxcode._numerics import in_float64, kernel
 from jaxcode._rows import Rows, map_rows
 from jaxcode._scheme import Scheme, decode
 from jaxcode.sets import Set
-
-
-@contextlib.contextmanager
-def _in_float64(*trees: Any) -> Iterator[Any]:
-    """Give float64 copies on the CPU, since not every accelerator has float64."""
-    host = jax.device_get(trees)
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        yield cast_floats(host, np.float64)
 
 
 def require_same_in_float64(scheme: Scheme) -> None:
@@ -30,7 +20,7 @@ def require_same_in_float64(scheme: Scheme) -> None:
     single = np.asarray(decode(scheme, codes))
     advice = "certificates recompute errors in float64, so keep the decoder's arrays in its params"
     try:
-        with _in_float64(scheme) as (scheme,):
+        with in_float64(scheme) as (scheme,):
             double = np.asarray(decode(scheme, codes.astype(np.float64)))
     except (TypeError, ValueError) as error:
         raise ValueError(f"the decoder fails in float64 ({error}); {advice}") from error
@@ -51,7 +41,7 @@ def worst_error(scheme: Scheme, domain: Set, dtype: Any) -> float:
     the least of that over the starts and the projected zero code. The domain is widened by what
     passes its check on rows of type `dtype`: the tolerance, and as much again for rounding.
     """
-    with _in_float64(scheme, domain) as (scheme, domain):
+    with in_float64(scheme, domain) as (scheme, domain):
         return float((_least_reach(scheme, domain) + 2 * domain._tolerance(dtype)) ** 2)
 
 
@@ -66,7 +56,7 @@ def true_errors(scheme: Scheme, rows: Rows, encoding: Encoding) -> Float[np.ndar
     finite = encoding.indices is not None
     codes, rows = np.asarray(encoding.indices if finite else encoding.codes), np.asarray(rows)
     width = max(scheme._width, 1 if finite else scheme.codebook.dim)
-    with _in_float64(scheme) as (scheme,):
+    with in_float64(scheme) as (scheme,):
         return np.asarray(map_rows(_errors_chunk, scheme, [rows, codes], np.float64, width))
 
 

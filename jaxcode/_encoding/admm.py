@@ -39,8 +39,8 @@ class ADMM(Iterative):
     Attributes:
         max_steps: the most steps for a row. They are taken eight at a time.
         tolerance: a row ends when its duality gap, which bounds how far its error is above the
-            minimum, is under this share of the error. For a row that fits almost exactly, a gap
-            of (tolerance / 10)^2 of its squared size, or one down to rounding, will do.
+            minimum, is under this share of the error. For a row that fits almost exactly, rounding
+            or at most (tolerance / 10)^2 of its squared size is allowed on top.
     """
 
     max_steps: int = 3000
@@ -64,7 +64,7 @@ class ADMM(Iterative):
     ) -> Solution:
         codebook, left, gains = scheme.codebook, prepared.left, prepared.gains[None]
         targets, rest = prepared.targets(rows)
-        penalty = _first_penalty(prepared)
+        penalty = _first_penalty(prepared, warm=init is not None)
         first = scheme._origin(rows.dtype)[None] if init is None else init
         residuals = targets - gains * (first @ left)
         if init is None:
@@ -75,7 +75,7 @@ class ADMM(Iterative):
             # An optimal start is a fixed point with this multiplier.
             totals = init + (gains * residuals) @ left.T / penalty
         errors, levels = jnp.sum(residuals**2, 1), jnp.zeros_like(rows[:, :1])
-        levels = lax.fori_loop(0, 3, lambda _, level: codebook._track(totals, level)[1], levels)
+        levels = lax.fori_loop(0, 2, lambda _, level: codebook._track(totals, level)[1], levels)
 
         def begin(row: Array) -> _Slots:
             best = jnp.broadcast_to(first, (len(row), len(left))) if init is None else first[row]
@@ -117,10 +117,13 @@ class ADMM(Iterative):
         state = lax.fori_loop(0, BURST - 1, lambda _, s: step(*s)[0], slots[:2])
         (total, level), (before, residual, push) = step(*state)
         # This minimises the error plus the penalty, so minus half its gradient is penalty * push.
-        free, free_residual = 2 * before - state[0] + push, residual * (1 - gains * response)
+        free, free_residual = (
+            2 * before - state[0] + push,
+            residual * penalty / (gains**2 + penalty),
+        )
         lower = _tangent_bound(codebook, free, free_residual, penalty * push)
 
-        rough, level = codebook._track(total, codebook._track(total, level)[1])
+        rough, level = codebook._track(total, level)
         code, dual = codebook._mend(rough), total - rough
         residual = targets - gains * (code @ left)
         error = jnp.sum(residual**2, 1)
@@ -133,9 +136,13 @@ class ADMM(Iterative):
         steps = jnp.minimum(slots.steps + BURST, self.max_steps).astype(jnp.int32)
         improved = (error < slots.best_error) & (steps == slots.steps + BURST)
         best, best_error = choose(improved, (code, error), (slots.best, slots.best_error))
-        size = jnp.sqrt(jnp.sum(targets**2, 1)) + jnp.sqrt(jnp.sum(code**2, 1))
-        rounding = 4 * epsilon(code) * size
-        floor = rounding * (rounding + 2 * jnp.sqrt(best_error)) + (self.tolerance * size / 10) ** 2
+        length = jnp.sqrt(jnp.sum(code**2, 1))
+        rounding = 4 * epsilon(code) * (jnp.sqrt(jnp.sum(targets**2, 1)) + length)
+        # A bound inherits the residual's rounding, times the reach of its linear term.
+        reach = 2 * jnp.sqrt(best_error) + jnp.sqrt(jnp.minimum(penalty[:, 0], 1)) * length
+        floor = (25 * rounding) ** 2 + rounding * reach
+        # For an almost exact fit, a share of the error would take thousands of steps to prove.
+        floor += self.tolerance**2 * jnp.minimum(penalty[:, 0], 0.01) * jnp.sum(targets**2, 1)
         settled = best_error - lower <= self.tolerance * (best_error + rest) + floor
 
         # The penalty follows the curvature seen: the change of multiplier per change of code.
@@ -147,12 +154,16 @@ class ADMM(Iterative):
         return _Slots(total, level, changed, best, best_error, lower, steps, settled)
 
 
-def _first_penalty(reduction: Reduction) -> Float[Array, ""]:
-    """About the geometric mean of the curvatures, lowered for the directions that have none."""
+def _first_penalty(reduction: Reduction, *, warm: bool) -> Float[Array, ""]:
+    """About the geometric mean of the curvatures.
+
+    From a cold start it is lowered for the directions that have none. From a warm one, so low a
+    penalty would throw the code far from where it was.
+    """
     positive = reduction.gains > 0
     rank = jnp.maximum(jnp.sum(positive, dtype=reduction.gains.dtype), 1)
     mean = jnp.exp(2 * jnp.sum(jnp.log(jnp.where(positive, reduction.gains, 1))) / rank)
-    return 0.8 * mean * rank / len(reduction.left)
+    return 0.8 * mean * (1 if warm else rank / len(reduction.left))
 
 
 def _tangent_bound(

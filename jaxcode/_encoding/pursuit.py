@@ -29,8 +29,8 @@ class _Atoms(NamedTuple):
 class MatchingPursuit(Iterative):
     """Orthogonal matching pursuit, for a linear decoder on a `SparseBall`.
 
-    It adds the atom most aligned with the residual, one at a time, and gives the best code within
-    the radius on those atoms. Being greedy, it may miss the best choice of atoms.
+    It adds the atom that alone would take most from the residual, one at a time, and gives the
+    best code within the radius on those atoms. Being greedy, it may miss the best choice of atoms.
 
     Attributes:
         max_steps: the most atoms to add, if that is fewer than the codebook allows.
@@ -86,7 +86,10 @@ class MatchingPursuit(Iterative):
         # Gram-Schmidt keeps, for each row, an orthonormal basis of its atoms so far.
         def add(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             residual, basis, chosen, going = state
-            index = argmin(-jnp.abs(residual @ atoms.directions.T))
+            # A short atom can only cover so much of its alignment within the radius.
+            alignments = jnp.abs(residual @ atoms.directions.T)
+            covered = jnp.minimum(alignments, codebook.radius * atoms.lengths[None])
+            index = argmin(covered * (covered - 2 * alignments))
             new = atoms.directions[index]
             for _ in range(2):  # The second pass removes what rounding left of the first.
                 new -= jnp.einsum("ns,nsr->nr", jnp.einsum("nsr,nr->ns", basis, new), basis)

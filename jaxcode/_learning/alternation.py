@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._learning.progress import Callback, Report, reporting
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._numerics import argmin, choose, kernel
+from jaxcode._numerics import argmin, choose, epsilon, kernel
 from jaxcode._pytree import Pytree
 from jaxcode._scheme import Scheme
 
@@ -146,6 +146,11 @@ class Run:
                 self.converged = gain <= tolerance * risks[-1] + float(floor)
             self.stopped = report(len(self.history), risks[-1], lambda now=method: scheme(now))  # type: ignore[misc]
         return method
+
+
+def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, ""]:
+    """The error less a gain, but never so low that cancellation would pass for a perfect fit."""
+    return jnp.maximum(error - gain, 256 * epsilon(error) * error)
 
 
 def gather(parts: Iterator[Statistics]) -> Statistics:

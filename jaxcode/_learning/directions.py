@@ -19,16 +19,19 @@ class Directions(AtomRule):
     """Atoms of norm 1.
 
     Attributes:
-        nonnegative: whether entries are kept at or above 0. Codes are then unbounded in effect,
-            so an atom's length is free during an update. Otherwise it is at most 1.
+        nonnegative: whether entries are kept at or above 0.
+        bounded: whether an atom's norm stays at most 1 during an update too. It must, if the
+            codebook's radius can bind; otherwise a free length converges faster.
     """
 
     nonnegative: bool = static()
+    bounded: bool = static(default=True)
 
     def constrain(
         self, index: Array, target: Float[Array, " d"]
     ) -> tuple[Float[Array, " d"], Self]:
-        return jnp.maximum(target, 0) if self.nonnegative else shrink(target, 1.0), self
+        atom = jnp.maximum(target, 0) if self.nonnegative else target
+        return shrink(atom, 1.0) if self.bounded else atom, self
 
     def settle(self, atoms: Float[Array, "k d"], held: Bool[Array, " k"]) -> Float[Array, "k d"]:
         atoms = jnp.maximum(atoms, 0) if self.nonnegative else atoms
@@ -49,7 +52,11 @@ class Directions(AtomRule):
         usage, order, lengths = jnp.diag(sums.gram), jnp.arange(len(atoms)), norm(atoms)
         units = divide(atoms, lengths[:, None])
         senior = held[None] | (order[None] < order[:, None])
-        repeated = jnp.any(senior & (jnp.abs(units @ units.T) > 1 - 16 * epsilon(atoms)), 1)
+        cosines = jnp.where(senior & (order[None] != order[:, None]), units @ units.T, 0)
+        twin = jnp.argmax(jnp.abs(cosines), 1)
+        apart = jnp.sum((units - jnp.sign(cosines[order, twin])[:, None] * units[twin]) ** 2, 1)
+        # Rows far from the origin need atoms that are nearly parallel, so the cost counts too.
+        repeated = (apart < 32 * epsilon(atoms)) & (usage * apart <= 1e-5 * sums.error)
         dead = ~held & (repeated | (lengths == 0) | (usage <= epsilon(atoms) ** 2 * usage.max()))
         rows, residuals = leaders.rows[:, 0], leaders.rows[:, 1]
         residuals = jnp.where(jnp.isfinite(leaders.scores)[:, None], residuals, 0)

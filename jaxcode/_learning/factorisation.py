@@ -12,7 +12,7 @@ from jaxcode._encoding.admm import ADMM, BURST
 from jaxcode._encoding.choice import default
 from jaxcode._encoding.reduction import affine_parts
 from jaxcode._encoding.solver import Solver
-from jaxcode._learning.alternation import Leaders, Method, Run, Statistics
+from jaxcode._learning.alternation import Leaders, Method, Run, Statistics, remaining
 from jaxcode._learning.result import Fit
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._numerics import divide, epsilon
@@ -135,7 +135,7 @@ class Factorisation(Method):
 
         start = self.atoms - self.lead, self.rule.absorb(statistics.leaders)
         moves, rule = lax.fori_loop(0, _SWEEPS * k, improve, start)
-        risk = jnp.maximum(sums.error + jnp.sum(moves * (sums.gram @ moves - 2 * sums.pull)), 0)
+        risk = remaining(sums.error, jnp.sum(moves * (2 * sums.pull - sums.gram @ moves)))
 
         held = self.held[:, None]
         atoms = jnp.where(held, self.atoms, rule.settle(self.lead + moves, self.held))

@@ -44,8 +44,8 @@ def kmeans(
         key: a JAX key or an integer.
         weights: a weight per row. A weight of 2 acts as the row given twice.
         metric: "euclidean", or "cosine" to cluster the rows' directions with centres of norm 1.
-            The nearest such centre is the one at the least angle, so rows need no scaling for
-            `encode`. Errors are still |z - centre|^2: for rows of norm 1, 2 - 2 cosine.
+            The nearest such centre is the one at the least angle, so `encode` takes rows of any
+            length from about 1e-3 up. Errors are still |z - centre|^2: 2 - 2 cosine for unit rows.
         init: starting atoms. If there are fewer than k, the rest are seeded.
         fixed: which atoms of `init` never change, as indices or a boolean mask.
         tolerance: training ends when a round lowers the risk by less than this share. Rounds on
@@ -96,7 +96,7 @@ def learn_centres(
         atoms, fixed, normals, rest = jax.device_put((atoms, held, normals, data.dtype.type(0)))
         return Lloyd(atoms, fixed, normals, atoms, rest, spherical)
 
-    sample = data.sample(random, max(2**16, 64 * k))
+    sample = data.sample(random, max(4 * k, min(max(2**16, 64 * k), 2**26 // data.width)))
     rank = min(96, data.width // 4)
     if spherical:
         sample = TrainingSet(

@@ -29,6 +29,10 @@ def fit_linear(scheme: Scheme, data: TrainingSet, random: np.random.Generator, r
         free = np.zeros(len(weight), bool)
         centres = learn_centres(data, weight + bias, free, random, run, with_centres)
         return Fit._of(with_centres(centres), data, run.history, run.converged)
+    # No code would ever use an atom that is all zeros, so it would never move.
+    if (idle := ~weight.any(1)).any():
+        rows = data.read(data.draw(random, len(weight) + 1))
+        weight[idle] = np.asarray(rows[1:] - rows[:1] if biased else rows[1:])[idle]
     atoms = np.vstack([weight, bias]) if biased else weight
     free = np.zeros(len(atoms), bool)
     return factorise(data, scheme.codebook, AtomRule(), atoms, free, random, run, biased=biased)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._learning.alternation import Method, Statistics
+from jaxcode._learning.alternation import Method, Statistics, remaining
 from jaxcode._nearest import Table, in_blocks, nearest, tabulate
 from jaxcode._numerics import argmin, divide, epsilon, magnitude, norm
 from jaxcode._pytree import static
@@ -80,7 +80,7 @@ class Lloyd(Method):
             centres = jnp.where(free & (lengths > 0), divide(centres, lengths), self.atoms)
             risk = error
         else:
-            risk = jnp.maximum(error - mass @ jnp.sum(shifts**2, 1) - saved, 0)
+            risk = remaining(error, mass @ jnp.sum(shifts**2, 1) + saved)
         floor = mass @ jnp.sum((epsilon(centres) * centres) ** 2, 1)
         lead = centres + jnp.where(steady, self.momentum * (centres - self.atoms), 0)
         lead = jnp.where(free, divide(lead, norm(lead)[:, None]), lead) if self.spherical else lead

@@ -54,7 +54,8 @@ def nmf(
     atoms = seed_atoms(rows, k, given, random, rays=True)
     lengths = np.linalg.norm(atoms.astype(float), axis=1)
     atoms /= np.where(held | (lengths == 0), 1, lengths)[:, None]
+    rule = Directions(nonnegative=True, bounded=radius is not None)
     if radius is None:
         radius = ROOM * rows.longest() / np.min(lengths[held & (lengths > 0)], initial=1)
     codebook = NonnegativeBall(k, radius)
-    return factorise(rows, codebook, Directions(nonnegative=True), atoms, held, random, run)
+    return factorise(rows, codebook, rule, atoms, held, random, run)

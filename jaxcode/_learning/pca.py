@@ -12,7 +12,7 @@ from jaxcode._learning.alternation import Leaders, Run, Statistics, gather
 from jaxcode._learning.principal import rough_axes, summarise
 from jaxcode._learning.result import Fit
 from jaxcode._learning.training_set import ROOM, TrainingSet
-from jaxcode._numerics import divide, epsilon, kernel, static_kernel
+from jaxcode._numerics import divide, epsilon, in_float64, kernel, static_kernel
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Ball
@@ -65,11 +65,19 @@ def pca(
 
     while not run.converged and len(run.history) < run.max_steps:
         parts = (_observe(centre, unit, basis, *chunk) for chunk in rows.chunks())
-        found = _rotate(gather(parts), basis, k, exact)
+        statistics = gather(parts)
+        if exact:
+            # In float32, columns on a small scale would drown in the rounding of the large ones.
+            with in_float64(statistics, basis) as (sums, wide):
+                found = jax.device_get(_rotate(sums, wide, k, exact))
+            found = jax.tree.map(lambda x: x.astype(rows.dtype), found)
+        else:
+            found = _rotate(statistics, basis, k, exact)
+        # The first basis came from a sample, which may have missed several rows like the worst.
+        missed = 1 if run.history else 1 + 4 * count / len(summary.rows)
+        settled = found.excess <= run.tolerance * found.risk + 4 * epsilon(unit)
         run.history.append(float(found.risk) * float(unit) ** 2)
-        run.converged = exact or bool(
-            found.excess <= run.tolerance * found.risk + 4 * epsilon(unit)
-        )
+        run.converged = exact or bool(settled & (missed * found.stray <= 1))
         centre, basis = _moved(centre, unit, found.offset), found.basis
     if not np.isfinite(run.history[-1]):
         raise ValueError(f"the squared distances between rows overflow {rows.dtype}")
@@ -86,6 +94,7 @@ class _Found(NamedTuple):
     offset: Float[Array, " d"]  # From the centre to the mean.
     risk: Float[Array, ""]
     excess: Float[Array, ""]  # An estimate of what further passes would gain.
+    stray: Float[Array, ""]  # The most variance that one row has off the basis, over axis k's.
     reach: Float[Array, ""]
 
 
@@ -113,7 +122,9 @@ def _observe(
     scores = centred if basis is None else centred @ basis
     # A column of ones gets the mean from the same product.
     weighted = shares[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1)
-    farthest = Leaders(jnp.max(squares), jnp.zeros(0, rows.dtype))
+    off_basis = shares * (squares * (1 - 64 * epsilon(rows)) - jnp.sum(scores**2, 1))
+    contests = jnp.stack([squares, off_basis])
+    farthest = Leaders(jnp.max(contests, 1), centred[jnp.argmax(contests, 1)])
     return Statistics((shares @ squares, centred.T @ weighted), farthest)
 
 
@@ -138,10 +149,13 @@ def _rotate(
         basis, values, _ = jnp.linalg.svd(factor, full_matrices=False)
         gain, explained = jnp.sum(values[:k] ** 2) - explained, jnp.sum(values[:k] ** 2)
         # Each further pass would gain about the square of this ratio times the last.
-        ratio = jnp.minimum(divide(variances[-1], variances[k - 1]), 0.99)
+        ratio = jnp.clip(divide(values[-1], values[k - 1]) ** 2, 0.35, 0.99)
         excess = gain * ratio**2 / (1 - ratio**2)
-    axes = basis[:, :k].T
+    axes, stray = basis[:, :k].T, divide(farthest.scores[1], variances[k - 1] + epsilon(offset))
+    if not exact:
+        # Iteration never finds a direction that the basis is orthogonal to, so it is offered one.
+        basis = jnp.linalg.qr(basis.at[:, -1].set(farthest.rows[1]))[0]
     largest = jnp.take_along_axis(axes, jnp.argmax(jnp.abs(axes), 1, keepdims=True), 1)
     risk = jnp.maximum(square - offset @ offset - explained, 0)
-    reach = jnp.sqrt(farthest.scores) + jnp.linalg.norm(offset)
-    return _Found(axes * jnp.sign(largest), basis, offset, risk, excess, reach)
+    reach = jnp.sqrt(farthest.scores[0]) + jnp.linalg.norm(offset)
+    return _Found(axes * jnp.sign(largest), basis, offset, risk, excess, stray, reach)

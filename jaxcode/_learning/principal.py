@@ -44,7 +44,7 @@ def rough_axes(
     """Orthonormal axes by a few power iterations, and the share of the variance along each."""
     rows = divide(summary.rows - summary.mean[None], summary.spread)
     basis = jax.random.normal(key, (rows.shape[1], rank), rows.dtype)
-    basis = lax.fori_loop(0, 2, lambda _, x: jnp.linalg.qr(((rows @ x).T @ rows).T)[0], basis)
+    basis = lax.fori_loop(0, 3, lambda _, x: jnp.linalg.qr(((rows @ x).T @ rows).T)[0], basis)
     scores = rows @ basis
     variances, rotation = jnp.linalg.eigh(scores.T @ scores / len(rows))
     return (basis @ rotation)[:, ::-1], variances[::-1]

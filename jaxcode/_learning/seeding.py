@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._numerics import divide, magnitude, norm, static_kernel
-from jaxcode._rows import as_array, as_rows, bucket, read, require_finite, row_width
+from jaxcode._rows import as_array, as_rows, bucket, chunk_rows, read, require_finite, row_width
 
 
 def given_atoms(
@@ -55,8 +55,9 @@ def seed_atoms(
     """
     if len(given) == k:
         return given
-    sample = data.sample(random, max(4096, bucket(4 * k)))
-    size = bucket(len(sample.rows))
+    most = max(4 * k, min(4096, 16 * chunk_rows(data.width)))
+    sample = data.sample(random, most)
+    size = min(most, bucket(len(sample.rows)))
     shares = np.pad(sample.shares, (0, size - len(sample.rows))).astype(data.dtype)
     atoms = np.pad(given, ((0, k - len(given)), (0, 0)))
     key = jax.random.key(random.integers(2**31))

@@ -83,7 +83,8 @@ class Simplex(Vertices):
     def _track(
         self, x: Float[Array, "*batch dim"], level: Float[Array, "*batch 1"]
     ) -> tuple[Float[Array, "*batch dim"], Float[Array, "*batch 1"]]:
-        level = _follow(x, level, 1.0)
+        # With a single Newton step, the level and the point can chase each other for ever.
+        level = _follow(x, _follow(x, level, 1.0), 1.0)
         return jnp.maximum(x - level, 0), level
 
     def _mend(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
@@ -115,7 +116,8 @@ class L1Ball(Centred):
     def _track(
         self, x: Float[Array, "*batch dim"], level: Float[Array, "*batch 1"]
     ) -> tuple[Float[Array, "*batch dim"], Float[Array, "*batch 1"]]:
-        level = jnp.maximum(_follow(jnp.abs(x), level, self.radius), 0)
+        for _ in range(2):
+            level = jnp.maximum(_follow(jnp.abs(x), level, self.radius), 0)
         return x - jnp.clip(x, -level, level), level
 
     def _mend(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
