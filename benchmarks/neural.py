@@ -69,8 +69,8 @@ def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     def run(setting: tuple[str, int, float, float], epochs: int) -> jc.Scheme:
         return adam.train(train, WIDTHS, *setting, epochs)
 
-    grid = list(itertools.product(["relu", "gelu"], [250], [0.02, 0.04], [0.015]))
-    setting, epochs = cheapest(lambda *a: error(run(*a)), grid, [10, 12, 15], 7.2)
+    grid = list(itertools.product(["relu"], [250], [0.02, 0.04, 0.06], [0.015]))
+    setting, epochs = cheapest(lambda *a: error(run(*a)), grid, [7, 8, 10, 12], 7.2)
     name = "Tuned Adam: {}, batches of {}, rates {} and {}, ".format(*setting) + f"{epochs} passes"
     peers = {name: lambda: run(setting, epochs)}
     (row,) = race("Train on 60,000 images", lambda: _learn(train).scheme, peers, error)

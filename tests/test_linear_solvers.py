@@ -66,9 +66,8 @@ def test_the_gap_bounds_the_excess_with_more_atoms_than_coordinates(codebook, to
     solver = solvers.ADMM(tolerance=tolerance)
     encoding = jc.encode(jc.Scheme(codebook, Linear(weight)), rows, solver=solver)
     best = np.array([least_squares(codebook, weight, row)[0] for row in rows])
-    floor = 1e-4 + (tolerance / 10) ** 2 * np.sum(
-        (rows - codebook._centre(weight)[1][None]) ** 2, 1
-    )
+    sizes = np.linalg.norm(rows, axis=1) + 2 * np.linalg.norm(weight, 2) * codebook.max_norm
+    floor = 1e-4 + (tolerance * sizes / 10) ** 2
     assert np.all(encoding.errors - best <= tolerance * encoding.errors + floor)
     assert encoding.converged.all()
 

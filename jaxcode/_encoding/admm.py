@@ -39,8 +39,8 @@ class ADMM(Iterative):
     Attributes:
         max_steps: the most steps for a row. They are taken eight at a time.
         tolerance: a row ends when its duality gap, which bounds how far its error is above the
-            minimum, is under this share of the error. For a row that fits almost exactly, rounding
-            or at most (tolerance / 10)^2 of its squared size is allowed on top.
+            minimum, is under this share of the error. For rows that fit almost exactly, rounding
+            and at most (tolerance (|z| + |W| |h|) / 10)^2 are allowed on top, for atoms W.
     """
 
     max_steps: int = 3000
@@ -137,12 +137,13 @@ class ADMM(Iterative):
         improved = (error < slots.best_error) & (steps == slots.steps + BURST)
         best, best_error = choose(improved, (code, error), (slots.best, slots.best_error))
         length = jnp.sqrt(jnp.sum(code**2, 1))
-        rounding = 4 * epsilon(code) * (jnp.sqrt(jnp.sum(targets**2, 1)) + length)
+        size = jnp.sqrt(jnp.sum(targets**2, 1)) + length
+        rounding = 4 * epsilon(code) * size
         # A bound inherits the residual's rounding, times the reach of its linear term.
         reach = 2 * jnp.sqrt(best_error) + jnp.sqrt(jnp.minimum(penalty[:, 0], 1)) * length
         floor = (25 * rounding) ** 2 + rounding * reach
         # For an almost exact fit, a share of the error would take thousands of steps to prove.
-        floor += self.tolerance**2 * jnp.minimum(penalty[:, 0], 0.01) * jnp.sum(targets**2, 1)
+        floor += self.tolerance**2 * jnp.minimum(penalty[:, 0], 0.01) * size**2
         settled = best_error - lower <= self.tolerance * (best_error + rest) + floor
 
         # The penalty follows the curvature seen: the change of multiplier per change of code.

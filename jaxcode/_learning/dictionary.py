@@ -26,7 +26,7 @@ def dictionary(
     weights: Float[ArrayLike, " rows"] | None = None,
     init: Float[ArrayLike, "given ..."] | None = None,
     fixed: Any = None,
-    tolerance: float = 5e-3,
+    tolerance: float = 3e-3,
     max_steps: int = 1000,
     callback: Callback | None = None,
     progress: bool | None = None,
