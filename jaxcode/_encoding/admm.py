@@ -143,7 +143,9 @@ class ADMM(Iterative):
         reach = 2 * jnp.sqrt(best_error) + jnp.sqrt(jnp.minimum(penalty[:, 0], 1)) * length
         floor = (25 * rounding) ** 2 + rounding * reach
         # For an almost exact fit, a share of the error would take thousands of steps to prove.
-        floor += self.tolerance**2 * jnp.minimum(penalty[:, 0], 0.01) * size**2
+        # The allowance follows the weakest direction, so that small columns are still fitted.
+        weakest = jnp.min(jnp.where(gains > 100 * epsilon(code), gains, 1))
+        floor += (self.tolerance * jnp.minimum(2 * weakest, 0.1) * size) ** 2
         settled = best_error - lower <= self.tolerance * (best_error + rest) + floor
 
         # The penalty follows the curvature seen: the change of multiplier per change of code.
