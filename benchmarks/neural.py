@@ -1,5 +1,6 @@
 """Neural schemes: encoding, training and certifying."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -79,6 +80,20 @@ def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     yield row
 
 
+def convolution(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """A convolutional decoder beside a dense one, through the same `fit` and `encode`."""
+    decoders = {
+        "Conv": jc.decoders.Conv(16, (28, 28), key=0, final_activation="sigmoid"),
+        "MLP": jc.decoders.MLP(WIDTHS, key=0, activation="gelu", final_activation="sigmoid"),
+    }
+    for name, decoder in decoders.items():
+        scheme = jc.Scheme(jc.sets.Ball(16), decoder, jc.sets.Box(784))
+        result, seconds = timed(lambda s=scheme: jc.fit(s, train, key=0, progress=False).scheme)
+        weights = sum(leaf.size for leaf in jax.tree.leaves(decoder))
+        row = Row(f"Train {name}, k = 16", first_call=seconds, note=f"{weights:,} weights")
+        yield dataclasses.replace(row, error=_held_out(test[:2048], result))
+
+
 def certificate(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """How far the certificate lies above the measured error."""
     scheme = _learn(train).scheme
@@ -123,4 +138,6 @@ def digits(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     yield row
 
 
-PARTS = {part.__name__: part for part in (encoding, training, certificate, scaling, digits)}
+PARTS = {
+    part.__name__: part for part in (encoding, training, convolution, certificate, scaling, digits)
+}

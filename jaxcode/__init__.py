@@ -1,8 +1,10 @@
 """Learn coding schemes, encode with them, and bound their error on new data."""
 
-from jaxcode import datasets, decoders, sets, solvers
+from jaxcode import bounds, datasets, decoders, sets, solvers
 from jaxcode._certificates.certificate import Certificate
+from jaxcode._certificates.covering_estimate import CoveringEstimate, estimate_covering
 from jaxcode._certificates.held_out import certify
+from jaxcode._certificates.paper_table import PaperBounds, paper_bounds
 from jaxcode._encoding.encode import encode, risk
 from jaxcode._encoding.result import Encoding, Status
 from jaxcode._learning.archetypes import archetypes
@@ -20,23 +22,28 @@ from jaxcode._storage.files import load, save
 
 __all__ = [
     "Certificate",
+    "CoveringEstimate",
     "Encoding",
     "Fit",
+    "PaperBounds",
     "Progress",
     "Scheme",
     "Status",
     "archetypes",
     "autodecoder",
+    "bounds",
     "certify",
     "datasets",
     "decode",
     "decoders",
     "dictionary",
     "encode",
+    "estimate_covering",
     "fit",
     "kmeans",
     "load",
     "nmf",
+    "paper_bounds",
     "pca",
     "product_quantizer",
     "risk",

@@ -33,13 +33,13 @@ class Certificate(Pytree):
         confidence = 1 - decimal.Decimal(str(self.delta))
         verdict = " This is vacuous." if self.vacuous else ""
         return (
-            f"risk <= {_rounded_up(self.upper)} with probability {confidence}, "
+            f"risk <= {rounded_up(self.upper)} with probability {confidence}, "
             f"if {self.assumptions} ({self.method} bound; measured {self.empirical:.4g}; "
-            f"{_rounded_up(self.trivial)} holds with no data).{verdict}"
+            f"{rounded_up(self.trivial)} holds with no data).{verdict}"
         )
 
 
-def _rounded_up(bound: float) -> str:
+def rounded_up(bound: float) -> str:
     """Four digits that are still a bound."""
     context = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
     return f"{context.create_decimal(float(bound)):g}"

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcode._encoding.encode import encode
 from jaxcode._encoding.result import Encoding
+from jaxcode._encoding.solver import Solver
 from jaxcode._numerics import in_float64, kernel
 from jaxcode._rows import Rows, map_rows
 from jaxcode._scheme import Scheme, decode
@@ -49,6 +51,25 @@ def worst_error(scheme: Scheme, domain: Set, dtype: Any) -> float:
 def _least_reach(scheme: Scheme, domain: Set) -> Float[Array, ""]:
     reaches = domain.farthest(jax.vmap(scheme._row)(scheme._start_codes(jnp.float64)))
     return jnp.min(jnp.where(jnp.isnan(reaches), jnp.inf, reaches))
+
+
+def reach_of(domain: Set, dtype: Any) -> tuple[float, float]:
+    """A float64 domain's diameter and largest norm, widened as in `worst_error`."""
+    slack = 2 * float(domain._tolerance(dtype))
+    diameter, largest = (float(x) * (1 + 1e-9) for x in (domain.diameter, domain.max_norm))
+    return diameter + 2 * slack, largest + slack
+
+
+def measured_errors(
+    scheme: Scheme, rows: Rows, name: str, solver: Solver | None
+) -> Float[np.ndarray, " rows"]:
+    """An upper bound on each row's least error: that of the solver's code, in float64."""
+    require_same_in_float64(scheme)
+    errors = true_errors(scheme, rows, encode(scheme, rows, solver=solver))
+    if not np.isfinite(errors).all():
+        bad = int(np.argmin(np.isfinite(errors)))
+        raise ValueError(f"the decoder's output is not finite for row {bad} of {name}")
+    return errors
 
 
 def true_errors(scheme: Scheme, rows: Rows, encoding: Encoding) -> Float[np.ndarray, " rows"]:

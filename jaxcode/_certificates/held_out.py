@@ -5,14 +5,12 @@ import math
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import Certificate
-from jaxcode._certificates.errors import require_same_in_float64, true_errors, worst_error
-from jaxcode._encoding.encode import encode
+from jaxcode._certificates.errors import measured_errors, worst_error
+from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._encoding.solver import Solver
-from jaxcode._numerics import is_traced
-from jaxcode._rows import require_finite, working_type
-from jaxcode._scheme import Scheme, check_domain, check_scheme, require_inside
+from jaxcode._rows import working_type
+from jaxcode._scheme import Scheme
 from jaxcode.bounds._means import betting_bound
 from jaxcode.sets import Set
 
@@ -44,26 +42,9 @@ def certify(
     >>> 1 / 48 < jc.certify(scheme, rows, domain=jc.sets.Box(1)).upper < 0.022
     True
     """
-    check_scheme(scheme)
-    if is_traced((scheme, domain, delta)):
-        raise ValueError("certify runs outside jit, vmap and grad, but an argument is traced")
-    rows, delta = scheme._rows(held_out, "held_out"), probability("delta", delta)
-    domain = scheme.domain if domain is None else domain
-    if domain is None:
-        raise ValueError(
-            "a certificate needs a domain, a set known to hold every possible row, such as "
-            f"domain=jaxcode.sets.Box({scheme._width}, low, high): without one, a rare row could "
-            "have any error"
-        )
-    check_domain(domain, scheme._width, convex=False)
-    require_finite(rows, "held_out")
-    require_inside(domain, rows, "held_out")
-    require_same_in_float64(scheme)
-
-    errors = true_errors(scheme, rows, encode(scheme, rows, solver=solver))
-    if not np.isfinite(errors).all():
-        bad = int(np.argmin(np.isfinite(errors)))
-        raise ValueError(f"the decoder's output is not finite for row {bad} of held_out")
+    rows, delta = checked_rows(scheme, held_out, "held_out", delta)
+    domain = checked_domain(scheme.domain if domain is None else domain, rows, "held_out")
+    errors = measured_errors(scheme, rows, "held_out", solver)
     worst = worst_error(scheme, domain, working_type(rows))
     if not math.isfinite(worst):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")

@@ -14,6 +14,7 @@ from jaxcode._learning import relative_adam
 from jaxcode._nearest import nearest, tabulate
 from jaxcode._numerics import cast_floats, choose, divide, static_kernel
 from jaxcode._scheme import Scheme
+from jaxcode.decoders._budget import Limits, project
 from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
 
@@ -43,6 +44,7 @@ def first_state(scheme: Scheme, optimizer: Any, dtype: Any) -> State:
 def descend(
     scheme: Scheme,
     optimizer: Any,
+    limits: Limits | None,
     state: State,
     rows: Float[Array, "block d"],
     codes: Float[Array, "block k"],
@@ -58,13 +60,13 @@ def descend(
     Returns:
         The state, the codes, and the mean error of the batches in units of `unit` squared.
     """
-    scheme, first = cast_floats(scheme, rows.dtype), batches[0]
+    (scheme, limits), first = cast_floats((scheme, limits), rows.dtype), batches[0]
 
     def at(parameters: Any) -> Scheme:
         return scheme.replace(decoder=scheme.decoder._trained(parameters))
 
     def loss(parameters: Any, codes: Array, rows: Array) -> tuple[Array, Array]:
-        errors = jnp.sum(((jax.vmap(at(parameters)._row)(codes) - rows) / unit) ** 2, 1)
+        errors = jnp.sum(((_outputs(at(parameters), codes) - rows) / unit) ** 2, 1)
         return jnp.mean(errors), errors
 
     present, search = at(state.parameters), Exhaustive()
@@ -85,7 +87,7 @@ def descend(
     if optimizer is None:
         calibrated = relative_adam.calibrate(
             state.optimizer,
-            lambda parameters: jax.vmap(at(parameters)._row)(codes[first]) / unit,
+            lambda parameters: _outputs(at(parameters), codes[first]) / unit,
             state.parameters,
             rows[first] / unit,
             jax.random.key(state.step),
@@ -103,7 +105,9 @@ def descend(
             moved = _step_codes(scheme.codebook, metric, own, errors, slopes * len(batch))
             codes = codes.at[batch].set(jnp.where(done > _HOLD, moved, own))
         if optimizer is None:
-            updates, memory = relative_adam.update(gradient, state.optimizer, done)
+            updates, memory = relative_adam.update(
+                gradient, state.optimizer, done, projected=any(limits or ())
+            )
         else:
             # The user's optimizer sees the mean error itself, in the data's units.
             gradient = jax.tree.map(lambda x: x * unit**2, gradient)
@@ -116,6 +120,8 @@ def descend(
                 value_fn=lambda parameters: loss(parameters, own, targets)[0] * unit**2,
             )
         parameters = optax.apply_updates(state.parameters, updates)
+        if limits is not None:
+            parameters = project(at(parameters).decoder, limits)._trainable
         return State(parameters, memory, state.curvature, state.step + 1), codes, total + value
 
     count = jnp.minimum(len(batches), steps - state.step)
@@ -124,6 +130,19 @@ def descend(
     # The last update has met no batch yet, so its parameters are checked here.
     check = sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(state.parameters))
     return state, codes, total / count.astype(rows.dtype) + check
+
+
+def _outputs(scheme: Scheme, codes: Float[Array, "batch k"]) -> Float[Array, "batch d"]:
+    """The decoded rows, with a derivative that passes straight through the domain's projection P.
+
+    An output y that P clips would otherwise never return. The error's gradient becomes that of
+    |y - z|^2 - |y - P y|^2, which is convex in y, at least the error, and 0 where that is.
+    """
+    free = jax.vmap(scheme.replace(domain=None)._row)(codes)
+    if scheme.domain is None:
+        return free
+    fixed = lax.stop_gradient(free)
+    return scheme.domain._project(fixed) + (free - fixed)
 
 
 def _jump(

@@ -21,7 +21,8 @@ from jaxcode._learning.result import Fit
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._numerics import cast_floats, divide, kernel
 from jaxcode._scheme import Scheme, check_scheme, require_inside
-from jaxcode.decoders import Decoder
+from jaxcode.decoders import Decoder, Norms
+from jaxcode.decoders._budget import confine, limits_of
 
 
 def fit(
@@ -30,6 +31,7 @@ def fit(
     *,
     key: PRNGKeyArray | int,
     weights: Float[ArrayLike, " rows"] | None = None,
+    budget: Norms | None = None,
     optimizer: Any = None,
     steps: int | None = None,
     batch_size: int = 128,
@@ -39,13 +41,16 @@ def fit(
     """Train a scheme's decoder from its present weights, to lower the risk on `data`.
 
     A `Linear` decoder without a domain is trained by the alternating loop of the classical
-    schemes, with no limits on its atoms, unless an optimizer is given. `steps` caps its rounds.
+    schemes, with no limits on its atoms, unless an optimizer or a budget is given. `steps` caps
+    its rounds.
 
     Args:
         scheme: what to train. Its codebook and domain stay as they are.
         data: one row per entry of the first axis.
         key: a JAX key or an integer.
         weights: a weight per row. A weight of 2 acts as the row given twice.
+        budget: limits on the norms of a built-in decoder's layers. The weights are projected after
+            every step, and the result's `decoder.norms` are within the limits.
         optimizer: any optax optimizer, for the decoder. The default needs no learning rate.
         steps: how many batches to train on; by default five passes, and at least 1,500 batches.
         batch_size: rows per step.
@@ -60,7 +65,8 @@ def fit(
     if scheme.domain is not None:
         require_inside(scheme.domain, rows.rows, "data")
     random = generator(key)
-    if optimizer is None and is_linear(scheme):
+    limits = None if budget is None else limits_of(budget, scheme.decoder)
+    if optimizer is None and limits is None and is_linear(scheme):
         run = Run(5e-4, 1000 if steps is None else whole("steps", steps), callback, progress)
         return fit_linear(scheme, rows, random, run)
 
@@ -76,6 +82,9 @@ def fit(
         codes = principal_codes(scheme.codebook, rows, summary, key)
         if optimizer is None:
             scheme = scheme.replace(decoder=_in_units(scheme, summary, np.asarray(codes)[sample]))
+    if limits is not None:
+        # Scaling keeps the shape of an untrained layer, of which a projection might leave little.
+        scheme = scheme.replace(decoder=confine(scheme.decoder, limits))
     return train(
         scheme,
         rows,
@@ -87,6 +96,7 @@ def fit(
         batch_size=batch_size,
         callback=callback,
         progress=progress,
+        limits=limits,
     )
 
 

@@ -14,6 +14,7 @@ from jaxcode._learning.result import Fit
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._rows import bucket, chunk_rows
 from jaxcode._scheme import Scheme, usual_starts
+from jaxcode.decoders._budget import Limits, confine
 
 _PASSES = 5
 _LEAST_STEPS = 1500
@@ -32,6 +33,7 @@ def train(
     batch_size: int,
     callback: Callback | None,
     progress: bool | None,
+    limits: Limits | None = None,
 ) -> Fit:
     """Train from these codes, which are updated in place.
 
@@ -52,7 +54,9 @@ def train(
     kept = np.unique(data.draw(random, usual_starts(data.width + scheme.codebook.dim) - 1))
 
     def current() -> Scheme:
-        return bare.replace(decoder=bare.decoder._trained(state.parameters), starts=codes[kept])
+        decoder = bare.decoder._trained(state.parameters)
+        decoder = decoder if limits is None else confine(decoder, limits)
+        return bare.replace(decoder=decoder, starts=codes[kept])
 
     history: list[float] = []
     orders, stopped = data.stream(random, length * batch), False
@@ -63,6 +67,7 @@ def train(
             state, moved, estimate = descend(
                 bare,
                 optimizer,
+                limits,
                 state,
                 data.read(padded),
                 codes[padded],

@@ -63,9 +63,18 @@ def calibrate(
     return State(state.adam, jnp.where(distance > 0, distance, jnp.inf), responses, sizes)
 
 
-def update(gradient: Any, state: State, done: Float[Array, ""]) -> tuple[Any, State]:
-    """Adam's update when this share of training is done: a short warm-up, then a linear decay."""
+def update(
+    gradient: Any, state: State, done: Float[Array, ""], *, projected: bool = False
+) -> tuple[Any, State]:
+    """Adam's update when this share of training is done: a short warm-up, then a linear decay.
+
+    If the step is to be `projected`, all entries of an array share one second moment. With one
+    each, the step and the Euclidean projection would balance at a point that is not a minimum.
+    """
     rate = _RATE * jnp.minimum(jnp.minimum(done / 0.03, 1), (1 - done) / 0.7)
     directions, adam = _ADAM.update(gradient, state.adam)
+    if projected:
+        ratios = jax.tree.map(lambda nu: jnp.sqrt(divide(nu, jnp.mean(nu))), adam.nu)
+        directions = jax.tree.map(jnp.multiply, directions, ratios)
     updates = jax.tree.map(lambda x, size: -rate * size * x, directions, state.sizes)
     return updates, state._replace(adam=adam)

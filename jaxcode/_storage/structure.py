@@ -14,7 +14,7 @@ _CLASSES: dict[str, type[Pytree]] = {"Scheme": Scheme} | {
     name: value
     for module in (sets, decoders)
     for name in module.__all__
-    if isinstance(value := getattr(module, name), type) and name not in ("Set", "Decoder")
+    if isinstance(value := getattr(module, name), type) and name not in ("Set", "Decoder", "Norms")
 }
 
 

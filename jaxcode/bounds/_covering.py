@@ -4,9 +4,50 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._numerics import widen
+from jaxcode.bounds._logs import NONNEGATIVE, POSITIVE, Logs, at_least
 
 
-def volumetric(dim: int, radius: ArrayLike, eps: ArrayLike) -> Float[Array, "..."]:
+def volumetric_covering(
+    eps: Float[ArrayLike, "..."], *, dim: ArrayLike, radius: ArrayLike = 1.0
+) -> Float[Array, "..."]:
+    """log N(eps) <= dim log(1 + 2 radius / eps), for the ball of any norm in `dim` dimensions.
+
+    From eps = radius up, the centre alone is a cover and the result is 0.
+
+    >>> round(float(volumetric_covering(1.0, dim=2, radius=4.0)), 2)  # log 81
+    4.39
+    """
+    count, ratio, excess = _ball(eps, dim, radius)
+    return jnp.where(excess <= 0, 0, widen(count * jnp.logaddexp(0, jnp.log(2.0) + ratio)))
+
+
+def maurey_covering(
+    eps: Float[ArrayLike, "..."], *, dim: ArrayLike, radius: ArrayLike = 1.0
+) -> Float[Array, "..."]:
+    """log N(eps) for the l1 ball in Euclidean distance: the paper's equation 3.3, corrected.
+
+    With m = ceil(radius^2 / eps^2) it is at most m min(log(2 dim), 1 + log(1 + (2 dim - 1) / m)).
+
+    >>> round(float(maurey_covering(0.8, dim=500)), 2)  # 2 log 1000
+    13.82
+    """
+    count, ratio, excess = _ball(eps, dim, radius)
+    return jnp.where(excess <= 0, 0, maurey(2 * count, jnp.exp(ratio), 1.0))
+
+
+def _ball(eps: ArrayLike, dim: ArrayLike, radius: ArrayLike) -> list[Array]:
+    """Upper bounds on dim and log(radius / eps), and a number with the sign of radius - eps."""
+    logs, own = Logs(), Logs()
+    ratio, width = jnp.broadcast_arrays(
+        logs.of("radius", radius, NONNEGATIVE), logs.of("eps", eps, POSITIVE)
+    )
+    count, ratio = own.result(own.of("dim", dim, at_least(1))), logs.raised(ratio - width)
+    equal = jnp.equal(*jnp.broadcast_arrays(jnp.asarray(radius, float), jnp.asarray(eps, float)))
+    count, ratio, equal = jnp.broadcast_arrays(count, ratio, equal & (ratio < 1e-2))
+    return [count, ratio, jnp.where(equal, 0, ratio) + 0 * count]
+
+
+def volumetric(dim: ArrayLike, radius: ArrayLike, eps: ArrayLike) -> Float[Array, "..."]:
     """For any subset of a ball of this radius, in an affine space of `dim` dimensions.
 
     A largest set of members more than eps apart is a cover. Balls of radius eps / 2 around them
@@ -17,7 +58,7 @@ def volumetric(dim: int, radius: ArrayLike, eps: ArrayLike) -> Float[Array, "...
     return widen(dim * logarithm)
 
 
-def maurey(atoms: int, radius: ArrayLike, eps: ArrayLike) -> Float[Array, "..."]:
+def maurey(atoms: ArrayLike, radius: ArrayLike, eps: ArrayLike) -> Float[Array, "..."]:
     """For the convex hull of this many atoms, each of norm at most `radius`.
 
     A member is the mean of a law on the atoms. The average of m draws from that law is within
@@ -25,4 +66,5 @@ def maurey(atoms: int, radius: ArrayLike, eps: ArrayLike) -> Float[Array, "..."]
     averages, which is at most atoms^m and at most (e (1 + (atoms - 1) / m))^m.
     """
     draws = jnp.maximum(jnp.ceil(widen((jnp.asarray(radius) / eps) ** 2)), 1)
-    return widen(draws * jnp.minimum(jnp.log(float(atoms)), 1 + jnp.log1p((atoms - 1) / draws)))
+    count = jnp.asarray(atoms, draws.dtype)
+    return widen(draws * jnp.minimum(jnp.log(count), 1 + jnp.log1p((count - 1) / draws)))

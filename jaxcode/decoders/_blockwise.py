@@ -1,6 +1,7 @@
 """The decoder of a product quantizer."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxcode._arguments import float_array, whole
 from jaxcode._pytree import static
 from jaxcode.decoders._decoder import Decoder
+from jaxcode.decoders._norms import Geometry, Layer
 from jaxcode.sets import Basis, Product, Set
 
 
@@ -51,6 +53,14 @@ class Blockwise(Decoder):
     @property
     def _code_dim(self) -> int:
         return self.blocks * len(self.atoms)
+
+    @property
+    def _layers(self) -> tuple[Layer, ...]:
+        # Each block is a part of `atoms`, so no norm of the whole matrix is above theirs.
+        return (Layer(self.atoms, None, Geometry(self._code_dim, self.atoms.shape[1])),)
+
+    def _with_layers(self, layers: Sequence[Layer]) -> Self:
+        return self.replace(atoms=layers[0].kernel)
 
     def _follows(self, codebook: Product) -> bool:
         """Whether the codebook has one factor for each block."""

@@ -1,5 +1,6 @@
 """What every decoder offers."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -7,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxcode._numerics import is_float
 from jaxcode._pytree import Pytree
+from jaxcode.decoders._norms import Layer, Norms, lipschitz, measure
 from jaxcode.sets import Set
 
 
@@ -15,6 +17,37 @@ class Decoder(Pytree):
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
         raise NotImplementedError
+
+    @property
+    def norms(self) -> Norms:
+        """Upper bounds on each layer's norms. Only the built-in decoders know them."""
+        return measure(self._layers)
+
+    @property
+    def gains(self) -> tuple[float, ...]:
+        """For each layer, a Lipschitz constant of its activation, pooling and upsampling."""
+        return tuple(layer.gain for layer in self._layers)
+
+    @property
+    def lipschitz(self) -> Float[Array, ""]:
+        """An upper bound on |f(h) - f(g)| / |h - g|, over all codes h and g."""
+        return lipschitz(self._layers, self._units[0])
+
+    @property
+    def _layers(self) -> tuple[Layer, ...]:
+        """The layers of which the decoder is made, apart from `_units` and any cropping."""
+        raise ValueError(
+            "only the built-in decoders know their layers and norms; this one is your own code"
+        )
+
+    def _with_layers(self, layers: Sequence[Layer]) -> Self:
+        """This decoder with new weights for `_layers`."""
+        raise NotImplementedError
+
+    @property
+    def _units(self) -> tuple[Array | None, Array | None]:
+        """A scale and a shift that the last layer's outputs go through, if any."""
+        return None, None
 
     def _member(self, codebook: Set, indices: Int[Array, " factors"], dtype: Any) -> Array:
         """The output for a member of a finite codebook, which may not need its code built."""

@@ -1,12 +1,14 @@
 """The affine decoder."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
 from jaxcode.decoders._decoder import Decoder
+from jaxcode.decoders._norms import Layer, dense
 from jaxcode.sets import Set
 
 
@@ -47,3 +49,10 @@ class Linear(Decoder):
     @property
     def _code_dim(self) -> int:
         return self.weight.shape[0]
+
+    @property
+    def _layers(self) -> tuple[Layer, ...]:
+        return (dense(self.weight, self.bias),)
+
+    def _with_layers(self, layers: Sequence[Layer]) -> Self:
+        return self.replace(weight=layers[0].kernel, bias=layers[0].bias)

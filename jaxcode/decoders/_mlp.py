@@ -1,23 +1,19 @@
 """The fully connected decoder."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
-from flax import linen
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
-from jaxcode._pytree import static
-from jaxcode.decoders._activations import activation_named
-from jaxcode.decoders._decoder import Decoder
+from jaxcode.decoders._network import Stack, apply_dense, draw_layers
+from jaxcode.decoders._norms import Layer, dense
 
 
-class MLP(Decoder):
+class MLP(Stack):
     """A stack of flax `Dense` layers. `widths` starts with the code's and ends with the row's.
 
     Attributes:
@@ -29,9 +25,6 @@ class MLP(Decoder):
     [0.5, 0.5, 0.5, 0.5, 0.5]
     """
 
-    layers: tuple[dict[str, Float[Array, "..."]], ...]
-    activation: str | None = static()
-    final_activation: str | None = static()
     scale: Float[Array, " d"] | None
     shift: Float[Array, " d"] | None
 
@@ -48,18 +41,15 @@ class MLP(Decoder):
             raise ValueError(f"widths must list at least the code's and the row's, not {widths}")
         sizes = tuple(whole("each of widths", width) for width in widths)
         self._set(
-            layers=_draw_layers(as_key(key), sizes, bool(bias)),
+            layers=draw_layers(
+                as_key(key), tuple(itertools.pairwise(sizes)), sizes[:-1], bool(bias)
+            ),
             activation=activation,
             final_activation=final_activation,
             scale=None,
             shift=None,
         )
         self.__post_init__()
-
-    def __post_init__(self) -> None:
-        activation_named(self.activation)
-        activation_named(self.final_activation)
-        self._set(layers=tuple(self.layers))
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -68,11 +58,8 @@ class MLP(Decoder):
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, " d"]:
         x: Any = jnp.asarray(code)
-        for depth, layer in enumerate(self.layers, 1):
-            dense = linen.Dense(layer["kernel"].shape[1], "bias" in layer, precision="highest")
-            name = self.final_activation if depth == len(self.layers) else self.activation
-            x = dense.apply({"params": layer}, x)
-            x = activation_named(name)(x)
+        for depth, layer in enumerate(self.layers):
+            x = self._activation(depth).function(apply_dense(layer, x))
         if self.scale is not None:
             x = x * jnp.broadcast_to(lax.stop_gradient(self.scale), x.shape)
         if self.shift is not None:
@@ -92,11 +79,15 @@ class MLP(Decoder):
         return self.layers[0]["kernel"].shape[-2]
 
     @property
-    def _trainable(self) -> Any:
-        return self.layers
+    def _layers(self) -> tuple[Layer, ...]:
+        return tuple(
+            dense(layer["kernel"], layer.get("bias"), self._activation(depth))
+            for depth, layer in enumerate(self.layers)
+        )
 
-    def _trained(self, trainable: Any) -> Self:
-        return self.replace(layers=trainable)
+    @property
+    def _units(self) -> tuple[Array | None, Array | None]:
+        return self.scale, self.shift
 
     def __repr__(self) -> str:
         ends = f"activation={self.activation!r}, final_activation={self.final_activation!r}"
@@ -104,17 +95,3 @@ class MLP(Decoder):
             return f"MLP({list(self.widths)}, {ends})"
         except (AttributeError, IndexError):  # The leaves are placeholders, as in a tree of axes.
             return super().__repr__()
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _draw_layers(key: PRNGKeyArray, widths: tuple[int, ...], bias: bool) -> tuple[Any, ...]:
-    """Normal weights of variance 1 / inputs, and zero biases. One draw compiles fastest."""
-    shapes = list(itertools.pairwise(widths))
-    sizes = [inputs * outputs for inputs, outputs in shapes]
-    normal = jax.random.normal(key, (sum(sizes),), jnp.float32)
-    parts = jnp.split(normal, list(itertools.accumulate(sizes[:-1])))
-    return tuple(
-        {"kernel": part.reshape(inputs, outputs) / inputs**0.5}
-        | ({"bias": jnp.zeros(outputs, jnp.float32)} if bias else {})
-        for part, (inputs, outputs) in zip(parts, shapes, strict=True)
-    )

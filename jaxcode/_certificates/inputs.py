@@ -1,0 +1,35 @@
+"""The checks that every certificate makes before it computes anything."""
+
+from typing import Any
+
+from jaxcode._arguments import probability
+from jaxcode._numerics import is_traced
+from jaxcode._rows import Rows, require_finite
+from jaxcode._scheme import Scheme, check_domain, check_scheme, require_inside
+from jaxcode.sets import Set
+
+
+def checked_rows(scheme: Scheme, data: Any, name: str, delta: Any) -> tuple[Rows, float]:
+    """Finite rows that suit the scheme, and delta."""
+    check_scheme(scheme)
+    if is_traced((scheme, delta)):
+        raise ValueError("certificates run outside jit, vmap and grad, but an argument is traced")
+    rows, delta = scheme._rows(data, name), probability("delta", delta)
+    require_finite(rows, name)
+    return rows, delta
+
+
+def checked_domain(domain: Set | None, rows: Rows, name: str) -> Set:
+    """The declared domain, which must hold every row."""
+    width = rows.size // len(rows)
+    if domain is None:
+        raise ValueError(
+            "a certificate needs a domain, a set known to hold every possible row, such as "
+            f"domain=jaxcode.sets.Box({width}, low, high): without one, a rare row could "
+            "have any error"
+        )
+    if is_traced(domain):
+        raise ValueError("certificates run outside jit, vmap and grad, but the domain is traced")
+    check_domain(domain, width, convex=False)
+    require_inside(domain, rows, name)
+    return domain

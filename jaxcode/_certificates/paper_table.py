@@ -1,0 +1,204 @@
+"""What each of the paper's theorems says about one scheme."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxcode._certificates.certificate import rounded_up
+from jaxcode._certificates.errors import measured_errors, reach_of
+from jaxcode._certificates.inputs import checked_domain, checked_rows
+from jaxcode._certificates.network_class import NetworkClass
+from jaxcode._encoding.solver import Solver
+from jaxcode._numerics import in_float64
+from jaxcode._rows import working_type
+from jaxcode._scheme import Scheme
+from jaxcode.bounds import network_covering, paper
+from jaxcode.decoders import Norms
+
+_THEOREMS = {
+    "wasserstein_rate": "3.1",
+    "chaining": "3.2",
+    "wide_net": "4.1",
+    "deep_net": "4.2",
+    "conv_net": "4.3, 4.4",
+    "bounded_net": "4.5",
+}
+
+
+class Verdict(NamedTuple):
+    """One theorem's line in a `PaperBounds`.
+
+    Attributes:
+        theorem: its number in the paper.
+        gap: its bound on how far the true risk is from the training risk, or None.
+        trivial: the gap that holds with no data, the domain's squared diameter, or None.
+        delta: what the theorem was given, after paying for norms that were read off the weights.
+        objection: the assumption that the scheme breaks, or None.
+    """
+
+    theorem: str
+    gap: float | None
+    trivial: float | None
+    delta: float | None
+    objection: str | None
+
+    @property
+    def vacuous(self) -> bool:
+        """Whether the theorem says nothing beyond `trivial`, or does not apply."""
+        return self.gap is None or self.trivial is None or self.gap >= self.trivial
+
+
+class PaperBounds(Mapping[str, Verdict]):
+    """A `Verdict` for each function of `jaxcode.bounds.paper`, by name. It prints as a table.
+
+    Each line fails with probability at most `delta`. The least of several lines may fail as many
+    times as often.
+
+    Attributes:
+        empirical: the training risk. The true risk is at most this plus a gap.
+    """
+
+    def __init__(self, lines: dict[str, Verdict], empirical: float, n: int, delta: float) -> None:
+        self._lines, self.empirical, self.n, self.delta = lines, empirical, n, delta
+
+    def __getitem__(self, name: str) -> Verdict:
+        return self._lines[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._lines)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Training risk {self.empirical:.4g} on {self.n:,} rows; delta = {self.delta} per line",
+            f"{'Theorem':9} {'Function':17} {'Gap':>11} {'Trivial':>9}  Verdict",
+        ]
+        for name, line in self.items():
+            gap, trivial = ("-" if x is None else rounded_up(x) for x in (line.gap, line.trivial))
+            verdict = line.objection or ("vacuous" if line.vacuous else "informative")
+            lines.append(f"{line.theorem:9} {name:17} {gap:>11} {trivial:>9}  {verdict}")
+        return "\n".join(lines)
+
+
+def paper_bounds(
+    scheme: Scheme,
+    train: Float[ArrayLike, "rows ..."],
+    *,
+    budget: Norms | None = None,
+    delta: float = 0.05,
+    solver: Solver | None = None,
+) -> PaperBounds:
+    """List what each of the paper's theorems says about a scheme, or the assumption that it breaks.
+
+    The theorems need the architecture, the domain and the codebook to have been fixed before the
+    rows were seen. Without a budget, the codebook's scale may have been learned.
+
+    Args:
+        scheme: with the domain onto which its outputs are projected.
+        train: its training rows, which are independent draws from a law on the domain.
+        budget: the norm budget that was fixed before training. The weights are checked against it.
+            Norms that it does not limit are read off the weights, and paid for in delta.
+        delta: the chance allowed for each line to be wrong.
+        solver: as for `encode`. It only affects `empirical`.
+
+    >>> import jaxcode as jc
+    >>> scheme = jc.Scheme(jc.sets.Box(1), jc.decoders.Linear([[1.0, 1.0]]), jc.sets.Box(2))
+    >>> table = jc.paper_bounds(scheme, np.random.default_rng(0).random((10_000, 2)))
+    >>> table["deep_net"].vacuous, table["wasserstein_rate"].objection
+    (False, 'needs rows of at least 3 entries')
+    """
+    rows, delta = checked_rows(scheme, train, "train", delta)
+    lines: dict[str, Any] = dict.fromkeys(_THEOREMS, "needs a declared domain, and Scheme has none")
+    trivial = None
+    if scheme.domain is not None:
+        checked_domain(scheme.domain, rows, "train")
+    with in_float64(scheme) as (wide,):
+        network = NetworkClass(wide, budget) if budget is not None or _is_built_in(wide) else None
+        if wide.domain is not None:
+            diameter, moment = reach_of(wide.domain, working_type(rows))
+            sample, trivial = {"n": len(rows), "delta": delta, "diameter": diameter}, diameter**2
+            for name in _THEOREMS:
+                if name == "wasserstein_rate":
+                    lines[name] = _for_all_decoders(sample, wide._width, moment)
+                elif network is None:
+                    lines[name] = "needs a built-in decoder, whose norms are known"
+                else:
+                    lines[name] = _objection(name, wide, network) or _gap(name, sample, network)
+    verdicts = {
+        name: Verdict(_THEOREMS[name], None, trivial, None, line)
+        if isinstance(line, str)
+        else Verdict(_THEOREMS[name], line[0], trivial, line[1], None)
+        for name, line in lines.items()
+    }
+    empirical = float(np.mean(measured_errors(scheme, rows, "train", solver)))
+    return PaperBounds(verdicts, empirical, len(rows), delta)
+
+
+def _is_built_in(scheme: Scheme) -> bool:
+    try:
+        return bool(scheme.decoder._layers)
+    except ValueError:
+        return False
+
+
+def _for_all_decoders(sample: dict[str, Any], dim: int, moment: float) -> Any:
+    if dim < 3:
+        return "needs rows of at least 3 entries"
+    # The domain bounds every moment alike, so the order with the least constant is free to take.
+    gaps = paper.wasserstein_rate(
+        **sample, dim=dim, q=2 + np.geomspace(1e-9, 4, 200), moment=moment
+    )
+    return float(gaps.min()), sample["delta"]
+
+
+def _objection(name: str, scheme: Scheme, network: NetworkClass) -> str | None:
+    layers = network.layers
+    if name != "chaining" and any(layer.bias is not None for layer in layers):
+        return "needs layers with no biases"
+    if any(part is not None for part in scheme.decoder._units):
+        return "needs outputs with no scale or shift, which may have been read off the rows"
+    if name == "bounded_net" and math.inf in network.output_norms[:-1]:
+        return "needs bounded activations in the hidden layers"
+    if name not in ("chaining", "bounded_net") and any(x.activation.at_zero for x in layers):
+        return "needs activations that are 0 at 0"
+    if name == "conv_net" and network.dense:
+        return "needs a convolutional decoder"
+    return None
+
+
+def _gap(name: str, sample: dict[str, Any], network: NetworkClass) -> Any:
+    """A theorem's value, and the delta that it was given."""
+    sparse = name in ("wide_net", "bounded_net")
+    limits = network.limits("l1" if sparse else "filters" if name == "conv_net" else "spectral")
+    if (delta := sample["delta"] * limits.share) < 1e-300:
+        return "needs a budget: there are too many norms to pay for"
+    sample = sample | {"delta": delta}
+    if name == "chaining":
+        classes = [network.covering_arguments(limits, l1=False)]
+        if network.dense and network.budgets("l1"):
+            classes.append(network.covering_arguments(network.limits("l1"), l1=True))
+        return min(_by_chaining(sample, arguments) for arguments in classes), delta
+
+    arguments = sample | {"code_norm": limits.code_norm, "norms": limits.norms}
+    arguments["lipschitz"] = [layer.gain for layer in network.layers]
+    if name == "conv_net":
+        # The theorem uses the shapes only to count each layer's weights.
+        arguments["filters"] = [(layer.kernel.size,) for layer in network.layers]
+        arguments["channels"] = [1] * (len(network.layers) + 1)
+    else:
+        arguments["widths"] = network.widths
+    if name == "bounded_net":
+        arguments["output_norms"] = network.output_norms
+    return float(getattr(paper, name)(**arguments)), delta
+
+
+def _by_chaining(sample: dict[str, Any], arguments: dict[str, Any]) -> float:
+    covering = functools.partial(network_covering, **arguments)
+    return float(jax.jit(lambda: paper.chaining(**sample, log_covering=covering))())

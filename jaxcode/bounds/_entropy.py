@@ -1,0 +1,65 @@
+"""An upper sum for the entropy integral."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxcode._numerics import widen
+
+LogCovering: TypeAlias = Callable[[Float[Array, ""]], Any]
+
+_OCTAVES = 120
+_CELLS = 2048
+
+
+def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Array, "..."]:
+    """A bound on the mean of min(cap, sqrt(log_covering(u))) over 0 < u <= top.
+
+    A covering number never rises with the radius, so each cell of a grid may be charged the value
+    at its left end. Cells of one octave find where the integrand changes by enough to matter,
+    and a fine geometric grid replaces them there.
+    """
+    if not callable(log_covering):
+        raise ValueError(f"log_covering must be a function of the radius, not {log_covering!r}")
+
+    def mean(top: Array, cap: Array) -> Array:
+        def height(places: Array) -> Array:
+            radii, tiny = top * places, jnp.finfo(top.dtype).tiny
+            try:
+                squares = jax.vmap(log_covering)(jnp.where(radii < tiny, 1, radii))
+            except jax.errors.JAXTypeError as error:
+                raise ValueError("log_covering is traced, so write it with jax.numpy") from error
+            if jnp.shape(squares) != radii.shape:
+                raise ValueError("log_covering must give one number for one radius")
+            over, none = (radii < tiny) | (squares >= cap**2), squares <= 0
+            roots = jnp.sqrt(jnp.where(over | none, 1, squares).astype(top.dtype))
+            return jnp.where(over, cap, jnp.where(none, 0, roots))
+
+        edges = jnp.asarray(0.5 ** np.arange(_OCTAVES + 1), top.dtype)
+        heights = height(edges)
+        cells, below = edges[1:] * heights[1:], edges[-1] * cap
+        doubts = lax.stop_gradient(cells - edges[1:] * heights[:-1])
+        matters = doubts > 2e-5 * lax.stop_gradient(jnp.sum(cells) + below)
+        octaves = jnp.arange(_OCTAVES, dtype=top.dtype)
+        first = jnp.min(jnp.where(matters, octaves, _OCTAVES))
+        last = jnp.maximum(jnp.max(jnp.where(matters, octaves + 1, 0)), first)
+        coarse = jnp.sum(jnp.where((octaves < first) | (octaves >= last), cells, 0)) + below
+
+        step = (last - first) * (np.log(2).item() / _CELLS)
+        lefts = jnp.exp(
+            -np.log(2).item() * first - step * jnp.arange(1, _CELLS + 1, dtype=top.dtype)
+        )
+        return widen(coarse + jnp.expm1(step) * jnp.sum(lefts * height(lefts)), _CELLS + 512)
+
+    # Sample sizes that share a diameter share its coarse grid.
+    shape = jnp.broadcast_shapes(top.shape, cap.shape)
+    if not shape:
+        return mean(top, cap)
+    tops = jnp.broadcast_to(top, shape).ravel() if top.ndim else top
+    caps = jnp.broadcast_to(cap, shape).ravel()
+    return jax.vmap(mean, (0 if top.ndim else None, 0))(tops, caps).reshape(shape)

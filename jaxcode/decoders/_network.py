@@ -1,0 +1,75 @@
+"""What the decoders that are stacks of flax layers share."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcode._pytree import static
+from jaxcode.decoders._activations import Activation, activation_named
+from jaxcode.decoders._decoder import Decoder
+from jaxcode.decoders._norms import Layer
+
+
+class Network(Decoder):
+    """A decoder whose weights are `layers`: for each, a `kernel` and perhaps a `bias`."""
+
+    layers: tuple[dict[str, Float[Array, "..."]], ...]
+
+    @property
+    def _trainable(self) -> Any:
+        return self.layers
+
+    def _trained(self, trainable: Any) -> Self:
+        return self.replace(layers=trainable)
+
+    def _with_layers(self, layers: Sequence[Layer]) -> Self:
+        return self._trained(
+            tuple(
+                {"kernel": layer.kernel} | ({} if layer.bias is None else {"bias": layer.bias})
+                for layer in layers
+            )
+        )
+
+
+class Stack(Network):
+    """A network with one activation for its hidden layers, and another for its last."""
+
+    activation: str | None = static()
+    final_activation: str | None = static()
+
+    def __post_init__(self) -> None:
+        activation_named(self.activation)
+        activation_named(self.final_activation)
+        self._set(layers=tuple(self.layers))
+
+    def _activation(self, depth: int) -> Activation:
+        last = depth == len(self.layers) - 1
+        return activation_named(self.final_activation if last else self.activation)
+
+
+def apply_dense(layer: dict[str, Array], x: Float[Array, "*batch inputs"]) -> Any:
+    """flax's `Dense` with these parameters."""
+    dense = linen.Dense(layer["kernel"].shape[1], "bias" in layer, precision="highest")
+    return dense.apply({"params": layer}, x)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def draw_layers(
+    key: PRNGKeyArray, shapes: tuple[tuple[int, ...], ...], fans: tuple[float, ...], bias: bool
+) -> tuple[Any, ...]:
+    """Normal kernels of variance 1 / fan, and zero biases. One draw compiles fastest."""
+    sizes = [math.prod(shape) for shape in shapes]
+    normal = jax.random.normal(key, (sum(sizes),), jnp.float32)
+    parts = jnp.split(normal, list(itertools.accumulate(sizes[:-1])))
+    return tuple(
+        {"kernel": part.reshape(shape) / fan**0.5}
+        | ({"bias": jnp.zeros(shape[-1], jnp.float32)} if bias else {})
+        for part, shape, fan in zip(parts, shapes, fans, strict=True)
+    )
