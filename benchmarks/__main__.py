@@ -5,10 +5,10 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import classical, data, harness, neural, theory
+from benchmarks import classical, data, harness, neural, theory, transport
 
 # A part takes the training and test images, and yields rows.
-PARTS = neural.PARTS | classical.PARTS | theory.PARTS
+PARTS = neural.PARTS | classical.PARTS | theory.PARTS | transport.PARTS
 
 
 def main() -> None:

@@ -113,13 +113,13 @@ def mean_error(scheme: jc.Scheme, rows: Any, codes: Any) -> float:
 def environment() -> dict[str, Any]:
     """The device, and the versions of all that is timed."""
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
-    names = "jaxcode jax jaxlib optax flax numpy scikit-learn faiss-cpu spams-bin".split()  # noqa: SIM905
+    names = "jaxcode jax jaxlib optax flax ott-jax numpy scikit-learn faiss-cpu spams-bin POT"
     return {
         "device": jax.devices()[0].device_kind,
         "machine": platform.machine(),
         "cores": os.cpu_count(),
         "python": platform.python_version(),
-        "versions": {name: installed.get(name) for name in names},
+        "versions": {name: installed.get(name) for name in names.split()},
     }
 
 

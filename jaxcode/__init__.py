@@ -1,6 +1,8 @@
 """Learn coding schemes, encode with them, and bound their error on new data."""
 
-from jaxcode import bounds, datasets, decoders, sets, solvers
+from jaxcode import bounds, datasets, decoders, rate_distortion, sets, solvers, transport
+from jaxcode._bracket import Bracket
+from jaxcode._certificates.by_transport import TransportCertificate, certify_transport
 from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.covering_estimate import CoveringEstimate, estimate_covering
 from jaxcode._certificates.held_out import certify
@@ -21,6 +23,7 @@ from jaxcode._scheme import Scheme, decode
 from jaxcode._storage.files import load, save
 
 __all__ = [
+    "Bracket",
     "Certificate",
     "CoveringEstimate",
     "Encoding",
@@ -29,10 +32,12 @@ __all__ = [
     "Progress",
     "Scheme",
     "Status",
+    "TransportCertificate",
     "archetypes",
     "autodecoder",
     "bounds",
     "certify",
+    "certify_transport",
     "datasets",
     "decode",
     "decoders",
@@ -46,8 +51,10 @@ __all__ = [
     "paper_bounds",
     "pca",
     "product_quantizer",
+    "rate_distortion",
     "risk",
     "save",
     "sets",
     "solvers",
+    "transport",
 ]

@@ -102,3 +102,11 @@ def in_float64(*trees: Any) -> Iterator[Any]:
     host = jax.device_get(trees)
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         yield cast_floats(host, jnp.float64)
+
+
+def pairwise_sum(x: Float[Array, " n"]) -> Float[Array, ""]:
+    """The sum, in an order that rounds each term only log2(n) times."""
+    while len(x) > 1:
+        half = -(-len(x) // 2)
+        x = x[:half] + jnp.pad(x[half:], (0, len(x) % 2))
+    return x[0]

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxcode._arguments import float_array, whole
 from jaxcode._numerics import cast_floats, kernel
 from jaxcode._pytree import Pytree, static
-from jaxcode._rows import Rows, as_array, as_rows, map_rows, row_width, working_type
+from jaxcode._rows import Rows, as_array, as_rows, map_rows, same_shape, working_type
 from jaxcode.decoders import Decoder
 from jaxcode.sets import Set
 
@@ -114,9 +114,7 @@ class Scheme(Pytree):
         rows, shape = as_rows(data, name, empty=empty), self._shape
         if rows.shape == (0,):
             return rows.reshape(0, *shape)
-        given, own = ([size for size in sizes if size != 1] for sizes in (rows.shape[1:], shape))
-        # Flat rows fit any shape, but (3, 32, 32) against (32, 32, 3) is a mistake.
-        if row_width(rows) != math.prod(shape) or (min(len(given), len(own)) > 1 and given != own):
+        if not same_shape(rows.shape[1:], shape):
             single = rows.size == math.prod(shape)
             raise ValueError(
                 f"the rows of {name} have shape {rows.shape[1:]}, but the scheme's have shape "

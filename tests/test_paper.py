@@ -283,3 +283,17 @@ def test_a_table_names_the_broken_assumption(decoder, broken, monkeypatch):
     assert table["wasserstein_rate"].gap > 0
     for name, cause in broken.items():
         assert cause in table[name].objection and table[name].gap is None and table[name].vacuous
+
+
+def test_radii_past_the_float_type_spoil_neither_value_nor_gradient():
+    def integral(scale):
+        return paper.entropy_integral(n=1e6, diameter=2.0, log_covering=lambda u: scale**2 / u**2)
+
+    # The integral is s (1 + log(cap / s)), for the cap sqrt(n) / 6.
+    assert_allclose(jax.jit(jax.grad(integral))(0.5), math.log(1000 / 6 / 0.5), 1e-2)
+
+    def printed(u):
+        return jnp.ceil(1 / u**2) * jnp.log1p(200 * u**2)
+
+    assert 1 < paper.entropy_integral(n=1e6, diameter=2.0, log_covering=printed) < 200**0.5
+    assert paper.entropy_integral(n=1e6, diameter=1e39, log_covering=ball(2, 1e38)) == np.inf

@@ -30,13 +30,17 @@ class Certificate(Pytree):
         return self.upper >= self.trivial
 
     def __str__(self) -> str:
-        confidence = 1 - decimal.Decimal(str(self.delta))
         verdict = " This is vacuous." if self.vacuous else ""
         return (
-            f"risk <= {rounded_up(self.upper)} with probability {confidence}, "
+            f"risk <= {rounded_up(self.upper)} with probability {confidence(self.delta)}, "
             f"if {self.assumptions} ({self.method} bound; measured {self.empirical:.4g}; "
             f"{rounded_up(self.trivial)} holds with no data).{verdict}"
         )
+
+
+def confidence(delta: float) -> decimal.Decimal:
+    """1 - delta, in as many digits as delta has."""
+    return 1 - decimal.Decimal(str(delta))
 
 
 def rounded_up(bound: float) -> str:

@@ -39,6 +39,7 @@ def estimate_covering(
     """Estimate covering numbers from a sample of points or of decoders, at many radii at once.
 
     It takes one pass over the sample for each member of the finest cover, and works under `jit`.
+    There, a bad radius or a member that is not finite gives counts of -1.
 
     Args:
         sample: rows, at Euclidean distances; or a list of decoders or schemes.
@@ -80,7 +81,7 @@ def _traverse(points: Float[Array, "members codes d"], radii: Array) -> Covering
 
     So the members that were added from beyond r are more than r apart, and cover within r.
     """
-    unit, finest = magnitude(points - points[:1]), jnp.min(radii, initial=jnp.inf)
+    unit, finest = magnitude(points - points[:1]), jnp.nanmin(radii, initial=jnp.inf)
 
     def add(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, distances, gaps = state
@@ -96,4 +97,5 @@ def _traverse(points: Float[Array, "members codes d"], radii: Array) -> Covering
         jax.tree.map(jnp.asarray, (0, zeros + jnp.inf, zeros)),
     )
     covering, packing = (jnp.searchsorted(-gaps, -factor * radii) for factor in (1, 2))
-    return CoveringEstimate(radii, covering, packing)
+    valid = (radii >= 0) & jnp.isfinite(jnp.sum(points * 0))
+    return CoveringEstimate(radii, jnp.where(valid, covering, -1), jnp.where(valid, packing, -1))

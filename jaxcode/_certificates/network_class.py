@@ -82,14 +82,14 @@ class NetworkClass:
                 min(given) * (1 + 1e-9) if given else on_grid(self.measured[kind][depth] * factor)
             )
 
-        # Without a budget the codebook's scale may have been learned too. Shrinking the codebook
-        # to norm 1 moves that scale into the first layer, whose norm is paid for anyway.
-        scale = self.code_norm if self.fixed is None else 1.0
+        # The codebook's scale may have been learned too. Shrinking the codebook to norm 1 moves
+        # that scale into the first layer, if its norm is to be paid for anyway.
+        budgeted = bool(self.fixed and {kind, *_IMPLIED_BY[kind]} & set(self.fixed[0]))
+        code_norm, scale = (self.code_norm, 1.0) if budgeted else (1.0, self.code_norm)
         norms = [limit(kind, j, scale if j == 0 else 1.0) for j in range(len(self.layers))]
         biases = [
             0.0 if own.bias is None else limit("bias", j) for j, own in enumerate(self.layers)
         ]
-        code_norm = 1.0 if self.fixed is None else self.code_norm
         return Limits(code_norm, np.array(norms), np.array(biases), share)
 
     def covering_arguments(self, limits: Limits, *, l1: bool) -> dict[str, Any]:

@@ -60,7 +60,8 @@ class PaperBounds(Mapping[str, Verdict]):
     times as often.
 
     Attributes:
-        empirical: the training risk. The true risk is at most this plus a gap.
+        empirical: the training risk. The true risk under exact encoding is at most this plus a
+            gap. A local solver may do worse.
     """
 
     def __init__(self, lines: dict[str, Verdict], empirical: float, n: int, delta: float) -> None:
@@ -84,6 +85,10 @@ class PaperBounds(Mapping[str, Verdict]):
             gap, trivial = ("-" if x is None else rounded_up(x) for x in (line.gap, line.trivial))
             verdict = line.objection or ("vacuous" if line.vacuous else "informative")
             lines.append(f"{line.theorem:9} {name:17} {gap:>11} {trivial:>9}  {verdict}")
+        lines.append(
+            "Gaps hold for exact encoding, if the architecture, the domain, any budget and the "
+            "codebook's shape were fixed before the rows were seen."
+        )
         return "\n".join(lines)
 
 
@@ -98,13 +103,15 @@ def paper_bounds(
     """List what each of the paper's theorems says about a scheme, or the assumption that it breaks.
 
     The theorems need the architecture, the domain and the codebook to have been fixed before the
-    rows were seen. Without a budget, the codebook's scale may have been learned.
+    rows were seen. The codebook's scale may have been learned, unless the budget limits the first
+    layer's weights: that limit is for the codebook as it is.
 
     Args:
         scheme: with the domain onto which its outputs are projected.
         train: its training rows, which are independent draws from a law on the domain.
         budget: the norm budget that was fixed before training. The weights are checked against it.
-            Norms that it does not limit are read off the weights, and paid for in delta.
+            Norms that it does not limit are read off the weights, and paid for in delta. A budget
+            that was read off the trained weights makes the table invalid.
         delta: the chance allowed for each line to be wrong.
         solver: as for `encode`. It only affects `empirical`.
 
@@ -120,7 +127,9 @@ def paper_bounds(
     if scheme.domain is not None:
         checked_domain(scheme.domain, rows, "train")
     with in_float64(scheme) as (wide,):
-        network = NetworkClass(wide, budget) if budget is not None or _is_built_in(wide) else None
+        network = (
+            NetworkClass(wide, budget) if budget is not None or wide.decoder._is_built_in else None
+        )
         if wide.domain is not None:
             diameter, moment = reach_of(wide.domain, working_type(rows))
             sample, trivial = {"n": len(rows), "delta": delta, "diameter": diameter}, diameter**2
@@ -139,13 +148,6 @@ def paper_bounds(
     }
     empirical = float(np.mean(measured_errors(scheme, rows, "train", solver)))
     return PaperBounds(verdicts, empirical, len(rows), delta)
-
-
-def _is_built_in(scheme: Scheme) -> bool:
-    try:
-        return bool(scheme.decoder._layers)
-    except ValueError:
-        return False
 
 
 def _for_all_decoders(sample: dict[str, Any], dim: int, moment: float) -> Any:

@@ -8,7 +8,9 @@ from jaxcode._rows.inputs import (
     as_weights,
     fingerprint,
     require_finite,
+    require_same_shape,
     row_width,
+    same_shape,
     working_type,
 )
 
@@ -25,6 +27,8 @@ __all__ = [
     "on_cpu",
     "read",
     "require_finite",
+    "require_same_shape",
     "row_width",
+    "same_shape",
     "working_type",
 ]

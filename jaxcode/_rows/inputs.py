@@ -61,6 +61,22 @@ def row_width(rows: Rows) -> int:
     return math.prod(rows.shape[1:])
 
 
+def same_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether rows of these shapes match. Flat rows fit any shape of their size."""
+    # But (3, 32, 32) against (32, 32, 3) is a mistake.
+    one, other = ([size for size in shape if size != 1] for shape in (first, second))
+    return math.prod(one) == math.prod(other) and (min(len(one), len(other)) <= 1 or one == other)
+
+
+def require_same_shape(first: Rows, first_name: str, second: Rows, second_name: str) -> None:
+    """Raise unless the rows of two arrays match."""
+    if not same_shape(first.shape[1:], second.shape[1:]):
+        raise ValueError(
+            f"the rows of {first_name} have shape {first.shape[1:]}, "
+            f"but those of {second_name} have shape {second.shape[1:]}"
+        )
+
+
 def working_type(array: Any) -> np.dtype:
     """float64 where the array is float64 and JAX's x64 is on, and float32 otherwise."""
     double = array.dtype.type is np.float64
@@ -98,13 +114,15 @@ def require_finite(rows: Rows, name: str = "data") -> int:
     return total
 
 
-def as_weights(weights: Any, count: int) -> Float[Array | np.ndarray, " rows"]:
+def as_weights(
+    weights: Any, count: int, name: str = "weights"
+) -> Float[Array | np.ndarray, " rows"]:
     """Sample weights that sum to 1. Traced weights that are not valid become NaN."""
     if weights is None:
         return np.broadcast_to(1 / count, (count,))
-    array = as_array(weights, "weights")
+    array = as_array(weights, name)
     if array.shape != (count,):
-        raise ValueError(f"weights must have shape ({count},), one per row, not {array.shape}")
+        raise ValueError(f"{name} must have shape ({count},), one per row, not {array.shape}")
     if is_traced(array):
         array = array.astype(working_type(array))
         array = jnp.where(array >= 0, array, jnp.nan)
@@ -113,8 +131,8 @@ def as_weights(weights: Any, count: int) -> Float[Array | np.ndarray, " rows"]:
         valid = np.isfinite(array) & (array >= 0)
         if not valid.all():
             bad = int(np.argmin(valid))
-            raise ValueError(f"weights must be finite and not negative; row {bad} has {array[bad]}")
+            raise ValueError(f"{name} must be finite and not negative; row {bad} has {array[bad]}")
         if not array.any():
-            raise ValueError("weights are all zero")
+            raise ValueError(f"{name} are all zero")
     array = array / array.max()
     return array / array.sum()

@@ -15,6 +15,7 @@ LogCovering: TypeAlias = Callable[[Float[Array, ""]], Any]
 
 _OCTAVES = 120
 _CELLS = 2048
+_FAINT = 2.0**-30  # Radii under this share of the top add no gradient.
 
 
 def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Array, "..."]:
@@ -28,16 +29,28 @@ def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Arra
         raise ValueError(f"log_covering must be a function of the radius, not {log_covering!r}")
 
     def mean(top: Array, cap: Array) -> Array:
-        def height(places: Array) -> Array:
-            radii, tiny = top * places, jnp.finfo(top.dtype).tiny
+        def evaluate(radii: Array) -> Array:
             try:
-                squares = jax.vmap(log_covering)(jnp.where(radii < tiny, 1, radii))
+                squares = jax.vmap(log_covering)(radii)
             except jax.errors.JAXTypeError as error:
                 raise ValueError("log_covering is traced, so write it with jax.numpy") from error
             if jnp.shape(squares) != radii.shape:
                 raise ValueError("log_covering must give one number for one radius")
-            over, none = (radii < tiny) | (squares >= cap**2), squares <= 0
-            roots = jnp.sqrt(jnp.where(over | none, 1, squares).astype(top.dtype))
+            return jnp.asarray(squares, top.dtype)
+
+        def height(places: Array) -> Array:
+            radii = top * places
+            squares = lax.stop_gradient(evaluate(radii))
+            # The cap is a safe charge wherever the float type gives out.
+            faint = places < _FAINT
+            lost = (
+                (radii < jnp.finfo(top.dtype).tiny)
+                | jnp.isinf(radii)
+                | (faint & jnp.isnan(squares))
+            )
+            over, none = lost | (squares >= cap**2), squares <= 0
+            squares = _live(evaluate, radii, top, squares, over | none | faint)
+            roots = jnp.sqrt(jnp.where(over | none, 1, squares))
             return jnp.where(over, cap, jnp.where(none, 0, roots))
 
         edges = jnp.asarray(0.5 ** np.arange(_OCTAVES + 1), top.dtype)
@@ -63,3 +76,17 @@ def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Arra
     tops = jnp.broadcast_to(top, shape).ravel() if top.ndim else top
     caps = jnp.broadcast_to(cap, shape).ravel()
     return jax.vmap(mean, (0 if top.ndim else None, 0))(tops, caps).reshape(shape)
+
+
+def _live(evaluate: LogCovering, radii: Array, top: Array, squares: Array, idle: Array) -> Array:
+    """`squares`, with their derivative. It is not taken at `idle` radii, where it may overflow."""
+    again = evaluate(jnp.where(idle, jnp.where(top > 0, lax.stop_gradient(top), 1), radii))
+    return _with_tangent(squares, jnp.where(idle, 0, again))
+
+
+@jax.custom_jvp
+def _with_tangent(value: Array, other: Array) -> Array:
+    return value
+
+
+_with_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[1]))

@@ -90,7 +90,9 @@ class Logs:
             return jnp.where(zero, -jnp.inf, logarithm)
         # What is too small for the float type is rounded up.
         least = np.log(2 * float(jnp.finfo(logarithm.dtype).tiny))
-        return jnp.where(zero, 0, jnp.exp(jnp.maximum(logarithm, float(least))))
+        huge = jnp.isinf(jnp.exp(jax.lax.stop_gradient(logarithm)))
+        value = jnp.exp(jnp.where(huge, 0, jnp.maximum(logarithm, float(least))))
+        return jnp.where(zero, 0, jnp.where(huge, jnp.inf, value))
 
     @staticmethod
     def _take(name: str, value: Any, allowed: Range, less: float) -> Array:

@@ -6,8 +6,8 @@ independent rows of Z. `diameter` is that of Z, and its square bounds the gap wi
 
 Every function works under `jit`, `vmap` and `grad`. Arguments that are one number broadcast, so an
 array of sample sizes gives a curve. A value too large for the float type is infinite; `log=True`
-gives its natural logarithm instead. An argument outside its range raises a `ValueError`, or gives
-NaN if it is traced.
+gives its natural logarithm instead, which also keeps a gradient. An argument outside its range
+raises a `ValueError`, or gives NaN if it is traced.
 """
 
 import itertools
@@ -198,7 +198,8 @@ def conv_net(
         channels: the input's, then each layer's.
         norms: limits on each layer's norm of equation 4.9, which `Norms` calls `filters`.
         lipschitz: that of each layer's activation, pooling and upsampling together, which must
-            take 0 to 0. It is above 1 for windows that overlap and for upsampling.
+            take 0 to 0. It is above 1 for GELU, for windows that overlap and for upsampling. A
+            decoder's `gains` are these.
     """
     logs, channels = Logs(), whole_numbers("channels", channels, 2)
     if not hasattr(filters, "__len__") or len(filters) != len(channels) - 1:

@@ -66,8 +66,13 @@ def _project(layer: Layer, limits: Mapping[str, Any]) -> Layer:
         if geometry.transposed:
             window = window.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
         clipped = window.reshape(shape)
-        if len(shape) > 2:  # A convolution has a second bound, which may pass already.
-            clipped = jnp.where(layer.norm("spectral") > limits["spectral"], clipped, layer.kernel)
+        if len(shape) > 2:  # A convolution has a second bound, which a shorter move may meet.
+            size = layer.norm("spectral")
+            scaled = layer.kernel * jnp.where(
+                size > limits["spectral"], limits["spectral"] / size, 1
+            )
+            moves = [norm((own - layer.kernel).ravel()) for own in (scaled, clipped)]
+            clipped = jnp.where(moves[0] <= moves[1], scaled, clipped)
         layer = layer.replace(kernel=clipped)
     if "filters" in limits:
         layer = layer.replace(kernel=_thin_columns(layer.columns, limits["filters"]).reshape(shape))

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._numerics import is_float
+from jaxcode._numerics import Scalar, is_float, widen
 from jaxcode._pytree import Pytree
 from jaxcode.decoders._norms import Layer, Norms, lipschitz, measure
 from jaxcode.sets import Set
@@ -24,14 +24,24 @@ class Decoder(Pytree):
         return measure(self._layers)
 
     @property
-    def gains(self) -> tuple[float, ...]:
-        """For each layer, a Lipschitz constant of its activation, pooling and upsampling."""
-        return tuple(layer.gain for layer in self._layers)
+    def gains(self) -> tuple[Scalar, ...]:
+        """For each layer, a Lipschitz constant of its activation, pooling and upsampling.
+
+        The last includes the decoder's output scale, if it has one.
+        """
+        *hidden, last = (layer.gain for layer in self._layers)
+        scale = self._units[0]
+        return *hidden, last if scale is None else last * widen(abs(scale).max())
 
     @property
     def lipschitz(self) -> Float[Array, ""]:
         """An upper bound on |f(h) - f(g)| / |h - g|, over all codes h and g."""
         return lipschitz(self._layers, self._units[0])
+
+    @property
+    def _is_built_in(self) -> bool:
+        """Whether the decoder knows its `_layers`."""
+        return type(self)._layers is not Decoder._layers
 
     @property
     def _layers(self) -> tuple[Layer, ...]:

@@ -161,5 +161,8 @@ def lipschitz(layers: Sequence[Layer], scale: Array | None) -> Float[Array, ""]:
     factors = [layer.gain * layer.norm("spectral") for layer in layers]
     factors += [] if scale is None else [jnp.max(jnp.abs(scale))]
     # Mantissas and exponents are multiplied apart, so that no partial product leaves the range.
-    mantissas, exponents = jnp.frexp(jnp.stack(factors))
-    return widen(jnp.ldexp(jnp.prod(mantissas), jnp.sum(exponents)), 4 * len(factors))
+    product, total = jnp.ones_like(factors[0]), jnp.int32(0)
+    for mantissa, exponent in zip(*jnp.frexp(jnp.stack(factors)), strict=True):
+        product, carried = jnp.frexp(product * mantissa)
+        total += exponent + carried
+    return widen(jnp.ldexp(product, total), 4 * len(factors))

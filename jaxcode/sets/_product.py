@@ -82,6 +82,10 @@ class Product(Set):
         return widen(sum(factor.log_covering(share) for factor in self.sets), len(self.sets))
 
     @property
+    def _span(self) -> int:
+        return sum(factor._span for factor in self.sets)
+
+    @property
     def _choices(self) -> tuple[int, ...] | None:
         each = [factor._choices or () for factor in self.sets]
         return tuple(itertools.chain(*each)) if all(each) else None

@@ -121,6 +121,11 @@ class Set(Pytree):
         raise NotImplementedError
 
     @property
+    def _span(self) -> int:
+        """An upper bound on the dimension of the smallest affine space that holds the set."""
+        return self.dim
+
+    @property
     def _choices(self) -> tuple[int, ...] | None:
         """For a finite set, the range of each index that names a member; otherwise None."""
         return None

@@ -63,6 +63,10 @@ class Vertices(Set):
     def diameter(self) -> Scalar:
         return math.sqrt(2) if self.dim > 1 else 0.0
 
+    @property
+    def _span(self) -> int:
+        return self.dim - 1
+
     def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
         return jnp.max(v, -1)
 

@@ -1,0 +1,94 @@
+"""A mixture of Gaussians with full covariances, by expectation-maximisation."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcode._arguments import generator
+from jaxcode._learning.seeding import seed_atoms
+from jaxcode._learning.training_set import TrainingSet
+from jaxcode._numerics import divide, kernel, magnitude
+
+_MOST_ENTRIES = 2**26
+
+
+class Mixture(NamedTuple):
+    """A draw from a component is its mean plus its root times a standard normal vector."""
+
+    weights: Float[Array, " components"]
+    means: Float[Array, "components k"]
+    roots: Float[Array, "components k k"]
+
+    def draw(self, key: PRNGKeyArray, n: int) -> Float[Array, "n k"]:
+        """`n` independent points."""
+        first, second = jax.random.split(key)
+        labels = jax.random.choice(first, len(self.weights), (n, 1), p=self.weights)
+        normal = jax.random.normal(second, (n, self.means.shape[1]), self.means.dtype)
+
+        def fill(label: Array, points: Array) -> Array:
+            own = self.means[label][None] + normal @ self.roots[label].T
+            return jnp.where(labels == label, own, points)
+
+        return lax.fori_loop(0, len(self.weights), fill, normal)
+
+
+def fit_mixture(
+    points: Float[Array, "rows k"],
+    shares: Float[Array, " rows"],
+    components: int,
+    key: PRNGKeyArray,
+) -> Mixture:
+    """Fit from k-means++ seeds, on a sample if there are very many points."""
+    k, random = points.shape[1], generator(key)
+    if components * k * k > _MOST_ENTRIES:
+        raise ValueError(
+            f"{components} covariances of {k} x {k} have more than {_MOST_ENTRIES} entries; "
+            "ask for fewer components"
+        )
+    data = TrainingSet.of(points, shares).sample(random, max(2**15, 50 * k * components))
+    seeds = seed_atoms(data, components, np.zeros((0, k), data.dtype), random)
+    return _maximise(data.read(slice(None)), data.shares.astype(data.dtype), seeds)
+
+
+@kernel
+def _maximise(points: Array, shares: Array, seeds: Float[Array, "components k"]) -> Mixture:
+    centre = (shares @ points)[None]
+    points, seeds, k = points - centre, seeds - centre, points.shape[1]
+    labels = jnp.argmin(lax.map(lambda seed: jnp.sum((points - seed[None]) ** 2, 1), seeds), 0)
+    unit = magnitude(points, 0)
+    points /= unit
+    # Each covariance is given a small share of the whole one, so that none collapses to a point.
+    whole = (points.T * shares[None]) @ points
+    prior, floor = jnp.sum(shares**2) * whole / len(seeds) ** (2 / k), jnp.diag(jnp.diag(whole))
+    floor = 1e-5 * floor + 1e-12 * jnp.eye(k, dtype=points.dtype)
+
+    def component(claims: Float[Array, " rows"]) -> tuple[Mixture, Array]:
+        masses = claims * shares
+        weight = jnp.sum(masses)
+        mean = divide(masses @ points, weight)
+        centred = points - mean[None]
+        scatter = (centred.T * masses[None]) @ centred + prior
+        covariance = scatter / (weight + jnp.sum(shares**2))
+        root = jnp.linalg.cholesky(covariance + floor + 1e-5 * jnp.diag(jnp.diag(covariance)))
+        inverse = jax.scipy.linalg.solve_triangular(root, jnp.eye(k, dtype=root.dtype), lower=True)
+        heights = -jnp.sum((centred @ inverse.T) ** 2, 1) / 2 - jnp.sum(jnp.log(jnp.diag(root)))
+        return Mixture(weight, mean, root), jnp.log(weight) + heights
+
+    def step(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        count, claims, score, _ = state
+        logs = lax.map(lambda own: component(own)[1], claims)
+        higher = shares @ jax.nn.logsumexp(logs, 0)
+        return count + 1, jax.nn.softmax(logs, 0), higher, higher - score
+
+    claims, never = (
+        jax.nn.one_hot(labels, len(seeds), dtype=points.dtype).T,
+        jnp.inf + 0 * unit[0, 0],
+    )
+    start = jnp.int32(0), claims, -never, never
+    claims = lax.while_loop(lambda state: (state[0] < 100) & (state[3] > 1e-3), step, start)[1]
+    weights, means, roots = lax.map(lambda own: component(own)[0], claims)
+    return Mixture(weights, centre + unit * means, unit.T[None] * roots)

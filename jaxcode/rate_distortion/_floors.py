@@ -1,0 +1,160 @@
+"""Lower bounds on the risk of every decoder in a class."""
+
+import decimal
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, PRNGKeyArray
+
+from jaxcode._arguments import generator, nonnegative
+from jaxcode._encoding.encode import risk
+from jaxcode._encoding.solver import Solver
+from jaxcode._learning.training_set import TrainingSet
+from jaxcode._numerics import in_float64, is_traced
+from jaxcode._rows import as_array
+from jaxcode._scheme import Scheme, check_scheme
+from jaxcode.decoders import Blockwise, Linear
+from jaxcode.rate_distortion._distortion_rate import Search
+from jaxcode.rate_distortion._spectrum import centred, principal, water_filling
+
+
+class Floor(NamedTuple):
+    """No decoder of a class, on the scheme's codebook, has a risk under `value`.
+
+    Attributes:
+        method: "rate-distortion", "Shannon" or "PCA tail".
+        decoders: the class: "all", "Lipschitz" or "affine", which means with no projection.
+        concerns: "sample" for the risk on the given rows, or "law" for the risk on their law.
+        lipschitz: the constant of a Lipschitz class.
+    """
+
+    value: float
+    method: str
+    decoders: str
+    concerns: str
+    lipschitz: float | None = None
+
+
+class Floors(tuple[Floor, ...]):
+    """The floors that apply to a scheme. It prints as a table.
+
+    Attributes:
+        risk: the scheme's own, on the given rows.
+    """
+
+    risk: float
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Risk {self.risk:.4g} on the sample",
+            f"{'Floor':>10}  {'Method':16} {'On':7} For",
+        ]
+        down = decimal.Context(prec=4, rounding=decimal.ROUND_FLOOR).create_decimal
+        for floor in self:
+            kind = "unprojected affine" if floor.decoders == "affine" else floor.decoders
+            kind = kind if floor.lipschitz is None else f"{down(floor.lipschitz):g}-{kind}"
+            value = f"{down(floor.value):g}"
+            lines.append(f"{value:>10}  {floor.method:16} {floor.concerns:7} {kind} decoders")
+        return "\n".join(lines)
+
+
+def floors(
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    key: PRNGKeyArray | int,
+    entropy: float | None = None,
+    lipschitz: float | None = None,
+    weights: Float[ArrayLike, " rows"] | None = None,
+    solver: Solver | None = None,
+) -> Floors:
+    """List the floors under a scheme's risk, which say how much a better decoder could gain.
+
+    Each holds for its own class of decoders, and for the sample or the law as it says. So no
+    maximum is taken: a floor for affine decoders says nothing of a network.
+
+    Args:
+        scheme: its codebook is kept, and its decoder decides which classes are listed.
+        data: one row per entry of the first axis.
+        key: a JAX key or an integer.
+        entropy: the differential entropy of the rows' law in nats, if it has a density and you
+            know it. It gives the Shannon lower bound.
+        lipschitz: for a continuous codebook, the class's constant; by default the decoder's own.
+        weights: a weight per row.
+        solver: as for `encode`. It only affects the result's `risk`.
+
+    >>> import jaxcode as jc
+    >>> line = jc.Scheme(jc.sets.Ball(1, 9.0), jc.decoders.Linear([[1.0, 0.0]]))
+    >>> floor = floors(line, [[-2.0, -1.0], [-2.0, 1.0], [2.0, -1.0], [2.0, 1.0]], key=0)[-1]
+    >>> round(floor.value, 4), floor.method, floor.decoders, floor.concerns
+    (1.0, 'PCA tail', 'affine', 'sample')
+    """
+    check_scheme(scheme)
+    if is_traced((scheme, entropy, lipschitz)):
+        raise ValueError("floors runs outside jit, vmap and grad, but an argument is traced")
+    source = TrainingSet.of(scheme._rows(data), weights)
+    if entropy is not None and (as_array(entropy, "entropy").ndim or not math.isfinite(entropy)):
+        raise ValueError(f"entropy must be one finite number of nats, not {entropy}")
+    if lipschitz is not None:
+        lipschitz = float(nonnegative("lipschitz", lipschitz))
+    elif scheme.decoder._is_built_in:
+        lipschitz = float(scheme.decoder.lipschitz)
+    search = Search(source.dtype, generator(key), 0.05, 1000)
+    result = Floors(_applying(scheme, source, search, entropy, lipschitz))
+    result.risk = float(risk(scheme, source.rows, weights=source.shares, solver=solver))
+    return result
+
+
+def _applying(
+    scheme: Scheme, source: TrainingSet, search: Search, entropy: float | None, slope: float | None
+) -> Iterator[Floor]:
+    rows, shares = centred(source)
+    variances, d = principal(rows, shares)[0], source.width
+
+    def sampled(rate: float) -> float:
+        return search.bracket(rows, shares, rate)[0]
+
+    def shannon(rate: float) -> float:
+        assert entropy is not None
+        return d / (2 * math.pi) * math.exp(min(2 * (entropy - rate) / d - 1, 700)) * (1 - 1e-9)
+
+    def tail(dimensions: int) -> float:
+        return max(0.0, float(variances[dimensions:].sum() - 1e-13 * (d + 100) * variances.sum()))
+
+    if (choices := scheme.codebook._choices) is not None:
+        rate = math.log(math.prod(choices)) * (1 + 1e-12)
+        yield Floor(sampled(rate), "rate-distortion", "all", "sample")
+        if entropy is not None:
+            yield Floor(shannon(rate), "Shannon", "all", "law")
+        yield Floor(tail(min(d, math.prod(choices) - 1)), "PCA tail", "all", "sample")
+    elif slope is not None:
+
+        def guess(rate: float) -> float:
+            return water_filling(variances, rate)[0] if rate < math.log(len(rows)) else 0.0
+
+        value = _by_covering(scheme, slope, sampled, guess)
+        yield Floor(value, "rate-distortion", "Lipschitz", "sample", slope)
+        if entropy is not None:
+            value = _by_covering(scheme, slope, shannon, shannon)
+            yield Floor(value, "Shannon", "Lipschitz", "law", slope)
+    if isinstance(scheme.decoder, Linear | Blockwise) and scheme.domain is None:
+        yield Floor(tail(scheme.codebook._span), "PCA tail", "affine", "sample")
+
+
+def _by_covering(
+    scheme: Scheme, slope: float, floor: Callable[[float], float], guess: Callable[[float], float]
+) -> float:
+    """(sqrt(D(log N(eps))) - slope eps)^2, at the radius where a cheap guess at D makes it most.
+
+    Moving each code to a cover's nearest member moves its image by at most slope eps.
+    """
+    with in_float64(scheme.codebook) as (codebook,):
+        radii = float(codebook.diameter) * (1 + 1e-9) * 2.0 ** -np.arange(0, 40, 0.125)
+        rates = np.asarray(codebook.log_covering(radii + 1e-300))
+    reaches = np.sqrt([guess(rate) for rate in rates]) - slope * radii
+    best = int(np.argmax(reaches))
+    if not reaches[best] > 0:
+        return 0.0
+    return max(0.0, math.sqrt(floor(float(rates[best]))) - slope * float(radii[best])) ** 2

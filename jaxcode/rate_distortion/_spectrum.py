@@ -1,0 +1,35 @@
+"""The rows about their mean, and their principal variances, in float64."""
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcode._learning.training_set import TrainingSet
+
+
+def centred(data: TrainingSet) -> tuple[Float[np.ndarray, "rows d"], Float[np.ndarray, " rows"]]:
+    """A float64 copy of the rows that have a share, less their mean, and those shares."""
+    used = data.shares > 0
+    rows = np.asarray(data.rows).reshape(len(used), -1)[used].astype(np.float64, copy=False)
+    rows -= rows[0].copy()  # A large offset would cost the mean its digits.
+    rows -= data.shares[used] @ rows
+    return rows, data.shares[used]
+
+
+def principal(
+    rows: Float[np.ndarray, "rows d"], shares: Float[np.ndarray, " rows"]
+) -> tuple[Float[np.ndarray, " rank"], Float[np.ndarray, "d rank"]]:
+    """The variances of centred rows along their principal axes, falling, and those axes."""
+    if len(rows) < rows.shape[1]:
+        _, values, axes = np.linalg.svd(np.sqrt(shares)[:, None] * rows, full_matrices=False)
+        return values**2, axes.T
+    blocks = (slice(start, start + 4096) for start in range(0, len(rows), 4096))
+    variances, axes = np.linalg.eigh(sum((rows[i].T * shares[i]) @ rows[i] for i in blocks))
+    return np.maximum(variances[::-1], 0), axes[:, ::-1]
+
+
+def water_filling(variances: Float[np.ndarray, " rank"], rate: float) -> tuple[float, float]:
+    """D(rate) of the Gaussian with these variances, which no other such law exceeds; its level."""
+    positive = variances[variances > 0]
+    levels = np.exp((np.cumsum(np.log(positive)) - 2 * rate) / np.arange(1, len(positive) + 1))
+    level = float(levels.max(initial=0))
+    return float(np.minimum(variances, level).sum()), level

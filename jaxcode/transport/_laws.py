@@ -1,0 +1,153 @@
+"""A scheme as a generative model: a law on its codebook, and that law's image under its decoder."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from jaxcode._arguments import as_key, whole
+from jaxcode._bracket import Bracket
+from jaxcode._encoding.encode import encode, mean_error
+from jaxcode._encoding.solver import Solver
+from jaxcode._learning.mixture import Mixture, fit_mixture
+from jaxcode._learning.training_set import TrainingSet
+from jaxcode._numerics import static_kernel
+from jaxcode._pytree import Pytree
+from jaxcode._scheme import Scheme, check_scheme, decode
+from jaxcode.transport._wasserstein import wasserstein
+
+
+class Law(Pytree):
+    """A law on a scheme's codebook, from which the scheme generates rows."""
+
+    scheme: Scheme
+
+    def sample_codes(self, key: PRNGKeyArray | int, n: int) -> Float[Array, "n k"]:
+        """`n` independent members of the codebook."""
+        return _draw(self, as_key(key), whole("n", n, 0))
+
+    def sample(self, key: PRNGKeyArray | int, n: int) -> Float[Array, "n ..."]:
+        """`n` independent new rows: the images of `sample_codes`."""
+        return decode(self.scheme, self.sample_codes(key, n))
+
+    def distance(
+        self,
+        data: Float[ArrayLike, "rows ..."],
+        *,
+        key: PRNGKeyArray | int,
+        tolerance: float = 0.01,
+    ) -> Bracket:
+        """W2 between `data` and as many new rows. Two samples of one law are not at distance 0."""
+        rows = self.scheme._rows(data)
+        return wasserstein(self.sample(key, len(rows)), rows, tolerance=tolerance)
+
+    def _draw(self, key: PRNGKeyArray, n: int) -> Float[Array, "n k"]:
+        raise NotImplementedError
+
+
+class NearestLaw(Law):
+    """A law on finitely many codes.
+
+    Attributes:
+        weights: the mass of each of `codes`.
+        risk: the scheme's risk on the data, as its solver reported it.
+    """
+
+    weights: Float[Array, " atoms"]
+    risk: Float[Array, ""]
+    _atoms: Float[Array, "atoms k"] | Int[Array, "atoms factors"]  # Indices, in a finite codebook.
+
+    @property
+    def codes(self) -> Float[Array, "atoms k"]:
+        """The members of the codebook that have mass."""
+        return self._codes(self._atoms)
+
+    @property
+    def rows(self) -> Float[Array, "atoms ..."]:
+        """The images of `codes`."""
+        return decode(self.scheme, self.codes)
+
+    def _codes(self, atoms: Array) -> Array:
+        codebook = self.scheme.codebook
+        return atoms if codebook._choices is None else codebook._select(atoms, self.risk.dtype)
+
+    def _draw(self, key: PRNGKeyArray, n: int) -> Float[Array, "n k"]:
+        return self._codes(
+            self._atoms[jax.random.choice(key, len(self.weights), (n,), p=self.weights)]
+        )
+
+
+class SmoothLaw(Law):
+    """A mixture of Gaussians, projected onto the codebook."""
+
+    _mixture: Mixture
+
+    def _draw(self, key: PRNGKeyArray, n: int) -> Float[Array, "n k"]:
+        return self.scheme.codebook.project(self._mixture.draw(key, n))
+
+
+@static_kernel("n")
+def _draw(law: Law, key: PRNGKeyArray, n: int) -> Float[Array, "n k"]:
+    return law._draw(key, n)
+
+
+def nearest_law(
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    weights: Float[ArrayLike, " rows"] | None = None,
+    solver: Solver | None = None,
+) -> NearestLaw:
+    """The law on the codebook whose image is nearest to the data in W2: the law of their codes.
+
+    By the paper's Proposition 2.1, that W2 squared lies between the risk under exact encoding and
+    the risk that the solver reports. For k-means the three are equal, which is Pollard's identity.
+
+    >>> import jaxcode as jc
+    >>> scheme = jc.Scheme(jc.sets.Basis(2), jc.decoders.Linear([[0.0], [10.0]]))
+    >>> law = nearest_law(scheme, [[-1.0], [1.0], [1.0], [9.0]])
+    >>> law.weights.tolist(), float(law.risk)
+    ([0.75, 0.25], 1.0)
+    >>> bracket = wasserstein([-1.0, 1.0, 1.0, 9.0], law.rows, y_weights=law.weights)
+    >>> round(float(bracket.estimate), 4)
+    1.0
+    """
+    check_scheme(scheme)
+    rows = TrainingSet.of(scheme._rows(data), weights)
+    encoding, used = encode(scheme, rows.rows, solver=solver), rows.shares > 0
+    if not (fine := np.isfinite(encoding.errors) | ~used).all():
+        raise ValueError(f"the decoder's output is not finite for row {np.argmin(fine)} of data")
+    if encoding.indices is None:
+        atoms, masses = np.asarray(encoding.codes)[used], rows.shares[used]
+    else:
+        indices = np.asarray(encoding.indices).reshape(len(used), -1)[used]
+        atoms, which = np.unique(indices, axis=0, return_inverse=True)
+        masses = np.bincount(which.ravel(), rows.shares[used])
+    risk = mean_error(encoding.errors, rows.shares)
+    return NearestLaw(scheme, jnp.asarray(masses, risk.dtype), risk, jnp.asarray(atoms))
+
+
+def smooth_law(
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    key: PRNGKeyArray | int,
+    components: int | None = None,
+    weights: Float[ArrayLike, " rows"] | None = None,
+    solver: Solver | None = None,
+) -> Law:
+    """Fit a mixture of Gaussians to the data's codes, so that the scheme can draw new rows.
+
+    A finite codebook has no smooth law, and gets `nearest_law`.
+
+    Args:
+        components: how many Gaussians; by default one for every 5 (k + 1) rows, and at most 32.
+    """
+    key = as_key(key)
+    components = None if components is None else whole("components", components)
+    law = nearest_law(scheme, data, weights=weights, solver=solver)
+    if scheme.codebook._choices is not None:
+        return law
+    if components is None:
+        components = int(np.clip(len(law.weights) // (5 * scheme.codebook.dim + 5), 1, 32))
+    return SmoothLaw(scheme, fit_mixture(law.codes, law.weights, components, key))

@@ -1,0 +1,79 @@
+"""Two weighted clouds in their own units, and plans between them."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxcode._numerics import epsilon
+
+
+class Cloud(NamedTuple):
+    """Points near the origin, of about unit size, and their masses, which sum to 1."""
+
+    points: Float[Array, "n d"]
+    masses: Float[Array, " n"]
+
+    @property
+    def squares(self) -> Float[Array, " n"]:
+        return jnp.sum(self.points**2, 1)
+
+
+class Plan(NamedTuple):
+    """Mass on some pairs of points. A pair may be listed more than once."""
+
+    sources: Int[Array, " pairs"]
+    targets: Int[Array, " pairs"]
+    masses: Float[Array, " pairs"]
+
+
+class Outcome(NamedTuple):
+    """Bounds on W_p in the clouds' units, a guess between them, and the plan behind the upper."""
+
+    lower: Float[Array, ""]
+    upper: Float[Array, ""]
+    estimate: Float[Array, ""]
+    plan: Plan
+    resolution: Float[Array, ""]  # An upper end under this cannot be told from 0.
+
+
+def pair_off(first: Float[Array, " n"], second: Float[Array, " m"]) -> Plan:
+    """Pair off two lists of masses in order, given their running totals."""
+    sides = (jnp.arange(len(first) + len(second)) < len(first)).astype(jnp.int32)
+    cuts, sides = lax.sort_key_val(jnp.concatenate([first, second]), sides)
+    sources = jnp.cumsum(sides, dtype=jnp.int32) - sides
+    targets = jnp.arange(len(cuts), dtype=jnp.int32) - sources
+    masses = jnp.diff(jnp.minimum(cuts, jnp.minimum(first[-1], second[-1])), prepend=0)
+    return Plan(jnp.minimum(sources, len(first) - 1), jnp.minimum(targets, len(second) - 1), masses)
+
+
+def root(cost: Array, p: int) -> Array:
+    """A distance from its p-th power."""
+    return jnp.sqrt(cost) if p == 2 else cost
+
+
+def product_rounding(points: Float[Array, "n d"]) -> float:
+    """|x|^2 + |y|^2 - 2 <x, y> is within this times |x|^2 + |y|^2 of |x - y|^2.
+
+    That includes the rounding of the points, when they were centred and scaled.
+    """
+    return (points.shape[1] + 8) * epsilon(points)
+
+
+def power(squares: Array, p: int) -> Array:
+    """Distances to the power p, from their squares."""
+    return squares if p == 2 else jnp.sqrt(squares)
+
+
+def scramble(values: Array, seed: Array | int) -> Array:
+    """Whole numbers that look random, and take far less to compile than a JAX generator."""
+    x = values.astype(jnp.uint32) + jnp.asarray(seed, jnp.uint32) * jnp.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        x = (x ^ (x >> 16)) * jnp.uint32(multiplier)
+    return x ^ (x >> 15)
+
+
+def uniform(count: int, seed: Array | int, like: Array) -> Float[Array, " count"]:
+    """Scrambled numbers in (0, 1), of the type of `like`."""
+    return ((scramble(jnp.arange(count), seed) >> 9).astype(like.dtype) + 0.5) / 2**23

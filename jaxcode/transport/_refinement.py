@@ -1,0 +1,190 @@
+"""Narrow the bracket: sweep all pairs, iterate on the useful few, round, and repeat."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcode._nearest import in_blocks
+from jaxcode._numerics import choose, divide, epsilon, pairwise_sum
+from jaxcode.transport._problem import Cloud, Outcome, Plan, power, product_rounding, root, uniform
+from jaxcode.transport._rounding import nearby_order, pair_along, round_plan
+from jaxcode.transport._sparse import Pairs, balance, each, least_by_row
+from jaxcode.transport._sweep import FAR, GROUPS, Partners, sweep
+
+_KEPT = 8  # Partners that a point keeps from one round to the next.
+_SAMPLE = 512
+
+
+class _State(NamedTuple):
+    """The gap between the bounds is blur + patch + what the next sweep finds to be violated."""
+
+    round: Int[Array, ""]
+    potentials: tuple[Array, Array]  # Sinkhorn's.
+    feasible: tuple[Array, Array]  # The same, made to hold on every pair in hand.
+    kept: tuple[Partners, Partners]
+    epsilon: Float[Array, ""]
+    error: Float[Array, ""]
+    blur: Float[Array, ""]  # The reduced cost of Sinkhorn's masses, which a lower epsilon cuts.
+    patch: Float[Array, ""]  # That of the mass out of place, which more iterations cut.
+    lower: Float[Array, ""]
+    upper: Float[Array, ""]
+    cost: Float[Array, ""]  # That of the best plan, with no margins.
+    plan: Plan
+
+
+def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps: Array) -> Outcome:
+    """Bracket W_p, for masses that are within the relative `slack` of the true ones."""
+    a, b, order = x.masses, y.masses, nearby_order(x, y)
+    spread = a @ power(x.squares, p) + b @ power(y.squares, p)
+    finest = epsilon(a) * spread + math.sqrt(jnp.finfo(a.dtype).tiny)
+    resolution = 64 * finest + 4 * power(jnp.asarray(product_rounding(x.points)), p) * spread
+
+    def _as_partners(plan: Plan, squares: Array) -> tuple[Partners, Partners]:
+        """Pairs from `pair_along`, each of which is the last of its x or the last of its y."""
+        squares = jnp.where((a[plan.sources] > 0) & (b[plan.targets] > 0), squares, FAR)
+        steps = jnp.arange(len(squares), dtype=jnp.int32)
+        by_row = jnp.zeros(len(a), jnp.int32).at[plan.sources].max(steps)[None]
+        by_column = jnp.zeros(len(b), jnp.int32).at[plan.targets].max(steps)[None]
+        return (
+            Partners(plan.targets[by_row], squares[by_row]),
+            Partners(plan.sources[by_column], squares[by_column]),
+        )
+
+    def settled(state: _State) -> Bool[Array, ""]:
+        narrow = state.lower >= state.upper * (1 - tolerance * 0.999) ** p
+        # Margins for rounding may leave nothing that further rounds could gain.
+        spent = state.cost - state.lower <= 0.1 * (state.upper - state.cost)
+        return (state.round > 0) & (narrow | spent | (state.upper <= resolution)) | jnp.isnan(
+            spread
+        )
+
+    def improve(state: _State, found: tuple[Partners, Partners], violated: Array) -> _State:
+        partners = [_merge(*both) for both in zip(state.kept, found, strict=True)]
+        indices, squares = (Pairs(*parts) for parts in zip(*partners, strict=True))
+        costs = each(lambda own: power(own, p), squares)
+
+        def reduced(f: Array, g: Array) -> Pairs:
+            return each(lambda cost, f, g: cost - f - g, costs, *indices.ends(f, g))
+
+        def transform(f: Array, g: Array) -> tuple[Array, Array]:
+            f = jnp.where(a > 0, least_by_row(indices, reduced(0 * f, g)), 0)
+            return f, jnp.where(b > 0, least_by_row(indices.turned, reduced(f, 0 * g).turned), 0)
+
+        first, last, goal = _schedule(state, violated, p * tolerance * state.lower, finest)
+        moved, masses = balance(indices, reduced(*state.potentials), a, b, first, last, goal)
+        f, g = state.potentials[0] + moved.f, state.potentials[1] + moved.g
+        # A common shift changes nothing but the potentials' rounding.
+        shift = (a @ f - b @ g) / 2
+        f, g = f - shift, g + shift
+        kept, feasible = tuple(map(_heaviest, partners, masses)), transform(f, g)
+
+        ends = indices.ends(*(jnp.arange(len(own), dtype=jnp.int32) for own in (a, b)))
+        plan = Plan(ends[0].flat(), ends[1].flat(), masses.flat())
+        plan, lengths, upper = round_plan(x, y, plan, squares.flat(), order, p, slack)
+        prices = power(lengths, p)
+        patching = _as_partners(*jax.tree.map(lambda own: own[-len(a) - len(b) :], (plan, lengths)))
+        kept = _stack(kept, patching)
+        excess = plan.masses * (prices - feasible[0][plan.sources] - feasible[1][plan.targets])
+        blur, patch = (jnp.sum(part) for part in jnp.split(excess, [len(excess) - len(a) - len(b)]))
+        best = choose(upper < state.upper, (upper, plan.masses @ prices, plan), state[-3:])
+        progress = last, moved.error, blur, patch, state.lower
+        return _State(state.round, (f, g), feasible, kept, *progress, *best)
+
+    def search(state: _State) -> tuple[_State, tuple[Partners, Partners], Array]:
+        f, g = state.feasible
+        lowered, found = sweep(x, y, f, g, p, state.epsilon, state.round)
+        terms = jnp.concatenate([a * lowered[0], b * lowered[1]])
+        margin = (slack + (len(terms).bit_length() + 4) * epsilon(a) / 2) * jnp.sum(jnp.abs(terms))
+        lower = jnp.fmax(state.lower, pairwise_sum(terms) - margin)
+        return state._replace(lower=lower), found, a @ (f - lowered[0]) + b @ (g - lowered[1])
+
+    def step(state: _State) -> _State:
+        state, found, violated = search(state)
+        state = lax.cond(settled(state), lambda same, *_: same, improve, state, found, violated)
+        return state._replace(round=state.round + 1)
+
+    f, g, first = _first_potentials(x, y, p, finest)
+    zero = jnp.zeros_like(spread)
+    kept = _stack((_nobody(a), _nobody(b)), _as_partners(*pair_along(order, x, y)))
+    counts = (min(GROUPS, len(other)) + _KEPT + 2 for other in (b, a))
+    pairs = sum(count * len(own) for count, own in zip(counts, (a, b), strict=True))
+    plan = Plan(*(jnp.zeros(pairs, dtype) for dtype in (jnp.int32, jnp.int32, a.dtype)))
+    progress, best = (first, zero, zero, zero, zero), (zero + jnp.inf, zero, plan)
+    state = _State(jnp.int32(0), (f, g), (f, g), kept, *progress, *best)
+    state = lax.while_loop(lambda now: ~settled(now) & (now.round < max_steps), step, state)
+    estimate = (state.lower + jnp.clip(state.cost, state.lower, state.upper)) / 2
+    values = (root(value, p) for value in (state.lower, state.upper, estimate))
+    return Outcome(*values, state.plan, root(resolution, p))  # type: ignore[arg-type, call-arg]
+
+
+def _schedule(state: _State, violated: Array, allowed: Array, finest: Array) -> tuple[Array, ...]:
+    """This round's first and last epsilon, and how much mass may stay out of place."""
+    opening = state.round == 0
+    # A lower epsilon slows the iterations, so it waits until blur is most of the gap.
+    blurred = state.blur > jnp.maximum(0.4 * allowed, jnp.maximum(violated / 2, 2 * state.patch))
+    factor = jnp.where(blurred, jnp.clip(divide(0.4 * allowed, state.blur), 1 / 3, 0.8), 1)
+    factor = jnp.where(opening, jnp.clip(0.3 * allowed / state.epsilon, 1 / 8, 1), factor)
+    last = jnp.maximum(factor * state.epsilon, finest)
+    first = jnp.clip(jnp.where(opening, 0, 0.3 * violated), state.epsilon, 1e4 * last)
+    bearable = jnp.maximum(0.3 * allowed, 0.1 * (state.blur + violated))
+    goal = jnp.where(state.patch > 0, divide(bearable, state.patch) * state.error, 1e-2)
+    return first, last, jnp.clip(goal, 4 * epsilon(goal), 1e-2)
+
+
+def _nobody(masses: Array) -> Partners:
+    shape = _KEPT, len(masses)
+    return Partners(jnp.zeros(shape, jnp.int32), jnp.full(shape, FAR, masses.dtype))
+
+
+def _merge(kept: Partners, found: Partners) -> Partners:
+    known = (found.indices[:, None] == kept.indices[None]) & (kept.squares[None] < FAR)
+    fresh = found._replace(squares=jnp.where(known.any(1), FAR, found.squares))
+    return _stack(kept, fresh)
+
+
+def _stack(first: Any, second: Any) -> Any:
+    return jax.tree.map(lambda *both: jnp.concatenate(both), first, second)
+
+
+def _heaviest(partners: Partners, masses: Float[Array, "slots n"]) -> Partners:
+    slots = lax.top_k(jnp.where(partners.squares < FAR, masses, -1).T, _KEPT)[1].T
+    return jax.tree.map(lambda own: jnp.take_along_axis(own, slots, 0), partners)
+
+
+def _first_potentials(x: Cloud, y: Cloud, p: int, finest: Array) -> tuple[Array, Array, Array]:
+    """Smooth potentials from a sample of each cloud, extended to all points, and their epsilon."""
+
+    def sample(cloud: Cloud, seed: int) -> Array:
+        count = min(_SAMPLE, len(cloud.masses))
+        totals = jnp.cumsum(cloud.masses)
+        marks = (jnp.arange(count) + uniform(count, seed, totals)) / count * totals[-1]
+        return cloud.points[jnp.minimum(jnp.searchsorted(totals, marks), len(totals) - 1)]
+
+    def costs(u: Array, v: Array) -> Array:
+        squares = jnp.sum(u**2, 1)[:, None] + jnp.sum(v**2, 1)[None] - 2 * u @ v.T
+        return power(jnp.maximum(squares, 0), p)
+
+    u, v = sample(x, 0), sample(y, 1)
+    matrix = costs(u, v)
+    # What a row or a column has in common does not affect the plan.
+    spread = jnp.std(matrix - matrix.mean(0, keepdims=True) - matrix.mean(1, keepdims=True))
+    scale = 0.1 * spread + 1e-3 * jnp.std(matrix) + 16 * finest
+
+    def soft_least(costs: Array, potential: Array) -> Array:
+        logs = jax.nn.logsumexp((potential[None] - costs) / scale, 1)
+        return -scale * (logs - math.log(len(potential)))
+
+    def iterate(_: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        f = soft_least(matrix, pair[1])
+        return f, soft_least(matrix.T, f)
+
+    f, g = lax.fori_loop(0, 40, iterate, (matrix.mean(1), matrix.mean(0)))
+    return (
+        in_blocks(lambda block: soft_least(costs(block, v), g), x.points, _SAMPLE),
+        in_blocks(lambda block: soft_least(costs(block, u), f), y.points, _SAMPLE),
+        scale,
+    )

@@ -1,0 +1,115 @@
+"""From masses that nearly have the right marginals to a proved upper bound."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxcode._numerics import divide, epsilon, pairwise_sum, widen
+from jaxcode.transport._problem import Cloud, Plan, pair_off, power, product_rounding, uniform
+
+_SKETCH = 8
+
+
+class Rounded(NamedTuple):
+    """A plan with marginals just under the true ones, and what it proves."""
+
+    plan: Plan  # Its last n + m pairs are the patch, which pairs off what Sinkhorn's masses missed.
+    squares: Float[Array, " pairs"]
+    upper: Float[Array, ""]  # On the least cost.
+
+
+def nearby_order(x: Cloud, y: Cloud) -> tuple[Int[Array, " n"], Int[Array, " m"]]:
+    """An order for each cloud, along one tree of cuts. Neighbours in it are near in space."""
+    points = jnp.concatenate([x.points, y.points])
+    count, width = points.shape
+    if width > _SKETCH:
+        points = points @ (uniform(width * _SKETCH, 0, points) - 0.5).reshape(width, _SKETCH)
+    levels = max(1, math.floor(math.log2(count)))
+
+    def cut(level: Array, cells: Array) -> Array:
+        def mean(values: Array) -> Array:
+            sums = jax.ops.segment_sum(
+                jnp.pad(values, ((0, 0), (0, 1)), constant_values=1), cells, 2**levels
+            )
+            return (sums[:, :-1] / sums[:, -1:])[cells]
+
+        # Each cell is cut through its mean, roughly across its longest direction.
+        centred = points - mean(points)
+        scores = centred @ (uniform(points.shape[1], level + 1, points) - 0.5)
+        scores = jnp.sum(centred * mean(centred * jnp.sign(scores)[:, None]), 1)
+        return 2 * cells + (scores > 0)
+
+    cells = lax.fori_loop(0, levels, cut, jnp.zeros(count, jnp.int32))
+    return jnp.argsort(cells[: len(x.points)]).astype("int32"), jnp.argsort(
+        cells[len(x.points) :]
+    ).astype("int32")
+
+
+def pair_along(order: tuple[Array, Array], x: Cloud, y: Cloud) -> tuple[Plan, Float[Array, " n+m"]]:
+    """Pair off the clouds' masses in this order. Also gives the pairs' squared distances."""
+    plan = pair_off(jnp.cumsum(x.masses[order[0]]), jnp.cumsum(y.masses[order[1]]))
+    plan = Plan(order[0][plan.sources], order[1][plan.targets], plan.masses)
+    return plan, jnp.sum((x.points[plan.sources] - y.points[plan.targets]) ** 2, 1)
+
+
+def round_plan(
+    x: Cloud, y: Cloud, plan: Plan, squares: Array, order: tuple[Array, Array], p: int, slack: Array
+) -> Rounded:
+    """Shrink the plan under the marginals, and pair off what is missing along `order`.
+
+    Rounding still leaves masses u and v unplaced. Any coupling of those costs at most
+    2^(p - 1) (sum u |x|^p + sum v |y|^p), which is added.
+
+    Args:
+        squares: lower bounds on the pairs' squared distances, from a sweep.
+        slack: how far the masses may be from the true ones, relatively.
+    """
+    capacity = jnp.minimum(x.masses[plan.sources], y.masses[plan.targets])
+    plan = plan._replace(masses=jnp.where(plan.masses > 1e-5 * capacity, plan.masses, 0))
+    plan, missing = _shrink(plan, x, y, slack)
+    patch, patched = pair_along(order, x._replace(masses=missing[0]), y._replace(masses=missing[1]))
+    plan, missing = _shrink(jax.tree.map(jnp.append, plan, patch), x, y, slack)
+
+    squares = jnp.append(squares, patched)
+    margins = 2 * product_rounding(x.points) * (x.squares[plan.sources] + y.squares[plan.targets])
+    margins += 8 * x.points.shape[1] * jnp.finfo(squares.dtype).tiny  # For squares that underflow.
+    unplaced = [
+        p * own * power(cloud.squares, p) for own, cloud in zip(missing, (x, y), strict=True)
+    ]
+    terms = jnp.concatenate([plan.masses * power(squares + margins, p), *unplaced])
+    return Rounded(plan, squares, widen(pairwise_sum(terms), x.points.shape[1] + 64))
+
+
+def _shrink(plan: Plan, x: Cloud, y: Cloud, slack: Array) -> tuple[Plan, list[Array]]:
+    """A plan that exceeds neither marginal, and upper bounds on what it lacks of each."""
+    sides = [
+        (x.masses, plan.sources, plan.targets, len(y.masses)),
+        (y.masses, plan.targets, plan.sources, len(x.masses)),
+    ]
+    masses = plan.masses
+    for wanted, own, other, others in sides:
+        total, error = _marginal(masses, own, other, len(wanted), others)
+        masses *= jnp.minimum(1, divide(wanted * (1 - slack - error), total))[own]
+    missing = []
+    for wanted, own, other, others in sides:
+        total, error = _marginal(masses, own, other, len(wanted), others)
+        missing.append(jnp.maximum(wanted - total, 0) + wanted * (slack + error))
+    return plan._replace(masses=masses), missing
+
+
+def _marginal(
+    masses: Array, own: Array, other: Array, count: int, others: int
+) -> tuple[Array, Array]:
+    """Each point's mass, and a bound on its relative rounding, with three more operations."""
+    # A point with thousands of partners sums them in several lanes, which round less.
+    lanes = max(1, math.isqrt(others // count))
+    places = own * lanes + other % lanes
+    totals, terms = (
+        jax.ops.segment_sum(values, places, count * lanes).reshape(count, lanes)
+        for values in (masses, (masses > 0).astype(masses.dtype))
+    )
+    return totals.sum(1), (terms.max(1) + lanes + 2) * epsilon(masses) / 2

@@ -1,0 +1,132 @@
+"""One pass over all pairs, a tile at a time: it proves a lower bound and finds useful pairs."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxcode._numerics import choose
+from jaxcode._rows import on_cpu
+from jaxcode.transport._problem import Cloud, power, product_rounding, scramble, uniform
+
+FAR = 1e30
+GROUPS = 16
+
+
+class Partners(NamedTuple):
+    """For each point of a cloud, some points of the other."""
+
+    indices: Int[Array, "slots n"]
+    squares: Float[Array, "slots n"]  # Lower bounds on squared distances; FAR in an empty slot.
+
+
+class _Side(NamedTuple):
+    """A shuffled cloud, padded and cut into tiles."""
+
+    indices: Int[Array, "tiles size"]
+    points: Float[Array, "tiles size d"]
+    squares: Float[Array, "tiles size"]
+    masses: Float[Array, "tiles size"]
+    potential: Float[Array, "tiles size"]  # -FAR for padding and for points with no mass.
+
+
+class _Found(NamedTuple):
+    """What the tiles so far have shown of a tile's points."""
+
+    least: Float[Array, " size"]
+    scores: Float[Array, "groups size"]
+    partners: Partners
+
+    @classmethod
+    def nothing(cls, side: _Side, groups: int) -> "_Found":
+        far = jnp.full((groups, len(side.masses)), FAR, side.masses.dtype)
+        return cls(far[0], far / 2, Partners(jnp.zeros(far.shape, jnp.int32), far))
+
+    def joined(self, other: "_Found") -> "_Found":
+        best = choose(other.scores < self.scores, other[1:], self[1:])
+        return _Found(jnp.minimum(self.least, other.least), *best)
+
+
+def sweep(
+    x: Cloud, y: Cloud, f: Array, g: Array, p: int, noise: Array, seed: Array
+) -> tuple[tuple[Array, Array], tuple[Partners, Partners]]:
+    """Potentials under f and g whose sum never exceeds the cost, and each point's best partners.
+
+    Where f + g is too high for a pair, the potential of its lighter point is lowered.
+
+    Ranking a row is far slower than finding its least entry. So the other cloud is dealt into
+    groups at random, and the best of each group is taken. Gumbel noise makes that a draw from
+    the entropic plan at epsilon = `noise`, so points with tied costs choose different partners.
+    """
+    (rows, row_places), (columns, column_places) = _deal(x, f, 2 * seed), _deal(y, g, 2 * seed + 1)
+    height, width = rows.indices.shape[1], columns.indices.shape[1]
+    deep, wide = min(GROUPS, height), min(GROUPS, width)
+    integer = jnp.int64 if f.dtype == jnp.float64 else jnp.int32
+    # A score's last bits are replaced by its place in both groups, so a minimum says where it is.
+    shift = (width // wide - 1).bit_length()
+    bits = shift + (height // deep - 1).bit_length()
+    tags = (jnp.arange(height)[:, None] // deep << shift) + jnp.arange(width)[None] // wide
+    jitter = noise * jnp.log(-jnp.log(uniform(height * width, seed, f))).reshape(height, width)
+
+    def squares(own: Array, other: Array, products: Array) -> Array:
+        return jnp.maximum(own + other - 2 * products, 0)
+
+    def visit(
+        row: _Side, column: _Side, by_row: _Found, by_column: _Found
+    ) -> tuple[_Found, _Found]:
+        products = row.points @ column.points.T
+        costs = power(squares(row.squares[:, None], column.squares[None], products), p)
+        less_g, less_f = costs - column.potential[None], costs - row.potential[:, None]
+        bonus = [noise * jnp.log(jnp.maximum(side.masses, 1e-30)) for side in (row, column)]
+        odds = jitter - jnp.minimum(bonus[0][:, None], bonus[1][None])
+        raw = lax.bitcast_convert_type(less_g - row.potential[:, None] + odds, integer)
+        scores = lax.bitcast_convert_type(raw >> bits << bits | tags.astype(integer), f.dtype)
+        lighter = row.masses[:, None] <= column.masses[None]
+
+        best = jnp.min(scores.reshape(height, -1, wide), 1).T
+        j = _tag(best, integer, 0, shift) * wide + jnp.arange(wide)[:, None]
+        near = squares(row.squares[None], column.squares[j], products[jnp.arange(height)[None], j])
+        least = jnp.min(jnp.where(lighter, less_g, FAR), 1)
+        by_row = by_row.joined(_Found(least, best, Partners(column.indices[j], near)))
+
+        best = jnp.min(scores.reshape(-1, deep, width), 0)
+        i = _tag(best, integer, shift, bits) * deep + jnp.arange(deep)[:, None]
+        near = squares(row.squares[i], column.squares[None], products[i, jnp.arange(width)[None]])
+        least = jnp.min(jnp.where(lighter, FAR, less_f), 0)
+        return by_row, by_column.joined(_Found(least, best, Partners(row.indices[i], near)))
+
+    def band(by_columns: _Found, row: _Side) -> tuple[_Found, _Found]:
+        start, others = _Found.nothing(row, wide), (columns, by_columns)
+        return lax.scan(lambda own, x: visit(row, x[0], own, x[1]), start, others)[::-1]
+
+    start = jax.vmap(lambda column: _Found.nothing(column, deep))(columns)
+    by_columns, by_rows = lax.scan(band, start, rows)
+    lowered, partners = [], []
+    for found, places, old in ((by_rows, row_places, f), (by_columns, column_places, g)):
+        lowered.append(jnp.minimum(old, found.least.ravel()[places]))
+        lists = (own.swapaxes(0, 1).reshape(own.shape[1], -1) for own in found.partners)
+        partners.append(Partners(*(own[:, places] for own in lists)))
+    return (lowered[0], lowered[1]), (partners[0], partners[1])
+
+
+def _deal(cloud: Cloud, potential: Array, seed: Array) -> tuple[_Side, Int[Array, " n"]]:
+    """The cloud in tiles, and the place of each of its points there."""
+    count = len(potential)
+    tiles, groups = -(-count // (1024 if on_cpu() else 4096)), min(GROUPS, count)
+    size = math.ceil(count / tiles / groups) * groups
+    everyone = jnp.arange(tiles * size, dtype=jnp.int32)
+    order = lax.sort_key_val(scramble(everyone, seed), everyone)[1]
+    indices = jnp.minimum(order, count - 1)
+    real = (order < count) & (cloud.masses[indices] > 0)
+    squares = cloud.squares[indices] * (1 - product_rounding(cloud.points))
+    potential = jnp.where(real, potential[indices], -FAR)
+    side = _Side(indices, cloud.points[indices], squares, cloud.masses[indices], potential)
+    places = jnp.zeros_like(order).at[order].set(everyone)[:count]
+    return jax.tree.map(lambda a: a.reshape(tiles, size, *a.shape[1:]), side), places
+
+
+def _tag(scores: Array, integer: type, low: int, high: int) -> Array:
+    return ((lax.bitcast_convert_type(scores, integer) & (2**high - 1)) >> low).astype(jnp.int32)

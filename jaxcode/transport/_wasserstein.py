@@ -1,0 +1,146 @@
+"""`wasserstein`: its arguments, its units and its gradient."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxcode._arguments import nonnegative, step_limit, whole
+from jaxcode._bracket import Bracket
+from jaxcode._numerics import (
+    Scalar,
+    divide,
+    epsilon,
+    is_traced,
+    magnitude,
+    norm,
+    pairwise_sum,
+    static_kernel,
+)
+from jaxcode._rows import as_rows, as_weights, require_finite, require_same_shape, working_type
+from jaxcode.transport._line import solve_line
+from jaxcode.transport._problem import Cloud, Plan
+
+
+def wasserstein(
+    x: Float[ArrayLike, "n ..."],
+    y: Float[ArrayLike, "m ..."],
+    *,
+    p: int = 2,
+    x_weights: Float[ArrayLike, " n"] | None = None,
+    y_weights: Float[ArrayLike, " m"] | None = None,
+    tolerance: Scalar = 0.01,
+    max_steps: int = 60,
+) -> Bracket:
+    """Bracket the Wasserstein distance W_p between two weighted clouds of points.
+
+    The bracket holds however early the search stops. Memory grows with n + m, and time with n m.
+    Points on a line are solved exactly, by sorting. It works under `jit` and `vmap`, where bad
+    values give NaN. `estimate` has a gradient in the points, which holds the plan fixed.
+
+    Args:
+        x, y: one point per entry of the first axis.
+        p: 1 or 2.
+        x_weights, y_weights: a mass per point. Each cloud's masses are scaled to sum to 1.
+        tolerance: the width to reach, as a share of the upper end.
+        max_steps: the most passes over all pairs.
+
+    >>> round(float(wasserstein([[0.0, 0.0]], [[3.0, 4.0]]).estimate), 3)
+    5.0
+    """
+    clouds = [as_rows(x, "x"), as_rows(y, "y")]
+    require_same_shape(clouds[0], "x", clouds[1], "y")
+    if is_traced(p) or np.ndim(p) or p not in (1, 2):
+        raise ValueError(f"p must be 1 or 2, and not traced, but is {p!r}")
+    tolerance, dtype = (
+        nonnegative("tolerance", tolerance),
+        np.result_type(*map(working_type, clouds)),
+    )
+    max_steps = step_limit(max_steps if is_traced(max_steps) else whole("max_steps", max_steps))
+    given = {"x": x_weights, "y": y_weights}
+    masses = []
+    for cloud, (name, weights) in zip(clouds, given.items(), strict=True):
+        if not is_traced(cloud):
+            require_finite(cloud, name)
+        masses.append(as_weights(weights, len(cloud), f"{name}_weights"))
+
+    points = [cloud.reshape(len(cloud), -1) for cloud in clouds]
+    on_host = all(isinstance(array, np.ndarray) for array in (*points, *masses))
+    if on_host:  # Centring before the cast keeps the digits of float64 and of large integers.
+        pairs = zip(masses, points, strict=True)
+        centre = sum(np.einsum("n,nd->d", own, cloud, dtype=float) for own, cloud in pairs) / 2
+        points = [np.subtract(c, centre, out=np.empty(c.shape, dtype), dtype=float) for c in points]
+    arrays = [array.astype(dtype, copy=False) for array in (*points, *masses)]
+    uniform = x_weights is None and y_weights is None
+    return _bracket(*arrays, on_host, is_traced(masses), tolerance, max_steps, int(p), uniform)
+
+
+@static_kernel("summed", "p", "uniform")
+def _bracket(
+    x: Float[Array, "n d"],
+    y: Float[Array, "m d"],
+    a: Float[Array, " n"],
+    b: Float[Array, " m"],
+    centred: Array,
+    summed: bool,
+    tolerance: Array,
+    max_steps: Array,
+    p: int,
+    uniform: bool,
+) -> Bracket:
+    # The barrier keeps XLA from folding clouds that the caller's jit closed over.
+    u, v, a, b, tolerance = lax.optimization_barrier(lax.stop_gradient((x, y, a, b, tolerance)))
+    slack = jnp.asarray(epsilon(a), a.dtype)
+    if summed:  # Traced masses were normalised in the working type, in an order that XLA chose.
+        a, b = a / pairwise_sum(a), b / pairwise_sum(b)
+        slack *= 3 + max(len(a), len(b)).bit_length() / 2
+    u, v = jnp.where(a[:, None] == 0, 0, u), jnp.where(b[:, None] == 0, 0, v)
+    centre = jnp.where(centred, 0, a @ u / 2 + b @ v / 2)[None]
+    u, v = jnp.where(a[:, None] == 0, 0, u - centre), jnp.where(b[:, None] == 0, 0, v - centre)
+    # A power of 2 scales the points without rounding them.
+    largest = jnp.maximum(jnp.max(jnp.abs(u)), jnp.max(jnp.abs(v)))
+    unit = jnp.ldexp(jnp.ones_like(largest), jnp.frexp(magnitude(largest))[1] - 1)
+    clouds = Cloud(u / unit, a), Cloud(v / unit, b)
+    if x.shape[1] == 1:
+        found = solve_line(*clouds, p, uniform)
+    else:
+        from jaxcode.transport._refinement import refine  # ott takes seconds to import.
+
+        found = refine(*clouds, p, slack, tolerance.astype(a.dtype), max_steps)
+
+    unit = jnp.where(
+        largest == 0, 0, jnp.where(jnp.isfinite(largest + a.sum() + b.sum()), unit, jnp.nan)
+    )
+    lower, upper = unit * found.lower * (1 - epsilon(a)), unit * found.upper * (1 + epsilon(a))
+    vanishes = (lower == 0) & (found.upper <= found.resolution)
+    value = jnp.where(vanishes, 0, jnp.clip(unit * found.estimate, lower, upper))
+    estimate = _following(p, value, x, y, clouds, found.plan)
+    return Bracket(lower, upper, estimate, (upper - lower <= tolerance * upper) | vanishes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _following(p: int, value: Array, x: Array, y: Array, clouds: Any, plan: Plan) -> Array:
+    """`value`, with the derivative that the plan's own W_p has in x and y."""
+    return value
+
+
+@_following.defjvp
+def _following_jvp(p: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, _, _, (x, y), plan = primals
+    size = min(len(plan.masses), max(256, 2**20 // x.points.shape[1]))
+
+    def pull(sums: tuple[Array, Array, Array], part: Plan) -> tuple[Any, None]:
+        gaps = x.points[part.sources] - y.points[part.targets]
+        forces = part.masses[:, None] * (gaps if p == 2 else divide(gaps, norm(gaps)[:, None]))
+        on_x, on_y = sums[0].at[part.sources].add(forces), sums[1].at[part.targets].add(-forces)
+        return (on_x, on_y, sums[2] + jnp.sum(forces * gaps)), None
+
+    parts = jax.tree.map(lambda own: jnp.pad(own, (0, -len(own) % size)).reshape(-1, size), plan)
+    start = jnp.zeros_like(x.points), jnp.zeros_like(y.points), jnp.zeros_like(value)
+    on_x, on_y, cost = lax.scan(pull, start, parts)[0]
+    factor = divide(1, jnp.sqrt(cost)) if p == 2 else 1
+    return value, factor * (jnp.sum(on_x * tangents[1]) + jnp.sum(on_y * tangents[2]))
