@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/jaxcode
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-all: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -5,10 +5,10 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import classical, data, harness, neural, theory, transport
+from benchmarks import classical, data, harness, neural, pipelines, theory, transport
 
 # A part takes the training and test images, and yields rows.
-PARTS = neural.PARTS | classical.PARTS | theory.PARTS | transport.PARTS
+PARTS = neural.PARTS | classical.PARTS | pipelines.PARTS | theory.PARTS | transport.PARTS
 
 
 def main() -> None:

@@ -19,12 +19,14 @@ def encode(
     rate: float,
     steps: int,
     cosine: bool = True,
+    operator: Float[Array, "d m"] | None = None,
 ) -> Float[Array, "rows k"]:
     """Projected Adam on all rows at once, from these codes."""
     adam = optax.scale_by_adam(b2=0.99)
 
     def loss(codes: Array) -> Array:
-        return jnp.sum((jax.vmap(scheme.decoder)(codes) - rows) ** 2)
+        decoded = jax.vmap(scheme.decoder)(codes)
+        return jnp.sum(((decoded if operator is None else decoded @ operator) - rows) ** 2)
 
     def step(count: Array, carry: Any) -> Any:
         codes, state = carry

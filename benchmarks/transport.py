@@ -26,10 +26,12 @@ def _by_pot(x: np.ndarray, y: np.ndarray) -> float:
 
 @jax.jit
 def _by_ott(x: Any, y: Any) -> Any:
-    from ott.geometry.pointcloud import PointCloud
+    from ott.geometry.geometry import Geometry
     from ott.solvers import linear
 
-    return linear.solve(PointCloud(x, y)).primal_cost ** 0.5
+    # With a `PointCloud`, `primal_cost` asks for an array of n x m x d entries.
+    costs = (x**2).sum(1)[:, None] + (y**2).sum(1)[None] - 2 * x @ y.T
+    return linear.solve(Geometry(costs)).primal_cost ** 0.5
 
 
 def distances(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:

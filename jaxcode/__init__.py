@@ -1,12 +1,13 @@
 """Learn coding schemes, encode with them, and bound their error on new data."""
 
-from jaxcode import bounds, datasets, decoders, rate_distortion, sets, solvers, transport
+from jaxcode import bounds, datasets, decoders, rate_distortion, sets, solvers, training, transport
 from jaxcode._bracket import Bracket
 from jaxcode._certificates.by_transport import TransportCertificate, certify_transport
 from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.covering_estimate import CoveringEstimate, estimate_covering
 from jaxcode._certificates.held_out import certify
 from jaxcode._certificates.paper_table import PaperBounds, paper_bounds
+from jaxcode._certificates.threshold import error_threshold
 from jaxcode._encoding.encode import encode, risk
 from jaxcode._encoding.result import Encoding, Status
 from jaxcode._learning.archetypes import archetypes
@@ -19,6 +20,7 @@ from jaxcode._learning.pca import pca
 from jaxcode._learning.product_quantizer import product_quantizer
 from jaxcode._learning.progress import Progress
 from jaxcode._learning.result import Fit
+from jaxcode._rows.shards import shard
 from jaxcode._scheme import Scheme, decode
 from jaxcode._storage.files import load, save
 
@@ -43,6 +45,7 @@ __all__ = [
     "decoders",
     "dictionary",
     "encode",
+    "error_threshold",
     "estimate_covering",
     "fit",
     "kmeans",
@@ -55,6 +58,8 @@ __all__ = [
     "risk",
     "save",
     "sets",
+    "shard",
     "solvers",
+    "training",
     "transport",
 ]

@@ -1,14 +1,14 @@
 """Nearest-point search by matrix products, exact in spite of their cancellation."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._numerics import argmin, epsilon, magnitude, norm
+from jaxcode._numerics import Mask, argmin, entries, epsilon, magnitude, masked, norm
 from jaxcode._rows import on_cpu
 
 T = TypeVar("T")
@@ -36,27 +36,43 @@ def tabulate(points: Float[Array, "m d"]) -> Table:
     return Table(points, centre, unit, scaled.T, half_squares)
 
 
-def scores(table: Table, rows: Float[Array, "rows d"]) -> Float[Array, "rows m"]:
+def scores(table: Table, rows: Float[Array, "rows d"], mask: Mask = None) -> Float[Array, "rows m"]:
     """Half the squared distances in the table's unit, less a constant per row, to rounding."""
     scaled = (rows - table.centre[None]) / table.unit
-    return table.half_squares[None] - jnp.matmul(scaled, table.columns, precision="highest")
+    if mask is None:
+        return table.half_squares[None] - jnp.matmul(scaled, table.columns, precision="highest")
+    both = jnp.concatenate([mask / 2, -masked(scaled, mask) * jnp.sqrt(mask)], 1)
+    values = jnp.matmul(
+        both, jnp.concatenate([table.columns**2, table.columns]), precision="highest"
+    )
+    return jnp.where(jnp.isinf(table.half_squares)[None], jnp.inf, values)
 
 
-def in_blocks(function: Callable[[Array], T], rows: Float[Array, "rows d"], width: int) -> T:
-    """Apply `function` to blocks of rows, few enough that `width` numbers each stay in cache."""
+def in_blocks(function: Callable[[Any], T], rows: Any, width: int) -> T:
+    """Apply `function` to blocks of rows, few enough that `width` numbers each stay in cache.
+
+    `rows` is an array, or a pytree of arrays with an entry for each row.
+    """
     most = max(16, (2**20 if on_cpu() else 2**26) // width)
-    count = len(rows)
+    count = len(jax.tree.leaves(rows)[0])
     if count <= most:
         return function(rows)
     blocks = -(-count // most)
     size = -(-count // blocks)
-    padded = jnp.pad(rows, ((0, blocks * size - count), (0, 0)), mode="edge")
-    results = lax.map(function, padded.reshape(blocks, size, -1))
+
+    def cut(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, blocks * size - count)] + [(0, 0)] * (x.ndim - 1), mode="edge")
+        return padded.reshape(blocks, size, *x.shape[1:])
+
+    results = lax.map(function, jax.tree.map(cut, rows))
     return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:count], results)
 
 
 def nearest(
-    table: Table, rows: Float[Array, "rows d"], wanted: Bool[Array, " rows"] | bool = True
+    table: Table,
+    rows: Float[Array, "rows d"],
+    wanted: Bool[Array, " rows"] | bool = True,
+    mask: Mask = None,
 ) -> Int[Array, " rows"]:
     """The index of each wanted row's nearest point, and some index for the other rows.
 
@@ -66,14 +82,18 @@ def nearest(
     rows = lax.stop_gradient(rows)
     if len(rows) == 0:
         return jnp.zeros(0, jnp.int32)
-    indices, doubtful = in_blocks(lambda block: _screen(table, block), rows, len(table.points))
+    indices, doubtful = in_blocks(
+        lambda block: _screen(table, *block), (rows, mask), len(table.points)
+    )
     doubtful &= wanted
     size = min(len(rows), 8 if on_cpu() else 256)
 
     def settle(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         done, queue, indices = state
         which = lax.dynamic_slice_in_dim(queue, done, size)
-        exact = jax.vmap(lambda row: _compare(table, row))(rows[which])
+        exact = jax.vmap(lambda row, own: _compare(table, row, own))(
+            rows[which], entries(mask, which)
+        )
         return done + size, queue, indices.at[which].set(exact, mode="drop")
 
     def settle_all() -> Array:
@@ -85,14 +105,14 @@ def nearest(
 
 
 def _screen(
-    table: Table, rows: Float[Array, "rows d"]
+    table: Table, rows: Float[Array, "rows d"], mask: Mask
 ) -> tuple[Int[Array, " rows"], Bool[Array, " rows"]]:
     count, width = table.points.shape
-    values = scores(table, rows)
+    values = scores(table, rows, mask)
     least = jnp.min(values, 1)
     # A rival p is about as near as the winner, so |p| <= |row| + distance, and its score
     # |p|^2 / 2 - <row, p> has terms of at most this size.
-    square = jnp.sum(((rows - table.centre[None]) / table.unit) ** 2, 1)
+    square = jnp.sum(masked((rows - table.centre[None]) / table.unit, mask) ** 2, 1)
     size = 2 * square + jnp.maximum(square + 2 * least, 0)
     margin = (4 + width**0.5 / 2) * epsilon(rows) * size
     close = values <= (least + margin)[:, None]
@@ -103,7 +123,7 @@ def _screen(
     return jnp.where(doubtful, 0, total - count).astype(jnp.int32), doubtful
 
 
-def _compare(table: Table, row: Float[Array, " d"]) -> Int[Array, ""]:
+def _compare(table: Table, row: Float[Array, " d"], mask: Mask) -> Int[Array, ""]:
     """The nearest point, from |z - p|^2 - |z - q|^2 = <p - q, (p - z) + (q - z)>.
 
     That is accurate for points p near the pivot q, however far z is. Plain distances find a pivot.
@@ -112,12 +132,15 @@ def _compare(table: Table, row: Float[Array, " d"]) -> Int[Array, ""]:
     def least(values: Array) -> Array:
         return argmin(jnp.where(jnp.isfinite(values), values, jnp.inf))
 
-    gaps = table.points - row[None]
+    mask = None if mask is None else mask[None]
+    gaps = masked(table.points - row[None], mask)
     pivot = least(norm(gaps))
     unit = magnitude(gaps[pivot])
     return least(
         jnp.sum(
-            (table.points - table.points[pivot][None]) / unit * ((gaps + gaps[pivot][None]) / unit),
+            masked(table.points - table.points[pivot][None], mask)
+            / unit
+            * ((gaps + gaps[pivot][None]) / unit),
             1,
         )
     )

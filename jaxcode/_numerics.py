@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 Scalar: TypeAlias = float | Float[Array, ""]
+Mask: TypeAlias = Float[Array, "..."] | None  # A weight for each entry, or None for all 1.
 T = TypeVar("T")
 
 
@@ -35,6 +36,16 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_tracing() -> bool:
+    """Whether this runs inside `jit`, even if every argument of the caller is a constant."""
+    return is_traced(_probe())
+
+
+@jax.jit
+def _probe() -> Array:
+    return jnp.zeros(())
+
+
 def is_float(leaf: Any) -> bool:
     """Whether a leaf is a Python float or an array of floats."""
     return isinstance(leaf, float) or (
@@ -55,6 +66,16 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
         return jnp.where(jnp.reshape(condition, condition.shape + (1,) * trailing), first, second)
 
     return jax.tree.map(pick, if_true, if_false)
+
+
+def masked(residuals: Array, mask: Mask) -> Array:
+    """Residuals whose squares carry the mask's weights. An unobserved one is 0, even if NaN."""
+    return residuals if mask is None else jnp.where(mask > 0, residuals, 0) * jnp.sqrt(mask)
+
+
+def entries(array: Any, which: Any) -> Any:
+    """`array[which]`, for an array that may be None."""
+    return None if array is None else array[which]
 
 
 def epsilon(x: Any) -> float:
@@ -104,9 +125,9 @@ def in_float64(*trees: Any) -> Iterator[Any]:
         yield cast_floats(host, jnp.float64)
 
 
-def pairwise_sum(x: Float[Array, " n"]) -> Float[Array, ""]:
-    """The sum, in an order that rounds each term only log2(n) times."""
+def pairwise_sum(x: Float[Array, "n ..."]) -> Float[Array, "..."]:
+    """The sum over the first axis, in an order that rounds each term only log2(n) times."""
     while len(x) > 1:
         half = -(-len(x) // 2)
-        x = x[:half] + jnp.pad(x[half:], (0, len(x) % 2))
+        x = x[:half] + jnp.pad(x[half:], [(0, len(x) % 2)] + [(0, 0)] * (x.ndim - 1))
     return x[0]

@@ -80,3 +80,24 @@ def _brief(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name}: {_brief(item)}" for name, item in value.items()) + "}"
     return repr(value) if isinstance(value, str) else str(value)
+
+
+@jax.tree_util.register_static
+class Fixed:
+    """A value that is part of a pytree's structure. One with no hash is compared by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            self._key = hash(value), type(value), value
+        except TypeError:
+            self._key = id(value), type(value), None
+
+    def __hash__(self) -> int:
+        return self._key[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fixed) and self._key == other._key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fixed, (self.value,)

@@ -12,7 +12,18 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxcode._arguments import float_array, whole
 from jaxcode._numerics import cast_floats, kernel
 from jaxcode._pytree import Pytree, static
-from jaxcode._rows import Rows, as_array, as_rows, map_rows, same_shape, working_type
+from jaxcode._rows import (
+    Rows,
+    Source,
+    all_entries,
+    as_array,
+    as_source,
+    map_rows,
+    read,
+    row_shape,
+    same_shape,
+    working_type,
+)
 from jaxcode.decoders import Decoder
 from jaxcode.sets import Set
 
@@ -111,13 +122,15 @@ class Scheme(Pytree):
 
     def _rows(self, data: Any, name: str = "data", *, empty: bool = False) -> Rows:
         """`data`, checked against the shape of this scheme's rows."""
-        rows, shape = as_rows(data, name, empty=empty), self._shape
-        if rows.shape == (0,):
+        shape = self._shape
+        rows = as_source(data, name, shape, empty=empty)
+        array = not isinstance(rows, Source)
+        if array and rows.shape == (0,):
             return rows.reshape(0, *shape)
-        if not same_shape(rows.shape[1:], shape):
-            single = rows.size == math.prod(shape)
+        if not same_shape(row_shape(rows), shape):
+            single = array and rows.size == math.prod(shape)
             raise ValueError(
-                f"the rows of {name} have shape {rows.shape[1:]}, but the scheme's have shape "
+                f"the rows of {name} have shape {row_shape(rows)}, but the scheme's have shape "
                 f"{shape}" + (f"; for a single row, pass {name}[None]" if single else "")
             )
         return rows
@@ -138,15 +151,15 @@ def check_domain(domain: Any, width: int, *, convex: bool) -> None:
         raise ValueError(f"a scheme's domain must be convex, and {domain} is not")
 
 
-def require_inside(domain: Set, rows: Rows, name: str) -> None:
-    """Raise, naming the first row that lies outside the domain."""
-    dtype = working_type(rows)
-    inside = np.asarray(map_rows(_contains_chunk, domain, [rows], dtype, domain.dim))
-    if not inside.all():
+def require_inside(domain: Set, rows: Rows, name: str, first: int = 0) -> None:
+    """Raise, naming the first row that lies outside the domain. `first` is the number of row 0."""
+    inside = map_rows(_contains_chunk, domain, [rows], working_type(rows), domain.dim)
+    if not (inside := all_entries(inside, rows)).all():
         bad = int(np.argmin(inside))
+        row = read(rows, np.array([bad]), working_type(rows))
         raise ValueError(
-            f"row {bad} of {name} lies outside the domain {domain}: "
-            f"its entries run from {rows[bad].min()} to {rows[bad].max()}"
+            f"row {first + bad} of {name} lies outside the domain {domain}: "
+            f"its entries run from {row.min()} to {row.max()}"
         )
 
 

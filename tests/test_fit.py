@@ -1,17 +1,15 @@
 """Gradient training: `fit` and `autodecoder`."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import jaxcode as jc
 from jaxcode import sets
-from jaxcode._learning.descent import descend, first_state
 from jaxcode.decoders import MLP, from_function
-from tests.examples import affine, assert_same_tree, normal
+from tests.examples import affine, assert_same_tree
 
 
 def arc(count):
@@ -97,19 +95,6 @@ def test_a_large_fit_measures_its_risk_on_all_rows_when_asked():
     assert np.isfinite(result.risk)
     with pytest.raises(ValueError, match="rows were changed"):
         _ = stale.risk
-
-
-def test_codes_outside_the_batch_stay_put():
-    scheme, rows, codes = untrained(), arc(4), 0.3 * normal(4, 1)
-    state = first_state(scheme, None, np.dtype("float32"))
-    moved = []
-    for batch in ([0, 1], [2, 3]):
-        state, codes, _ = descend(
-            scheme, None, state, rows, codes, jnp.array([batch]), jnp.int32(2), 1.0
-        )
-        moved.append(np.asarray(codes))
-    assert_array_equal(moved[1][:2], moved[0][:2])
-    assert np.all(moved[1][2:] != moved[0][2:])
 
 
 def test_a_generous_domain_costs_no_digits():

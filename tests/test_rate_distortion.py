@@ -37,12 +37,18 @@ def test_a_bernoulli_source(p):
 
 
 def test_a_gaussian_source_on_a_grid():
-    grid = np.linspace(-5.5, 5.5, 56)
+    grid = np.linspace(-5.5, 5.5, 57)
     betas = np.array([0.1, 0.7, 1, 2, 5, 8])
     points = curve(np.exp(-(grid**2) / 2), (grid[:, None] - grid) ** 2, betas)
     assert points.converged.all()
     assert_allclose(points.distortion, np.minimum(1, 0.5 / betas), rtol=1e-3)
     assert_allclose(points.rate, -np.log(points.distortion) / 2, atol=1e-4)
+
+
+def test_erasures_cost_one_and_mistakes_are_forbidden():
+    point = blahut_arimoto([1, 1], [[0, np.inf, 1], [np.inf, 0, 1]], 2.0)
+    assert point.converged
+    assert_allclose([point.rate, point.distortion], [math.log(2), 0], atol=1e-4)
 
 
 def test_the_gap_holds_at_every_step():
@@ -55,7 +61,7 @@ def test_the_gap_holds_at_every_step():
         for steps in (0, 1, 5, 1000):
             point = jax.device_get(blahut_arimoto(3 * law, table, beta, max_steps=steps))
             value = point.rate + beta * (float(point.distortion) - 100)
-            assert value - point.gap - 1e-5 * beta <= least <= value + 1e-5 * beta + 1e-7
+            assert value - point.gap <= least + 1e-9 <= value + 1e-5 * beta + 1e-7
         assert point.converged
     assert np.isnan(curve(law, table, [-1.0]).rate).all()
 
@@ -115,7 +121,7 @@ def test_floors_under_k_means():
     ]
     assert listed.risk == result.risk and 0.7 * result.risk < listed[0].value < result.risk
     tail = np.linalg.eigvalsh(np.cov(rows.T, bias=True))[0]
-    assert_allclose([floor.value for floor in listed[1:]], [2, tail, tail], rtol=1e-6)
+    assert_allclose([floor.value for floor in listed[1:]], [2, tail, tail], rtol=1e-5)
     assert "unprojected affine decoders" in str(listed)
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import ot
 import pytest
@@ -81,6 +82,17 @@ def test_distances_and_not_costs(p):
     for x in (normal(N, 3), origin):
         same = wasserstein(x, x[:M], p=p, **weights | dict(x_weights=np.arange(N) < M))
         assert same.lower == 0 == same.estimate and same.upper < 0.02 and same.converged
+
+
+def test_distances_far_under_the_spread():
+    for y, weights in [([1.0, 1001.0], [1, 1]), ([1.0, 1.0, 1001.0, 1001.0], None)]:
+        assert_allclose(
+            jax.tree.leaves(wasserstein([0.0, 1000.0], y, y_weights=weights))[:3], 1, 1e-6
+        )
+    x = normal(N, 3)
+    found = wasserstein(x, x[:M] + 1e-3, x_weights=np.arange(N) < M)
+    assert_allclose([found.lower, found.estimate], 3e-6**0.5, rtol=0.01)
+    assert wasserstein(jnp.array([1e6]), np.array([1e6 + 0.03])).lower > 0.0299
 
 
 def test_equal_lines_are_sorted():

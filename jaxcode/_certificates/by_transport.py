@@ -119,7 +119,9 @@ def certify_transport(
         probability("delta", delta),
     )
     require_same_shape(train, "train", fresh, "fresh")
-    mark, _ = require_finite(train, "train"), require_finite(fresh, "fresh")
+    mark, other = require_finite(train, "train"), require_finite(fresh, "fresh")
+    if mark == other and len(train) > 1 and np.array_equal(train, fresh) and np.ptp(train, 0).any():
+        raise ValueError("fresh holds the same rows as train, but must be independent of them")
     checked_domain(domain, train, "train")
     checked_domain(domain, fresh, "fresh")
     measured = wasserstein(train, fresh, p=p, tolerance=tolerance)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -64,8 +65,8 @@ def estimate_covering(
         if len({each.shape for each in outputs}) > 1:
             raise ValueError("the decoders of the sample must all give rows of one length")
         points = float_array("the decoders' output", jnp.stack(outputs))
-    sizes = float_array("radii", radii).astype(points.dtype)
-    if not is_traced(sizes) and not (sizes >= 0).all():
+    sizes = float_array("radii", radii)
+    if not is_traced(sizes) and np.any(np.asarray(sizes) < 0):
         raise ValueError(f"radii must not be negative, but are {radii}")
     return _traverse(points, sizes)
 

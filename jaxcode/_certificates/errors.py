@@ -61,13 +61,14 @@ def reach_of(domain: Set, dtype: Any) -> tuple[float, float]:
 
 
 def measured_errors(
-    scheme: Scheme, rows: Rows, name: str, solver: Solver | None
+    scheme: Scheme, rows: Rows, name: str, solver: Solver | None, first: int = 0
 ) -> Float[np.ndarray, " rows"]:
     """An upper bound on each row's least error: that of the solver's code, in float64."""
-    require_same_in_float64(scheme)
+    if not first:
+        require_same_in_float64(scheme)
     errors = true_errors(scheme, rows, encode(scheme, rows, solver=solver))
     if not np.isfinite(errors).all():
-        bad = int(np.argmin(np.isfinite(errors)))
+        bad = first + int(np.argmin(np.isfinite(errors)))
         raise ValueError(f"the decoder's output is not finite for row {bad} of {name}")
     return errors
 

@@ -9,8 +9,9 @@ from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._encoding.solver import Solver
-from jaxcode._rows import working_type
-from jaxcode._scheme import Scheme
+from jaxcode._numerics import is_traced
+from jaxcode._rows import Layout, Shards, Source, working_type
+from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.bounds._means import betting_bound
 from jaxcode.sets import Set
 
@@ -30,7 +31,7 @@ def certify(
 
     Args:
         scheme: the scheme to certify.
-        held_out: one row per entry of the first axis.
+        held_out: one row per entry of the first axis; or an iterable of such batches.
         delta: the chance allowed for the bound to be wrong.
         domain: a set that holds every row that the law can give; by default, the scheme's. It
             must be known in advance, never read off the rows. It does not change the scheme.
@@ -42,9 +43,20 @@ def certify(
     >>> 1 / 48 < jc.certify(scheme, rows, domain=jc.sets.Box(1)).upper < 0.022
     True
     """
-    rows, delta = checked_rows(scheme, held_out, "held_out", delta)
-    domain = checked_domain(scheme.domain if domain is None else domain, rows, "held_out")
-    errors = measured_errors(scheme, rows, "held_out", solver)
+    check_scheme(scheme)
+    rows = scheme._rows(held_out, "held_out")
+    rows = (
+        rows if (layout := Layout.of(rows)) is None or is_traced(rows) else Shards.of(rows, layout)
+    )
+    domain, parts = scheme.domain if domain is None else domain, []
+    # One pass does everything, so the rows may come from an iterator.
+    for first, block in rows.blocks() if isinstance(rows, Source) else [(0, rows)]:
+        block, delta = checked_rows(scheme, block, "held_out", delta, first)
+        domain = checked_domain(domain, block, "held_out", first)
+        parts.append(measured_errors(scheme, block, "held_out", solver, first))
+    errors = np.concatenate(parts)
+    errors = rows.everyones(errors) if isinstance(rows, Shards) else errors
+    assert domain is not None
     worst = worst_error(scheme, domain, working_type(rows))
     if not math.isfinite(worst):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")

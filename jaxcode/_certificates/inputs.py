@@ -4,22 +4,24 @@ from typing import Any
 
 from jaxcode._arguments import probability
 from jaxcode._numerics import is_traced
-from jaxcode._rows import Rows, require_finite
+from jaxcode._rows import Rows, as_rows, require_finite
 from jaxcode._scheme import Scheme, check_domain, check_scheme, require_inside
 from jaxcode.sets import Set
 
 
-def checked_rows(scheme: Scheme, data: Any, name: str, delta: Any) -> tuple[Rows, float]:
-    """Finite rows that suit the scheme, and delta."""
+def checked_rows(
+    scheme: Scheme, data: Any, name: str, delta: Any, first: int = 0
+) -> tuple[Rows, float]:
+    """Finite rows that suit the scheme, and delta. `first` is the number of row 0."""
     check_scheme(scheme)
     if is_traced((scheme, delta)):
         raise ValueError("certificates run outside jit, vmap and grad, but an argument is traced")
-    rows, delta = scheme._rows(data, name), probability("delta", delta)
-    require_finite(rows, name)
+    rows, delta = as_rows(scheme._rows(data, name), name), probability("delta", delta)
+    require_finite(rows, name, first)
     return rows, delta
 
 
-def checked_domain(domain: Set | None, rows: Rows, name: str) -> Set:
+def checked_domain(domain: Set | None, rows: Rows, name: str, first: int = 0) -> Set:
     """The declared domain, which must hold every row."""
     width = rows.size // len(rows)
     if domain is None:
@@ -31,5 +33,5 @@ def checked_domain(domain: Set | None, rows: Rows, name: str) -> Set:
     if is_traced(domain):
         raise ValueError("certificates run outside jit, vmap and grad, but the domain is traced")
     check_domain(domain, width, convex=False)
-    require_inside(domain, rows, name)
+    require_inside(domain, rows, name, first)
     return domain

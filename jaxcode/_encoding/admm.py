@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxcode._encoding.pool import on_busy_slots, run_pool
 from jaxcode._encoding.reduction import Reduction, not_linear, reduce
 from jaxcode._encoding.result import status_of
-from jaxcode._encoding.solver import Iterative, Solution
-from jaxcode._numerics import Scalar, choose, divide, epsilon
+from jaxcode._encoding.row_by_row import Reducing
+from jaxcode._encoding.solver import Solution
+from jaxcode._numerics import Mask, Scalar, choose, divide, epsilon
 from jaxcode._rows import on_cpu
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
@@ -30,7 +31,7 @@ class _Slots(NamedTuple):
     settled: Bool[Array, " slots"]
 
 
-class ADMM(Iterative):
+class ADMM(Reducing):
     """Alternate a least-squares step with a projection, in at most k dimensions.
 
     One decomposition of the decoder serves all rows, whatever its rank, and each row tunes its
@@ -61,6 +62,7 @@ class ADMM(Iterative):
         rows: Float[Array, "rows d"],
         init: Float[Array, "rows k"] | None,
         wanted: Bool[Array, " rows"],
+        mask: Mask = None,
     ) -> Solution:
         codebook, left, gains = scheme.codebook, prepared.left, prepared.gains[None]
         targets, rest = prepared.targets(rows)

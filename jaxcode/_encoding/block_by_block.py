@@ -11,7 +11,7 @@ from jaxcode._encoding.reduction import affine_parts, not_linear
 from jaxcode._encoding.result import status_of
 from jaxcode._encoding.solver import Iterative, Solution
 from jaxcode._nearest import Table, nearest, tabulate
-from jaxcode._numerics import Scalar, choose
+from jaxcode._numerics import Mask, Scalar, choose, masked
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Blockwise
 from jaxcode.sets import Product
@@ -66,24 +66,28 @@ class BlockByBlock(Iterative):
         rows: Float[Array, "rows d"],
         init: Float[Array, "rows k"] | None,
         wanted: Bool[Array, " rows"],
+        mask: Mask = None,
     ) -> Solution:
         steps = jnp.zeros(len(rows), jnp.int32)
         if isinstance(scheme.decoder, Blockwise):
-            pairs = prepared, scheme.decoder._split(rows)
+            split = scheme.decoder._split
+            pairs = prepared, split(rows), None if mask is None else split(mask)
             return Solution(
-                lax.map(lambda pair: nearest(pair[0], pair[1], wanted), pairs).T, steps, steps + 1
+                lax.map(lambda pair: nearest(pair[0], pair[1], wanted, pair[2]), pairs).T,
+                steps,
+                steps + 1,
             )
 
         def visit(residual: Array, factor: tuple[Table, Array]) -> tuple[Array, Array]:
             table, index = factor
             residual += jnp.where(index[:, None] < 0, table.centre[None], table.points[index])
-            index = nearest(table, residual, wanted)
+            index = nearest(table, residual, wanted, mask)
             return residual - table.points[index], index
 
         def sweep(state: Any) -> Any:
             going, steps, error, residual, indices = state
             moved, found = lax.scan(visit, residual, (prepared, indices.T))
-            lower = jnp.sum(moved**2, 1)
+            lower = jnp.sum(masked(moved, mask) ** 2, 1)
             better = going & ((lower < error) | (indices[:, 0] < 0))
             more = (
                 better & (error - lower > self.tolerance * lower) & jnp.any(indices != found.T, 1)
@@ -99,7 +103,7 @@ class BlockByBlock(Iterative):
         else:
             indices = scheme.codebook._locate(init)
             residual -= init @ affine_parts(scheme)[0]
-        error = jnp.sum(residual**2, 1) if init is not None else jnp.full_like(rows[:, 0], jnp.inf)
+        error = jnp.sum(masked(residual, mask) ** 2, 1) + (jnp.inf if init is None else 0)
         going, steps, _, _, indices = lax.while_loop(
             lambda state: jnp.any(state[0] & (state[1] < self.max_steps)),
             sweep,

@@ -9,13 +9,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._encoding.reduction import Reduction, not_linear, reduce
 from jaxcode._encoding.result import status_of
-from jaxcode._encoding.solver import Iterative, Solution
-from jaxcode._numerics import Scalar, divide, epsilon, norm
+from jaxcode._encoding.row_by_row import Reducing
+from jaxcode._encoding.solver import Solution
+from jaxcode._numerics import Mask, Scalar, divide, epsilon, norm
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Ball
 
 
-class ClosedForm(Iterative):
+class ClosedForm(Reducing):
     """A linear decoder on a `Ball`: the least-norm least-squares code, or a ridge solution.
 
     Only where the radius binds does it iterate, on one number per row: the ridge.
@@ -43,6 +44,7 @@ class ClosedForm(Iterative):
         rows: Float[Array, "rows d"],
         init: Float[Array, "rows k"] | None,
         wanted: Bool[Array, " rows"],
+        mask: Mask = None,
     ) -> Solution:
         targets, _ = prepared.targets(rows)
         solve = jax.vmap(self._in_ball, (None, 0, None))

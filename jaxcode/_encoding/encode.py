@@ -10,11 +10,22 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._encoding.choice import default
+from jaxcode._encoding.implicit import with_derivative
+from jaxcode._encoding.operators import Operator
+from jaxcode._encoding.problem import Problem, finite_rows, observed, relative, squared_error
 from jaxcode._encoding.result import Encoding, Status
 from jaxcode._encoding.solver import Solution, Solver
-from jaxcode._numerics import cast_floats, choose, is_traced, kernel, static_kernel
-from jaxcode._rows import as_array, as_weights, map_rows, working_type
-from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._numerics import Mask, cast_floats, choose, is_traced, kernel, static_kernel
+from jaxcode._rows import (
+    Stream,
+    all_entries,
+    as_array,
+    map_rows,
+    own_count,
+    shares_of,
+    working_type,
+)
+from jaxcode._scheme import Scheme
 
 
 def encode(
@@ -23,17 +34,24 @@ def encode(
     *,
     solver: Solver | None = None,
     init: Float[ArrayLike, "rows k"] | None = None,
+    mask: ArrayLike | None = None,
+    operator: Operator | None = None,
 ) -> Encoding:
     """For each row z, search the codebook for the code h with the least |z - f(h)|^2.
 
     Each row's result is its own: one that is not finite gets its own status and the error NaN.
-    The errors have the envelope gradient in the decoder and the data.
+    The errors have the envelope gradient in the decoder and the data, and the codes have the
+    implicit one.
 
     Args:
         scheme: the codebook and the decoder.
-        data: one row per entry of the first axis.
+        data: one row per entry of the first axis; or an iterable of such batches.
         solver: one of `jaxcode.solvers`; by default, `solvers.default(scheme)`.
         init: a code per row to start from, in place of the nearest of the scheme's starts.
+        mask: true where an entry was observed, or a nonnegative weight for its squared residual.
+            It has the data's shape, or broadcasts to it. Unobserved entries never matter.
+        operator: a matrix (d, m), or a function of one row. `data` are then the measurements
+            `f(h) @ operator` or `operator(f(h))`.
 
     >>> import jaxcode as jc
     >>> scheme = jc.Scheme(jc.sets.Box(1), jc.decoders.Linear([[1.0]]))
@@ -41,9 +59,11 @@ def encode(
     >>> encoding.codes.round(3).tolist(), encoding.errors.round(3).tolist()
     ([[0.5], [1.0]], [0.0, 16.0])
     """
-    solution, errors = _run(_encode_chunk, scheme, data, solver, init)
+    problem = Problem.of(scheme, data, mask, operator)
+    solution, errors = _run(_encode_chunk, problem, solver, init)
     if scheme.codebook._choices is None:
-        return Encoding(errors, solution.status, solution.steps, None, solution.codes)
+        codes = with_derivative(problem, solution) if is_traced(problem) else solution.codes
+        return Encoding(errors, solution.status, solution.steps, None, codes)
     return Encoding(errors, solution.status, solution.steps, solution.codes, scheme.codebook)
 
 
@@ -52,6 +72,8 @@ def risk(
     data: Float[ArrayLike, "rows ..."],
     *,
     weights: Float[ArrayLike, " rows"] | None = None,
+    mask: ArrayLike | None = None,
+    operator: Operator | None = None,
     solver: Solver | None = None,
 ) -> Float[Array, ""]:
     """The mean error of `encode`, weighted if `weights` are given.
@@ -66,13 +88,20 @@ def risk(
     >>> jax.grad(loss)(jnp.ones((1, 1))).tolist()
     [[-8.0]]
     """
-    check_scheme(scheme)
-    rows = scheme._rows(data)
-    shares = as_weights(weights, len(rows))
-    return mean_error(_run(_error_chunk, scheme, rows, solver, None), shares)
+    problem = Problem.of(scheme, data, mask, operator)
+    # A stream's length is only known after its pass.
+    shares = None if isinstance(problem.rows, Stream) else shares_of(weights, problem.rows)
+    errors = errors_of(problem, solver)
+    return mean_error(errors, shares_of(weights, errors) if shares is None else shares)
 
 
-def mean_error(errors: Float[Array, " rows"], shares: Any) -> Float[Array, ""]:
+def errors_of(problem: Problem, solver: Solver | None) -> Float[Array, " rows"]:
+    """The error of every row, in whichever process it is."""
+    errors = _run(_error_chunk, problem, solver, None)
+    return errors if is_traced(errors) else all_entries(errors, problem.rows)  # type: ignore[return-value]
+
+
+def mean_error(errors: Float[Array | np.ndarray, " rows"], shares: Any) -> Float[Array, ""]:
     """The weighted mean, in which a row with no share counts for nothing even if it is NaN."""
     if not is_traced((errors, shares)):
         total = np.sum(shares * np.where(shares == 0, 0, np.asarray(errors)))
@@ -83,9 +112,8 @@ def mean_error(errors: Float[Array, " rows"], shares: Any) -> Float[Array, ""]:
     return jnp.sum(shares * jnp.where((shares == 0) & ~jnp.isfinite(errors), 0, errors))
 
 
-def _run(chunk_kernel: Any, scheme: Scheme, data: Any, solver: Solver | None, init: Any) -> Any:
-    check_scheme(scheme)
-    rows, dim = scheme._rows(data, empty=True), scheme.codebook.dim
+def _run(chunk_kernel: Any, problem: Problem, solver: Solver | None, init: Any) -> Any:
+    (scheme, rows, mask), dim = problem, problem.scheme.codebook.dim
     solver = default(scheme) if solver is None else solver
     if not isinstance(solver, Solver):
         raise ValueError(f"solver must be an instance of one of jaxcode.solvers, not {solver!r}")
@@ -93,12 +121,13 @@ def _run(chunk_kernel: Any, scheme: Scheme, data: Any, solver: Solver | None, in
         raise ValueError(objection)
     if init is not None:
         init = as_array(init, "init")
-        if init.shape != (len(rows), dim):
-            raise ValueError(f"init must have shape {(len(rows), dim)}, not {init.shape}")
-    dtype = working_type(rows)
+        count = own_count(rows)
+        if init.shape[1:] != (dim,) or count not in (None, len(init)):
+            raise ValueError(f"init must have shape {(count, dim)}, not {init.shape}")
+    dtype, solver = working_type(rows), solver if mask is None else solver._for_masks()
     prepared = _prepare(scheme, solver, dtype, init is not None)
     width = solver._width(scheme)
-    return map_rows(chunk_kernel, (scheme, solver, prepared), [rows, init], dtype, width)
+    return map_rows(chunk_kernel, (scheme, solver, prepared), [rows, init, mask], dtype, width)
 
 
 @static_kernel("dtype", "warm")
@@ -114,6 +143,7 @@ def _solve_chunk(
     count: Array,
     rows: Float[Array, "rows d"],
     init: Float[Array, "rows k"] | None,
+    mask: Mask,
 ) -> tuple[Solution, Float[Array, " rows"]]:
     scheme, solver = cast_floats(shared[:2], rows.dtype)
     fixed, solver, prepared = lax.stop_gradient((scheme, solver, shared[2]))
@@ -121,12 +151,14 @@ def _solve_chunk(
 
     fault = jnp.zeros(len(rows), jnp.int32)
     if init is not None:
-        fault = jnp.where(_finite(init), fault, int(Status.NONFINITE_INIT))
+        fault = jnp.where(finite_rows(init), fault, int(Status.NONFINITE_INIT))
         init = codebook._project(choose(fault == 0, lax.stop_gradient(init), origin[None]))
-    fault = jnp.where(_finite(rows), fault, int(Status.NONFINITE_ROW))
+    rows, mask, usable = observed(rows, mask)
+    fault = jnp.where(usable, fault, int(Status.NONFINITE_ROW))
     wanted = (fault == 0) & (jnp.arange(len(rows)) < count)
 
-    codes, status, steps = solver._solve(fixed, prepared, lax.stop_gradient(rows), init, wanted)
+    plain, weights = lax.stop_gradient((rows, relative(mask)))
+    codes, status, steps = solver._solve(fixed, prepared, plain, init, wanted, weights)
     if codebook._choices is None:
         codes = checkpoint_name(choose(wanted, codes, origin[None]), "solution")
         # A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN.
@@ -139,15 +171,10 @@ def _solve_chunk(
         decoded = jax.vmap(lambda named: scheme._member(named, rows.dtype))(indices)
         codes = indices[:, 0] if indices.shape[1] == 1 else indices
 
-    errors = jnp.sum(jnp.where(wanted[:, None], rows - decoded, 0) ** 2, 1)
+    errors = squared_error(jnp.where(wanted[:, None], rows - decoded, 0), mask)
     status = jnp.where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
     solution = Solution(codes, jnp.where(wanted, status, fault), jnp.where(wanted, steps, 0))
     return solution, jnp.where(wanted, errors, jnp.nan)
-
-
-def _finite(rows: Float[Array, "rows d"]) -> Array:
-    # x * 0 is NaN exactly where x is not finite, and a sum is faster than `all`.
-    return jnp.sum(lax.stop_gradient(rows) * 0, 1) == 0
 
 
 _encode_chunk = kernel(_solve_chunk)

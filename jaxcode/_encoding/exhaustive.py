@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._encoding.solver import Solution, Solver
 from jaxcode._nearest import Table, nearest, tabulate
+from jaxcode._numerics import Mask
 from jaxcode._rows import chunk_rows
 from jaxcode._scheme import Scheme
 
@@ -42,8 +43,9 @@ class Exhaustive(Solver):
         rows: Float[Array, "rows d"],
         init: Float[Array, "rows k"] | None,
         wanted: Bool[Array, " rows"],
+        mask: Mask = None,
     ) -> Solution:
-        found = nearest(prepared, rows, wanted)
+        found = nearest(prepared, rows, wanted, mask)
         return Solution(_indices(scheme, found), jnp.zeros_like(found), jnp.ones_like(found))
 
 

@@ -10,9 +10,19 @@ from jaxtyping import Array, Bool, Float
 from jaxcode._encoding.closed_form import ClosedForm
 from jaxcode._encoding.reduction import affine_parts, decompose, not_linear
 from jaxcode._encoding.result import status_of
-from jaxcode._encoding.solver import Iterative, Solution
+from jaxcode._encoding.row_by_row import Reducing
+from jaxcode._encoding.solver import Solution
 from jaxcode._nearest import in_blocks
-from jaxcode._numerics import Scalar, argmin, choose, divide, epsilon, magnitude, norm
+from jaxcode._numerics import (
+    Mask,
+    Scalar,
+    argmin,
+    choose,
+    divide,
+    epsilon,
+    magnitude,
+    norm,
+)
 from jaxcode._scheme import Scheme
 from jaxcode.sets import SparseBall
 from jaxcode.sets._balls import shrink
@@ -26,7 +36,7 @@ class _Atoms(NamedTuple):
     unit: Float[Array, ""]
 
 
-class MatchingPursuit(Iterative):
+class MatchingPursuit(Reducing):
     """Orthogonal matching pursuit, for a linear decoder on a `SparseBall`.
 
     It adds the atom that alone would take most from the residual, one at a time, and gives the
@@ -62,6 +72,7 @@ class MatchingPursuit(Iterative):
         rows: Float[Array, "rows d"],
         init: Float[Array, "rows k"] | None,
         wanted: Bool[Array, " rows"],
+        mask: Mask = None,
     ) -> Solution:
         codebook = scheme.codebook
         assert isinstance(codebook, SparseBall)

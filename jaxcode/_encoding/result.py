@@ -18,7 +18,7 @@ class Status(enum.IntEnum):
     MAX_STEPS = 1
     """The steps ran out. The code is the best found, and its error is true."""
     NONFINITE_ROW = 2
-    """The row holds NaN or an infinity. Its error is NaN."""
+    """An observed entry is NaN or infinite, or a weight in the mask is bad. The error is NaN."""
     NONFINITE_INIT = 3
     """The row's entry in `init` holds NaN or an infinity. Its error is NaN."""
     NONFINITE_ERROR = 4

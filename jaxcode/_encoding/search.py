@@ -12,7 +12,7 @@ from jaxcode._encoding.result import Status, status_of
 from jaxcode._encoding.solver import Iterative, Solution
 from jaxcode._encoding.starts import corrected, linear_inverse, nearest_starts
 from jaxcode._nearest import Table, tabulate
-from jaxcode._numerics import Scalar, choose, epsilon
+from jaxcode._numerics import Mask, Scalar, choose, entries, epsilon, masked
 from jaxcode._pytree import static
 from jaxcode._rows import on_cpu
 from jaxcode._scheme import Scheme
@@ -97,20 +97,21 @@ class LocalSearch(Iterative):
         rows: Float[Array, "rows d"],
         init: Float[Array, "rows k"] | None,
         wanted: Bool[Array, " rows"],
+        mask: Mask = None,
     ) -> Solution:
         searches = self.restarts + 1
         table = prepared.table
         if table is not None:
-            nearest = nearest_starts(table, rows, searches)
+            nearest = nearest_starts(table, rows, searches, mask)
             if init is None:
                 init = prepared.starts[nearest[:, 0]]
                 if prepared.inverse is not None:
                     init = corrected(
-                        scheme, init, table.points[nearest[:, 0]], rows, prepared.inverse
+                        scheme, init, table.points[nearest[:, 0]], rows, prepared.inverse, mask
                     )
         assert init is not None
         # Rounding the decoder's output leaves about this much error in a row that fits exactly.
-        noise = jnp.sum((epsilon(rows) * rows / prepared.unit) ** 2, 1)
+        noise = jnp.sum(masked(epsilon(rows) * rows / prepared.unit, mask) ** 2, 1)
 
         def begin(row: Array) -> _Slot:
             zero, infinity = jnp.int32(0), jnp.array(jnp.inf, rows.dtype)
@@ -120,7 +121,8 @@ class LocalSearch(Iterative):
             return _Slot(code, point, memory, infinity, zero, zero, best, infinity)
 
         def error(code: Array, row: Array) -> Array:
-            return jnp.sum(((scheme._row(code) - rows[row]) / prepared.unit) ** 2)
+            residual = (scheme._row(code) - rows[row]) / prepared.unit
+            return jnp.sum(masked(residual, entries(mask, row)) ** 2)
 
         def evaluate(row: Array, code: Array) -> Point:
             return Point(code, *jax.value_and_grad(error)(code, row))

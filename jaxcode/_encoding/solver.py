@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._arguments import nonnegative, step_limit
-from jaxcode._numerics import Scalar
+from jaxcode._numerics import Mask, Scalar
 from jaxcode._pytree import Pytree
 from jaxcode._scheme import Scheme
 
@@ -28,6 +28,10 @@ class Solver(Pytree):
     def _applies(self, scheme: Scheme) -> bool:
         return self._objection(scheme) is None
 
+    def _for_masks(self) -> "Solver":
+        """The solver to use when each row weighs its entries in its own way."""
+        return self
+
     def _width(self, scheme: Scheme) -> int:
         """About how many numbers the method holds for each row of a chunk."""
         return max(scheme._width, scheme.codebook.dim if scheme.codebook._choices is None else 1)
@@ -46,10 +50,12 @@ class Solver(Pytree):
         rows: Float[Array, "rows d"],
         init: Float[Array, "rows k"] | None,
         wanted: Bool[Array, " rows"],
+        mask: Mask = None,
     ) -> Solution:
         """Encode a chunk. Rows that are `wanted` are finite, and `init` lies in the codebook.
 
-        Results for the other rows are thrown away, so they should cost no steps.
+        Results for the other rows are thrown away, so they should cost no steps. A `mask` is
+        only given to the result of `_for_masks`. Each of its rows has the mean 1, or is all 0.
         """
         raise NotImplementedError
 

@@ -6,28 +6,28 @@ from jaxtyping import Array, Float, Int
 
 from jaxcode._encoding.quadratic import as_metric
 from jaxcode._nearest import Table, in_blocks, scores
-from jaxcode._numerics import argmin, choose, magnitude
+from jaxcode._numerics import Mask, argmin, choose, magnitude, masked
 from jaxcode._scheme import Scheme
 
 
 def nearest_starts(
-    table: Table, rows: Float[Array, "rows d"], groups: int
+    table: Table, rows: Float[Array, "rows d"], groups: int, mask: Mask
 ) -> Int[Array, "rows groups"]:
     """Deal the starts into groups, and find each row's nearest in each; the nearest of all first.
 
     That is cheaper than ranking the starts, and spreads the searches more widely.
     """
 
-    def search(block: Array) -> Array:
-        values = scores(table, block)
+    def search(block: tuple[Array, Mask]) -> Array:
+        values = scores(table, *block)
         if groups == 1:
             return argmin(values)[:, None]
         values = jnp.pad(values, ((0, 0), (0, -values.shape[1] % groups)), constant_values=jnp.inf)
-        dealt = values.reshape(len(block), -1, groups).transpose(0, 2, 1)
+        dealt = values.reshape(len(values), -1, groups).transpose(0, 2, 1)
         indices = argmin(dealt) * groups + jnp.arange(groups, dtype=jnp.int32)[None]
         return jnp.take_along_axis(indices, jnp.argsort(jnp.min(dealt, 2), 1), 1)
 
-    return in_blocks(search, rows, len(table.points))
+    return in_blocks(search, (rows, mask), len(table.points))
 
 
 def linear_inverse(starts: Float[Array, "starts k"], table: Table) -> Float[Array, "d k"]:
@@ -49,8 +49,10 @@ def corrected(
     decoded: Float[Array, "rows d"],
     rows: Float[Array, "rows d"],
     inverse: Float[Array, "d k"],
+    mask: Mask,
 ) -> Float[Array, "rows k"]:
     """Move each code by the linear inverse of its residual, where that lowers its error."""
-    guesses = scheme.codebook._project(codes + (rows - decoded) @ inverse)
-    errors = jnp.sum((rows - jax.vmap(scheme._row)(guesses)) ** 2, 1)
-    return choose(errors < jnp.sum((rows - decoded) ** 2, 1), guesses, codes)
+    residuals = masked(rows - decoded, mask)
+    guesses = scheme.codebook._project(codes + masked(residuals, mask) @ inverse)
+    errors = jnp.sum(masked(rows - jax.vmap(scheme._row)(guesses), mask) ** 2, 1)
+    return choose(errors < jnp.sum(residuals**2, 1), guesses, codes)

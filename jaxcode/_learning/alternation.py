@@ -1,54 +1,32 @@
 """The one loop behind the classical schemes: encode the rows, update the atoms, repeat."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._learning.progress import Callback, Report, reporting
+from jaxcode._learning.statistics import Passes, Statistics
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._numerics import argmin, choose, epsilon, kernel
+from jaxcode._numerics import Mask, epsilon, kernel
 from jaxcode._pytree import Pytree
 from jaxcode._scheme import Scheme
-
-_RESIDENT = 2**24  # Rows with no more entries than this stay on the device between rounds.
-
-
-class Leaders(NamedTuple):
-    """The row with the highest score in each of some contests."""
-
-    scores: Float[Array, " *contests"]
-    rows: Float[Array, "*contests d"]
-
-    @classmethod
-    def of(
-        cls, scores: Float[Array, "*kinds rows"], rows: Float[Array, "rows d"], groups: int
-    ) -> "Leaders":
-        """Hold a contest for each kind of score in each of `groups` runs of the rows."""
-        padding = [(0, 0)] * (scores.ndim - 1) + [(0, -len(rows) % groups)]
-        dealt = jnp.pad(scores, padding, constant_values=-jnp.inf)
-        dealt = dealt.reshape(*scores.shape[:-1], -1, groups).swapaxes(-1, -2)
-        places = argmin(-dealt) * groups + jnp.broadcast_to(jnp.arange(groups), dealt.shape[:-1])
-        return cls(jnp.max(dealt, -1), rows[places])
-
-
-class Statistics(NamedTuple):
-    """All that an update needs to know of the rows."""
-
-    sums: Any
-    leaders: Leaders | None = None
 
 
 class Method(Pytree):
     """The atoms of a scheme in training, and the two halves of a round."""
 
     def observe(
-        self, plan: Any, rows: Float[Array, "rows d"], shares: Float[Array, " rows"], codes: Any
+        self,
+        plan: Any,
+        rows: Float[Array, "rows d"],
+        shares: Float[Array, " rows"],
+        mask: Mask,
+        codes: Any,
     ) -> tuple[Statistics, Any]:
         """Encode a chunk from its codes of the last round; give its statistics and new codes."""
         raise NotImplementedError
@@ -119,24 +97,15 @@ class Run:
         offset: float,
         limit: int,
     ) -> Any:
-        width = len(method.atoms)
-        resident = jax.device_put(list(data.chunks(width))) if data.rows.size <= _RESIDENT else None
-        codes: dict[int, Any] = {}
-
-        def observe(method: Method) -> Iterator[Statistics]:
-            plan = _plan(method)
-            for place, (rows, shares) in enumerate(resident or data.chunks(width)):
-                last = codes[place] if place in codes else method.first_codes(len(rows))
-                part, codes[place] = _observe(method, plan, rows, shares, last)
-                yield part
-
+        passes = Passes(data, len(method.atoms))
         # A cheap round is worth taking for a smaller gain. Momentum makes gains uneven, so they
         # are judged over a few rounds, except when an earlier stage has left little to do.
         tolerance = self.tolerance * float(np.clip(data.count / 40_000, 0.1, 1))
         window = 1 if self.history else 3
         risks: list[float] = []
         while not (self.converged or self.stopped) and len(self.history) < limit:
-            method, risk, floor = _update(method, gather(observe(method)))
+            statistics = passes.run(_observe, (method, _plan(method)), method.first_codes)
+            method, risk, floor = _update(method, statistics)
             risks.append(float(risk) + offset)
             if not np.isfinite(risks[-1]):
                 raise ValueError(f"the squared distances between rows overflow {data.dtype}")
@@ -153,31 +122,14 @@ def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, "
     return jnp.maximum(error - gain, 256 * epsilon(error) * error)
 
 
-def gather(parts: Iterator[Statistics]) -> Statistics:
-    """The statistics of all chunks together."""
-    total = next(parts)
-    for part in parts:
-        # Waiting for the chunk before keeps at most two of them in memory.
-        total = _merge(jax.block_until_ready(total), part)
-    return total
-
-
 @kernel
 def _plan(method: Method) -> Any:
     return method.plan()
 
 
-@kernel
-def _observe(method: Method, plan: Any, rows: Array, shares: Array, codes: Any) -> Any:
-    return method.observe(plan, rows, shares, codes)
-
-
-@kernel
-def _merge(first: Statistics, second: Statistics) -> Statistics:
-    sums, leaders = jax.tree.map(jnp.add, first.sums, second.sums), first.leaders
-    if leaders is not None and second.leaders is not None:
-        leaders = choose(leaders.scores >= second.leaders.scores, leaders, second.leaders)
-    return Statistics(sums, leaders)
+def _observe(shared: tuple[Method, Any], rows: Array, shares: Array, mask: Mask, codes: Any) -> Any:
+    method, plan = shared
+    return method.observe(plan, rows, shares, mask, codes)
 
 
 @kernel

@@ -9,11 +9,12 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
-from jaxcode._learning.alternation import Leaders, Run
+from jaxcode._learning.alternation import Run
 from jaxcode._learning.factorisation import AtomRule, factorise
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.seeding import given_atoms, seed_atoms
+from jaxcode._learning.statistics import Leaders
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._numerics import divide
 from jaxcode.sets import Simplex

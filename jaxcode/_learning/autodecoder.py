@@ -6,18 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
 from jaxcode._learning.first_codes import principal_codes
-from jaxcode._learning.gradient_training import train
+from jaxcode._learning.gradient_training import random_access, require_in_domain, train
 from jaxcode._learning.principal import Summary, summarise
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
-from jaxcode._learning.training_set import TrainingSet
 from jaxcode._numerics import cast_floats, divide, kernel
-from jaxcode._scheme import Scheme, check_domain, require_inside
+from jaxcode._scheme import Scheme, check_domain
 from jaxcode.decoders import MLP
 from jaxcode.sets import Ball, Box, Set
 
@@ -30,6 +28,7 @@ def autodecoder(
     hidden: Sequence[int] = (128, 256),
     domain: Set | None = None,
     weights: Float[ArrayLike, " rows"] | None = None,
+    mask: ArrayLike | None = None,
     activation: str = "gelu",
     optimizer: Any = None,
     steps: int | None = None,
@@ -56,12 +55,12 @@ def autodecoder(
     >>> bool(jc.autodecoder(arc, 1, key=0, hidden=(16,)).risk < 1e-3)
     True
     """
-    rows, k, key = TrainingSet.of(data, weights), whole("k", k), as_key(key)
+    rows, k, key = random_access(data, weights, mask), whole("k", k), as_key(key)
     if not hasattr(hidden, "__len__"):
         raise ValueError(f"hidden must be a sequence of widths, such as (64, 64), not {hidden!r}")
     if domain is not None:
         check_domain(domain, rows.width, convex=True)
-        require_inside(domain, rows.rows, "data")
+        require_in_domain(domain, rows)
     random = generator(key)
     summary = summarise(rows, random)
     # A clipped output has no gradient outside the box, and a sigmoid always has one.
@@ -74,7 +73,7 @@ def autodecoder(
         final_activation=None if box is None else "sigmoid",
     )
     scheme = Scheme(Ball(k), _adapt(network, box, summary, jax.random.fold_in(key, 1)), domain)
-    codes = np.array(principal_codes(scheme.codebook, rows, summary, jax.random.fold_in(key, 2)))
+    codes = principal_codes(scheme.codebook, rows.rows, summary, jax.random.fold_in(key, 2))
     return train(
         scheme,
         rows,

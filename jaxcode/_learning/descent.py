@@ -1,5 +1,6 @@
-"""A round of joint descent on a decoder and the stored codes of some rows."""
+"""Joint descent on a decoder and the stored codes of some rows."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,21 +10,24 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxcode._encoding.exhaustive import Exhaustive
+from jaxcode._encoding.problem import relative, squared_error
 from jaxcode._encoding.quadratic import Metric, as_metric, gauss_newton, newton_step
 from jaxcode._learning import relative_adam
 from jaxcode._nearest import nearest, tabulate
-from jaxcode._numerics import cast_floats, choose, divide, static_kernel
+from jaxcode._numerics import Mask, cast_floats, choose, divide, entries, kernel
+from jaxcode._pytree import Pytree, static
 from jaxcode._scheme import Scheme
 from jaxcode.decoders._budget import Limits, project
 from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
 
+ROUND = 20  # Steps between measurements of the decoder's curvature and sensitivity.
 _HOLD = 0.03  # The share of training for which codes wait until the decoder has adapted to them.
 _REACH = 0.022  # The longest step of a code, as a share of the codebook's diameter.
 
 
 class State(NamedTuple):
-    """All that training carries from one round to the next, apart from the codes."""
+    """All that training carries from one step to the next, apart from the codes."""
 
     parameters: Any
     optimizer: Any
@@ -31,105 +35,191 @@ class State(NamedTuple):
     step: Int[Array, ""]
 
 
-@static_kernel("optimizer", "dtype")
-def first_state(scheme: Scheme, optimizer: Any, dtype: Any) -> State:
+class Batch(NamedTuple):
+    """Some rows and their codes."""
+
+    rows: Float[Array, "batch d"]
+    mask: Mask
+    codes: Float[Array, "batch k"]
+    shares: Float[Array, " batch"] | None = None  # Of the whole batch, if devices divide it.
+
+
+class Descent(Pytree):
+    """What stays the same throughout training, and the two things that it does.
+
+    Attributes:
+        unit: the rows' spread, in which residuals are measured.
+        steps: how many the default optimizer anneals over.
+        axes: those of the mesh, if each device holds a part of every batch.
+    """
+
+    scheme: Scheme
+    limits: Limits | None
+    unit: Float[Array, ""]
+    steps: Int[Array, ""]
+    optimizer: Any = static()
+    axes: tuple[str, ...] = static(default=())
+
+    def __post_init__(self) -> None:
+        if self.optimizer is not None and not hasattr(self.optimizer, "update"):
+            raise ValueError(f"optimizer must be like optax.adam(1e-3), not {self.optimizer!r}")
+
+    @property
+    def exact(self) -> bool:
+        """Whether codes are found by a search of a finite codebook, and take no steps."""
+        return Exhaustive()._applies(self.scheme)
+
+    def at(self, parameters: Any) -> Scheme:
+        """The scheme with these parameters, in the working type."""
+        scheme = cast_floats(self.scheme, self.unit.dtype)
+        return scheme.replace(decoder=scheme.decoder._trained(parameters))
+
+    def recode(self, state: State, block: Batch, offered: Float[Array, "few k"]) -> Array:
+        """Codes that short steps could not reach: the best of a finite set, or across a gap."""
+        scheme, mask = self.at(state.parameters), relative(block.mask)
+        if self.exact:
+            search, wanted = Exhaustive(), jnp.ones(len(block.rows), bool)
+            table = search._prepare(scheme, block.rows.dtype, False)
+            found = search._solve(scheme, table, block.rows, None, wanted, mask)
+            return scheme.codebook._select(found.codes, block.rows.dtype)
+        if scheme.codebook.convex:
+            return block.codes
+        table = tabulate(jax.vmap(scheme._row)(offered))
+        found = nearest(table, block.rows, True, mask)
+        own = squared_error(block.rows - jax.vmap(scheme._row)(block.codes), mask)
+        better = squared_error(block.rows - table.points[found], mask) < own
+        return choose(better, offered[found], block.codes)
+
+    def measure(self, state: State, batch: Batch, probes: Float[Array, "batch k"]) -> State:
+        """Refresh the curvature and the optimizer's step sizes, at some typical codes."""
+        scheme = self.at(state.parameters)
+        if not self.exact:
+            curvature = gauss_newton(scheme, probes[:8], self.unit)
+            curvature = jnp.where(state.step == 0, curvature, (curvature + state.curvature) / 2)
+            state = state._replace(curvature=curvature)
+        if self.optimizer is not None:
+            return state
+        error, _ = self._loss(
+            state.parameters, batch.codes, batch._replace(mask=relative(batch.mask))
+        )
+        calibrated = relative_adam.calibrate(
+            state.optimizer,
+            lambda parameters: _outputs(self.at(parameters), probes) / self.unit,
+            state.parameters,
+            jnp.sqrt(len(probes) * error),
+            jax.random.key(state.step),
+        )
+        return state._replace(optimizer=calibrated)
+
+    def metric(self, state: State) -> Metric | None:
+        """The metric in which all codes step, until the next `measure`."""
+        # Half of the Gauss-Newton step is safe for rows that curve more than the mean.
+        matrix = 2 * state.curvature + 2e-4 * jnp.diag(jnp.diag(state.curvature))
+        return None if self.exact else as_metric(matrix)
+
+    def advance(
+        self, state: State, metric: Metric | None, batch: Batch
+    ) -> tuple[State, Array, Array]:
+        """One step: the new state, the batch's new codes, and its mean error in squared units.
+
+        One backward pass serves both the decoder and the codes. Codes keep no momentum.
+        """
+        codes, square = batch.codes, self.unit**2
+        differentiate = jax.value_and_grad(self._loss, (0, 1), has_aux=True)
+        (value, errors), (gradient, slopes) = differentiate(state.parameters, codes, batch)
+        done = (state.step.astype(codes.dtype) + 0.5) / self.steps.astype(codes.dtype)
+        if metric is not None:
+            weights = jnp.ones_like(errors) if batch.mask is None else jnp.mean(batch.mask, 1)
+            shares = weights / len(codes) if batch.shares is None else weights * batch.shares
+            codebook = self.at(state.parameters).codebook
+            errors, slopes = divide(errors, weights), divide(slopes, shares[:, None])
+            codes = jnp.where(
+                done > _HOLD, _step_codes(codebook, metric, codes, errors, slopes), codes
+            )
+        if self.optimizer is None:
+            projected = any(self.limits or ())
+            updates, memory = relative_adam.update(
+                gradient, state.optimizer, done, projected=projected
+            )
+        else:
+            # The user's optimizer sees the mean error itself, in the data's units.
+            gradient = jax.tree.map(lambda x: x * square, gradient)
+            updates, memory = optax.with_extra_args_support(self.optimizer).update(
+                gradient,
+                state.optimizer,
+                state.parameters,
+                value=value * square,
+                grad=gradient,
+                value_fn=lambda parameters: self._loss(parameters, batch.codes, batch)[0] * square,
+            )
+        parameters = optax.apply_updates(state.parameters, updates)
+        if self.limits is not None:
+            limits = cast_floats(self.limits, codes.dtype)
+            parameters = project(self.at(parameters).decoder, limits)._trainable
+        return State(parameters, memory, state.curvature, state.step + 1), codes, value
+
+    def _loss(self, parameters: Any, codes: Array, batch: Batch) -> tuple[Array, Array]:
+        parameters = _shared(self.axes, parameters) if self.axes else parameters
+        residuals = (_outputs(self.at(parameters), codes) - batch.rows) / self.unit
+        errors = squared_error(residuals, batch.mask)
+        if batch.shares is None:
+            return jnp.mean(errors), errors
+        own = batch.shares @ errors
+        return lax.psum(lax.stop_gradient(own), self.axes) + (own - lax.stop_gradient(own)), errors
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _shared(axes: tuple[str, ...], parameters: Any) -> Any:
+    """Parameters that every device uses, so that their gradient is the sum over devices."""
+    return parameters
+
+
+_shared.defvjp(
+    lambda axes, parameters: (parameters, None), lambda axes, _, own: (lax.psum(own, axes),)
+)
+
+
+@kernel
+def first_state(descent: Descent) -> State:
     """The state before any step."""
-    parameters = cast_floats(scheme.decoder._trainable, dtype)
-    dim = 0 if Exhaustive()._applies(scheme) else scheme.codebook.dim
+    dtype, dim = descent.unit.dtype, 0 if descent.exact else descent.scheme.codebook.dim
+    parameters, optimizer = cast_floats(descent.scheme.decoder._trainable, dtype), descent.optimizer
     memory = optimizer.init(parameters) if optimizer else relative_adam.init(parameters, dtype)
     return State(parameters, memory, jnp.zeros((dim, dim), dtype), jnp.int32(0))
 
 
-@static_kernel("optimizer")
 def descend(
-    scheme: Scheme,
-    optimizer: Any,
-    limits: Limits | None,
+    descent: Descent,
     state: State,
-    rows: Float[Array, "block d"],
-    codes: Float[Array, "block k"],
+    block: Batch,
     batches: Int[Array, "round batch"],
-    steps: Int[Array, ""],
-    unit: Float[Array, ""],
+    probes: Float[Array, "batch k"],
 ) -> tuple[State, Float[Array, "block k"], Float[Array, ""]]:
-    """Take a step for each batch, until `steps` have been taken in all.
-
-    One backward pass serves both the decoder and the batch's codes. Codes keep no momentum, so
-    those outside the batch never move.
+    """Take a step for each batch of the block's rows, until the steps run out. -1 is padding.
 
     Returns:
-        The state, the codes, and the mean error of the batches in units of `unit` squared.
+        The state, the block's codes, and the mean error of the batches in squared units.
     """
-    (scheme, limits), first = cast_floats((scheme, limits), rows.dtype), batches[0]
 
-    def at(parameters: Any) -> Scheme:
-        return scheme.replace(decoder=scheme.decoder._trained(parameters))
-
-    def loss(parameters: Any, codes: Array, rows: Array) -> tuple[Array, Array]:
-        errors = jnp.sum(((_outputs(at(parameters), codes) - rows) / unit) ** 2, 1)
-        return jnp.mean(errors), errors
-
-    present, search = at(state.parameters), Exhaustive()
-    exact = search._applies(scheme)
-    if exact:
-        table = search._prepare(present, rows.dtype, False)
-        found = search._solve(present, table, rows, None, jnp.ones(len(rows), bool))
-        codes = scheme.codebook._select(found.codes, rows.dtype)
-    else:
-        if not scheme.codebook.convex:
-            codes = _jump(present, rows, codes)
-        curvature = gauss_newton(present, codes[first[:8]], unit)
-        curvature = jnp.where(state.step == 0, curvature, (curvature + state.curvature) / 2)
-        state = state._replace(curvature=curvature)
-        # Half of the Gauss-Newton step is safe for rows that curve more than the mean.
-        metric = as_metric(2 * curvature + 2e-4 * jnp.diag(jnp.diag(curvature)))
-
-    if optimizer is None:
-        calibrated = relative_adam.calibrate(
-            state.optimizer,
-            lambda parameters: _outputs(at(parameters), codes[first]) / unit,
-            state.parameters,
-            rows[first] / unit,
-            jax.random.key(state.step),
-        )
-        state = state._replace(optimizer=calibrated)
+    def batch(index: Any, codes: Array) -> Batch:
+        which = batches[index]
+        shares = (which >= 0).astype(codes.dtype) / len(probes) if descent.axes else None
+        return Batch(block.rows[which], entries(block.mask, which), codes[which], shares)
 
     def step(index: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
         state, codes, total = carry
-        batch = batches[index]
-        own, targets = codes[batch], rows[batch]
-        differentiate = jax.value_and_grad(loss, (0, 1), has_aux=True)
-        (value, errors), (gradient, slopes) = differentiate(state.parameters, own, targets)
-        done = (state.step.astype(rows.dtype) + 0.5) / steps.astype(rows.dtype)
-        if not exact:
-            moved = _step_codes(scheme.codebook, metric, own, errors, slopes * len(batch))
-            codes = codes.at[batch].set(jnp.where(done > _HOLD, moved, own))
-        if optimizer is None:
-            updates, memory = relative_adam.update(
-                gradient, state.optimizer, done, projected=any(limits or ())
-            )
-        else:
-            # The user's optimizer sees the mean error itself, in the data's units.
-            gradient = jax.tree.map(lambda x: x * unit**2, gradient)
-            updates, memory = optax.with_extra_args_support(optimizer).update(
-                gradient,
-                state.optimizer,
-                state.parameters,
-                value=value * unit**2,
-                grad=gradient,
-                value_fn=lambda parameters: loss(parameters, own, targets)[0] * unit**2,
-            )
-        parameters = optax.apply_updates(state.parameters, updates)
-        if limits is not None:
-            parameters = project(at(parameters).decoder, limits)._trainable
-        return State(parameters, memory, state.curvature, state.step + 1), codes, total + value
+        state, moved, value = descent.advance(state, metric, batch(index, codes))
+        codes = codes.at[batches[index]].set(moved, mode="drop", wrap_negative_indices=False)
+        return state, codes, total + value
 
-    count = jnp.minimum(len(batches), steps - state.step)
-    start = state, codes, jnp.zeros((), rows.dtype)
+    codes = descent.recode(state, block, probes)
+    state = descent.measure(state, batch(0, codes), probes)
+    metric, count = descent.metric(state), jnp.minimum(len(batches), descent.steps - state.step)
+    start = state, codes, jnp.zeros((), codes.dtype)
     state, codes, total = lax.fori_loop(jnp.int32(0), count, step, start)
     # The last update has met no batch yet, so its parameters are checked here.
     check = sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(state.parameters))
-    return state, codes, total / count.astype(rows.dtype) + check
+    return state, codes, total / count.astype(codes.dtype) + check
 
 
 def _outputs(scheme: Scheme, codes: Float[Array, "batch k"]) -> Float[Array, "batch d"]:
@@ -143,17 +233,6 @@ def _outputs(scheme: Scheme, codes: Float[Array, "batch k"]) -> Float[Array, "ba
         return free
     fixed = lax.stop_gradient(free)
     return scheme.domain._project(fixed) + (free - fixed)
-
-
-def _jump(
-    scheme: Scheme, rows: Float[Array, "block d"], codes: Float[Array, "block k"]
-) -> Float[Array, "block k"]:
-    """Let each row take over a code that suits it better. Short steps cannot cross a gap in H."""
-    offered = codes[:: -(-len(codes) // 256)]
-    table = tabulate(jax.vmap(scheme._row)(offered))
-    found = nearest(table, rows)
-    own = jnp.sum((rows - jax.vmap(scheme._row)(codes)) ** 2, 1)
-    return choose(jnp.sum((rows - table.points[found]) ** 2, 1) < own, offered[found], codes)
 
 
 def _step_codes(

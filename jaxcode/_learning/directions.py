@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._learning.alternation import Leaders
 from jaxcode._learning.factorisation import AtomRule, Sums
+from jaxcode._learning.statistics import Leaders
 from jaxcode._numerics import divide, epsilon, norm
 from jaxcode._pytree import static
 from jaxcode.sets._balls import shrink
@@ -26,6 +26,10 @@ class Directions(AtomRule):
 
     nonnegative: bool = static()
     bounded: bool = static(default=True)
+
+    @property
+    def separable(self) -> bool:
+        return not self.bounded
 
     def constrain(
         self, index: Array, target: Float[Array, " d"]

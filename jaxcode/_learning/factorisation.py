@@ -1,5 +1,6 @@
 """Alternating least squares for a linear decoder, with a rule for what an atom may be."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,12 +11,14 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcode._encoding.admm import ADMM, BURST
 from jaxcode._encoding.choice import default
+from jaxcode._encoding.problem import relative, squared_error
 from jaxcode._encoding.reduction import affine_parts
 from jaxcode._encoding.solver import Solver
-from jaxcode._learning.alternation import Leaders, Method, Run, Statistics, remaining
+from jaxcode._learning.alternation import Method, Run, remaining
 from jaxcode._learning.result import Fit
+from jaxcode._learning.statistics import Leaders, Statistics
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._numerics import divide, epsilon
+from jaxcode._numerics import Mask, divide, epsilon
 from jaxcode._pytree import Pytree, static
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
@@ -30,10 +33,16 @@ class Sums(NamedTuple):
     error: Float[Array, ""]
     gram: Float[Array, "k k"]  # Of h' h.
     pull: Float[Array, "k d"]  # Of h' r.
+    grams: Float[Array, "k k d"] | None = None  # With a mask, each coordinate has its own.
 
 
 class AtomRule(Pytree):
     """What an atom may be. By default, anything."""
+
+    @property
+    def separable(self) -> bool:
+        """Whether `constrain` treats each entry on its own."""
+        return True
 
     def constrain(
         self, index: Array, target: Float[Array, " d"]
@@ -81,6 +90,7 @@ class Factorisation(Method):
     momentum: Float[Array, ""]
     risk: Float[Array, ""]
     biased: bool = static(default=False)
+    masked: bool = static(default=False)
 
     def scheme(self, atoms: Float[Array, "k d"]) -> Scheme:
         """The scheme with these atoms."""
@@ -93,13 +103,21 @@ class Factorisation(Method):
 
     def plan(self) -> Any:
         scheme = self.scheme(self.lead)
-        return self._solver(scheme)._prepare(scheme, self.atoms.dtype, True)
+        solver = self._solver(scheme)
+        return (solver._for_masks() if self.masked else solver)._prepare(
+            scheme, self.atoms.dtype, True
+        )
 
     def first_codes(self, rows: int) -> Any:
         return np.full((rows, self.codebook.dim), np.nan, self.atoms.dtype)
 
     def observe(
-        self, plan: Any, rows: Float[Array, "rows d"], shares: Float[Array, " rows"], codes: Any
+        self,
+        plan: Any,
+        rows: Float[Array, "rows d"],
+        shares: Float[Array, " rows"],
+        mask: Mask,
+        codes: Any,
     ) -> tuple[Statistics, Float[Array, "rows k"]]:
         scheme, wanted = self.scheme(self.lead), shares > 0
         solver = self._solver(scheme)
@@ -109,7 +127,8 @@ class Factorisation(Method):
             solver = solver.replace(
                 max_steps=solver.max_steps * jnp.where(jnp.isnan(codes[0, 0]), 4, 1)
             )
-        codes = solver._solve(scheme, plan, rows, start, wanted).codes
+        solver = solver._for_masks() if self.masked else solver
+        codes = solver._solve(scheme, plan, rows, start, wanted, relative(mask)).codes
         if jnp.issubdtype(codes.dtype, jnp.integer):
             codes = self.codebook._select(codes, rows.dtype)
         full = jnp.pad(codes, ((0, 0), (0, int(self.biased))), constant_values=1)
@@ -118,24 +137,38 @@ class Factorisation(Method):
         weight, common = self.codebook._centre(weight)
         residuals = rows - (bias + common)[None] - codes @ weight
         weighted = (shares[:, None] * full).T
-        sums = Sums(shares @ jnp.sum(residuals**2, 1), weighted @ full, weighted @ residuals)
+        error, grams = shares @ squared_error(residuals, mask), None
+        if mask is not None:
+            residuals, grams = (
+                mask * residuals,
+                lax.map(lambda own: (weighted * own[None]) @ mask, full.T),
+            )
+        sums = Sums(error, weighted @ full, weighted @ residuals, grams)
         return Statistics(sums, self.rule.scout(rows, residuals, shares)), codes
 
     def update(self, statistics: Statistics) -> tuple[Self, Float[Array, ""], Float[Array, ""]]:
         sums, k = statistics.sums, len(self.atoms)
 
+        def times_gram(index: Any, moves: Array) -> Array:
+            if sums.grams is None:
+                return sums.gram[index] @ moves
+            return jnp.einsum("...jd,jd->...d", sums.grams[index], moves)
+
         def improve(step: Array, state: tuple[Array, AtomRule]) -> tuple[Array, AtomRule]:
             moves, rule = state
             index = step % k
-            weight = sums.gram[index, index]
-            move = moves[index] + divide(sums.pull[index] - sums.gram[index] @ moves, weight)
+            weight = (sums.gram if sums.grams is None else sums.grams)[index, index]
+            weight = weight if rule.separable else jnp.max(weight)
+            move = moves[index] + divide(sums.pull[index] - times_gram(index, moves), weight)
             atom, rule = rule.constrain(index, self.lead[index] + move)
             atom = jnp.where(self.held[index], self.atoms[index], atom)
             return moves.at[index].set(atom - self.lead[index]), rule
 
         start = self.atoms - self.lead, self.rule.absorb(statistics.leaders)
         moves, rule = lax.fori_loop(0, _SWEEPS * k, improve, start)
-        risk = remaining(sums.error, jnp.sum(moves * (2 * sums.pull - sums.gram @ moves)))
+        risk = remaining(
+            sums.error, jnp.sum(moves * (2 * sums.pull - times_gram(slice(None), moves)))
+        )
 
         held = self.held[:, None]
         atoms = jnp.where(held, self.atoms, rule.settle(self.lead + moves, self.held))
@@ -158,16 +191,25 @@ def factorise(
     run: Run,
     *,
     biased: bool = False,
+    finish: Callable[[Scheme], Scheme] = lambda scheme: scheme,
 ) -> Fit:
     """Learn a linear scheme from these atoms: most rounds on a sample, and the last on all rows."""
+    if data.mask is not None and len(atoms) ** 2 * data.width > 2**28:
+        raise ValueError(
+            f"with a mask, k^2 times the {data.width} entries of a row may be at most 2^28"
+        )
     first, fixed, momentum, risk = jax.device_put(
         (atoms, held, *np.array([0.5, np.inf], data.dtype))
     )
-    method = Factorisation(codebook, rule, first, fixed, first, momentum, risk, biased)
+    method = Factorisation(
+        codebook, rule, first, fixed, first, momentum, risk, biased, data.mask is not None
+    )
     size = max(4096, 32 * len(atoms))
     stages = [data.sample(random, size), data] if 2 * size < data.count else [data]
 
     def scheme(method: Factorisation) -> Scheme:
         return method.scheme(method.atoms).replace(codebook=codebook, row_shape=data.row_shape)
 
-    return Fit._of(scheme(run.alternate(method, stages, scheme)), data, run.history, run.converged)
+    return Fit._of(
+        finish(scheme(run.alternate(method, stages, scheme))), data, run.history, run.converged
+    )

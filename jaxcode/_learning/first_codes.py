@@ -4,18 +4,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._learning.principal import Summary, rough_axes
-from jaxcode._learning.training_set import TrainingSet
 from jaxcode._numerics import divide, kernel
-from jaxcode._rows import map_rows
+from jaxcode._rows import Rows, map_rows
 from jaxcode.sets import Set
 
 
 def principal_codes(
-    codebook: Set, data: TrainingSet, summary: Summary, key: PRNGKeyArray
+    codebook: Set, rows: Rows, summary: Summary, key: PRNGKeyArray
 ) -> Float[Array, "rows k"]:
     """Each row's whitened scores, placed so that most lie well inside the codebook."""
     shared = codebook, summary.mean, *_placement(codebook, summary, key)
-    return map_rows(_place, shared, [data.rows], data.dtype, max(data.width, codebook.dim))
+    return map_rows(
+        _place, shared, [rows], summary.mean.dtype, max(len(summary.mean), codebook.dim)
+    )
 
 
 @kernel

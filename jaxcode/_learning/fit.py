@@ -2,27 +2,21 @@
 
 from typing import Any
 
-import jax
-import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
-from jaxcode._encoding.choice import default
-from jaxcode._encoding.encode import encode
 from jaxcode._encoding.reduction import is_linear
-from jaxcode._encoding.solver import Iterative, Solver
 from jaxcode._learning.alternation import Run
-from jaxcode._learning.first_codes import principal_codes
-from jaxcode._learning.gradient_training import train
+from jaxcode._learning.gradient_training import random_access, require_in_domain, train
 from jaxcode._learning.linear_fit import fit_linear
-from jaxcode._learning.principal import Summary, moments, summarise
+from jaxcode._learning.opening import open_training
+from jaxcode._learning.principal import summarise
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._numerics import cast_floats, divide, kernel
-from jaxcode._scheme import Scheme, check_scheme, require_inside
-from jaxcode.decoders import Decoder, Norms
-from jaxcode.decoders._budget import confine, limits_of
+from jaxcode._rows import Source, as_mask, row_shape
+from jaxcode._scheme import Scheme, check_scheme
+from jaxcode.decoders import Norms
+from jaxcode.decoders._budget import limits_of
 
 
 def fit(
@@ -31,6 +25,7 @@ def fit(
     *,
     key: PRNGKeyArray | int,
     weights: Float[ArrayLike, " rows"] | None = None,
+    mask: ArrayLike | None = None,
     budget: Norms | None = None,
     optimizer: Any = None,
     steps: int | None = None,
@@ -49,6 +44,7 @@ def fit(
         data: one row per entry of the first axis.
         key: a JAX key or an integer.
         weights: a weight per row. A weight of 2 acts as the row given twice.
+        mask: which entries were observed, or their weights, as for `encode`.
         budget: limits on the norms of a built-in decoder's layers. The weights are projected after
             every step, and the result's `decoder.norms` are within the limits.
         optimizer: any optax optimizer, for the decoder. The default needs no learning rate.
@@ -59,11 +55,18 @@ def fit(
     """
     check_scheme(scheme)
     given = scheme._rows(data)
-    # An explicit row shape outlives training on flat rows.
-    given = given.reshape(len(given), *scheme.row_shape) if scheme.row_shape else given
-    rows, key = TrainingSet.of(given, weights), as_key(key)
+    if scheme.row_shape and not isinstance(given, Source):
+        # An explicit row shape outlives training on flat rows.
+        shape = row_shape(given)
+        mask = (
+            None
+            if mask is None
+            else as_mask(mask, len(given), shape).reshape(-1, *scheme.row_shape)
+        )
+        given = given.reshape(len(given), *scheme.row_shape)
+    rows, key = random_access(given, weights, mask), as_key(key)
     if scheme.domain is not None:
-        require_inside(scheme.domain, rows.rows, "data")
+        require_in_domain(scheme.domain, rows)
     random = generator(key)
     limits = None if budget is None else limits_of(budget, scheme.decoder)
     if optimizer is None and limits is None and is_linear(scheme):
@@ -71,24 +74,15 @@ def fit(
         return fit_linear(scheme, rows, random, run)
 
     summary = summarise(rows, random)
-    # A decoder that has learned something keeps its own codes. For one that has not, they would
-    # be arbitrary, and principal scores are a far better layout to train towards.
-    solver, sample = default(scheme), rows.draw(random, 256)
-    if isinstance(solver, Iterative):
-        solver = solver.replace(max_steps=16)
-    if scheme.starts is not None or _has_learned(scheme, rows.read(sample), summary, solver):
-        codes = encode(scheme, rows.rows, solver=solver).codes
-    else:
-        codes = principal_codes(scheme.codebook, rows, summary, key)
-        if optimizer is None:
-            scheme = scheme.replace(decoder=_in_units(scheme, summary, np.asarray(codes)[sample]))
-    if limits is not None:
-        # Scaling keeps the shape of an untrained layer, of which a projection might leave little.
-        scheme = scheme.replace(decoder=confine(scheme.decoder, limits))
+    sample = rows.draw(random, 256)
+    trial = rows.read(sample), rows.read_mask(sample)
+    scheme, codes = open_training(
+        scheme, rows.rows, rows.mask, summary, trial, key, limits, rescale=optimizer is None
+    )
     return train(
         scheme,
         rows,
-        np.array(codes),
+        codes,
         summary,
         random,
         optimizer=optimizer,
@@ -97,22 +91,4 @@ def fit(
         callback=callback,
         progress=progress,
         limits=limits,
-    )
-
-
-@kernel
-def _in_units(scheme: Scheme, data: Summary, codes: Float[Array, "sample k"]) -> Decoder:
-    """Bring an untrained decoder's outputs to the data's mean and a fifth of their spread."""
-    decoder = cast_floats(scheme.decoder, codes.dtype)
-    outputs = moments(jax.vmap(decoder)(codes).reshape(len(codes), -1).astype(codes.dtype))
-    gain = jax.numpy.where(outputs.spread > 0, divide(data.spread, 5 * outputs.spread), 1)
-    return decoder._rescaled(gain, data.mean - gain * outputs.mean)
-
-
-def _has_learned(scheme: Scheme, rows: Any, summary: Summary, solver: Solver) -> bool:
-    """Whether the scheme explains half of the variance, with more than a speck of its codebook."""
-    trial = jax.device_get(encode(scheme, rows, solver=solver))
-    explains = np.mean(trial.errors) < 0.5 * float(summary.spread) ** 2
-    return bool(
-        explains and np.linalg.norm(np.std(trial.codes, 0)) > 1e-3 * scheme.codebook.diameter
     )

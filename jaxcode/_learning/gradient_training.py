@@ -3,28 +3,52 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jaxcode._arguments import whole
-from jaxcode._learning.descent import descend, first_state
+from jaxcode._learning.descent import ROUND, Batch, Descent, State, descend, first_state
 from jaxcode._learning.principal import Summary
 from jaxcode._learning.progress import Callback, reporting
 from jaxcode._learning.result import Fit
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import bucket, chunk_rows
-from jaxcode._scheme import Scheme, usual_starts
+from jaxcode._numerics import kernel
+from jaxcode._rows import Shards, Stream, all_entries, as_source, bucket, chunk_rows, on_host
+from jaxcode._scheme import Scheme, require_inside, usual_starts
 from jaxcode.decoders._budget import Limits, confine
+from jaxcode.sets import Box, Set
 
 _PASSES = 5
 _LEAST_STEPS = 1500
-_ROUND = 20
+_descend = kernel(descend)
+
+
+def random_access(data: Any, weights: Any, mask: Any) -> TrainingSet:
+    """Training rows of which any can be read at any time."""
+    if isinstance(rows := as_source(data), Stream):
+        raise ValueError(
+            "gradient training keeps a code per row and reads the rows in random order, so it "
+            "takes an array or a memory map, not batches"
+        )
+    return TrainingSet.of(rows, weights, mask, spread=True)
+
+
+def require_in_domain(domain: Set, data: TrainingSet) -> None:
+    """Raise if a row is outside. Of a row with gaps, only a box can tell."""
+    if data.mask is None or isinstance(domain, Box):
+        require_inside(domain, data.rows, "data")
+
+
+def usual_steps(count: int, batch: int) -> int:
+    """How many batches to train on by default."""
+    return max(_LEAST_STEPS, math.ceil(_PASSES * count / batch))
 
 
 def train(
     scheme: Scheme,
     data: TrainingSet,
-    codes: Float[np.ndarray, "rows k"],
+    first: Float[Array, "rows k"],
     summary: Summary,
     random: np.random.Generator,
     *,
@@ -35,26 +59,28 @@ def train(
     progress: bool | None,
     limits: Limits | None = None,
 ) -> Fit:
-    """Train from these codes, which are updated in place.
+    """Train from these codes, which are as `map_rows` gave them.
 
-    Rows and codes stay on the host. Each round moves one block of both to the device, so a step
-    costs the same whatever the number of rows.
+    Codes stay on the host, and so do rows that are not sharded. Each round moves one block to the
+    device, so a step costs the same whatever the number of rows.
     """
-    if optimizer is not None and not hasattr(optimizer, "update"):
-        raise ValueError(f"optimizer must be like optax.adam(1e-3), not {optimizer!r}")
     batch = min(whole("batch_size", batch_size), bucket(data.count))
-    if steps is None:
-        steps = max(_LEAST_STEPS, math.ceil(_PASSES * data.count / batch))
-    steps = whole("steps", steps)
-    length = max(1, min(_ROUND, 16 * chunk_rows(data.width) // batch))
-    block = min(length * batch, bucket(data.count))
+    steps = usual_steps(data.count, batch) if steps is None else whole("steps", steps)
+    length = max(1, min(ROUND, 16 * chunk_rows(data.width) // batch))
     unit = float(summary.spread) or float(np.abs(summary.mean).max()) or 1.0
-    bare = scheme.replace(starts=None, row_shape=data.row_shape)
-    state = first_state(bare, optimizer, data.dtype)
+    bare, codes = (
+        scheme.replace(starts=None, row_shape=data.row_shape),
+        np.array(all_entries(first, data.rows)),
+    )
+    axes = data.rows.layout.axes if isinstance(data.rows, Shards) else ()
+    descent = Descent(bare, limits, data.dtype.type(unit), np.int32(steps), optimizer, axes)
+    state, take_round = first_state(descent), _sharded_round if axes else _round
     kept = np.unique(data.draw(random, usual_starts(data.width + scheme.codebook.dim) - 1))
 
     def current() -> Scheme:
-        decoder = bare.decoder._trained(state.parameters)
+        # A scheme belongs to no mesh, so that it can be used anywhere.
+        parameters = jax.device_put(jax.device_get(state.parameters)) if axes else state.parameters
+        decoder = bare.decoder._trained(parameters)
         decoder = decoder if limits is None else confine(decoder, limits)
         return bare.replace(decoder=decoder, starts=codes[kept])
 
@@ -62,20 +88,9 @@ def train(
     orders, stopped = data.stream(random, length * batch), False
     with reporting(steps, callback, progress) as report:
         for start in range(0, steps, length):
-            which, batches = np.unique(next(orders), return_inverse=True)
-            padded = np.resize(which, block)
-            state, moved, estimate = descend(
-                bare,
-                optimizer,
-                limits,
-                state,
-                data.read(padded),
-                codes[padded],
-                batches.reshape(length, batch).astype(np.int32),
-                np.int32(steps),
-                data.dtype.type(unit),
+            state, estimate = take_round(
+                descent, state, data, codes, next(orders).reshape(length, batch)
             )
-            codes[which] = np.asarray(moved)[: len(which)]
             history.append(float(estimate) * unit**2)
             step = min(start + length, steps)
             if not math.isfinite(history[-1]):
@@ -87,6 +102,60 @@ def train(
                 break
     converged = not stopped and _levelled_off(history, unit**2)
     return Fit._of(current(), data, history, converged, defer=True)
+
+
+def _round(
+    descent: Descent, state: State, data: TrainingSet, codes: np.ndarray, batches: np.ndarray
+) -> tuple[State, Array]:
+    """Take a step for each batch of row numbers, and update those rows' codes in place."""
+    which, places = np.unique(batches, return_inverse=True)
+    padded = np.resize(which, min(batches.size, bucket(data.count)))
+    block = Batch(data.read(padded), data.read_mask(padded), codes[padded])  # type: ignore[arg-type]
+    state, moved, estimate = _descend(
+        descent, state, block, places.astype(np.int32), codes[batches[0]]
+    )
+    codes[which] = np.asarray(moved)[: len(which)]
+    return state, estimate
+
+
+def _sharded_round(
+    descent: Descent, state: State, data: TrainingSet, codes: np.ndarray, batches: np.ndarray
+) -> tuple[State, Array]:
+    """The same round, with each device taking the rows of each batch that it holds already."""
+    rows = data.rows
+    parts, (owners, places) = rows.layout.parts, rows.locate(batches)
+    mine = owners[None] == np.arange(parts)[:, None, None]
+    # Room for a device's usual part of a batch, and four standard deviations more.
+    usual = batches.shape[1] / parts
+    room = min(batches.shape[1], math.ceil(usual + 4 * math.sqrt(usual)))
+    room = room if mine.sum(2).max() <= room else batches.shape[1]
+    numbers, local = (
+        np.full((parts, len(batches) * room), -1),
+        np.full((parts, len(batches), room), -1),
+    )
+    for part in range(parts):
+        which, inverse = np.unique(batches[mine[part]], return_inverse=True)
+        numbers[part, : len(which)] = which
+        local[part][np.arange(room) < mine[part].sum(1, keepdims=True)] = inverse
+    numbers = numbers.ravel()
+    places = np.where(numbers >= 0, rows.locate(numbers)[1], 0)
+    cut = (
+        rows.array,
+        places.astype(np.int32),
+        codes[numbers],
+        local.reshape(-1, room).astype(np.int32),
+    )
+    shared = descent, jax.tree.map(rows.layout.copy, state), codes[batches[0]]
+    (state, estimate), moved = rows.layout.apply(_on_each_device, shared, *cut)
+    codes[numbers[numbers >= 0]] = on_host(moved)[numbers >= 0]
+    return state, estimate
+
+
+def _on_each_device(shared: Any, rows: Array, places: Array, codes: Array, batches: Array) -> Any:
+    descent, state, probes = shared
+    block = Batch(rows[places].reshape(len(places), -1).astype(codes.dtype), None, codes)
+    state, codes, estimate = descend(descent, state, block, batches, probes)
+    return (state, estimate), codes
 
 
 def _levelled_off(history: list[float], variance: float) -> bool:

@@ -39,7 +39,7 @@ def kmeans(
     """Learn k centres. They are `scheme.decoder.weight`, and `encode(...).indices` are the labels.
 
     Args:
-        data: one row per entry of the first axis.
+        data: one row per entry of the first axis; or a re-iterable source of such batches.
         k: the number of centres. If the rows have fewer distinct values, see `Fit.used`.
         key: a JAX key or an integer.
         weights: a weight per row. A weight of 2 acts as the row given twice.
@@ -59,7 +59,7 @@ def kmeans(
     >>> sorted(result.scheme.decoder.weight.ravel().tolist()), float(result.risk)
     ([0.5, 10.5], 0.25)
     """
-    rows, k = TrainingSet.of(data, weights), whole("k", k)
+    rows, k = TrainingSet.of(data, weights, spread=True), whole("k", k)
     run, (given, held) = (
         Run(tolerance, max_steps, callback, progress),
         given_atoms(rows, k, init, fixed),

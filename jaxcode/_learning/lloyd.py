@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._learning.alternation import Method, Statistics, remaining
+from jaxcode._learning.alternation import Method, remaining
+from jaxcode._learning.statistics import Statistics
 from jaxcode._nearest import Table, in_blocks, nearest, tabulate
-from jaxcode._numerics import argmin, divide, epsilon, magnitude, norm
+from jaxcode._numerics import Mask, argmin, divide, epsilon, magnitude, norm
 from jaxcode._pytree import static
 
 
@@ -44,7 +45,12 @@ class Lloyd(Method):
         return tabulate(self.lead)
 
     def observe(
-        self, plan: Table, rows: Float[Array, "rows d"], shares: Float[Array, " rows"], codes: Any
+        self,
+        plan: Table,
+        rows: Float[Array, "rows d"],
+        shares: Float[Array, " rows"],
+        mask: Mask,
+        codes: Any,
     ) -> tuple[Statistics, None]:
         k = len(self.atoms)
         if self.spherical:

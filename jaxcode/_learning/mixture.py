@@ -74,6 +74,10 @@ def _maximise(points: Array, shares: Array, seeds: Float[Array, "components k"])
         scatter = (centred.T * masses[None]) @ centred + prior
         covariance = scatter / (weight + jnp.sum(shares**2))
         root = jnp.linalg.cholesky(covariance + floor + 1e-5 * jnp.diag(jnp.diag(covariance)))
+        # Rounding can leave a singular covariance indefinite. Its diagonal never is.
+        root = jnp.where(
+            jnp.isnan(root).any(), jnp.diag(jnp.sqrt(jnp.diag(covariance + floor))), root
+        )
         inverse = jax.scipy.linalg.solve_triangular(root, jnp.eye(k, dtype=root.dtype), lower=True)
         heights = -jnp.sum((centred @ inverse.T) ** 2, 1) / 2 - jnp.sum(jnp.log(jnp.diag(root)))
         return Mixture(weight, mean, root), jnp.log(weight) + heights

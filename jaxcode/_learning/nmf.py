@@ -23,6 +23,7 @@ def nmf(
     key: PRNGKeyArray | int,
     radius: float | None = None,
     weights: Float[ArrayLike, " rows"] | None = None,
+    mask: ArrayLike | None = None,
     init: Float[ArrayLike, "given ..."] | None = None,
     fixed: Any = None,
     tolerance: float = 1e-3,
@@ -36,6 +37,7 @@ def nmf(
         radius: the largest norm of a code. A best code is never longer than its row, since no two
             atoms cancel. The default is ten times the longest training row, over the norm of the
             shortest fixed atom if that is under 1.
+        mask: which entries were observed, or their weights, as for `encode`.
 
     The other arguments are those of `kmeans`. Fixed atoms keep their own length.
 
@@ -43,7 +45,7 @@ def nmf(
     >>> bool(jc.nmf([[1.0, 0.0, 2.0], [0.0, 3.0, 0.0], [2.0, 3.0, 4.0]], 2, key=0).risk < 1e-6)
     True
     """
-    rows, k, random = TrainingSet.of(data, weights), whole("k", k), generator(key)
+    rows, k, random = TrainingSet.of(data, weights, mask), whole("k", k), generator(key)
     run, (given, held) = (
         Run(tolerance, max_steps, callback, progress),
         given_atoms(rows, k, init, fixed),

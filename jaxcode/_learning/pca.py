@@ -1,6 +1,6 @@
 """Principal component analysis."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import nonnegative, whole
-from jaxcode._learning.alternation import Leaders, Run, Statistics, gather
+from jaxcode._learning.alternation import Run
+from jaxcode._learning.masked_pca import refine_masked
 from jaxcode._learning.principal import rough_axes, summarise
 from jaxcode._learning.result import Fit
+from jaxcode._learning.statistics import Leaders, Passes, Statistics
 from jaxcode._learning.training_set import ROOM, TrainingSet
 from jaxcode._numerics import divide, epsilon, in_float64, kernel, static_kernel
 from jaxcode._scheme import Scheme
@@ -25,6 +27,7 @@ def pca(
     k: int,
     *,
     weights: Float[ArrayLike, " rows"] | None = None,
+    mask: ArrayLike | None = None,
     radius: float | None = None,
     tolerance: float = 1e-3,
     max_steps: int = 100,
@@ -36,9 +39,11 @@ def pca(
     one is solved by subspace iteration.
 
     Args:
-        data: one row per entry of the first axis.
+        data: one row per entry of the first axis; or a re-iterable source of such batches.
         k: the number of axes: at most the number of rows, and of entries in a row.
         weights: a weight per row. A weight of 2 acts as the row given twice.
+        mask: which entries were observed, or their weights, as for `encode`. The subspace is then
+            refined by alternating least squares, which finds a local minimum.
         radius: that of the ball of codes. By default it is ten times a bound on the training rows'
             distance from their mean, so it binds only for a row that is farther out than that.
         tolerance: iteration ends when the risk is estimated to be within this share of the least.
@@ -49,7 +54,11 @@ def pca(
     >>> jc.encode(scheme, [[1.0, -1.0], [0.5, 0.5]]).errors.round(4).tolist()
     [2.0, 0.0]
     """
-    rows, k, run = TrainingSet.of(data, weights), whole("k", k), Run(tolerance, max_steps)
+    rows, k, run = (
+        TrainingSet.of(data, weights, mask, spread=True),
+        whole("k", k),
+        Run(tolerance, max_steps),
+    )
     radius = None if radius is None else float(nonnegative("radius", radius))
     count, width = len(rows.rows), rows.width
     if k > min(count, width):
@@ -63,9 +72,9 @@ def pca(
     else:
         basis = None if width <= count else _span(rows.read(slice(None)), centre)
 
+    passes = Passes(rows)
     while not run.converged and len(run.history) < run.max_steps:
-        parts = (_observe(centre, unit, basis, *chunk) for chunk in rows.chunks())
-        statistics = gather(parts)
+        statistics = passes.run(_observe, (centre, unit, basis))
         if exact:
             # In float32, columns on a small scale would drown in the rounding of the large ones.
             with in_float64(statistics, basis) as (sums, wide):
@@ -83,6 +92,8 @@ def pca(
         raise ValueError(f"the squared distances between rows overflow {rows.dtype}")
     ball = Ball(k, ROOM * float(unit) * (float(found.reach) or 1) if radius is None else radius)
     scheme = Scheme(ball, Linear(found.axes, centre), row_shape=rows.row_shape)
+    if rows.mask is not None:
+        return refine_masked(scheme, rows, Run(tolerance, max_steps))
     return Fit._of(scheme, rows, run.history, run.converged, defer=not exact)
 
 
@@ -108,15 +119,14 @@ def _moved(centre: Array, unit: Array, offset: Array) -> Array:
     return centre + unit * offset
 
 
-@kernel
 def _observe(
-    centre: Float[Array, " d"],
-    unit: Float[Array, ""],
-    basis: Float[Array, "d rank"] | None,
+    shared: tuple[Array, Array, Float[Array, "d rank"] | None],
     rows: Float[Array, "rows d"],
     shares: Float[Array, " rows"],
-) -> Statistics:
-    """The second moments about the centre, times the basis; None stands for the identity."""
+    *unused: Any,
+) -> tuple[Statistics, None]:
+    """The second moments about a centre, times a basis; None stands for the identity."""
+    centre, unit, basis = shared
     centred = (rows - centre[None]) / unit
     squares = jnp.where(shares > 0, jnp.sum(centred**2, 1), 0)
     scores = centred if basis is None else centred @ basis
@@ -125,7 +135,7 @@ def _observe(
     off_basis = shares * (squares * (1 - 64 * epsilon(rows)) - jnp.sum(scores**2, 1))
     contests = jnp.stack([squares, off_basis])
     farthest = Leaders(jnp.max(contests, 1), centred[jnp.argmax(contests, 1)])
-    return Statistics((shares @ squares, centred.T @ weighted), farthest)
+    return Statistics((shares @ squares, centred.T @ weighted), farthest), None
 
 
 @static_kernel("k", "exact")

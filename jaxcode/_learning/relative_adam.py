@@ -33,7 +33,7 @@ def calibrate(
     state: State,
     outputs: Callable[[Any], Float[Array, "batch d"]],
     parameters: Any,
-    rows: Float[Array, "batch d"],
+    distance: Float[Array, ""],
     key: PRNGKeyArray,
 ) -> State:
     """Size the steps so that a random one would move the outputs by their distance from the rows.
@@ -48,9 +48,9 @@ def calibrate(
         lambda new, old: jnp.maximum(norm(new.ravel()), 0.8 * old), pulled, state.responses
     )
     # If the distance could rise freely, a bad step would lead to longer ones.
-    distance = jnp.minimum(norm((decoded - rows).ravel()), 1.1 * state.distance)
+    distance = jnp.minimum(distance, 1.1 * state.distance)
     entries = jax.tree.map(lambda x: norm(x.ravel()) / max(x.size, 1) ** 0.5, parameters)
-    largest = jnp.max(jnp.array([0, *jax.tree.leaves(entries)], rows.dtype))
+    largest = jnp.max(jnp.array([0, *jax.tree.leaves(entries)], decoded.dtype))
 
     def size(response: Array, entry: Array) -> Array:
         wanted = divide(distance, response)
@@ -71,7 +71,7 @@ def update(
     If the step is to be `projected`, all entries of an array share one second moment. With one
     each, the step and the Euclidean projection would balance at a point that is not a minimum.
     """
-    rate = _RATE * jnp.minimum(jnp.minimum(done / 0.03, 1), (1 - done) / 0.7)
+    rate = _RATE * jnp.minimum(jnp.minimum(done / 0.03, 1), jnp.maximum(1 - done, 0) / 0.7)
     directions, adam = _ADAM.update(gradient, state.adam)
     if projected:
         ratios = jax.tree.map(lambda nu: jnp.sqrt(divide(nu, jnp.mean(nu))), adam.nu)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxcode._encoding.encode import encode, mean_error, risk
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._pytree import Pytree
-from jaxcode._rows import fingerprint
+from jaxcode._rows import Shards, Stream, all_entries, fingerprint
 from jaxcode._scheme import Scheme
 
 _MEASURED_AT_ONCE = 8192
@@ -28,7 +28,11 @@ class _Deferred:
                 "call jaxcode.risk on the rows that you mean"
             )
         with jax.core.eval_context():
-            return risk(self.scheme, self.data.rows, weights=self.data.shares)
+            return _risk(self.scheme, self.data)
+
+
+def _risk(scheme: Scheme, data: TrainingSet) -> Float[Array, ""]:
+    return risk(scheme, data.rows, weights=data.weights, mask=data.mask)
 
 
 class Fit(Pytree):
@@ -55,15 +59,22 @@ class Fit(Pytree):
     ) -> "Fit":
         used: Any = None
         if scheme.codebook._choices is not None:
-            encoding = encode(scheme, data.rows)
-            value: Any = mean_error(encoding.errors, data.shares)
-            indices = np.asarray(encoding.indices).reshape(len(data.rows), -1)[data.shares > 0]
+            encoding = encode(scheme, data.rows, mask=data.mask)
+            errors, indices = (
+                all_entries(x, data.rows) for x in (encoding.errors, encoding.indices)
+            )
+            value: Any = mean_error(errors, data.shares)
+            indices = indices.reshape(len(data.rows), -1)[data.shares > 0]
             used = tuple(len(np.unique(column)) for column in indices.T)
             used = used[0] if len(used) == 1 else used
-        elif defer and len(data.rows) > _MEASURED_AT_ONCE:
+        elif (
+            defer
+            and len(data.rows) > _MEASURED_AT_ONCE
+            and not isinstance(data.rows, Stream | Shards)
+        ):
             value = _Deferred(scheme, data)
         else:
-            value = risk(scheme, data.rows, weights=data.shares)
+            value = _risk(scheme, data)
         history = jax.device_put(np.asarray(history, data.dtype))
         return cls(scheme, history, bool(converged), used, value)
 
@@ -79,7 +90,8 @@ class Fit(Pytree):
         """`jaxcode.risk` of the scheme on all the training rows, with their weights.
 
         For PCA and gradient training, that can take longer than the training did. So on more than
-        8,192 rows they measure it when it is first read. Until then, the rows must not change.
+        8,192 rows of one array they measure it when it is first read. Until then, the rows must
+        not change.
         """
         return self._risk
 

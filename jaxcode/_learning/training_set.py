@@ -1,6 +1,7 @@
 """Checked, weighted training rows, which are read a chunk at a time and never copied whole."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,14 +10,24 @@ from jaxtyping import Array, Float, Int
 
 from jaxcode._numerics import is_traced
 from jaxcode._rows import (
+    Filled,
+    Layout,
     Rows,
-    as_rows,
-    as_weights,
+    Shards,
+    Source,
+    Stream,
+    as_array,
+    as_mask,
+    as_source,
     chunk_rows,
     chunks,
+    each_row,
     read,
+    repeated,
     require_finite,
+    row_shape,
     row_width,
+    shares_of,
     working_type,
 )
 
@@ -31,15 +42,43 @@ class TrainingSet:
     rows: Rows
     shares: Float[np.ndarray, " rows"]
     fingerprint: int = 0
+    mask: Rows | None = None  # With one, unobserved entries of `rows` are their columns' means.
 
     @classmethod
-    def of(cls, data: Any, weights: Any) -> "TrainingSet":
-        """Check what the user passed."""
-        rows = as_rows(data)
-        if is_traced(weights):
-            raise ValueError("weights are traced, but training runs outside jit, vmap and grad")
-        shares = np.asarray(as_weights(weights, len(rows)))
-        return cls(rows, shares, require_finite(rows))
+    def of(
+        cls, data: Any, weights: Any, mask: Any = None, *, spread: bool = False
+    ) -> "TrainingSet":
+        """Check what the user passed. `spread` says whether batches and shards are welcome."""
+        rows = as_source(data)
+        if is_traced((rows, weights, mask)):
+            raise ValueError(
+                "an argument is traced, but this runs outside jit, vmap and grad; "
+                "for a training step that runs inside them, see jaxcode.training"
+            )
+        if isinstance(rows, Source) and (mask is not None or not spread):
+            what = "training with a mask" if spread else "this function"
+            raise ValueError(f"{what} takes one array, not batches or shards")
+        if isinstance(rows, Stream):
+            rows.require_passes()
+        if spread and mask is None and (layout := Layout.of(rows)) is not None:
+            rows = Shards.of(rows, layout)
+        if mask is None:
+            mark = require_finite(rows)
+            return cls(rows, np.asarray(shares_of(weights, rows)), mark)
+        mask = repeated(
+            as_mask(np.asarray(as_array(mask, "mask")), len(rows), row_shape(rows)), len(rows)
+        )
+        shares = np.asarray(shares_of(weights, rows))
+        rows = Filled(rows, mask, shares)
+        return cls(rows, shares, require_finite(rows), mask)
+
+    @property
+    def weights(self) -> Float[np.ndarray, " rows"] | None:
+        """The shares, as `risk` takes them for these rows."""
+        if self.shares.strides == (0,):
+            return None
+        own = isinstance(self.rows, Shards) and self.rows.own
+        return self.shares[self.rows.numbers] if own else self.shares
 
     @property
     def dtype(self) -> np.dtype:
@@ -51,9 +90,9 @@ class TrainingSet:
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        return self.rows.shape[1:]
+        return row_shape(self.rows)
 
-    @property
+    @functools.cached_property
     def count(self) -> int:
         """How many rows have a positive weight."""
         return int(np.count_nonzero(self.shares))
@@ -62,17 +101,24 @@ class TrainingSet:
         """Some flat rows in the working type, padded with zeros up to `size`."""
         return read(self.rows, which, self.dtype, size)
 
-    def chunks(self, width: int = 0) -> Iterator[tuple[Any, Float[np.ndarray, " size"]]]:
-        """Padded chunks of rows and of their shares, for work of `width` numbers per row."""
-        for which, size in chunks(len(self.rows), chunk_rows(max(self.width, width))):
-            shares = np.zeros(size, self.dtype)
-            shares[: which.stop - which.start] = self.shares[which]
-            yield self.read(which, size), shares
+    def read_mask(self, which: Any, size: int = 0) -> Float[np.ndarray, "size d"] | None:
+        """The weights of those rows' entries, if there is a mask."""
+        return None if self.mask is None else np.asarray(read(self.mask, which, self.dtype, size))
+
+    def chunks(self, width: int = 0) -> Iterator[tuple[Any, Float[np.ndarray, " size"], Any]]:
+        """Padded chunks of rows, shares and mask, for work of `width` numbers per row."""
+        most = chunk_rows(max(self.width, width))
+        for first, block in (
+            self.rows.blocks() if isinstance(self.rows, Stream) else [(0, self.rows)]
+        ):
+            for which, size in chunks(len(block), most):
+                shares = np.zeros(size, self.dtype)
+                shares[: which.stop - which.start] = self.shares[first:][which]
+                yield read(block, which, self.dtype, size), shares, self.read_mask(which, size)
 
     def each(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """One value per row, from a NumPy function of flat rows."""
-        pieces = chunks(len(self.rows), chunk_rows(self.width))
-        return np.concatenate([function(np.asarray(self.read(which))) for which, _ in pieces])
+        return each_row(function, self.rows)
 
     def require(self, holds: Callable[[np.ndarray], Any], complaint: str) -> None:
         """Raise, naming the first row for which a condition fails."""
@@ -87,15 +133,22 @@ class TrainingSet:
     def sample(self, random: np.random.Generator, size: int) -> "TrainingSet":
         """At most `size` rows that stand for all of them."""
         if len(self.rows) <= size:
-            return self
+            # Batches and shards are gathered, since a sample is read many times over.
+            return (
+                TrainingSet(self.read(slice(None)), self.shares, 0, self.mask)
+                if isinstance(self.rows, Source)
+                else self
+            )
         if self.count <= size:
             which = np.flatnonzero(self.shares)
-            return TrainingSet(self.read(which), self.shares[which])
+            return TrainingSet(self.read(which), self.shares[which], 0, self.read_mask(which))
         which, counts = np.unique(self.draw(random, size), return_counts=True)
-        return TrainingSet(self.read(which), counts / size)
+        return TrainingSet(self.read(which), counts / size, 0, self.read_mask(which))
 
     def draw(self, random: np.random.Generator, size: int) -> Int[np.ndarray, " size"]:
         """`size` row numbers in random order, each as often as its share says, to within 1."""
+        if self.weights is None and len(self.shares) > max(2**20, 64 * size):
+            return random.choice(len(self.shares), size, replace=False)
         order = random.permutation(np.flatnonzero(self.shares))
         edges = np.cumsum(self.shares[order])
         marks = (np.arange(size) + random.uniform(0.001, 0.999)) / size * edges[-1]

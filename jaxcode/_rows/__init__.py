@@ -1,34 +1,54 @@
-"""Arrays in: checking, casting, chunking and padding."""
+"""Arrays in: checking, casting, chunking, padding, streaming and sharding."""
 
+from jaxcode._rows.checks import blocks, each_row, fingerprint, require_finite
 from jaxcode._rows.chunks import bucket, chunk_rows, chunks, map_rows, on_cpu, read
 from jaxcode._rows.inputs import (
     Rows,
     as_array,
     as_rows,
     as_weights,
-    fingerprint,
-    require_finite,
     require_same_shape,
+    row_shape,
     row_width,
     same_shape,
     working_type,
 )
+from jaxcode._rows.intake import all_entries, as_source, own_count, shares_of
+from jaxcode._rows.masks import Filled, as_mask, repeated
+from jaxcode._rows.shards import Layout, Shards, on_host
+from jaxcode._rows.source import Source
+from jaxcode._rows.stream import Stream
 
 __all__ = [
+    "Filled",
+    "Layout",
     "Rows",
+    "Shards",
+    "Source",
+    "Stream",
+    "all_entries",
     "as_array",
+    "as_mask",
     "as_rows",
+    "as_source",
     "as_weights",
+    "blocks",
     "bucket",
     "chunk_rows",
     "chunks",
+    "each_row",
     "fingerprint",
     "map_rows",
     "on_cpu",
+    "on_host",
+    "own_count",
     "read",
+    "repeated",
     "require_finite",
     "require_same_shape",
+    "row_shape",
     "row_width",
     "same_shape",
+    "shares_of",
     "working_type",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._numerics import is_traced
+from jaxcode._numerics import is_traced, is_tracing
 from jaxcode._rows.inputs import Rows, row_width
+from jaxcode._rows.masks import repeated
+from jaxcode._rows.shards import Layout, Shards
+from jaxcode._rows.source import Source
+from jaxcode._rows.stream import Stream
 
 T = TypeVar("T")
 
 
 def on_cpu() -> bool:
     """Whether kernels run on a CPU, which prefers blocks that fit its caches."""
-    return jax.default_backend() == "cpu"
+    device = jax.default_device.value  # type: ignore[attr-defined]
+    return getattr(device, "platform", device or jax.default_backend()) == "cpu"
 
 
 def chunk_rows(width: int) -> int:
@@ -52,7 +57,8 @@ def read(
 ) -> Float[Array | np.ndarray, "size d"]:
     """Some rows, flat and in the working type, padded with zeros up to `size`."""
     # A view on the host costs no compilation; rows on an accelerator stay there.
-    part = (rows if isinstance(rows, jax.Array) and not on_cpu() else np.asarray(rows))[which]
+    direct = isinstance(rows, Source) or (isinstance(rows, jax.Array) and not on_cpu())
+    part = (rows if direct else np.asarray(rows))[which]
     with np.errstate(over="ignore"):
         part = part.reshape(len(part), row_width(rows)).astype(dtype, copy=False)
     if len(part) >= size:
@@ -68,9 +74,26 @@ def map_rows(
     Chunks are flat, of type `dtype`, and all but their first `count` rows are padding. `width` is
     how many numbers the function holds per row. Outside `jit` the loop runs on the host, so that
     only a chunk is ever cast or moved to the device; inside, the same function is scanned.
+
+    The first array decides the route. If it is sharded, each device scans its own part. If it is a
+    `Stream` or `Shards`, the others may have a single row, which serves for all.
     """
-    count = len(next(array for array in arrays if array is not None))
-    if is_traced((shared, arrays, _probe())):
+    first, others = arrays[0], arrays[1:]
+    if isinstance(first, Stream):
+        return _map_stream(function, shared, first, others, dtype, width)
+    if isinstance(first, Shards):
+        parts = [
+            None if own is None else first.alike(repeated(own, len(first.numbers)))
+            for own in others
+        ]
+        scan = _Scan(function, np.dtype(dtype), chunk_rows(width))
+        return jax.tree.map(first.mine, first.layout.apply(scan, shared, first.array, *parts)[1])
+    assert first is not None
+    count = len(first)
+    arrays = [first, *(repeated(other, count) for other in others)]
+    if (layout := Layout.of(first)) is not None:
+        return layout.apply(_Scan(function, np.dtype(dtype), chunk_rows(width)), shared, *arrays)[1]
+    if is_traced((shared, arrays)) or is_tracing():
         return _scan_rows(function, shared, arrays, dtype, count, chunk_rows(width))
 
     joined: Any = None
@@ -92,10 +115,34 @@ def map_rows(
     return jax.device_put(joined)
 
 
-@jax.jit
-def _probe() -> Array:
-    """A tracer inside `jit`, even if every argument of the caller is a constant."""
-    return jnp.zeros(())
+def _map_stream(
+    function: Callable[..., T], shared: Any, rows: Stream, others: Any, dtype: Any, width: int
+) -> T:
+    if is_traced((shared, others)) or is_tracing():
+        raise ValueError("a source of batches is read outside jit, vmap and grad; pass one batch")
+    lengths, results = {len(own) for own in others if own is not None} - {1}, []
+    for start, block in rows.blocks():
+        end = start + len(block)
+        if any(length < end for length in lengths):
+            break
+        parts = [own if own is None or len(own) == 1 else own[start:end] for own in others]
+        results.append(jax.device_get(map_rows(function, shared, [block, *parts], dtype, width)))
+    if lengths - {end}:
+        raise ValueError(f"mask and init must have an entry for each row, but have {min(lengths)}")
+    return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *results)
+
+
+class _Scan(NamedTuple):
+    """`_scan_rows` for one device. Equal ones share a compilation."""
+
+    function: Callable[..., Any]
+    dtype: np.dtype
+    most: int
+
+    def __call__(self, shared: Any, *arrays: Any) -> tuple[None, Any]:
+        return None, _scan_rows(
+            self.function, shared, arrays, self.dtype, len(arrays[0]), self.most
+        )
 
 
 def _scan_rows(
@@ -110,6 +157,8 @@ def _scan_rows(
     def on_device(array: Rows) -> Array:
         # JAX would wrap 64-bit integers into 32 bits.
         wide = isinstance(array, np.ndarray) and (array.itemsize > 4 or not array.dtype.isnative)
+        if isinstance(array, np.ndarray) and len(array) > 1 and array.strides[0] == 0:
+            return jnp.broadcast_to(on_device(array[:1]), array.shape)
         return jnp.asarray(array.astype(dtype) if wide else array)
 
     # Without the barrier, XLA folds whatever the caller's jit closed over, very slowly.

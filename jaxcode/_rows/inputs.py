@@ -1,7 +1,6 @@
 """Accept arrays as users hold them, without copying, or say why they cannot work."""
 
 import math
-import zlib
 from typing import Any, TypeAlias
 
 import jax
@@ -10,17 +9,20 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from jaxcode._numerics import is_traced
+from jaxcode._rows.source import Source
 
 # Rows in the user's own type and shape. They are cast and flattened one chunk at a time.
-Rows: TypeAlias = Shaped[Array | np.ndarray, "rows ..."]
+Rows: TypeAlias = Shaped[Array | np.ndarray, "rows ..."] | Any  # Or a `Source`.
 
 
 def as_array(value: Any, name: str) -> Any:
     """`value` as a NumPy or JAX array of real numbers."""
+    if isinstance(value, Source):
+        raise ValueError(f"{name} must be one array here, not batches or shards")
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError(f"{name} has masked entries; fill them or drop their rows")
+        raise ValueError(f"{name} has masked entries; pass {name}.data, with mask=~{name}.mask")
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
     array: Any
@@ -56,9 +58,14 @@ def as_rows(data: Any, name: str = "data", *, empty: bool = False) -> Rows:
     return rows
 
 
+def row_shape(rows: Rows) -> tuple[int, ...]:
+    """The shape of one row."""
+    return rows.row_shape if isinstance(rows, Source) else rows.shape[1:]
+
+
 def row_width(rows: Rows) -> int:
     """The number of entries in one row."""
-    return math.prod(rows.shape[1:])
+    return math.prod(row_shape(rows))
 
 
 def same_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
@@ -81,37 +88,6 @@ def working_type(array: Any) -> np.dtype:
     """float64 where the array is float64 and JAX's x64 is on, and float32 otherwise."""
     double = array.dtype.type is np.float64
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if double else np.float32))
-
-
-def fingerprint(rows: Rows) -> tuple[int, int | None]:
-    """A number that changes when the rows do, and the first row that is not finite, if any.
-
-    Both come from one product of the rows with a fixed vector, in the working type.
-    """
-    dtype, host, width = working_type(rows), np.asarray(rows), row_width(rows)
-    # The entries are small enough that a finite row has a finite product.
-    probe = ((2 + np.cos(np.arange(width))) / (4 * width)).astype(dtype)
-    size, total = max(1, 2**18 // width), 0
-    for start in range(0, len(rows), size):
-        with np.errstate(all="ignore"):
-            part = host[start : start + size].reshape(-1, width).astype(dtype, copy=False)
-            products = np.einsum("nd,d->n", part, probe)
-        if not (finite := np.isfinite(products)).all():
-            return -1, start + int(np.argmin(finite))
-        total = zlib.crc32(products.data, total)
-    return total, None
-
-
-def require_finite(rows: Rows, name: str = "data") -> int:
-    """Raise, naming the first row that is not finite. Otherwise give the rows' fingerprint."""
-    if is_traced(rows):
-        raise ValueError(f"{name} is traced, but this function runs outside jit, vmap and grad")
-    total, bad = fingerprint(rows)
-    if bad is not None:
-        raise ValueError(
-            f"row {bad} of {name} is not finite: NaN, infinite or past {working_type(rows)}"
-        )
-    return total
 
 
 def as_weights(

@@ -5,6 +5,7 @@ from jaxcode.decoders._blockwise import Blockwise
 from jaxcode.decoders._conv import Conv
 from jaxcode.decoders._conv_layer import ConvLayer
 from jaxcode.decoders._decoder import Decoder
+from jaxcode.decoders._flax import from_flax
 from jaxcode.decoders._function import from_function
 from jaxcode.decoders._linear import Linear
 from jaxcode.decoders._mlp import MLP
@@ -21,5 +22,6 @@ __all__ = [
     "Linear",
     "Norms",
     "Shallow",
+    "from_flax",
     "from_function",
 ]

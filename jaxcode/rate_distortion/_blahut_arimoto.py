@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxcode._arguments import float_array, nonnegative, step_limit
-from jaxcode._numerics import Scalar, choose, divide, epsilon, kernel
+from jaxcode._numerics import Scalar, choose, divide, epsilon, is_traced, kernel
 from jaxcode._pytree import Pytree
 from jaxcode._rows import as_weights
 
@@ -54,7 +55,7 @@ def blahut_arimoto(
 
     Args:
         probabilities: the source's law. It is scaled to sum to 1.
-        distortions: the cost of giving each reproduction for each symbol.
+        distortions: the cost of giving each reproduction for each symbol; it may be infinite.
         beta: minus the slope of the curve, in nats per unit of distortion.
         tolerance: the gap to reach, in nats. Where beta times the distortion of the best single
             reproduction is under 1, it is a share of that, so the distortion is accurate too.
@@ -64,9 +65,11 @@ def blahut_arimoto(
     >>> round(float(point.rate), 4), float(point.distortion)
     (0.5623, 0.0)
     """
-    table = float_array("distortions", distortions)
+    table = float_array("distortions", distortions, finite=False)
     if table.ndim != 2 or table.size == 0:
         raise ValueError(f"distortions must have shape (symbols, reproductions), not {table.shape}")
+    if not is_traced(table) and not np.isfinite(np.min(np.asarray(table), 1)).all():
+        raise ValueError("distortions must not be NaN, and each symbol needs a finite least one")
     law = jnp.asarray(as_weights(probabilities, len(table), "probabilities"), table.dtype)
     beta, tolerance = nonnegative("beta", beta), nonnegative("tolerance", tolerance)
     return _solve(law, table, beta, tolerance, step_limit(max_steps))
@@ -76,8 +79,11 @@ def blahut_arimoto(
 def _solve(law: Array, table: Array, beta: Array, tolerance: Array, max_steps: Array) -> Channel:
     law, table, beta, tolerance = lax.stop_gradient((law, table, beta, tolerance))
     beta = jnp.where(beta >= 0, beta, jnp.nan).astype(table.dtype)
-    excess = jnp.where(law[:, None] == 0, 0, table - jnp.min(table, 1, keepdims=True))
-    costs, constant = jnp.minimum(beta * excess, 1e30), law @ excess
+    least = jnp.where(law == 0, 0, jnp.min(table, 1))
+    excess = jnp.where(law[:, None] == 0, 0, table - least[:, None])
+    costs = jnp.where(jnp.isinf(excess), 1e30, jnp.minimum(beta * excess, 1e30))
+    excess = jnp.minimum(excess, jnp.finfo(excess.dtype).max / 2)
+    constant = law @ excess
     allowed = tolerance * jnp.minimum(1, beta * jnp.min(constant))
 
     def observe(logs: Array) -> tuple[Array, Array, Array]:
@@ -112,11 +118,16 @@ def _solve(law: Array, table: Array, beta: Array, tolerance: Array, max_steps: A
     tilts, gains, gap = observe(end.best)
     joint = jnp.exp(jnp.log(law)[:, None] + end.best[None] + tilts)
     rate = jnp.maximum(jnp.sum(joint * (tilts - gains[None])), 0)
-    distortion = jnp.sum(joint * table)
+    added = jnp.sum(joint * excess)
     # Sums of many terms round, and the gap vouches for the two numbers as they are returned.
-    margin = 8 * epsilon(law) * (rate + beta * jnp.sum(joint * excess))
+    margin = 8 * epsilon(law) * (rate + beta * (added + law @ jnp.abs(least)))
     return Channel(
-        rate, distortion, jnp.maximum(gap, 0) + margin, gap <= allowed, joint.sum(0), end.steps
+        rate,
+        law @ least + added,
+        jnp.maximum(gap, 0) + margin,
+        gap <= allowed,
+        joint.sum(0),
+        end.steps,
     )
 
 

@@ -10,8 +10,8 @@ from jaxcode._arguments import generator, nonnegative, whole
 from jaxcode._bracket import Bracket
 from jaxcode._learning.seeding import seed_atoms
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._numerics import cast_floats, epsilon, in_float64, is_traced
-from jaxcode.rate_distortion._duals import BATCH, highest_peak, on_the_rows
+from jaxcode._numerics import cast_floats, in_float64, is_traced
+from jaxcode.rate_distortion._duals import BATCH, PART, highest_peak, on_the_rows
 from jaxcode.rate_distortion._particles import Particles, Source, descend, settle
 from jaxcode.rate_distortion._spectrum import centred, principal, water_filling
 
@@ -33,7 +33,8 @@ def distortion_rate(
 
     The upper end is a channel that was found, and is the estimate too. The lower end holds for
     reproduction points anywhere. The bracket closes for rows in up to about four dimensions; in
-    more, the lower end is usually a little over half of the upper. It runs outside `jit`.
+    more, the lower end is a little over half of the upper at a few bits, and falls to 0 by 10 bits.
+    It runs outside `jit`.
 
     Args:
         data: one row per entry of the first axis.
@@ -53,11 +54,7 @@ def distortion_rate(
     rate, tolerance = float(nonnegative("rate", rate)), float(nonnegative("tolerance", tolerance))
     search = Search(source.dtype, random, tolerance, whole("max_steps", max_steps))
     lower, upper = search.bracket(*centred(source), rate)
-    eps = epsilon(source.dtype)
-    with np.errstate(over="ignore"):
-        ends = np.array([lower * (1 - eps), upper * (1 + eps), upper], source.dtype)
-    ends[0] = min(ends[0], np.finfo(source.dtype).max)
-    return Bracket(*jax.device_put([*ends, np.bool_(upper - lower <= tolerance * upper)]))
+    return Bracket._rounded(lower, upper, upper, upper - lower <= tolerance * upper, source.dtype)
 
 
 class Search:
@@ -94,7 +91,7 @@ class Search:
                 kept = min(_SEARCHED, max(1, int(np.sum(tails > self.tolerance * upper / 4))))
                 flat = rows @ axes[:, :kept]
                 lower = self._narrow(flat, shares, rate, math.inf, variances[:kept])[0]
-            if lower < upper * 0.75:
+            if lower < upper * 0.75 and rate < math.log(PART):
                 with in_float64():
                     lower = max(lower, on_the_rows(rows, shares, beta, rate, self.random))
         margin = 1e-14 * (rows.shape[1] + 100) * total + 1e-9 * upper
@@ -120,24 +117,23 @@ class Search:
         particles = Particles(points, np.zeros(count), 1 / (2 * max(level, 1e-12)))  # type: ignore[arg-type]
 
         total, goal = float(variances.sum()), min(rate, math.log(count))
-        lower, upper = 0.0, min(gaussian, total * (1 - rate / entropy))
+        lower, upper, stalls = 0.0, min(gaussian, total * (1 - rate / entropy)), -1
         for start in range(0, self.max_steps, _ROUND):
             steps = np.int32(min(_ROUND, self.max_steps - start))
             moved = descend(rough, cast_floats(particles, self.dtype), self.dtype.type(goal), steps)
             with in_float64(exact, moved) as (source, moved):
                 particles, seen, prices = jax.device_get(settle(source, moved, np.float64(goal)))
-                beta, before = float(particles.beta), upper
+                beta, before = float(particles.beta), upper - lower
                 upper = min(upper, _shared_time(rate, seen.rate, seen.distortion, total, entropy))
-                if not searched:
-                    if upper > before * (1 - self.tolerance / 10) and start:
-                        break
-                    continue
-                slack = max(self.tolerance / 3, 1e-4) * beta * upper
-                peak, places = highest_peak(source, prices, beta, slack, 2**16)
-            lower = max(lower, (float(np.sum(exact.shares * prices)) - peak - rate) / beta)
-            if upper - lower <= 0.999 * self.tolerance * upper or rate > goal:
+                if searched:
+                    slack = max(self.tolerance / 3, 1e-4) * beta * upper
+                    peak, places = highest_peak(source, prices, beta, slack, 2**16)
+                    lower = max(lower, (float(np.sum(exact.shares * prices)) - peak - rate) / beta)
+                    particles = _reseed(particles, places)
+            stalls = 0 if upper - lower < before * 0.98 else stalls + 1
+            narrow = upper - lower <= max(0.999 * self.tolerance * upper, 1e-12 * total)
+            if narrow or rate > goal or stalls > (3 if searched else 0):
                 break
-            particles = _reseed(particles, places)
         return lower, upper, beta
 
 

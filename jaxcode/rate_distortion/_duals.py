@@ -15,7 +15,7 @@ from jaxcode._numerics import kernel
 from jaxcode.rate_distortion._particles import Source, squared_distances
 
 BATCH = 512  # Cells measured at a time.
-_PART = 1024
+PART = 1024
 
 
 def highest_peak(
@@ -71,7 +71,7 @@ def on_the_rows(
     supremum is over the rows alone. F is concave in the source, so it is also at least its mean
     over parts of the rows, and the work grows only with their number.
     """
-    parts = np.array_split(random.permutation(len(rows)), -(-len(rows) // _PART))
+    parts = np.array_split(random.permutation(len(rows)), -(-len(rows) // PART))
 
     def value(part: np.ndarray, beta: float) -> float:
         own = np.pad(shares[part], (0, len(parts[0]) - len(part))) / shares[part].sum()

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from jaxcode._arguments import generator, nonnegative
+from jaxcode._arguments import generator, nonnegative, whole
 from jaxcode._encoding.encode import risk
 from jaxcode._encoding.solver import Solver
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._numerics import in_float64, is_traced
+from jaxcode._numerics import epsilon, in_float64, is_traced
 from jaxcode._rows import as_array
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.decoders import Blockwise, Linear
@@ -69,6 +69,8 @@ def floors(
     lipschitz: float | None = None,
     weights: Float[ArrayLike, " rows"] | None = None,
     solver: Solver | None = None,
+    tolerance: float = 0.05,
+    max_steps: int = 1000,
 ) -> Floors:
     """List the floors under a scheme's risk, which say how much a better decoder could gain.
 
@@ -84,6 +86,7 @@ def floors(
         lipschitz: for a continuous codebook, the class's constant; by default the decoder's own.
         weights: a weight per row.
         solver: as for `encode`. It only affects the result's `risk`.
+        tolerance, max_steps: as for `distortion_rate`. Fewer steps give a lower floor sooner.
 
     >>> import jaxcode as jc
     >>> line = jc.Scheme(jc.sets.Ball(1, 9.0), jc.decoders.Linear([[1.0, 0.0]]))
@@ -101,7 +104,12 @@ def floors(
         lipschitz = float(nonnegative("lipschitz", lipschitz))
     elif scheme.decoder._is_built_in:
         lipschitz = float(scheme.decoder.lipschitz)
-    search = Search(source.dtype, generator(key), 0.05, 1000)
+    search = Search(
+        source.dtype,
+        generator(key),
+        float(nonnegative("tolerance", tolerance)),
+        whole("max_steps", max_steps),
+    )
     result = Floors(_applying(scheme, source, search, entropy, lipschitz))
     result.risk = float(risk(scheme, source.rows, weights=source.shares, solver=solver))
     return result
@@ -121,7 +129,9 @@ def _applying(
         return d / (2 * math.pi) * math.exp(min(2 * (entropy - rate) / d - 1, 700)) * (1 - 1e-9)
 
     def tail(dimensions: int) -> float:
-        return max(0.0, float(variances[dimensions:].sum() - 1e-13 * (d + 100) * variances.sum()))
+        # PCA attains this, and its risk in the working type may round down.
+        value = float(variances[dimensions:].sum()) * (1 - 64 * epsilon(source.dtype))
+        return max(0.0, value - 1e-13 * (d + 100) * float(variances.sum()))
 
     if (choices := scheme.codebook._choices) is not None:
         rate = math.log(math.prod(choices)) * (1 + 1e-12)

@@ -13,6 +13,7 @@ from jaxcode._learning.mixture import Mixture, fit_mixture
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._numerics import static_kernel
 from jaxcode._pytree import Pytree
+from jaxcode._rows import as_rows
 from jaxcode._scheme import Scheme, check_scheme, decode
 from jaxcode.transport._wasserstein import wasserstein
 
@@ -38,7 +39,7 @@ class Law(Pytree):
         tolerance: float = 0.01,
     ) -> Bracket:
         """W2 between `data` and as many new rows. Two samples of one law are not at distance 0."""
-        rows = self.scheme._rows(data)
+        rows = as_rows(self.scheme._rows(data))
         return wasserstein(self.sample(key, len(rows)), rows, tolerance=tolerance)
 
     def _draw(self, key: PRNGKeyArray, n: int) -> Float[Array, "n k"]:

@@ -1,5 +1,7 @@
 """Transport on a line, where the sorted order is the best plan."""
 
+import math
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -13,9 +15,12 @@ def solve_line(x: Cloud, y: Cloud, p: int, uniform: bool) -> Outcome:
     orders = [jnp.argsort(cloud.points[:, 0]).astype(jnp.int32) for cloud in (x, y)]
     u, v = x.points[orders[0], 0], y.points[orders[1], 0]
     eps, levels = epsilon(u), (len(u) + len(v)).bit_length()
-    if uniform and len(u) == len(v):
-        steps = jnp.arange(len(u), dtype=jnp.int32)
-        plan, doubt = Plan(steps, steps, x.masses), jnp.zeros((), u.dtype)
+    if uniform and (units := math.lcm(len(u), len(v))) * eps <= 2:
+        # In these units every running total is a whole number, so none is rounded.
+        plan = pair_off(
+            *(jnp.arange(1, len(w) + 1, dtype=u.dtype) * (units // len(w)) for w in (u, v))
+        )
+        plan, doubt = plan._replace(masses=plan.masses / units), jnp.zeros((), u.dtype)
     else:
         first, second = _totals(x.masses[orders[0]], uniform), _totals(y.masses[orders[1]], uniform)
         plan, drift = pair_off(first, second), (2 if uniform else 2 * levels + 4) * eps
@@ -28,7 +33,7 @@ def solve_line(x: Cloud, y: Cloud, p: int, uniform: bool) -> Outcome:
     moved = eps * sum(root(cloud.masses @ jnp.abs(cloud.points[:, 0]) ** p, p) for cloud in (x, y))
     lower, upper = root(jnp.maximum(cost - doubt, 0), p) - moved, root(cost + doubt, p) + moved
     plan = Plan(orders[0][plan.sources], orders[1][plan.targets], plan.masses)
-    return Outcome(jnp.maximum(lower, 0), upper, root(cost, p), plan, upper)
+    return Outcome(jnp.maximum(lower, 0), upper, root(cost, p), plan, root(cost, p) <= moved)
 
 
 def _totals(masses: Float[Array, " n"], uniform: bool) -> Float[Array, " n"]:

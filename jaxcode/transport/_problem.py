@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._numerics import epsilon
 
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     upper: Float[Array, ""]
     estimate: Float[Array, ""]
     plan: Plan
-    resolution: Float[Array, ""]  # An upper end under this cannot be told from 0.
+    vanishes: Bool[Array, ""]  # Whether the plan's own cost is no more than rounding.
 
 
 def pair_off(first: Float[Array, " n"], second: Float[Array, " m"]) -> Plan:
@@ -46,6 +46,12 @@ def pair_off(first: Float[Array, " n"], second: Float[Array, " m"]) -> Plan:
     targets = jnp.arange(len(cuts), dtype=jnp.int32) - sources
     masses = jnp.diff(jnp.minimum(cuts, jnp.minimum(first[-1], second[-1])), prepend=0)
     return Plan(jnp.minimum(sources, len(first) - 1), jnp.minimum(targets, len(second) - 1), masses)
+
+
+def in_parts(plan: Plan, width: int) -> Plan:
+    """The plan cut into parts to scan over, whose points of this width fit in a cache."""
+    size = min(len(plan.masses), max(256, 2**20 // width))
+    return Plan(*(jnp.pad(own, (0, -len(own) % size)).reshape(-1, size) for own in plan))
 
 
 def root(cost: Array, p: int) -> Array:

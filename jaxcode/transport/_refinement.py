@@ -9,9 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._nearest import in_blocks
-from jaxcode._numerics import choose, divide, epsilon, pairwise_sum
+from jaxcode._numerics import choose, divide, epsilon, norm, pairwise_sum
 from jaxcode.transport._problem import Cloud, Outcome, Plan, power, product_rounding, root, uniform
-from jaxcode.transport._rounding import nearby_order, pair_along, round_plan
+from jaxcode.transport._rounding import nearby_order, pair_along, remeasure, round_plan
 from jaxcode.transport._sparse import Pairs, balance, each, least_by_row
 from jaxcode.transport._sweep import FAR, GROUPS, Partners, sweep
 
@@ -34,6 +34,7 @@ class _State(NamedTuple):
     upper: Float[Array, ""]
     cost: Float[Array, ""]  # That of the best plan, with no margins.
     plan: Plan
+    unplaced: Float[Array, ""]
 
 
 def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps: Array) -> Outcome:
@@ -41,26 +42,19 @@ def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps
     a, b, order = x.masses, y.masses, nearby_order(x, y)
     spread = a @ power(x.squares, p) + b @ power(y.squares, p)
     finest = epsilon(a) * spread + math.sqrt(jnp.finfo(a.dtype).tiny)
-    resolution = 64 * finest + 4 * power(jnp.asarray(product_rounding(x.points)), p) * spread
 
-    def _as_partners(plan: Plan, squares: Array) -> tuple[Partners, Partners]:
-        """Pairs from `pair_along`, each of which is the last of its x or the last of its y."""
-        squares = jnp.where((a[plan.sources] > 0) & (b[plan.targets] > 0), squares, FAR)
-        steps = jnp.arange(len(squares), dtype=jnp.int32)
-        by_row = jnp.zeros(len(a), jnp.int32).at[plan.sources].max(steps)[None]
-        by_column = jnp.zeros(len(b), jnp.int32).at[plan.targets].max(steps)[None]
-        return (
-            Partners(plan.targets[by_row], squares[by_row]),
-            Partners(plan.sources[by_column], squares[by_column]),
+    def narrow(state: _State) -> Bool[Array, ""]:
+        return state.lower >= state.upper * (1 - tolerance * 0.999) ** p
+
+    def as_partners(plan: Plan, squares: Array) -> tuple[Partners, Partners]:
+        return _as_partners(
+            plan, jnp.where((a[plan.sources] > 0) & (b[plan.targets] > 0), squares, FAR), len(a)
         )
 
     def settled(state: _State) -> Bool[Array, ""]:
-        narrow = state.lower >= state.upper * (1 - tolerance * 0.999) ** p
         # Margins for rounding may leave nothing that further rounds could gain.
         spent = state.cost - state.lower <= 0.1 * (state.upper - state.cost)
-        return (state.round > 0) & (narrow | spent | (state.upper <= resolution)) | jnp.isnan(
-            spread
-        )
+        return (state.round > 0) & (narrow(state) | spent) | jnp.isnan(spread)
 
     def improve(state: _State, found: tuple[Partners, Partners], violated: Array) -> _State:
         partners = [_merge(*both) for both in zip(state.kept, found, strict=True)]
@@ -84,13 +78,15 @@ def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps
 
         ends = indices.ends(*(jnp.arange(len(own), dtype=jnp.int32) for own in (a, b)))
         plan = Plan(ends[0].flat(), ends[1].flat(), masses.flat())
-        plan, lengths, upper = round_plan(x, y, plan, squares.flat(), order, p, slack)
+        plan, lengths, upper, unplaced = round_plan(x, y, plan, squares.flat(), order, p, slack)
         prices = power(lengths, p)
-        patching = _as_partners(*jax.tree.map(lambda own: own[-len(a) - len(b) :], (plan, lengths)))
+        patching = as_partners(*jax.tree.map(lambda own: own[-len(a) - len(b) :], (plan, lengths)))
         kept = _stack(kept, patching)
         excess = plan.masses * (prices - feasible[0][plan.sources] - feasible[1][plan.targets])
         blur, patch = (jnp.sum(part) for part in jnp.split(excess, [len(excess) - len(a) - len(b)]))
-        best = choose(upper < state.upper, (upper, plan.masses @ prices, plan), state[-3:])
+        best = choose(
+            upper < state.upper, (upper, plan.masses @ prices, plan, unplaced), state[-4:]
+        )
         progress = last, moved.error, blur, patch, state.lower
         return _State(state.round, (f, g), feasible, kept, *progress, *best)
 
@@ -109,16 +105,44 @@ def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps
 
     f, g, first = _first_potentials(x, y, p, finest)
     zero = jnp.zeros_like(spread)
-    kept = _stack((_nobody(a), _nobody(b)), _as_partners(*pair_along(order, x, y)))
+    kept = _stack((_nobody(a), _nobody(b)), as_partners(*pair_along(order, x, y)))
     counts = (min(GROUPS, len(other)) + _KEPT + 2 for other in (b, a))
     pairs = sum(count * len(own) for count, own in zip(counts, (a, b), strict=True))
     plan = Plan(*(jnp.zeros(pairs, dtype) for dtype in (jnp.int32, jnp.int32, a.dtype)))
-    progress, best = (first, zero, zero, zero, zero), (zero + jnp.inf, zero, plan)
+    progress, best = (
+        (first, zero, zero, zero, _between_means(x, y, slack) ** p),
+        (zero + jnp.inf, zero, plan, zero),
+    )
     state = _State(jnp.int32(0), (f, g), (f, g), kept, *progress, *best)
     state = lax.while_loop(lambda now: ~settled(now) & (now.round < max_steps), step, state)
-    estimate = (state.lower + jnp.clip(state.cost, state.lower, state.upper)) / 2
-    values = (root(value, p) for value in (state.lower, state.upper, estimate))
-    return Outcome(*values, state.plan, root(resolution, p))  # type: ignore[arg-type, call-arg]
+    lower, upper = root(state.lower, p), root(state.upper, p)
+    # A narrow bracket has its middle as the estimate. In a wide one the plan is the better guess.
+    cost, again = lax.cond(
+        narrow(state) & (lower > 0),
+        lambda: ((state.lower + state.cost) / 2, upper),
+        lambda: remeasure(x, y, state.plan, state.unplaced, p),
+    )
+    return Outcome(lower, jnp.minimum(upper, again), root(cost, p), state.plan, cost <= 8 * finest)
+
+
+def _as_partners(plan: Plan, squares: Array, sources: int) -> tuple[Partners, Partners]:
+    """Pairs from `pair_along`, each of which is the last of its x or the last of its y."""
+    steps = jnp.arange(len(squares), dtype=jnp.int32)
+    by_row = jnp.zeros(sources, jnp.int32).at[plan.sources].max(steps)[None]
+    by_column = jnp.zeros(len(steps) - sources, jnp.int32).at[plan.targets].max(steps)[None]
+    return (
+        Partners(plan.targets[by_row], squares[by_row]),
+        Partners(plan.sources[by_column], squares[by_column]),
+    )
+
+
+def _between_means(x: Cloud, y: Cloud, slack: Array) -> Float[Array, ""]:
+    """A lower bound on the distance between the means, which no W_p is under."""
+    means = [pairwise_sum(own.masses[:, None] * own.points) for own in (x, y)]
+    reach = x.masses @ jnp.sqrt(x.squares) + y.masses @ jnp.sqrt(y.squares)
+    rounding = slack + (max(len(x.masses), len(y.masses)).bit_length() + 4) * epsilon(reach) / 2
+    distance = norm(means[0] - means[1]) * (1 - product_rounding(x.points))
+    return jnp.maximum(distance - rounding * reach, 0)
 
 
 def _schedule(state: _State, violated: Array, allowed: Array, finest: Array) -> tuple[Array, ...]:

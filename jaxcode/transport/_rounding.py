@@ -9,7 +9,16 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxcode._numerics import divide, epsilon, pairwise_sum, widen
-from jaxcode.transport._problem import Cloud, Plan, pair_off, power, product_rounding, uniform
+from jaxcode.transport._problem import (
+    Cloud,
+    Plan,
+    in_parts,
+    pair_off,
+    power,
+    product_rounding,
+    root,
+    uniform,
+)
 
 _SKETCH = 8
 
@@ -20,6 +29,7 @@ class Rounded(NamedTuple):
     plan: Plan  # Its last n + m pairs are the patch, which pairs off what Sinkhorn's masses missed.
     squares: Float[Array, " pairs"]
     upper: Float[Array, ""]  # On the least cost.
+    unplaced: Float[Array, ""]  # The part of that which is for mass outside the plan.
 
 
 def nearby_order(x: Cloud, y: Cloud) -> tuple[Int[Array, " n"], Int[Array, " m"]]:
@@ -81,7 +91,23 @@ def round_plan(
         p * own * power(cloud.squares, p) for own, cloud in zip(missing, (x, y), strict=True)
     ]
     terms = jnp.concatenate([plan.masses * power(squares + margins, p), *unplaced])
-    return Rounded(plan, squares, widen(pairwise_sum(terms), x.points.shape[1] + 64))
+    upper, rest = (
+        widen(pairwise_sum(part), x.points.shape[1] + 64) for part in (terms, terms[len(squares) :])
+    )
+    return Rounded(plan, squares, upper, rest)
+
+
+def remeasure(x: Cloud, y: Cloud, plan: Plan, unplaced: Array, p: int) -> tuple[Array, Array]:
+    """A plan's own cost and a bound on W_p, from differences, which do not cancel."""
+
+    def costs(part: Plan) -> Array:
+        squares = jnp.sum((x.points[part.sources] - y.points[part.targets]) ** 2, 1)
+        return part.masses * power(squares + x.points.shape[1] * jnp.finfo(squares.dtype).tiny, p)
+
+    cost = pairwise_sum(lax.map(costs, in_parts(plan, x.points.shape[1])).ravel())
+    # Centring moved each point by at most eps times its size.
+    moved = epsilon(cost) * sum(root(own.masses @ power(own.squares, p), p) for own in (x, y))
+    return cost, root(widen(cost + unplaced, x.points.shape[1] + 64), p) + moved
 
 
 def _shrink(plan: Plan, x: Cloud, y: Cloud, slack: Array) -> tuple[Plan, list[Array]]:

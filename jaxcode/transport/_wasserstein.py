@@ -15,15 +15,25 @@ from jaxcode._numerics import (
     Scalar,
     divide,
     epsilon,
+    in_float64,
     is_traced,
+    is_tracing,
     magnitude,
     norm,
     pairwise_sum,
     static_kernel,
 )
-from jaxcode._rows import as_rows, as_weights, require_finite, require_same_shape, working_type
+from jaxcode._rows import (
+    as_array,
+    as_rows,
+    as_weights,
+    on_cpu,
+    require_finite,
+    require_same_shape,
+    working_type,
+)
 from jaxcode.transport._line import solve_line
-from jaxcode.transport._problem import Cloud, Plan
+from jaxcode.transport._problem import Cloud, Plan, in_parts
 
 
 def wasserstein(
@@ -61,22 +71,35 @@ def wasserstein(
         np.result_type(*map(working_type, clouds)),
     )
     max_steps = step_limit(max_steps if is_traced(max_steps) else whole("max_steps", max_steps))
-    given = {"x": x_weights, "y": y_weights}
-    masses = []
+    given, masses = {"x": x_weights, "y": y_weights}, []
     for cloud, (name, weights) in zip(clouds, given.items(), strict=True):
         if not is_traced(cloud):
             require_finite(cloud, name)
+        weights = as_array(weights, name).astype(dtype) if is_traced(weights) else weights
         masses.append(as_weights(weights, len(cloud), f"{name}_weights"))
 
     points = [cloud.reshape(len(cloud), -1) for cloud in clouds]
-    on_host = all(isinstance(array, np.ndarray) for array in (*points, *masses))
-    if on_host:  # Centring before the cast keeps the digits of float64 and of large integers.
-        pairs = zip(masses, points, strict=True)
+    traced, uniform = (
+        is_traced((points, masses, tolerance, max_steps)),
+        x_weights is y_weights is None,
+    )
+    line = points[0].shape[1] == 1 and not traced and not is_tracing()
+    # Centring before the cast keeps the digits of float64 and of large integers.
+    centred = not traced and (line or any(cloud.dtype != dtype for cloud in points) or on_cpu())
+    inner = np.dtype(np.float64) if line else dtype
+    if centred:
+        pairs = list(zip(masses, map(np.asarray, points), strict=True))
         centre = sum(np.einsum("n,nd->d", own, cloud, dtype=float) for own, cloud in pairs) / 2
-        points = [np.subtract(c, centre, out=np.empty(c.shape, dtype), dtype=float) for c in points]
-    arrays = [array.astype(dtype, copy=False) for array in (*points, *masses)]
-    uniform = x_weights is None and y_weights is None
-    return _bracket(*arrays, on_host, is_traced(masses), tolerance, max_steps, int(p), uniform)
+        points = [
+            np.subtract(c, centre, out=np.empty(c.shape, inner), dtype=float) for _, c in pairs
+        ]
+    arrays = [array.astype(inner, copy=False) for array in (*points, *masses)]
+    arguments = *arrays, centred, is_traced(masses), tolerance, max_steps, int(p), uniform
+    if not line:
+        return _bracket(*arguments)
+    with in_float64():  # On a line, the rounding of the running totals is all of the width.
+        found = jax.device_get(_bracket(*arguments))
+    return Bracket._rounded(found.lower, found.upper, found.estimate, found.converged, dtype)
 
 
 @static_kernel("summed", "p", "uniform")
@@ -116,7 +139,7 @@ def _bracket(
         largest == 0, 0, jnp.where(jnp.isfinite(largest + a.sum() + b.sum()), unit, jnp.nan)
     )
     lower, upper = unit * found.lower * (1 - epsilon(a)), unit * found.upper * (1 + epsilon(a))
-    vanishes = (lower == 0) & (found.upper <= found.resolution)
+    vanishes = (lower == 0) & found.vanishes
     value = jnp.where(vanishes, 0, jnp.clip(unit * found.estimate, lower, upper))
     estimate = _following(p, value, x, y, clouds, found.plan)
     return Bracket(lower, upper, estimate, (upper - lower <= tolerance * upper) | vanishes)
@@ -131,7 +154,6 @@ def _following(p: int, value: Array, x: Array, y: Array, clouds: Any, plan: Plan
 @_following.defjvp
 def _following_jvp(p: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     value, _, _, (x, y), plan = primals
-    size = min(len(plan.masses), max(256, 2**20 // x.points.shape[1]))
 
     def pull(sums: tuple[Array, Array, Array], part: Plan) -> tuple[Any, None]:
         gaps = x.points[part.sources] - y.points[part.targets]
@@ -139,8 +161,7 @@ def _following_jvp(p: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
         on_x, on_y = sums[0].at[part.sources].add(forces), sums[1].at[part.targets].add(-forces)
         return (on_x, on_y, sums[2] + jnp.sum(forces * gaps)), None
 
-    parts = jax.tree.map(lambda own: jnp.pad(own, (0, -len(own) % size)).reshape(-1, size), plan)
     start = jnp.zeros_like(x.points), jnp.zeros_like(y.points), jnp.zeros_like(value)
-    on_x, on_y, cost = lax.scan(pull, start, parts)[0]
+    on_x, on_y, cost = lax.scan(pull, start, in_parts(plan, x.points.shape[1]))[0]
     factor = divide(1, jnp.sqrt(cost)) if p == 2 else 1
     return value, factor * (jnp.sum(on_x * tangents[1]) + jnp.sum(on_y * tangents[2]))

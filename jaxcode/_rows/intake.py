@@ -1,0 +1,47 @@
+"""Rows in any of their forms, and the arrays that go with them."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxcode._numerics import is_traced
+from jaxcode._rows.inputs import Rows, as_array, as_rows, as_weights
+from jaxcode._rows.shards import Shards, on_host
+from jaxcode._rows.source import Source
+from jaxcode._rows.stream import Stream, is_stream
+
+
+def as_source(
+    data: Any, name: str = "data", shape: tuple[int, ...] | None = None, *, empty: bool = False
+) -> Rows:
+    """`as_rows`, but batches and shards are welcome too. `shape` is that of a row, if known."""
+    if isinstance(data, Source):
+        return data
+    return Stream(data, name) if is_stream(data, name, shape) else as_rows(data, name, empty=empty)
+
+
+def own_count(rows: Rows) -> int | None:
+    """How many entries an array that goes with these rows has, or None if a pass must tell."""
+    if isinstance(rows, Stream):
+        return None
+    return len(rows.numbers) if isinstance(rows, Shards) else len(rows)
+
+
+def shares_of(weights: Any, rows: Rows) -> Any:
+    """A share for every row, in whichever process it is, from the weights as the user has them."""
+    if len(rows) == 0:
+        raise ValueError("data has no rows")
+    if weights is not None and not is_traced(weights):
+        weights = on_host(as_array(weights, "weights"))
+        if isinstance(rows, Shards) and rows.own:
+            if weights.shape != rows.numbers.shape:
+                raise ValueError(
+                    f"weights must have shape {rows.numbers.shape}, not {weights.shape}"
+                )
+            weights = rows.everyones(weights.astype(np.float64))
+    return as_weights(weights, len(rows))
+
+
+def all_entries(values: Any, rows: Rows) -> np.ndarray:
+    """A result of `map_rows` for every row, in whichever process it is."""
+    return rows.everyones(np.asarray(values)) if isinstance(rows, Shards) else on_host(values)

@@ -1,0 +1,204 @@
+"""Rows that are spread over devices, and perhaps over processes."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxcode._numerics import is_traced, static_kernel
+from jaxcode._rows.inputs import as_array, working_type
+from jaxcode._rows.source import Source, block_rows
+
+
+class Layout(NamedTuple):
+    """The axes of a mesh along which rows are cut into equal parts."""
+
+    mesh: Any
+    axes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, rows: Any) -> "Layout | None":
+        """The layout of an array, if its rows are cut at all."""
+        if not isinstance(rows, jax.Array):
+            return None
+        sharding = jax.typeof(rows).sharding if is_traced(rows) else rows.sharding
+        if not isinstance(sharding, NamedSharding):
+            return None
+        mesh, axes = sharding.mesh, (*sharding.spec, None)[0]
+        if axes is None and is_traced(rows):
+            # A trace does not show how automatic axes are used, so the rows are cut along all.
+            kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+            axes = tuple(name for name, kind in kinds if kind == AxisType.Auto)
+        layout = cls(mesh, (axes,) if isinstance(axes, str) else tuple(axes or ()))
+        return layout if layout.parts > 1 and len(rows) and len(rows) % layout.parts == 0 else None
+
+    @property
+    def parts(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def place(self, array: Any) -> Array:
+        """An array cut along its first axis. A NumPy array must be the same in every process."""
+        sharding = NamedSharding(self.mesh, PartitionSpec(self.axes))
+        if is_traced(array) or not isinstance(self.mesh, Mesh):
+            explicit = set(self.axes) <= set(self.mesh.explicit_axes)
+            return jax.sharding.reshard(array, sharding) if explicit else array
+        if isinstance(array, jax.Array) and array.committed:
+            return jax.device_put(array, sharding)
+        host = np.asarray(array)
+        return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+
+    def copy(self, array: Any) -> Array:
+        """An array on every device, as `apply` gives what is shared."""
+        return array if getattr(array, "committed", False) else self._replace(axes=()).place(array)
+
+    def apply(self, function: Callable[..., Any], shared: Any, *cut: Any) -> tuple[Any, Any]:
+        """Run `function(shared, *parts)` on each device, which must be hashable.
+
+        It returns a pair: what is the same on all devices, and what is joined along the first axis.
+        """
+        return _apply(self, function, shared, *jax.tree.map(self.place, cut))
+
+
+@static_kernel("layout", "function")
+def _apply(layout: Layout, function: Callable[..., Any], shared: Any, *cut: Any) -> Any:
+    whole, part = PartitionSpec(), PartitionSpec(layout.axes)
+    specs = {"in_specs": (whole, *[part] * len(cut)), "out_specs": (whole, part)}
+    return jax.shard_map(function, mesh=layout.mesh, check_vma=False, **specs)(shared, *cut)  # type: ignore[call-overload]
+
+
+class Shards(Source):
+    """Rows on the devices of a mesh. Each part of `array` holds some rows, and then padding.
+
+    Every process must make the same calls, since they exchange their results.
+    """
+
+    def __init__(self, array: Array, layout: Layout, counts: np.ndarray, own: bool) -> None:
+        """`own` says that each process gives weights for its own rows alone."""
+        self.array, self.layout, self.counts, self.own = array, layout, counts, own
+        self.row_shape, self.dtype = array.shape[1:], array.dtype
+        self.room, self.starts = len(array) // layout.parts, np.cumsum(counts) - counts
+
+    @classmethod
+    def of(cls, rows: Array, layout: Layout) -> "Shards":
+        counts = np.full(layout.parts, len(rows) // layout.parts)
+        return cls(layout.place(rows), layout, counts, own=False)
+
+    def __len__(self) -> int:
+        return int(self.counts.sum())
+
+    def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
+        numbers = self._numbers(which)
+        rows = np.zeros((len(numbers), *self.row_shape), self.dtype)
+        parts, places = self.locate(numbers)
+        for part, data in self._local(self.array):
+            on_host = data.devices().pop().platform == "cpu"
+            rows[parts == part] = (np.asarray(data) if on_host else data)[places[parts == part]]
+        return self.total(rows)
+
+    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
+        size = block_rows(self.row_shape)
+        for part, data in self._local(self.array):
+            for start in range(0, self.counts[part], size):
+                block = data[start : min(start + size, self.counts[part])]
+                yield int(self.starts[part]) + start, np.asarray(block)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        return values if self.array.is_fully_addressable else _from_all(values).sum(0, values.dtype)
+
+    def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The part that holds each of these rows, and its place there."""
+        parts = np.searchsorted(self.starts + self.counts, numbers, "right")
+        return parts, numbers - self.starts[parts]
+
+    @functools.cached_property
+    def numbers(self) -> np.ndarray:
+        """Which rows are this process's."""
+        runs = [
+            self.starts[part] + np.arange(self.counts[part]) for part, _ in self._local(self.array)
+        ]
+        return np.concatenate([np.zeros(0, int), *runs])
+
+    def alike(self, values: Any) -> Array:
+        """An entry for each of this process's rows, laid out as they are."""
+        parts = [part for part, _ in self._local(self.array)]
+        return _deal(np.asarray(values), parts, self.counts, self.layout)
+
+    def mine(self, result: Array) -> Array:
+        """This process's entries of a result that is laid out as the rows are."""
+        if is_traced(result):
+            raise ValueError("rows from jaxcode.shard are for use outside jit, vmap and grad")
+        runs = [np.asarray(data)[: self.counts[part]] for part, data in self._local(result)]
+        return jnp.asarray(np.concatenate([np.zeros((0, *result.shape[1:]), result.dtype), *runs]))
+
+    def everyones(self, values: Any) -> np.ndarray:
+        """The entries for all rows, from those for this process's."""
+        whole = np.zeros((len(self), *values.shape[1:]), values.dtype)
+        whole[self.numbers] = values
+        return self.total(whole)
+
+    def _local(self, array: Array) -> list[tuple[int, Array]]:
+        """The parts for which this process answers. Of several copies, that is the first."""
+        first = (shard for shard in array.addressable_shards if shard.replica_id == 0)
+        parts = (((shard.index[0].start or 0) // self.room, shard.data) for shard in first)
+        return sorted(parts, key=lambda part: part[0])
+
+    def __repr__(self) -> str:
+        return f"Shards({self.dtype}{list(self.shape)} in {self.layout.parts} parts)"
+
+
+def shard(data: Float[ArrayLike, "rows ..."], mesh: Mesh | None = None) -> Shards:
+    """Spread any number of rows over all the devices of a mesh, for use in place of an array.
+
+    With several processes, each passes its own rows. Arrays with an entry per row, such as weights
+    and the result of `encode`, are then each process's own too.
+
+    Args:
+        data: one row per entry of the first axis.
+        mesh: by default, all devices.
+    """
+    rows = as_array(data, "data")
+    if is_traced(rows) or rows.ndim == 0:
+        raise ValueError("shard takes an array of rows, outside jit, vmap and grad")
+    mesh = Mesh(np.array(jax.devices()), "rows") if mesh is None else mesh
+    layout, counts = Layout(mesh, tuple(mesh.axis_names)), np.zeros(mesh.size, np.int64)
+    parts = np.flatnonzero([device in mesh.local_devices for device in mesh.devices.flat])
+    counts[parts] = (len(rows) + np.arange(len(parts))[::-1]) // len(parts)
+    counts = _from_all(counts).sum(0) if len(parts) < mesh.size else counts
+    return Shards(_deal(np.asarray(rows), parts, counts, layout), layout, counts, own=True)
+
+
+def on_host(array: Any) -> np.ndarray:
+    """The whole of an array, even if other processes hold some of it."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def _deal(values: np.ndarray, parts: Any, counts: np.ndarray, layout: Layout) -> Array:
+    room, ends = max(1, int(counts.max())), dict(zip(parts, np.cumsum(counts[parts]), strict=True))
+    # Bytes stay bytes, and JAX would wrap 64-bit integers.
+    dtype = values.dtype if values.itemsize == 1 else working_type(values)
+
+    def piece(index: Any) -> np.ndarray:
+        part, padded = (index[0].start or 0) // room, np.zeros((room, *values.shape[1:]), dtype)
+        with np.errstate(over="ignore"):
+            padded[: counts[part]] = values[ends[part] - counts[part] : ends[part]]
+        return padded
+
+    sharding = NamedSharding(layout.mesh, PartitionSpec(layout.axes))
+    return jax.make_array_from_callback((room * layout.parts, *values.shape[1:]), sharding, piece)
+
+
+def _from_all(values: np.ndarray) -> np.ndarray:
+    """Every process's array, stacked. They travel as bytes, which JAX does not narrow."""
+    raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    return multihost_utils.process_allgather(raw).view(values.dtype).reshape(-1, *values.shape)

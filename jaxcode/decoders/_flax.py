@@ -1,0 +1,150 @@
+"""Decoders around the user's own flax modules."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxcode._pytree import Fixed, static
+from jaxcode.decoders._decoder import Decoder
+
+# The arguments by which modules are usually told that they are not being trained.
+_EVALUATING = {"deterministic": True, "use_running_average": True}
+_EVALUATING |= dict.fromkeys(("train", "training", "is_training"), False)
+
+
+class _Flax(Decoder):
+    """`params` are trained, and `state`, such as batch statistics, is not."""
+
+    params: Any
+    state: Any
+    structure: Any = static()
+    method: str = static()
+
+    def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
+        # Modules expect a batch axis.
+        row = self._apply(jnp.asarray(code)[None])
+        if not isinstance(row, jax.Array):
+            raise ValueError(f"the module must return one array, not a {type(row).__name__}")
+        return row[0] if row.ndim > 1 and len(row) == 1 else row
+
+    def _apply(self, codes: Float[Array, "1 k"]) -> Any:
+        raise NotImplementedError
+
+    def _switches(self, module: Any) -> dict[str, bool]:
+        if not callable(function := getattr(type(module), self.method, None)):
+            raise ValueError(f"{type(module).__name__} has no method {self.method!r}")
+        names = inspect.signature(function).parameters
+        # A switch that is a field already may not be given twice.
+        free = (name for name in _EVALUATING if getattr(module, name, None) not in (True, False))
+        return {name: _EVALUATING[name] for name in free if name in names}
+
+    @property
+    def _trainable(self) -> Any:
+        return self.params
+
+    def _trained(self, trainable: Any) -> Self:
+        return self.replace(params=trainable)
+
+    def __repr__(self) -> str:
+        weights = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self.params))
+        return f"{type(self).__name__}({weights:,} weights)"
+
+
+class LinenDecoder(_Flax):
+    """A linen module and its variables."""
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """All collections, for the module's own `apply`."""
+        return {"params": self.params, **self.state}
+
+    def _apply(self, codes: Float[Array, "1 k"]) -> Any:
+        module, variables = (
+            self.structure.value,
+            {"params": self.params, **lax.stop_gradient(self.state)},
+        )
+        with linen.intercept_methods(_frozen):
+            return module.apply(variables, codes, method=self.method, **self._switches(module))
+
+
+def _frozen(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Skip dropout and use running statistics, whatever the module itself asks for."""
+    if context.method_name == "__call__" and isinstance(context.module, linen.Dropout):
+        return args[0] if args else kwargs["inputs"]
+    if context.method_name == "__call__" and isinstance(context.module, linen.BatchNorm):
+        object.__setattr__(context.module, "use_running_average", True)
+        return call(*args[:1], **{name: kwargs[name] for name in ("x", "mask") if name in kwargs})
+    return call(*args, **kwargs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Graph:
+    """An nnx module's structure. Its random streams are never used, so they are not compared."""
+
+    definition: Any
+    streams: Any = dataclasses.field(compare=False)
+
+
+class NnxDecoder(_Flax):
+    """An nnx module."""
+
+    @property
+    def module(self) -> Any:
+        """A new module with the decoder's weights, in evaluation mode."""
+        return self._merged(self.state)
+
+    def _merged(self, state: Any) -> Any:
+        from flax import nnx
+
+        parts = jax.tree.map(lambda leaf: leaf, (self.params, self.structure.streams, state))
+        return nnx.merge(self.structure.definition, *parts)
+
+    def _apply(self, codes: Float[Array, "1 k"]) -> Any:
+        module = self._merged(lax.stop_gradient(self.state))
+        switches = self._switches(module)
+        return getattr(module, self.method)(codes, **switches)
+
+
+def from_flax(
+    module: Any, variables: Mapping[str, Any] | None = None, *, method: str = "__call__"
+) -> Decoder:
+    """The decoder that a flax module computes on a batch of codes, frozen as for evaluation.
+
+    Dropout is off, and batch normalisation uses its running statistics, which training leaves
+    alone. The decoder keeps its own copy of the weights. After training, they are in its `module`
+    (nnx) or `variables` (linen).
+
+    Args:
+        module: an nnx or a linen module.
+        variables: for linen, what `module.init` gave.
+        method: the name of the method that decodes.
+
+    >>> from flax import nnx
+    >>> from_flax(nnx.Linear(2, 5, rngs=nnx.Rngs(0)))(jnp.zeros(2)).shape
+    (5,)
+    """
+    from flax import nnx  # It takes half a second to import.
+
+    if isinstance(module, linen.Module):
+        if not isinstance(variables, Mapping) or (variables and "params" not in variables):
+            raise ValueError('a linen module needs its variables, as {"params": ...} from init')
+        state = jax.tree.map(jnp.array, dict(variables))
+        return LinenDecoder(state.pop("params", {}), state, Fixed(module), method)
+    if not isinstance(module, nnx.Module):
+        raise ValueError(
+            f"module must be a flax module, not {type(module).__name__}; see from_function"
+        )
+    if variables is not None:
+        raise ValueError("an nnx module holds its own variables, so it takes none")
+    frozen = nnx.clone(module)
+    frozen.eval()
+    definition, params, streams, state = nnx.split(frozen, nnx.Param, nnx.RngState, ...)
+    params, state = jax.tree.map(jnp.array, (params, state))
+    return NnxDecoder(params, state, _Graph(definition, streams), method)

@@ -1,0 +1,188 @@
+"""Gradient training as pure functions, for your own loop, `lax.scan` or `vmap`.
+
+>>> import jaxcode as jc
+>>> rows = jnp.linspace(0, 1, 50)[:, None] * jnp.array([[1.0, 2.0]])
+>>> scheme = jc.Scheme(jc.sets.Ball(1), jc.decoders.MLP([1, 2], key=0))
+>>> state = jc.training.init(scheme, rows, key=0, steps=300)
+>>> for _ in range(300):
+...     state, error = jc.training.step(state, rows[state.batch], state.batch)
+>>> bool(error < 1e-3)
+True
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from jaxcode._arguments import as_key, whole
+from jaxcode._encoding.problem import Problem, observed
+from jaxcode._learning import descent
+from jaxcode._learning.gradient_training import usual_steps
+from jaxcode._learning.opening import open_training
+from jaxcode._learning.principal import moments
+from jaxcode._numerics import Mask, cast_floats, divide, entries, is_traced, kernel, magnitude
+from jaxcode._pytree import Pytree, static
+from jaxcode._rows import (
+    Source,
+    as_array,
+    bucket,
+    chunk_rows,
+    repeated,
+    require_finite,
+    working_type,
+)
+from jaxcode._scheme import Scheme, usual_starts
+from jaxcode.decoders import Norms
+from jaxcode.decoders._budget import confine, limits_of
+
+__all__ = ["State", "init", "step"]
+
+
+class State(Pytree):
+    """All that training carries from step to step, so it is all that a checkpoint needs.
+
+    Attributes:
+        codes: one for each training row.
+    """
+
+    codes: Float[Array, "rows k"]
+    _descent: descent.Descent
+    _state: descent.State
+    _order: Int[Array, " rows"]
+    _key: Array
+    batch_size: int = static()
+
+    @property
+    def step(self) -> Int[Array, ""]:
+        """How many steps have been taken."""
+        return self._state.step
+
+    @property
+    def batch(self) -> Int[Array, " batch_size"]:
+        """The rows that are due next. Each pass gives every row once, in new company."""
+        return _batch(self)
+
+    @property
+    def scheme(self) -> Scheme:
+        """The scheme as it stands, with some of the codes as its starts."""
+        if self.codes.ndim > 2:
+            return jax.vmap(lambda state: state.scheme)(self)
+        scheme, limits = self._descent.at(self._state.parameters), self._descent.limits
+        kept = self._order[: usual_starts(scheme._width + scheme.codebook.dim) - 1]
+        decoder = scheme.decoder if limits is None else confine(scheme.decoder, limits)
+        return scheme.replace(decoder=decoder, starts=self.codes[kept])
+
+
+def init(
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    key: PRNGKeyArray | int,
+    steps: int | None = None,
+    batch_size: int = 128,
+    optimizer: Any = None,
+    budget: Norms | None = None,
+    mask: ArrayLike | None = None,
+) -> State:
+    """The state before any step. The arguments are those of `fit`, and it works under `vmap`.
+
+    The default optimizer anneals to a standstill after `steps`, so give the number that you will
+    take. `data` is moved to the device once, to lay out the first codes.
+    """
+    scheme, rows, given = _flat(scheme, data, mask)
+    if not is_traced((rows, given)):
+        require_finite(observed(rows, given)[0])
+    count, key = len(rows), as_key(key)
+    size = min(whole("batch_size", batch_size), count)
+    steps = usual_steps(count, size) if steps is None else whole("steps", steps)
+    limits = None if budget is None else limits_of(budget, scheme.decoder)
+    if given is not None:
+        means = divide(jnp.sum(given * observed(rows, given)[0], 0), jnp.sum(given, 0))
+        rows = jnp.where(given > 0, rows, means[None])
+
+    order = jax.random.permutation(jax.random.fold_in(key, 1), count)
+    sample = jnp.resize(order, min(4096, 4 * bucket(count), max(64, 4 * chunk_rows(rows.shape[1]))))
+    summary, trial = moments(rows[sample]), (rows[sample[:256]], entries(given, sample[:256]))
+    scheme, codes = open_training(
+        scheme, rows, given, summary, trial, key, limits, rescale=optimizer is None
+    )
+    unit = jnp.where(summary.spread > 0, summary.spread, magnitude(summary.mean))
+    fixed = cast_floats((scheme.replace(starts=None), limits), rows.dtype)
+    plan = descent.Descent(*fixed, unit, jnp.int32(steps), optimizer)
+    return State(codes, plan, descent.first_state(plan), order, jax.random.key_data(key), size)
+
+
+def step(
+    state: State,
+    rows: Float[ArrayLike, "batch ..."],
+    indices: Int[ArrayLike, " batch"],
+    *,
+    mask: ArrayLike | None = None,
+) -> tuple[State, Float[Array, ""]]:
+    """Move the decoder and the codes of these rows. Other rows' codes stay as they are.
+
+    Under `lax.scan`, or your own `jit` that donates the state, its cost does not grow with the
+    number of training rows. A row that is not finite makes the state NaN.
+
+    Args:
+        state: from `init` or an earlier step.
+        rows: `data[indices]`.
+        indices: which training rows these are; `state.batch`, or any of your own.
+        mask: `mask[indices]`, if there is a mask.
+
+    Returns:
+        The new state, and the rows' mean error before the step.
+    """
+    if not isinstance(state, State):
+        raise ValueError(
+            f"state must come from jaxcode.training.init, not be a {type(state).__name__}"
+        )
+    _, flat, given = _flat(state._descent.scheme, rows, mask)
+    which = as_array(indices, "indices")
+    if which.shape != (len(flat),) or not jnp.issubdtype(which.dtype, jnp.integer):
+        raise ValueError(
+            f"indices must be {len(flat)} row numbers, not {which.dtype}{list(which.shape)}"
+        )
+    if not is_traced(which) and not 0 <= min(which.tolist()) <= max(which.tolist()) < len(
+        state.codes
+    ):
+        raise ValueError(
+            f"indices must lie from 0 to {len(state.codes) - 1}, the last training row"
+        )
+    return _step(state, flat, which, given)
+
+
+def _flat(scheme: Scheme, data: Any, mask: Any) -> tuple[Scheme, Float[Array, "rows d"], Mask]:
+    scheme, rows, mask = Problem.of(scheme, data, mask, None)
+    if isinstance(rows, Source) or len(rows) == 0:
+        raise ValueError("jaxcode.training takes one array, with at least one row")
+    flat, given = (
+        None if own is None else jnp.asarray(own, working_type(rows)).reshape(len(rows), -1)
+        for own in (rows, repeated(mask, len(rows)))
+    )
+    return scheme, flat, given  # type: ignore[return-value]
+
+
+@kernel
+def _batch(state: State) -> Int[Array, " batch_size"]:
+    # The shuffled rows form a lane for each place in a batch, and each pass turns the lanes.
+    count, size = len(state.codes), state.batch_size
+    length = -(-count // size)
+    key = jax.random.fold_in(jax.random.wrap_key_data(state._key), state.step // length + 2)
+    places = (state.step + jax.random.randint(key, (size,), 0, length, jnp.int32)) % length
+    return state._order[(jnp.arange(size) * length + places) % count]
+
+
+@kernel
+def _step(state: State, rows: Array, which: Array, mask: Mask) -> tuple[State, Float[Array, ""]]:
+    plan, inner = state._descent, state._state
+    rows, mask = cast_floats((observed(rows, mask)[0], mask), state.codes.dtype)
+    batch = descent.Batch(rows, mask, state.codes[which])
+    batch = batch._replace(codes=plan.recode(inner, batch, batch.codes))
+    due = inner.step % descent.ROUND == 0
+    inner = lax.cond(due, lambda: plan.measure(inner, batch, batch.codes), lambda: inner)
+    inner, codes, error = plan.advance(inner, plan.metric(inner), batch)
+    return state.replace(codes=state.codes.at[which].set(codes), state=inner), error * plan.unit**2

@@ -1,0 +1,75 @@
+"""Run by `test_devices.py`: the same jobs on sharded rows and on one device must agree.
+
+With no arguments it simulates four devices. With a port and a rank, it is one of two processes.
+"""
+
+import re
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose
+
+import jaxcode as jc
+
+
+def main(port=None, rank=0):
+    jax.config.update("jax_num_cpu_devices", 2 if port else 4)
+    if port:
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    random = np.random.default_rng(0)
+    rows = np.sin(random.uniform(0, 3, (203, 2)) @ random.normal(size=(2, 6))).astype("f")
+    weights, mesh = random.integers(1, 4, 203), Mesh(np.array(jax.devices()), "data")
+    mine = [slice(0, 150), slice(150, None)][int(rank)] if port else slice(None)
+    uneven = jc.shard(rows[mine])
+    sharding = NamedSharding(mesh, PartitionSpec("data"))
+    even = jax.make_array_from_callback((200, 6), sharding, lambda index: rows[:200][index])
+    scheme = jc.Scheme(jc.sets.Ball(2), jc.decoders.MLP([2, 8, 6], key=0, activation="tanh"))
+
+    errors = np.asarray(jc.encode(scheme, rows).errors)
+    assert_allclose(jc.encode(scheme, uneven).errors, errors[mine], rtol=1e-3)
+    assert_allclose(jc.risk(scheme, even), errors[:200].mean(), rtol=1e-4)
+    wanted = np.average(errors, weights=weights)
+    assert_allclose(jc.risk(scheme, uneven, weights=weights[mine]), wanted, rtol=1e-4)
+
+    learners = [
+        lambda data, **own: jc.kmeans(data, 4, key=0, **own),
+        lambda data, **own: jc.pca(data, 2, **own),
+        lambda data, **own: jc.fit(scheme, data, key=0, steps=40, batch_size=64, **own),
+    ]
+    for learn in learners:
+        alone, together = learn(rows, weights=weights), learn(uneven, weights=weights[mine])
+        assert_allclose(together.history, alone.history, rtol=1e-3)
+        assert_allclose(together.risk, alone.risk, rtol=1e-3)
+    assert_allclose(jc.pca(even, 2).risk, jc.pca(rows[:200], 2).risk, rtol=1e-4)
+    centres, box = learners[0](rows).scheme, jc.sets.Box(6, -1, 1)
+    bounds = [jc.certify(centres, data, domain=box).upper for data in (uneven, rows)]
+    assert_allclose(*bounds, rtol=1e-5)
+    if port:
+        return
+
+    explicit = jax.device_put(
+        rows[:200], NamedSharding(jax.make_mesh((2, 2), ("a", "b")), jax.P("a"))
+    )
+    for data in (even, explicit):
+        program = jax.jit(jc.encode).lower(scheme, data).compile()
+        assert not re.search("all-|collective|reduce-scatter", program.as_text())
+        found = program(scheme, data)
+        assert_allclose(found.errors, errors[:200], rtol=1e-3)
+        assert not found.codes.is_fully_replicated
+
+    def loss(decoder, data):
+        return jc.risk(centres.replace(decoder=decoder), data, mask=np.arange(6))
+
+    slopes = [
+        jax.jit(jax.grad(loss))(centres.decoder, data).weight for data in (explicit, rows[:200])
+    ]
+    assert_allclose(*slopes, atol=1e-5)
+    with jax.set_mesh(explicit.sharding.mesh):
+        assert_allclose(jc.kmeans(explicit, 4, key=0).risk, jc.risk(centres, rows), rtol=0.1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,120 @@
+"""flax and equinox models as decoders, and the scikit-learn transformer."""
+
+import pickle
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from flax import linen, nnx
+from numpy.testing import assert_allclose
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import jaxcode as jc
+from jaxcode import sets
+from jaxcode.decoders import from_flax, from_function
+from jaxcode.sklearn import SchemeTransformer
+from tests.examples import assert_same_tree, normal
+
+CODES = normal(16, 2) / 3
+
+
+class Modern(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.first, self.last = nnx.Linear(2, 8, rngs=rngs), nnx.Linear(8, 6, rngs=rngs)
+        self.norm, self.drop = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, h):
+        return self.last(self.drop(nnx.tanh(self.norm(self.first(h))))).reshape(len(h), 2, 3)
+
+
+class Classic(linen.Module):
+    @linen.compact
+    def __call__(self, h, train):
+        x = linen.BatchNorm(use_running_average=not train)(linen.Dense(8)(h))
+        # A module that would drop out whatever it is told.
+        x = linen.Dropout(
+            0.5, deterministic=not self.has_rng("dropout") and self.is_initializing()
+        )(x)
+        return linen.Dense(6)(linen.tanh(x))
+
+
+def call(model, code):
+    return model(code)
+
+
+def build(kind, seed):
+    """A decoder, and its outputs at CODES by the library's own way of evaluating it."""
+    if kind == "nnx":
+        module = Modern(seed)
+        module(5 + CODES)  # This moves the running statistics.
+        decoder = from_flax(module)
+        assert not module.drop.deterministic
+        module.eval()
+        return decoder, module(CODES)
+    if kind == "linen":
+        variables = Classic().init(jax.random.key(seed), CODES, train=False)
+        first, last = (variables["params"][f"Dense_{j}"]["kernel"] for j in (0, 1))
+        return from_flax(Classic(), variables), np.tanh(CODES @ first / (1 + 1e-5) ** 0.5) @ last
+    network = eqx.nn.MLP(2, 6, 8, 1, jax.nn.tanh, key=jax.random.key(seed))
+    return from_function(call, eqx.nn.Sequential([network, eqx.nn.Dropout()])), jax.vmap(network)(
+        CODES
+    )
+
+
+@pytest.mark.parametrize("kind", ["nnx", "linen", "equinox"])
+def test_own_models_are_frozen_trained_and_saved(kind, compilations, tmp_path):
+    (decoder, rows), (other, _) = build(kind, 0), build(kind, 1)
+    scheme, rows = jc.Scheme(sets.Ball(2), decoder), np.asarray(rows)
+    assert_allclose(jc.decode(scheme, CODES), rows, atol=1e-5)
+    assert jc.risk(scheme, rows) < 0.01 * rows.var(0).sum()
+    start = scheme.replace(decoder=other)
+    with compilations() as names:
+        before = jc.risk(start, rows)
+    assert not names
+
+    result = jc.fit(start, rows, key=0, steps=400)
+    trained = result.scheme.decoder
+    assert result.risk < 0.05 * before
+    if kind == "equinox":
+        again = jax.vmap(trained.params)(CODES)
+    else:
+        assert_same_tree(trained.state, other.state)
+        rebuilt = (
+            from_flax(trained.module) if kind == "nnx" else from_flax(Classic(), trained.variables)
+        )
+        again = jax.vmap(rebuilt)(CODES)
+    assert_allclose(again, jc.decode(result.scheme, CODES), atol=1e-5)
+    jc.save(result.scheme, tmp_path / "scheme")
+    assert_same_tree(jc.load(tmp_path / "scheme", like=scheme), result.scheme)
+    assert jax.eval_shape(jax.grad(lambda own: jc.risk(scheme.replace(decoder=own), rows)), decoder)
+
+
+def test_modules_that_cannot_work():
+    with pytest.raises(ValueError, match="needs its variables"):
+        from_flax(Classic())
+    with pytest.raises(ValueError, match="from_function"):
+        from_flax(call)
+    with pytest.raises(ValueError, match="no method 'decode'"):
+        jc.Scheme(sets.Ball(2), from_flax(Modern(0), method="decode"))
+
+
+def test_a_transformer_in_a_pipeline_and_a_grid_search():
+    rows = normal(48, 2) @ normal(2, 6, seed=1) + 100
+    pipeline = make_pipeline(StandardScaler(), SchemeTransformer("pca"))
+    search = GridSearchCV(pipeline, {"schemetransformer__n_components": [1, 2]}, cv=2).fit(rows)
+    best = pickle.loads(pickle.dumps(search.best_estimator_))
+    assert best.get_feature_names_out().tolist() == ["schemetransformer0", "schemetransformer1"]
+    assert_allclose(best.inverse_transform(best.transform(rows)), rows, atol=1e-3)
+    with pytest.raises(ValueError, match="cannot train on missing"):
+        SchemeTransformer("kmeans", allow_nan=True).fit([[0.0], [np.nan]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pca", "kmeans"])
+def test_scikit_learns_own_checks(name):
+    check_estimator(SchemeTransformer(name), on_skip=None)

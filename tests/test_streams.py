@@ -1,0 +1,95 @@
+"""Sources of batches and memory maps."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxcode as jc
+from jaxcode import sets
+from tests.examples import normal
+
+ROWS = normal(1000, 3)
+SCHEME = jc.Scheme(sets.Basis(5), jc.decoders.Linear(ROWS[:5]))
+
+
+class Loader:
+    """Batches that are written over one another, as some loaders do."""
+
+    def __init__(self, rows, cuts):
+        self.batches, self.buffer = np.split(rows, cuts), np.empty_like(rows)
+
+    def __iter__(self):
+        for batch in self.batches:
+            self.buffer[: len(batch)] = batch
+            yield self.buffer[: len(batch)]
+
+
+def test_one_pass_serves_encode_risk_and_certify():
+    def once():
+        return iter(Loader(ROWS, [1, 8, 8]))
+
+    weights, mask, box = np.arange(1000), normal(1000, 3, seed=1) > 0, sets.Box(3, -9, 9)
+    assert_array_equal(jc.encode(SCHEME, once()).indices, jc.encode(SCHEME, ROWS).indices)
+    own = dict(weights=weights, mask=mask)
+    assert jc.risk(SCHEME, once(), **own) == jc.risk(SCHEME, ROWS, **own)
+    assert (
+        jc.certify(SCHEME, once(), domain=box).upper == jc.certify(SCHEME, ROWS, domain=box).upper
+    )
+    # A scheme knows its rows' shape, so equal batches cannot be taken for rows.
+    assert jc.risk(SCHEME, np.split(ROWS, 4)) == jc.risk(SCHEME, ROWS)
+
+
+def test_uneven_batches_count_by_their_rows():
+    for source in (np.split(ROWS, [1, 8]), Loader(ROWS, [1, 8]), lambda: iter(np.split(ROWS, 4))):
+        assert_allclose(
+            jc.kmeans(source, 1, key=0).scheme.decoder.weight[0], ROWS.mean(0), atol=1e-6
+        )
+    rows = normal(203, 10)
+    streamed, whole = jc.pca(Loader(rows, [100, 200]), 8), jc.pca(rows, 8)
+    assert_allclose(streamed.scheme.decoder.weight, whole.scheme.decoder.weight, atol=1e-5)
+    assert_allclose(streamed.risk, np.linalg.eigvalsh(np.cov(rows.T, bias=True))[:2].sum(), 1e-4)
+
+
+def test_sources_that_cannot_work():
+    used = iter(np.split(ROWS, 4))
+    for call, message in [
+        (lambda: jc.kmeans(iter(Loader(ROWS, [9])), 2, key=0), "is an iterator"),
+        (lambda: jc.pca(lambda: used, 2), "1000 rows on its first pass and 0"),
+        (lambda: jc.encode(SCHEME, used), "no batches"),
+        (lambda: jc.pca(np.split(ROWS, 4), 2), "could be rows or batches"),
+        (lambda: jc.encode(SCHEME, iter([ROWS, ROWS[:, :2]])), "batch 1 of data has rows of shape"),
+        (lambda: jc.encode(SCHEME, iter([(ROWS, ROWS[:, 0])])), "give the rows alone"),
+        (lambda: jc.encode(SCHEME, iter([ROWS]), mask=np.ones((9, 3))), "an entry for each row"),
+        (lambda: jc.pca([ROWS, ROWS[:1] * np.nan], 2), "row 1000 of data"),
+        (lambda: jc.fit(SCHEME, Loader(ROWS, [9]), key=0), "not batches"),
+        (lambda: jc.nmf(Loader(ROWS, [9]), 2, key=0), "one array"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.slow
+def test_neither_a_memory_map_nor_a_stream_is_loaded_whole(tmp_path):
+    count, width = 2**20, 128
+    rows = np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", np.uint8, (count, width))
+    rows[::2] = np.arange(width) % 7
+    rows[-1, 0] = 200
+    scheme = jc.Scheme(sets.Basis(2), jc.decoders.Linear(rows[:2]))
+    network = jc.Scheme(sets.Ball(1), jc.decoders.MLP([1, width], key=0))
+
+    def batches():
+        return (rows[start : start + 10_000] for start in range(0, count, 10_000))
+
+    tracemalloc.start()
+    try:
+        for data in (rows, batches):
+            assert_allclose(jc.risk(scheme, data), 200**2 / count, 1e-5)
+            assert jc.kmeans(data, 2, key=0).risk < 0.04 > jc.pca(data, 1).risk
+            with pytest.raises(ValueError, match=f"row {count - 1} of held_out lies outside"):
+                jc.certify(scheme, data, domain=sets.Box(width, 0, 100))
+        jc.fit(network, rows, key=0, steps=20)
+        assert tracemalloc.get_traced_memory()[1] < 0.4 * 4 * rows.size
+    finally:
+        tracemalloc.stop()
