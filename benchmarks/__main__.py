@@ -5,10 +5,21 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import classical, data, harness, neural, pipelines, theory, transport
+from benchmarks import (
+    certificates,
+    classical,
+    coverage,
+    data,
+    harness,
+    neural,
+    pipelines,
+    theory,
+    transport,
+)
 
 # A part takes the training and test images, and yields rows.
-PARTS = neural.PARTS | classical.PARTS | pipelines.PARTS | theory.PARTS | transport.PARTS
+MODULES = neural, classical, pipelines, theory, transport, certificates, coverage
+PARTS = {name: part for module in MODULES for name, part in module.PARTS.items()}
 
 
 def main() -> None:

@@ -5,7 +5,10 @@ from jaxcode._bracket import Bracket
 from jaxcode._certificates.by_transport import TransportCertificate, certify_transport
 from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.covering_estimate import CoveringEstimate, estimate_covering
+from jaxcode._certificates.fit_certified import fit_certified
+from jaxcode._certificates.from_training import certify_training
 from jaxcode._certificates.held_out import certify
+from jaxcode._certificates.of_encoding import certify_encoding
 from jaxcode._certificates.paper_table import PaperBounds, paper_bounds
 from jaxcode._certificates.threshold import error_threshold
 from jaxcode._encoding.encode import encode, risk
@@ -39,6 +42,8 @@ __all__ = [
     "autodecoder",
     "bounds",
     "certify",
+    "certify_encoding",
+    "certify_training",
     "certify_transport",
     "datasets",
     "decode",
@@ -48,6 +53,7 @@ __all__ = [
     "error_threshold",
     "estimate_covering",
     "fit",
+    "fit_certified",
     "kmeans",
     "load",
     "nmf",

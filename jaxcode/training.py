@@ -23,7 +23,16 @@ from jaxcode._learning import descent
 from jaxcode._learning.gradient_training import usual_steps
 from jaxcode._learning.opening import open_training
 from jaxcode._learning.principal import moments
-from jaxcode._numerics import Mask, cast_floats, divide, entries, is_traced, kernel, magnitude
+from jaxcode._numerics import (
+    Mask,
+    cast_floats,
+    divide,
+    entries,
+    is_traced,
+    is_tracing,
+    kernel,
+    magnitude,
+)
 from jaxcode._pytree import Pytree, static
 from jaxcode._rows import (
     Source,
@@ -93,7 +102,7 @@ def init(
     take. `data` is moved to the device once, to lay out the first codes.
     """
     scheme, rows, given = _flat(scheme, data, mask)
-    if not is_traced((rows, given)):
+    if not (is_traced((rows, given)) or is_tracing()):
         require_finite(observed(rows, given)[0])
     count, key = len(rows), as_key(key)
     size = min(whole("batch_size", batch_size), count)
@@ -112,7 +121,8 @@ def init(
     unit = jnp.where(summary.spread > 0, summary.spread, magnitude(summary.mean))
     fixed = cast_floats((scheme.replace(starts=None), limits), rows.dtype)
     plan = descent.Descent(*fixed, unit, jnp.int32(steps), optimizer)
-    return State(codes, plan, descent.first_state(plan), order, jax.random.key_data(key), size)
+    state = State(codes, plan, descent.first_state(plan), order, jax.random.key_data(key), size)
+    return jax.tree.map(jnp.copy, state)  # So that donating it harms nothing of the caller's.
 
 
 def step(

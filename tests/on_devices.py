@@ -47,7 +47,11 @@ def main(port=None, rank=0):
     centres, box = learners[0](rows).scheme, jc.sets.Box(6, -1, 1)
     bounds = [jc.certify(centres, data, domain=box).upper for data in (uneven, rows)]
     assert_allclose(*bounds, rtol=1e-5)
+    with np.testing.assert_raises_regex(ValueError, "outside the domain|another process"):
+        jc.certify(centres, jc.shard(rows[mine] + int(rank == "1" or not port)), domain=box)
     if port:
+        with np.testing.assert_raises_regex(ValueError, "the same key"):
+            jc.fit(scheme, uneven, key=int(rank))
         return
 
     explicit = jax.device_put(

@@ -21,7 +21,7 @@ ORIGIN, UNIT = jc.Scheme(sets.Basis(1), Linear([[0.0]])), sets.Box(1)
 def test_exact_failure_rate_on_coins(count, delta):
     """For losses of 0 or 1 the chance of failure is a binomial sum, with no sampling."""
     heads = np.arange(count + 1)
-    bounds = np.array([betting_bound((np.arange(count) < h) * 1.0, delta) for h in heads])
+    bounds = np.array([betting_bound((np.arange(count) < h) * 1.0, -np.log(delta)) for h in heads])
     means = np.linspace(0, 1, 501)[:, None]
     failure = np.sum(stats.binom.pmf(heads, count, means) * (bounds < means), 1)
     assert delta / 10 < failure.max() <= delta
@@ -45,10 +45,10 @@ def test_failure_rate_stays_under_delta(draw, risk):
 
 def test_the_bound_is_tight_and_monotone():
     losses = np.random.default_rng(0).beta(2, 100, 10_000)
-    bound = betting_bound(losses, 0.05)
+    bound = betting_bound(losses, -np.log(0.05))
     assert losses.mean() < bound < 1.03 * losses.mean()
-    assert betting_bound(losses * 1.01, 0.05) > bound > betting_bound(losses, 0.1)
-    assert betting_bound(np.ones(5), 0.05) == 1
+    assert betting_bound(losses * 1.01, -np.log(0.05)) > bound > betting_bound(losses, -np.log(0.1))
+    assert betting_bound(np.ones(5), -np.log(0.05)) == 1
 
 
 def test_the_largest_error_comes_from_the_scheme():

@@ -68,6 +68,7 @@ def test_clipped_codes_finite_codebooks_and_twin_atoms():
 
     assert_allclose(slopes(sets.Box(1), [[1.0]], [[0.5], [5.0]]), [[1], [0]], atol=1e-5)
     assert not slopes(SETS["finite"], normal(3, 1), [[0.5], [5.0]]).any()
+    assert_allclose(slopes(sets.Ball(2), np.diag([1e-3, 1]), [[3e-4, 0.3]]), [[1000, 0]], rtol=1e-4)
     # Of all the moves of two equal atoms that fit, the shortest is taken.
     shortest = optimize.lsq_linear([[1.0, 1.0]], [1.0]).x[0]
     assert_allclose(slopes(sets.Ball(2), [[1.0], [1.0]], [[0.5]]), [[shortest]], rtol=1e-4)

@@ -55,6 +55,11 @@ def test_a_masked_entry_is_imputed_and_has_no_gradient():
     assert_allclose(by_weight[0, 0], [6, 0, -6], atol=1e-3)
 
 
+def test_weights_of_any_range():
+    scheme = jc.Scheme(sets.Ball(2), Linear(np.diag([1, 1e4])))
+    assert_allclose(jc.encode(scheme, [[0.5, 5000]], mask=[1, 1e-8]).codes, [[0.5, 0.5]], rtol=1e-4)
+
+
 def test_masks_broadcast_and_bad_ones_are_named():
     scheme, rows = SCHEMES["finite"].replace(row_shape=(2, 3)), ROWS.reshape(16, 2, 3)
     wanted = jc.risk(scheme, rows, mask=np.tile([1, 0, 2], (16, 2)))
@@ -121,16 +126,18 @@ def test_an_operator_sees_shaped_rows_after_the_domain(compilations):
     )
     rows = np.asarray(jc.decode(scheme, [[5.0], [0.2]]))
 
-    def scaled(gain, image):
-        return gain * image.sum(0)
+    gains = np.ones(2, "f")
 
-    def found(gain):
-        return jc.encode(scheme, gain * rows.sum(1), operator=jax.tree_util.Partial(scaled, gain))
+    def operator(image):
+        return gains * image.sum(0)
 
-    assert found(2.0).indices.tolist() == [1, 0]
+    assert jc.encode(scheme, rows.sum(1), operator=operator).indices.tolist() == [1, 0]
+    gains = np.full(2, 3, "f")
     with compilations() as names:
-        assert max(found(3.0).errors.tolist()) < 1e-10
-    assert not names
+        found = jc.encode(scheme, 3 * rows.sum(1), operator=operator)
+    assert not names and found.errors.max() < 1e-10
+    slope = jax.grad(lambda gain: jc.risk(scheme, rows.sum(1), operator=lambda x: x.sum(0) + gain))
+    assert_allclose(slope(1e-3), 4e-3, rtol=1e-3)
 
 
 def test_the_threshold_has_its_coverage():

@@ -94,6 +94,17 @@ def test_own_models_are_frozen_trained_and_saved(kind, compilations, tmp_path):
     assert jax.eval_shape(jax.grad(lambda own: jc.risk(scheme.replace(decoder=own), rows)), decoder)
 
 
+def test_equinox_statistics_and_settings_are_not_trained():
+    class Model(eqx.Module):
+        norm: eqx.nn.BatchNorm
+        gain: float = 2.0
+
+    model, state = eqx.nn.make_with_state(Model)(eqx.nn.BatchNorm(2, "rows", mode="batch"))
+    decoder = from_function(lambda own, h: own[0].norm(h, own[1])[0], (model, state))
+    assert [leaf.shape for leaf in jax.tree.leaves(decoder._trainable)] == [(2,), (2,)]
+    assert decoder.params[0].norm.inference and decoder.params[0].gain == 2
+
+
 def test_modules_that_cannot_work():
     with pytest.raises(ValueError, match="needs its variables"):
         from_flax(Classic())

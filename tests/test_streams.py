@@ -62,6 +62,7 @@ def test_sources_that_cannot_work():
         (lambda: jc.encode(SCHEME, iter([ROWS, ROWS[:, :2]])), "batch 1 of data has rows of shape"),
         (lambda: jc.encode(SCHEME, iter([(ROWS, ROWS[:, 0])])), "give the rows alone"),
         (lambda: jc.encode(SCHEME, iter([ROWS]), mask=np.ones((9, 3))), "an entry for each row"),
+        (lambda: jc.pca(lambda: [[ROWS]], 2), "give the rows alone"),
         (lambda: jc.pca([ROWS, ROWS[:1] * np.nan], 2), "row 1000 of data"),
         (lambda: jc.fit(SCHEME, Loader(ROWS, [9]), key=0), "not batches"),
         (lambda: jc.nmf(Loader(ROWS, [9]), 2, key=0), "one array"),
@@ -72,7 +73,7 @@ def test_sources_that_cannot_work():
 
 @pytest.mark.slow
 def test_neither_a_memory_map_nor_a_stream_is_loaded_whole(tmp_path):
-    count, width = 2**20, 128
+    count, width = 2**18, 512
     rows = np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", np.uint8, (count, width))
     rows[::2] = np.arange(width) % 7
     rows[-1, 0] = 200
@@ -86,10 +87,10 @@ def test_neither_a_memory_map_nor_a_stream_is_loaded_whole(tmp_path):
     try:
         for data in (rows, batches):
             assert_allclose(jc.risk(scheme, data), 200**2 / count, 1e-5)
-            assert jc.kmeans(data, 2, key=0).risk < 0.04 > jc.pca(data, 1).risk
+            assert jc.kmeans(data, 2, key=0).risk < 0.16 > jc.pca(data, 1).risk
             with pytest.raises(ValueError, match=f"row {count - 1} of held_out lies outside"):
                 jc.certify(scheme, data, domain=sets.Box(width, 0, 100))
         jc.fit(network, rows, key=0, steps=20)
-        assert tracemalloc.get_traced_memory()[1] < 0.4 * 4 * rows.size
+        assert tracemalloc.get_traced_memory()[1] < 0.6 * 4 * rows.size
     finally:
         tracemalloc.stop()

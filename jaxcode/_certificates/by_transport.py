@@ -74,6 +74,7 @@ class TransportCertificate:
             trivial=worst,
             method=f"W{self.p} transport",
             assumptions=f"{self.assumptions}, and encoding is exact; a local solver may do worse",
+            scheme=scheme,
         )
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 import decimal
 
 from jaxcode._pytree import Pytree, static
+from jaxcode._scheme import Scheme
 
 
 class Certificate(Pytree):
@@ -15,6 +16,7 @@ class Certificate(Pytree):
         trivial: the bound that holds with no data: no row of the domain has a larger error.
         method: the name of the inequality.
         assumptions: what the proof takes for granted.
+        scheme: the scheme whose risk is bounded.
     """
 
     upper: float
@@ -23,6 +25,13 @@ class Certificate(Pytree):
     trivial: float
     method: str = static()
     assumptions: str = static()
+    scheme: Scheme  # type: ignore[misc]
+    _message: str | None = static(default=None)
+
+    @property
+    def bits(self) -> int | None:
+        """For a description-length certificate, how many bits the scheme was written in."""
+        return None if self._message is None else len(self._message)
 
     @property
     def vacuous(self) -> bool:

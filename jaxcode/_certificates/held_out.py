@@ -1,10 +1,12 @@
 """A certificate from rows that played no part in making the scheme."""
 
+import contextlib
 import math
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
@@ -12,7 +14,7 @@ from jaxcode._encoding.solver import Solver
 from jaxcode._numerics import is_traced
 from jaxcode._rows import Layout, Shards, Source, working_type
 from jaxcode._scheme import Scheme, check_scheme
-from jaxcode.bounds._means import betting_bound
+from jaxcode.bounds._means import risk_bound
 from jaxcode.sets import Set
 
 
@@ -44,25 +46,29 @@ def certify(
     True
     """
     check_scheme(scheme)
+    if is_traced(delta):
+        raise ValueError("certificates run outside jit, vmap and grad, but delta is traced")
     rows = scheme._rows(held_out, "held_out")
     rows = (
         rows if (layout := Layout.of(rows)) is None or is_traced(rows) else Shards.of(rows, layout)
     )
-    domain, parts = scheme.domain if domain is None else domain, []
+    domain, parts = scheme.domain if domain is None else domain, [np.zeros(0)]
+    delta = probability("delta", delta)
     # One pass does everything, so the rows may come from an iterator.
-    for first, block in rows.blocks() if isinstance(rows, Source) else [(0, rows)]:
-        block, delta = checked_rows(scheme, block, "held_out", delta, first)
-        domain = checked_domain(domain, block, "held_out", first)
-        parts.append(measured_errors(scheme, block, "held_out", solver, first))
+    with rows.together() if isinstance(rows, Shards) else contextlib.nullcontext():
+        for first, block in rows.blocks() if isinstance(rows, Source) else [(0, rows)]:
+            checked_rows(scheme, block, "held_out", delta, first)
+            checked_domain(domain, block, "held_out", first)
+            parts.append(measured_errors(scheme, block, "held_out", solver, first))
     errors = np.concatenate(parts)
     errors = rows.everyones(errors) if isinstance(rows, Shards) else errors
-    assert domain is not None
+    if domain is None or not len(errors):
+        raise ValueError("held_out has no rows")
     worst = worst_error(scheme, domain, working_type(rows))
     if not math.isfinite(worst):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")
-    share = betting_bound(np.minimum(errors / worst, 1), delta) if worst > 0 else 1.0
     return Certificate(
-        upper=worst * min(1.0, share * (1 + 1e-5)),  # A margin for rounding in the errors.
+        upper=risk_bound(errors, worst, -math.log(delta)),
         empirical=float(np.mean(errors)),
         delta=delta,
         trivial=worst,
@@ -71,4 +77,5 @@ def certify(
             f"the {len(rows):,} held-out rows are independent draws from a law on {domain}, "
             "unseen when the scheme was chosen"
         ),
+        scheme=scheme,
     )

@@ -33,6 +33,7 @@ class NetworkClass:
     def __init__(self, scheme: Scheme, budget: Any) -> None:
         self.layers: Sequence[Layer] = scheme.decoder._layers
         self.measured = scheme.decoder.norms._per_layer(len(self.layers))
+        self.gains = [float(gain) for gain in scheme.decoder.gains]
         self.code_norm = float(scheme.codebook.max_norm) * (1 + 1e-9)
         self.fixed = None if budget is None else limits_of(budget, scheme.decoder)
         for depth, limits in enumerate(self.fixed or ()):
@@ -99,7 +100,7 @@ class NetworkClass:
             "code_norm": limits.code_norm,
             "widths": self.widths,
             "norms": limits.norms,
-            "lipschitz": [layer.gain for layer in layers],
+            "lipschitz": self.gains,
             "l1": l1,
             "bias_norms": limits.bias_norms,
             "at_zero": [abs(x.activation.at_zero) * x.geometry.outputs**0.5 for x in layers],

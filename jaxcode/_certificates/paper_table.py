@@ -189,7 +189,7 @@ def _gap(name: str, sample: dict[str, Any], network: NetworkClass) -> Any:
         return min(_by_chaining(sample, arguments) for arguments in classes), delta
 
     arguments = sample | {"code_norm": limits.code_norm, "norms": limits.norms}
-    arguments["lipschitz"] = [layer.gain for layer in network.layers]
+    arguments["lipschitz"] = network.gains
     if name == "conv_net":
         # The theorem uses the shapes only to count each layer's weights.
         arguments["filters"] = [(layer.kernel.size,) for layer in network.layers]

@@ -35,3 +35,13 @@ def default(scheme: Scheme) -> Solver:
         for solver in (*order, ClosedForm(), admm, MatchingPursuit(), local)
         if solver._applies(scheme)
     )
+
+
+def chosen(scheme: Scheme, solver: Solver | None) -> Solver:
+    """The user's solver, checked against the scheme, or else the default."""
+    solver = default(scheme) if solver is None else solver
+    if not isinstance(solver, Solver):
+        raise ValueError(f"solver must be an instance of one of jaxcode.solvers, not {solver!r}")
+    if objection := solver._objection(scheme):
+        raise ValueError(objection)
+    return solver

@@ -9,7 +9,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._encoding.choice import default
+from jaxcode._encoding.choice import chosen
 from jaxcode._encoding.implicit import with_derivative
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem, finite_rows, observed, relative, squared_error
@@ -114,11 +114,7 @@ def mean_error(errors: Float[Array | np.ndarray, " rows"], shares: Any) -> Float
 
 def _run(chunk_kernel: Any, problem: Problem, solver: Solver | None, init: Any) -> Any:
     (scheme, rows, mask), dim = problem, problem.scheme.codebook.dim
-    solver = default(scheme) if solver is None else solver
-    if not isinstance(solver, Solver):
-        raise ValueError(f"solver must be an instance of one of jaxcode.solvers, not {solver!r}")
-    if objection := solver._objection(scheme):
-        raise ValueError(objection)
+    solver = chosen(scheme, solver)
     if init is not None:
         init = as_array(init, "init")
         count = own_count(rows)

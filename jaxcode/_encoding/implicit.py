@@ -51,10 +51,11 @@ def _following(
 
 @_following.defjvp
 def _following_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    codes, gradients, safe, scheme, rows, mask = lax.stop_gradient(primals)
+    _, gradients, safe, scheme, rows, mask = lax.stop_gradient(primals)
     with jax.default_matmul_precision("highest"):
         responses = jax.vmap(_response, (0, 0, None, 0, 0))(safe, gradients, scheme, rows, mask)
-    return codes, -jnp.einsum("rij,rj->ri", responses, tangents[1], precision="highest")
+    move = -jnp.einsum("rij,rj->ri", responses, tangents[1], precision="highest")
+    return _following(*primals), move
 
 
 def _response(code: Array, gradient: Array, scheme: Scheme, row: Array, mask: Mask) -> Array:
@@ -75,11 +76,18 @@ def _response(code: Array, gradient: Array, scheme: Scheme, row: Array, mask: Ma
     free = shares > epsilon(code) ** 0.5
     axes = jnp.where(free[None], axes, 0)
     bend = jnp.where(free & (jnp.abs(shares - 1) > 16 * epsilon(code)), divide(1, shares) - 1, 0)
-    values, turn = jnp.linalg.eigh(axes.T @ hessian @ axes + jnp.diag(stiffness * bend))
-    kept = jnp.abs(values) > 8 * len(code) ** 0.5 * epsilon(code) * jnp.max(
-        jnp.abs(values), initial=1
-    )
-    inverse = jnp.where(kept, 1 / jnp.where(kept, values, 1), 0)
-    return jnp.nan_to_num(
-        (axes @ turn * inverse[None]) @ (axes @ turn).T / unit, posinf=0, neginf=0
-    )
+    curvature = axes.T @ hessian @ axes + jnp.diag(stiffness * bend)
+    # Entries of the code may have very different units, which is no reason to call it singular.
+    scales = divide(1, jnp.sqrt(jnp.abs(jnp.diag(curvature))))
+    scales = jnp.outer(scales, scales)
+    balanced, rank = _pseudo_inverse(curvature * scales)
+    inverse = jnp.where(rank == jnp.sum(free), balanced * scales, _pseudo_inverse(curvature)[0])
+    return jnp.nan_to_num(axes @ inverse @ axes.T / unit, posinf=0, neginf=0)
+
+
+def _pseudo_inverse(matrix: Float[Array, "k k"]) -> tuple[Float[Array, "k k"], Array]:
+    """That of a symmetric matrix whose entries are about 1 at most, and its rank."""
+    values, axes = jnp.linalg.eigh(matrix)
+    floor = 8 * len(values) ** 0.5 * epsilon(values) * jnp.max(jnp.abs(values), initial=1)
+    kept = jnp.abs(values) > floor
+    return (axes * jnp.where(kept, 1 / jnp.where(kept, values, 1), 0)[None]) @ axes.T, jnp.sum(kept)

@@ -1,5 +1,6 @@
 """A scheme whose outputs are measurements of another's."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,11 +10,47 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
 from jaxcode._numerics import cast_floats, kernel
+from jaxcode._pytree import Fixed, Pytree, static
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Blockwise, Decoder, Linear
 from jaxcode.sets import Set
 
 Operator: TypeAlias = Float[ArrayLike, "d m"] | Callable[[Array], Array]
+
+
+class _Traced(Pytree):
+    """A function as it behaves now. The arrays that it closes over become arguments."""
+
+    constants: list[Array]
+    program: "_Program" = static()
+
+    @classmethod
+    def of(cls, function: Any, row: jax.ShapeDtypeStruct) -> "_Traced":
+        try:
+            # A new wrapper each time, since JAX would remember an earlier trace.
+            with jax.default_matmul_precision("highest"):
+                traced = jax.make_jaxpr(lambda x: jnp.asarray(function(x)))(row)
+        except (IndexError, TypeError, ValueError) as error:
+            raise ValueError(f"operator must take one row of shape {row.shape}: {error}") from error
+        structure = jax.tree.structure(function)
+        origin = Fixed(function if jax.tree_util.treedef_is_leaf(structure) else structure)
+        types = [jnp.result_type(own) for own in (*traced.consts, row.dtype)]
+        return cls(list(traced.consts), _Program(origin, str(traced), traced.jaxpr, types))
+
+    def __call__(self, row: Array) -> Array:
+        pairs = zip((*self.constants, row), self.program.types, strict=True)
+        *constants, row = (jnp.asarray(own, dtype) for own, dtype in pairs)
+        return jax.core.eval_jaxpr(self.program.jaxpr, constants, row)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """Two traces of one function share a compilation if they read the same."""
+
+    origin: Fixed
+    text: str
+    jaxpr: Any = dataclasses.field(compare=False)
+    types: list[Any] = dataclasses.field(compare=False)
 
 
 class _Measured(Decoder):
@@ -34,22 +71,12 @@ class _Measured(Decoder):
         return jnp.matmul(row, self.operator, precision="highest")
 
 
-def measuring(scheme: Scheme, operator: Any) -> Scheme:
+def measuring(scheme: Scheme, operator: Any, dtype: Any) -> Scheme:
     """The scheme with the same codes, whose rows are the measurements of this one's."""
     inner = scheme.replace(starts=None, row_shape=scheme._shape or None)
     if callable(operator):
-        # A function is part of the structure, but the arrays of a `Partial` stay arguments.
-        wrapped = (
-            operator
-            if isinstance(operator, jax.tree_util.Partial)
-            else jax.tree_util.Partial(operator)
-        )
-        try:
-            return Scheme(scheme.codebook, _Measured(inner, wrapped), starts=scheme.starts)
-        except ValueError as error:
-            raise ValueError(
-                f"operator must take one row of shape {inner._shape}: {error}"
-            ) from error
+        measure = _Traced.of(operator, jax.ShapeDtypeStruct(inner._shape, dtype))
+        return Scheme(scheme.codebook, _Measured(inner, measure), starts=scheme.starts)
     matrix = float_array("operator", operator)
     if matrix.ndim != 2 or len(matrix) != inner._width or not matrix.size:
         raise ValueError(

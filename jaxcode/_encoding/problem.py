@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcode._encoding.operators import measuring
 from jaxcode._numerics import Mask, divide, magnitude
-from jaxcode._rows import Rows, as_mask, own_count, row_shape
+from jaxcode._rows import Rows, as_mask, as_source, own_count, row_shape, working_type
 from jaxcode._scheme import Scheme, check_scheme
 
 
@@ -24,10 +24,10 @@ class Problem(NamedTuple):
         cls, scheme: Scheme, data: Any, mask: Any, operator: Any, name: str = "data"
     ) -> "Problem":
         check_scheme(scheme)
-        scheme = scheme if operator is None else measuring(scheme, operator)
-        rows = scheme._rows(
-            data, name if operator is None else f"{name} (measurements)", empty=True
-        )
+        if operator is not None:
+            data, name = as_source(data, name, empty=True), f"{name} (measurements)"
+            scheme = measuring(scheme, operator, working_type(data))
+        rows = scheme._rows(data, name, empty=True)
         mask = None if mask is None else as_mask(mask, own_count(rows), row_shape(rows))
         return cls(scheme, rows, mask)
 

@@ -37,7 +37,7 @@ class Reduction(NamedTuple):
 
 def is_linear(scheme: Scheme) -> bool:
     """Whether the scheme is an affine map. Projection onto a domain would bend it."""
-    return isinstance(scheme.decoder, Linear) and scheme.domain is None
+    return type(scheme.decoder) is Linear and scheme.domain is None
 
 
 def not_linear(solver: object, scheme: Scheme) -> str | None:

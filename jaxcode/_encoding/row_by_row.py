@@ -22,10 +22,7 @@ class Reducing(Iterative):
 
 
 class _RowByRow(Solver):
-    """Weigh an orthonormal basis of the decoder's range for each row, and solve on that alone.
-
-    Only that basis's Gram matrix is formed, so the decoder's own condition number is not squared.
-    """
+    """Weigh an orthonormal basis of the decoder's range for each row, and solve on that alone."""
 
     solver: Solver
 
@@ -46,21 +43,35 @@ class _RowByRow(Solver):
         centred = jnp.where(wanted[:, None], rows - prepared.origin[None], 0) / prepared.unit
         rank = basis.shape[1]
 
-        def solve(gram: Array, pull: Array, start: Array | None, wanted: Array) -> Solution:
-            squares, axes = jnp.linalg.eigh(gram)
-            seen = squares > 4 * rank**0.5 * epsilon(gram) * squares[-1]
+        def by_gram(mask: Array, centred: Array) -> tuple[Array, Array]:
+            squares, axes = jnp.linalg.eigh(_grams(mask, basis))
+            seen = squares > 4 * rank**0.5 * epsilon(mask) * squares[:, -1:]
             lengths = jnp.sqrt(jnp.where(seen, squares, 0))
-            own = Scheme(scheme.codebook, Linear(atoms @ axes * lengths[None]))
-            plan = self.solver._prepare(own, gram.dtype, start is not None)
-            target, first = divide(pull @ axes, lengths), None if start is None else start[None]
+            pulls = jnp.einsum("nr,nrs->ns", (mask * centred) @ basis, axes)
+            return axes * lengths[:, None], divide(pulls, lengths)
+
+        def by_qr(mask: Array, centred: Array) -> tuple[Array, Array]:
+            def factor(pair: tuple[Array, Array]) -> Array:
+                return jnp.linalg.qr(jnp.sqrt(pair[0])[:, None] * jnp.c_[basis, pair[1]], "r")[
+                    :rank
+                ]
+
+            upper = jax.lax.map(factor, (mask, centred))
+            return upper[:, :, :-1].swapaxes(1, 2), upper[:, :, -1]
+
+        def solve(factor: Array, target: Array, start: Array | None, wanted: Array) -> Solution:
+            own = Scheme(scheme.codebook, Linear(atoms @ factor))
+            plan = self.solver._prepare(own, factor.dtype, start is not None)
+            first = None if start is None else start[None]
             found = self.solver._solve(own, plan, target[None], first, wanted[None])
             return jax.tree.map(lambda x: x[0], found)
 
         def block(part: tuple[Array, ...]) -> Solution:
-            return jax.vmap(solve)(_grams(part[0], basis), *part[1:])
+            # A Gram matrix is faster, but squares the range of the weights.
+            uneven = jnp.any((part[0] > 0) & (part[0] < 0.01 * jnp.max(part[0], 1, keepdims=True)))
+            return jax.vmap(solve)(*jax.lax.cond(uneven, by_qr, by_gram, *part[:2]), *part[2:])
 
-        parts = mask, (mask * centred) @ basis, init, wanted
-        return in_blocks(block, parts, 4 * rank * max(len(atoms), len(basis) if rank > 64 else 1))
+        return in_blocks(block, (mask, centred, init, wanted), 4 * rank * len(atoms))
 
 
 def _grams(mask: Float[Array, "rows d"], basis: Float[Array, "d rank"]) -> Array:

@@ -81,6 +81,7 @@ class Run:
         most = self.max_steps if most is None else most
         with reporting(self.max_steps, self.callback, self.progress) as report:
             for data in stages:
+                self.stopped = data.anywhere(self.stopped)
                 # A stand-in leaves a fifth of the rounds for the real rows.
                 limit = most if data is stages[-1] else 4 * most // 5
                 self.converged = False
@@ -113,7 +114,8 @@ class Run:
             if len(risks) > window:
                 gain = (min(risks[:-window]) - min(risks)) / window
                 self.converged = gain <= tolerance * risks[-1] + float(floor)
-            self.stopped = report(len(self.history), risks[-1], lambda now=method: scheme(now))  # type: ignore[misc]
+            wish = report(len(self.history), risks[-1], lambda now=method: scheme(now))  # type: ignore[misc]
+            self.stopped = data.anywhere(wish)
         return method
 
 

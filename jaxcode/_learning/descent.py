@@ -182,7 +182,7 @@ _shared.defvjp(
 @kernel
 def first_state(descent: Descent) -> State:
     """The state before any step."""
-    dtype, dim = descent.unit.dtype, 0 if descent.exact else descent.scheme.codebook.dim
+    dtype, dim = descent.unit.dtype, 1 if descent.exact else descent.scheme.codebook.dim
     parameters, optimizer = cast_floats(descent.scheme.decoder._trainable, dtype), descent.optimizer
     memory = optimizer.init(parameters) if optimizer else relative_adam.init(parameters, dtype)
     return State(parameters, memory, jnp.zeros((dim, dim), dtype), jnp.int32(0))

@@ -13,10 +13,11 @@ from jaxcode._learning.opening import open_training
 from jaxcode._learning.principal import summarise
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
-from jaxcode._rows import Source, as_mask, row_shape
+from jaxcode._rows import Shards, Source, as_mask, row_shape
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import limits_of
+from jaxcode.sets import Basis
 
 
 def fit(
@@ -69,7 +70,9 @@ def fit(
         require_in_domain(scheme.domain, rows)
     random = generator(key)
     limits = None if budget is None else limits_of(budget, scheme.decoder)
-    if optimizer is None and limits is None and is_linear(scheme):
+    # On shards, only k-means can alternate without keeping codes between rounds.
+    alternates = isinstance(scheme.codebook, Basis) or not isinstance(rows.rows, Shards)
+    if optimizer is None and limits is None and is_linear(scheme) and alternates:
         run = Run(5e-4, 1000 if steps is None else whole("steps", steps), callback, progress)
         return fit_linear(scheme, rows, random, run)
 

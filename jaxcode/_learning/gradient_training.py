@@ -98,7 +98,7 @@ def train(
                     f"training diverged: the risk was not finite by step {step}; "
                     "lower the optimizer's learning rate, or check the decoder's outputs"
                 )
-            if stopped := report(step, history[-1], current):
+            if stopped := data.anywhere(report(step, history[-1], current)):
                 break
     converged = not stopped and _levelled_off(history, unit**2)
     return Fit._of(current(), data, history, converged, defer=True)

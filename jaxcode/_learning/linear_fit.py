@@ -10,7 +10,6 @@ from jaxcode._learning.factorisation import AtomRule, factorise
 from jaxcode._learning.kmeans import learn_centres
 from jaxcode._learning.result import Fit
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import Shards
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
@@ -30,8 +29,6 @@ def fit_linear(scheme: Scheme, data: TrainingSet, random: np.random.Generator, r
         free = np.zeros(len(weight), bool)
         centres = learn_centres(data, weight + bias, free, random, run, with_centres)
         return Fit._of(with_centres(centres), data, run.history, run.converged)
-    if isinstance(data.rows, Shards):
-        raise ValueError("to train a linear scheme on sharded rows, pass an optimizer")
     # No code would ever use an atom that is all zeros, so it would never move.
     if (idle := ~weight.any(1)).any():
         rows = data.read(data.draw(random, len(weight) + 1))

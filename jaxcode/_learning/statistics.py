@@ -52,7 +52,7 @@ class Passes:
         self._data, self._width, self._memory = data, width, dict[int, Any]()
         self._resident: Any = None
         if isinstance(rows := data.rows, Shards):
-            self._resident = rows.alike(data.shares[rows.numbers].astype(data.dtype))
+            self._resident = rows.padded(data.shares.astype(data.dtype))
         elif width and rows.size <= _RESIDENT and not isinstance(rows, Stream):
             self._resident = jax.device_put(list(data.chunks(width)))
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -55,7 +56,8 @@ class TrainingSet:
                 "an argument is traced, but this runs outside jit, vmap and grad; "
                 "for a training step that runs inside them, see jaxcode.training"
             )
-        if isinstance(rows, Source) and (mask is not None or not spread):
+        spans = isinstance(rows, jax.Array) and not rows.is_fully_addressable
+        if (isinstance(rows, Source) or spans) and (mask is not None or not spread):
             what = "training with a mask" if spread else "this function"
             raise ValueError(f"{what} takes one array, not batches or shards")
         if isinstance(rows, Stream):
@@ -119,6 +121,14 @@ class TrainingSet:
     def each(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """One value per row, from a NumPy function of flat rows."""
         return each_row(function, self.rows)
+
+    def anywhere(self, flag: bool) -> bool:
+        """Whether any process that holds the rows says so."""
+        return (
+            bool(self.rows.total(np.array([float(flag)])).any())
+            if isinstance(self.rows, Shards)
+            else flag
+        )
 
     def require(self, holds: Callable[[np.ndarray], Any], complaint: str) -> None:
         """Raise, naming the first row for which a condition fails."""

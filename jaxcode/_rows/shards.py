@@ -1,7 +1,9 @@
 """Rows that are spread over devices, and perhaps over processes."""
 
+import contextlib
 import functools
 import math
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -95,12 +97,16 @@ class Shards(Source):
 
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
         numbers = self._numbers(which)
+        mark = np.array([zlib.crc32(numbers.tobytes())])
+        if not self.array.is_fully_addressable and np.ptp(_from_all(mark)):
+            raise ValueError("the processes chose different rows; give them all the same key")
         rows = np.zeros((len(numbers), *self.row_shape), self.dtype)
         parts, places = self.locate(numbers)
         for part, data in self._local(self.array):
             on_host = data.devices().pop().platform == "cpu"
             rows[parts == part] = (np.asarray(data) if on_host else data)[places[parts == part]]
-        return self.total(rows)
+        mine = np.flatnonzero(np.isin(parts, [part for part, _ in self._local(self.array)]))
+        return self._joined(rows, mine)
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         size = block_rows(self.row_shape)
@@ -141,7 +147,36 @@ class Shards(Source):
         """The entries for all rows, from those for this process's."""
         whole = np.zeros((len(self), *values.shape[1:]), values.dtype)
         whole[self.numbers] = values
-        return self.total(whole)
+        return self._joined(whole, self.numbers)
+
+    def padded(self, values: np.ndarray) -> Array:
+        """An entry for every row, which every process has, laid out as the rows are."""
+        whole = np.zeros((len(self.counts), self.room), values.dtype)
+        whole[np.arange(self.room) < self.counts[:, None]] = values
+        return self.layout.place(whole.ravel())
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If one process raises inside this, all do, so that none waits for it for ever."""
+        try:
+            yield
+        except ValueError:
+            self.total(np.ones(1))
+            raise
+        if self.total(np.zeros(1)).any():
+            raise ValueError("the rows of another process were refused; its error says why")
+
+    def _joined(self, values: np.ndarray, mine: np.ndarray) -> np.ndarray:
+        """`values`, of which this process knows those at `mine`, with everyone else's filled in."""
+        if self.array.is_fully_addressable:
+            return values
+        counts = _from_all(np.array([len(mine)]))[:, 0]
+        places = np.resize(mine, counts.max())
+        for count, where, known in zip(
+            counts, _from_all(places), _from_all(values[places]), strict=True
+        ):
+            values[where[:count]] = known[:count]
+        return values
 
     def _local(self, array: Array) -> list[tuple[int, Array]]:
         """The parts for which this process answers. Of several copies, that is the first."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcode._rows.inputs import as_array, same_shape, working_type
+from jaxcode._rows.inputs import as_array, same_shape
 from jaxcode._rows.source import Source, block_rows
 
 
@@ -39,7 +39,8 @@ class Stream(Source):
         batches = self._open()
         if (first := next(batches, None)) is None:
             raise ValueError(f"{name} has no batches; an iterator is used up after one pass")
-        self.row_shape, self.dtype = first.shape[1:], working_type(first)
+        # Blocks lose none of the first batch's digits, which certificates rest on.
+        self.row_shape, self.dtype = first.shape[1:], np.promote_types(first.dtype, np.float32)
         self._begun: Iterator[np.ndarray] | None = itertools.chain([first], batches)
 
     def require_passes(self) -> None:
@@ -94,7 +95,8 @@ class Stream(Source):
         source = self._source if isinstance(self._source, Iterable) else self._source()
         for number, batch in enumerate(source):
             name = f"batch {number} of {self._name}"
-            if isinstance(batch, tuple | Mapping):
+            nested = isinstance(batch, list) and any(getattr(x, "ndim", 0) > 1 for x in batch[:1])
+            if nested or isinstance(batch, tuple | Mapping):
                 raise ValueError(f"{name} is a {type(batch).__name__}; give the rows alone")
             if (rows := as_array(batch, name)).ndim < 2 or 0 in rows.shape[1:]:
                 raise ValueError(f"{name} must have rows and entries, not shape {rows.shape}")

@@ -1,7 +1,27 @@
-"""Formulas from numbers to numbers, which know nothing of schemes or data."""
+"""Formulas from numbers to numbers, which know nothing of schemes or data.
+
+Each bound fails with probability at most `delta` over `n` independent rows. They work under `jit`,
+`vmap` and `grad`, and treat their arguments as those of `jaxcode.bounds.paper` do.
+"""
 
 from jaxcode.bounds import paper
 from jaxcode.bounds._covering import maurey_covering, volumetric_covering
+from jaxcode.bounds._kl import description_length, kl_inverse, sample_compression
 from jaxcode.bounds._network import network_covering
+from jaxcode.bounds._planning import rows_needed
+from jaxcode.bounds._uniform import kmeans_gap, one_step, subspace_gap, uniform_gap
 
-__all__ = ["maurey_covering", "network_covering", "paper", "volumetric_covering"]
+__all__ = [
+    "description_length",
+    "kl_inverse",
+    "kmeans_gap",
+    "maurey_covering",
+    "network_covering",
+    "one_step",
+    "paper",
+    "rows_needed",
+    "sample_compression",
+    "subspace_gap",
+    "uniform_gap",
+    "volumetric_covering",
+]

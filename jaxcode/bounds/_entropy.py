@@ -25,31 +25,12 @@ def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Arra
     at its left end. Cells of one octave find where the integrand changes by enough to matter,
     and a fine geometric grid replaces them there.
     """
-    if not callable(log_covering):
-        raise ValueError(f"log_covering must be a function of the radius, not {log_covering!r}")
+    require_function(log_covering)
 
     def mean(top: Array, cap: Array) -> Array:
-        def evaluate(radii: Array) -> Array:
-            try:
-                squares = jax.vmap(log_covering)(radii)
-            except jax.errors.JAXTypeError as error:
-                raise ValueError("log_covering is traced, so write it with jax.numpy") from error
-            if jnp.shape(squares) != radii.shape:
-                raise ValueError("log_covering must give one number for one radius")
-            return jnp.asarray(squares, top.dtype)
-
         def height(places: Array) -> Array:
-            radii = top * places
-            squares = lax.stop_gradient(evaluate(radii))
-            # The cap is a safe charge wherever the float type gives out.
-            faint = places < _FAINT
-            lost = (
-                (radii < jnp.finfo(top.dtype).tiny)
-                | jnp.isinf(radii)
-                | (faint & jnp.isnan(squares))
-            )
-            over, none = lost | (squares >= cap**2), squares <= 0
-            squares = _live(evaluate, radii, top, squares, over | none | faint)
+            squares = at_radii(log_covering, top, places, cap**2)
+            over, none = squares >= cap**2, squares <= 0
             roots = jnp.sqrt(jnp.where(over | none, 1, squares))
             return jnp.where(over, cap, jnp.where(none, 0, roots))
 
@@ -78,10 +59,35 @@ def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Arra
     return jax.vmap(mean, (0 if top.ndim else None, 0))(tops, caps).reshape(shape)
 
 
-def _live(evaluate: LogCovering, radii: Array, top: Array, squares: Array, idle: Array) -> Array:
-    """`squares`, with their derivative. It is not taken at `idle` radii, where it may overflow."""
+def require_function(log_covering: Any) -> None:
+    """Raise unless `log_covering` can be called."""
+    if not callable(log_covering):
+        raise ValueError(f"log_covering must be a function of the radius, not {log_covering!r}")
+
+
+def at_radii(
+    log_covering: LogCovering, top: Array, places: Float[Array, " radii"], most: Any = np.inf
+) -> Float[Array, " radii"]:
+    """`log_covering` at `top * places`, and infinity wherever the float type gives out.
+
+    No derivative is taken at faint radii or at values from `most` up, where it may overflow.
+    """
+
+    def evaluate(radii: Array) -> Array:
+        try:
+            logs = jax.vmap(log_covering)(radii)
+        except jax.errors.JAXTypeError as error:
+            raise ValueError("log_covering is traced, so write it with jax.numpy") from error
+        if jnp.shape(logs) != radii.shape:
+            raise ValueError("log_covering must give one number for one radius")
+        return jnp.asarray(logs, top.dtype)
+
+    radii, faint = top * places, places < _FAINT
+    logs = lax.stop_gradient(evaluate(radii))
+    lost = (radii < jnp.finfo(top.dtype).tiny) | jnp.isinf(radii) | (faint & jnp.isnan(logs))
+    idle = lost | faint | (logs >= most) | (logs <= 0)
     again = evaluate(jnp.where(idle, jnp.where(top > 0, lax.stop_gradient(top), 1), radii))
-    return _with_tangent(squares, jnp.where(idle, 0, again))
+    return _with_tangent(jnp.where(lost, jnp.inf, jnp.maximum(logs, 0)), jnp.where(idle, 0, again))
 
 
 @jax.custom_jvp

@@ -8,8 +8,16 @@ from jaxtyping import Float
 _STAKES = 16
 
 
-def betting_bound(losses: Float[np.ndarray, " m"], delta: float) -> float:
-    """A bound on the mean of i.i.d. losses in [0, 1] that fails with probability at most delta.
+def risk_bound(errors: Float[np.ndarray, " m"], worst: float, surprise: float) -> float:
+    """`betting_bound` for errors whose true values are at most `worst`."""
+    if not 0 < worst < math.inf:
+        return worst
+    # The margin is for rounding in the errors.
+    return worst * min(1.0, betting_bound(np.minimum(errors / worst, 1), surprise) * (1 + 1e-5))
+
+
+def betting_bound(losses: Float[np.ndarray, " m"], surprise: float) -> float:
+    """A bound on the mean of i.i.d. losses in [0, 1]. It fails with chance delta = exp(-surprise).
 
     For a candidate mean u and a stake s in [0, 1), let the wealth be the product over the losses
     x of 1 + s (u - x) / (1 - u). At the true mean it has expectation 1, and so has its average W
@@ -19,8 +27,7 @@ def betting_bound(losses: Float[np.ndarray, " m"], delta: float) -> float:
     """
     # The best stake is near sqrt(2 log(1 / delta) / (m variance)), and the variance is at most
     # 1 / 4. The grid depends on m and delta alone.
-    threshold = -math.log(delta)
-    odds = np.geomspace(min(1.0, math.sqrt(2 * threshold / len(losses))), 1e4, _STAKES)
+    odds = np.geomspace(min(1.0, math.sqrt(2 * surprise / len(losses))), 1e4, _STAKES)
     stakes = odds / (1 + odds)
 
     def log_wealth(mean: float) -> float:
@@ -31,7 +38,7 @@ def betting_bound(losses: Float[np.ndarray, " m"], delta: float) -> float:
     while high - low > 1e-7 * high:
         middle = (low + high) / 2
         # The margin covers the rounding of the sums; `high` is always on the safe side.
-        if log_wealth(middle) >= threshold + 1e-12 * len(losses):
+        if log_wealth(middle) >= surprise + 1e-12 * len(losses):
             high = middle
         else:
             low = middle

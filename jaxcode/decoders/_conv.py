@@ -39,6 +39,7 @@ class Conv(Stack):
     Attributes:
         layers: each layer's flax parameters, the dense layer's first.
         grid: the shape of the first grid, with its channels last.
+        scale, shift: as for `MLP`, on the flattened row.
 
     >>> Conv(16, (27, 31, 3), key=0)(jnp.zeros(16)).shape
     (27, 31, 3)
@@ -66,7 +67,7 @@ class Conv(Stack):
         bias: bool = True,
     ) -> None:
         k, shape = whole("k", k), tuple(whole("row_shape", n) for n in np.atleast_1d(row_shape))
-        extent = shape[: _spatial_axes(shape, spatial)]
+        extent = shape[: spatial_axes(shape, spatial)]
         plan = _usual_plan(extent, math.prod(shape[len(extent) :])) if plan is None else plan
         if not isinstance(plan, Sequence) or {type(step) for step in plan} != {ConvLayer}:
             raise ValueError(f"plan must list one or more ConvLayer, not {plan!r}")
@@ -96,6 +97,8 @@ class Conv(Stack):
             row_shape=shape,
             activation=activation,
             final_activation=final_activation,
+            scale=None,
+            shift=None,
         )
         self.__post_init__()
 
@@ -119,11 +122,11 @@ class Conv(Stack):
             x = step._resample(self._activation(depth).function(x))
         sizes = zip(x.shape[:-1], self.row_shape, strict=False)
         middle = tuple(slice((have - want) // 2, (have + want) // 2) for have, want in sizes)
-        return x[middle].reshape(self.row_shape)
+        return self._in_units(x[middle].ravel()).reshape(self.row_shape)
 
     def _rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Self:
         *hidden, last = self.layers
-        if self.final_activation is not None or "bias" not in last:
+        if not self._plain or "bias" not in last:
             return self
         means = jnp.mean(offset.reshape(-1, len(last["bias"])), 0)
         last = {"kernel": gain * last["kernel"], "bias": gain * last["bias"] + means}
@@ -155,7 +158,8 @@ class Conv(Stack):
         )
 
 
-def _spatial_axes(shape: Shape, spatial: int | None) -> int:
+def spatial_axes(shape: Shape, spatial: int | None) -> int:
+    """How many of a row's axes are spatial: as given, or by `Conv`'s guess."""
     if spatial is None:
         spatial = len(shape) - (len(shape) > 3 or (len(shape) > 1 and shape[-1] <= _FEW_CHANNELS))
     if whole("spatial", spatial, 0) not in (1, 2, 3) or len(shape) - spatial not in (0, 1):
@@ -170,10 +174,17 @@ def _usual_plan(extent: Shape, channels: int) -> tuple[ConvLayer, ...]:
     """Halve the long axes until the grid is small. Coarser grids can afford more channels."""
     plan: list[ConvLayer] = []
     while not plan or math.prod(extent) > _COARSEST:
-        strides = tuple(2 if 2 * n > max(extent) else 1 for n in extent)
-        sizes = tuple(
-            4 if stride == 2 else min(3, n) for n, stride in zip(extent, strides, strict=True)
-        )
-        plan.insert(0, ConvLayer(channels, sizes, strides, transposed=True))
+        plan.insert(0, doubling(extent, channels))
         extent, channels = plan[0]._needs(extent), min(_WIDEST, max(channels, 16 * len(plan)))
     return tuple(plan)
+
+
+def doubling(extent: Shape, channels: int) -> ConvLayer:
+    """A layer that reaches this extent by doubling its long axes."""
+    strides = tuple(2 if 2 * n > max(extent) else 1 for n in extent)
+    sizes = tuple(
+        4 if stride == 2 else min(3, n) for n, stride in zip(extent, strides, strict=True)
+    )
+    if len(set(strides)) == 1:
+        return ConvLayer(channels, 4, 2, transposed=True)
+    return ConvLayer(channels, sizes, strides, transposed=True)

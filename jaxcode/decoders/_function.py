@@ -1,14 +1,15 @@
 """A decoder around the user's own function."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._pytree import Fixed, static
+from jaxcode._numerics import is_float
+from jaxcode._pytree import Fixed, Pytree, static
 from jaxcode.decoders._decoder import Decoder
 
 
@@ -21,27 +22,60 @@ class Function(Decoder):
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise ValueError(f"fn must be a function of (params, code), not {self.fn!r}")
-        self._set(_params=jax.tree.map_with_path(_stored, self._params))
+        self._set(_params=_stored(self._params))
 
     @property
     def params(self) -> Any:
         """The parameters, in the form in which they were given."""
-
-        def is_fixed(node: Any) -> bool:
-            return isinstance(node, Fixed)
-
-        return jax.tree.map(lambda x: x.value if is_fixed(x) else x, self._params, is_leaf=is_fixed)
+        return jax.tree.map(lambda x: x.value if _is_held(x) else x, self._params, is_leaf=_is_held)
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
         return self.fn(self.params, code)
 
+    @property
+    def _trainable(self) -> Any:
+        return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, self, is_leaf=_is_held)
 
-def _stored(path: Any, leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return jnp.array(leaf)
-    if isinstance(leaf, bool) and path[-1:] == (jax.tree_util.GetAttrKey("inference"),):
-        return Fixed(True)  # equinox's switch for dropout and batch statistics.
-    return leaf if isinstance(leaf, jax.Array | float) else Fixed(leaf)
+    def _trained(self, trainable: Any) -> Self:
+        values = iter(jax.tree.leaves(trainable))
+        return jax.tree.map(lambda x: next(values) if is_float(x) else x, self, is_leaf=_is_held)
+
+
+class _Untrained(Pytree):
+    """Arrays that training leaves alone."""
+
+    value: Any
+
+
+def _is_held(node: Any) -> bool:
+    return isinstance(node, Fixed | _Untrained)
+
+
+def _from_equinox(node: Any) -> bool:
+    return any(kind.__module__.startswith("equinox.") for kind in type(node).__mro__)
+
+
+def _is_state(node: Any) -> bool:
+    return _is_held(node) or (
+        _from_equinox(node) and type(node).__name__ in ("State", "StateIndex")
+    )
+
+
+def _stored(params: Any) -> Any:
+    # In equinox only arrays are weights, and `inference` switches off dropout and batch statistics.
+    equinox = any(map(_from_equinox, jax.tree.leaves(params, _from_equinox)))
+
+    def store(path: Any, leaf: Any) -> Any:
+        if _is_state(leaf):
+            return leaf if _is_held(leaf) else _Untrained(leaf)
+        if isinstance(leaf, np.ndarray | np.generic):
+            return jnp.array(leaf)
+        if equinox and path[-1:] == (jax.tree_util.GetAttrKey("inference"),):
+            return Fixed(True)
+        weight = isinstance(leaf, jax.Array) or (isinstance(leaf, float) and not equinox)
+        return leaf if weight else Fixed(leaf)
+
+    return jax.tree.map_with_path(store, params, is_leaf=_is_state)
 
 
 def from_function(fn: Callable[[Any, Array], Array], params: Any = None) -> Decoder:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
@@ -24,9 +23,6 @@ class MLP(Stack):
     >>> MLP([2, 8, 5], key=0, final_activation="sigmoid")(jnp.zeros(2)).tolist()
     [0.5, 0.5, 0.5, 0.5, 0.5]
     """
-
-    scale: Float[Array, " d"] | None
-    shift: Float[Array, " d"] | None
 
     def __init__(
         self,
@@ -60,16 +56,11 @@ class MLP(Stack):
         x: Any = jnp.asarray(code)
         for depth, layer in enumerate(self.layers):
             x = self._activation(depth).function(apply_dense(layer, x))
-        if self.scale is not None:
-            x = x * jnp.broadcast_to(lax.stop_gradient(self.scale), x.shape)
-        if self.shift is not None:
-            x = x + jnp.broadcast_to(lax.stop_gradient(self.shift), x.shape)
-        return x
+        return self._in_units(x)
 
     def _rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Self:
         *hidden, last = self.layers
-        plain = self.final_activation is None and self.scale is None and self.shift is None
-        if not plain or "bias" not in last:
+        if not self._plain or "bias" not in last:
             return self
         last = {"kernel": gain * last["kernel"], "bias": gain * last["bias"] + offset}
         return self.replace(layers=(*hidden, last))
@@ -84,10 +75,6 @@ class MLP(Stack):
             dense(layer["kernel"], layer.get("bias"), self._activation(depth))
             for depth, layer in enumerate(self.layers)
         )
-
-    @property
-    def _units(self) -> tuple[Array | None, Array | None]:
-        return self.scale, self.shift
 
     def __repr__(self) -> str:
         ends = f"activation={self.activation!r}, final_activation={self.final_activation!r}"

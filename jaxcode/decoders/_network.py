@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import linen
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcode._arguments import float_array
 from jaxcode._pytree import static
 from jaxcode.decoders._activations import Activation, activation_named
 from jaxcode.decoders._decoder import Decoder
@@ -43,11 +44,32 @@ class Stack(Network):
 
     activation: str | None = static()
     final_activation: str | None = static()
+    scale: Float[Array, " d"] | None  # type: ignore[misc]
+    shift: Float[Array, " d"] | None  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         activation_named(self.activation)
         activation_named(self.final_activation)
         self._set(layers=tuple(self.layers))
+        for name in ("scale", "shift"):
+            if isinstance(value := getattr(self, name), int | float | list | tuple):
+                self._set(**{name: float_array(name, value)})
+
+    @property
+    def _units(self) -> tuple[Array | None, Array | None]:
+        return self.scale, self.shift
+
+    @property
+    def _plain(self) -> bool:
+        """Whether the last layer's linear map gives the output itself."""
+        return self.final_activation is None and self.scale is None and self.shift is None
+
+    def _in_units(self, row: Float[Array, " d"]) -> Float[Array, " d"]:
+        if self.scale is not None:
+            row = row * jnp.broadcast_to(jax.lax.stop_gradient(self.scale), row.shape)
+        if self.shift is not None:
+            row = row + jnp.broadcast_to(jax.lax.stop_gradient(self.shift), row.shape)
+        return row
 
     def _activation(self, depth: int) -> Activation:
         last = depth == len(self.layers) - 1

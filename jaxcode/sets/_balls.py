@@ -45,6 +45,9 @@ class Centred(Set):
     def diameter(self) -> Scalar:
         return 2 * self.radius
 
+    def _middle(self) -> Float[Array, " dim"]:
+        return jnp.zeros(self.dim)
+
     def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
         # Every extreme point h has norm `radius`, so |x - h|^2 = |x|^2 + radius^2 + 2 <-x, h>.
         unit = magnitude(jnp.maximum(jnp.abs(x), self.radius), -1)

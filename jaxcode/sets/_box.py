@@ -78,6 +78,10 @@ class Box(Set):
             jnp.abs(x - self._project(x)) <= 4 * epsilon(x) * jnp.maximum(-low, high), -1
         )
 
+    def _middle(self) -> Float[Array, " dim"]:
+        low, high = self._ends()
+        return low / 2 + high / 2
+
     def _tolerance(self, dtype: Any) -> Scalar:
         return 4 * epsilon(dtype) * self.max_norm
 

@@ -92,6 +92,9 @@ class Finite(Listed):
     def diameter(self) -> Scalar:
         return jnp.max(self._farthest(self.points))
 
+    def _middle(self) -> Float[Array, " dim"]:
+        return jnp.min(self.points, 0) / 2 + jnp.max(self.points, 0) / 2
+
     def _select(self, indices: Int[Array, "*batch 1"], dtype: Any) -> Float[Array, "*batch dim"]:
         return jnp.asarray(self.points, dtype)[indices[..., 0]]
 

@@ -81,6 +81,9 @@ class Product(Set):
         share = eps / widen(jnp.asarray(math.sqrt(len(self.sets)), eps.dtype))
         return widen(sum(factor.log_covering(share) for factor in self.sets), len(self.sets))
 
+    def _middle(self) -> Float[Array, " dim"]:
+        return jnp.concatenate([factor._middle() for factor in self.sets])
+
     @property
     def _span(self) -> int:
         return sum(factor._span for factor in self.sets)

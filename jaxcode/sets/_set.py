@@ -120,6 +120,10 @@ class Set(Pytree):
     def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
         raise NotImplementedError
 
+    def _middle(self) -> Float[Array, " dim"]:
+        """A point from which no member is far."""
+        raise NotImplementedError
+
     @property
     def _span(self) -> int:
         """An upper bound on the dimension of the smallest affine space that holds the set."""

@@ -63,6 +63,9 @@ class Vertices(Set):
     def diameter(self) -> Scalar:
         return math.sqrt(2) if self.dim > 1 else 0.0
 
+    def _middle(self) -> Float[Array, " dim"]:
+        return jnp.full(self.dim, 1 / self.dim)
+
     @property
     def _span(self) -> int:
         return self.dim - 1

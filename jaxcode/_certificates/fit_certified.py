@@ -1,0 +1,134 @@
+"""Learn a network that is small and coarse enough for its training rows to certify it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxcode._arguments import as_key, probability, whole
+from jaxcode._certificates.by_description import described, estimate
+from jaxcode._certificates.certificate import Certificate
+from jaxcode._certificates.from_training import certificate_of
+from jaxcode._certificates.inputs import checked_domain
+from jaxcode._certificates.quantisation import grid_steps, price_of_a_bit, quantised, short
+from jaxcode._certificates.setting import Setting
+from jaxcode._certificates.small_networks import small_networks
+from jaxcode._encoding.choice import default
+from jaxcode._learning.fit import fit
+from jaxcode._rows import as_rows, require_finite
+from jaxcode._scheme import Scheme
+from jaxcode.decoders import Decoder
+from jaxcode.sets import Ball, Set
+
+_SAMPLE = 4096  # So few weights need no more rows, and each code then gets many steps.
+_COARSER = 1.5  # Codes and further training make up for some of the rounding.
+_RATE = 0.2  # In steps of the grid.
+
+
+def fit_certified(
+    train: Float[ArrayLike, "rows ..."],
+    k: int,
+    *,
+    key: PRNGKeyArray | int,
+    domain: Set,
+    delta: float = 0.05,
+    steps: int = 1000,
+    progress: bool | None = None,
+) -> Certificate:
+    """Learn a small neural scheme so as to minimise its own description-length certificate.
+
+    The result's `scheme` is the one certified. Its architecture follows from the rows' shape and
+    number: give images as images. Every choice made on the rows is in the bits that are paid for.
+
+    Args:
+        train: independent draws from the law in question.
+        k: the length of a code.
+        key: a JAX key or an integer.
+        domain: a convex set that holds every row that the law can give, known in advance.
+        delta: the chance allowed for the bound to be wrong.
+        steps: batches in each of the two stages: free weights, then quantised ones.
+        progress: as for `fit`.
+    """
+    rows, k, key = as_rows(train, "train"), whole("k", k), as_key(key)
+    require_finite(rows, "train")
+    setting = Setting.of(rows, checked_domain(domain, rows, "train"), probability("delta", delta))
+    sample = np.asarray(rows)[:: -(-len(rows) // _SAMPLE)]
+    settings = {"data": sample, "key": key, "steps": whole("steps", steps), "progress": progress}
+    schemes = [_learn(scheme, setting, settings) for scheme in _untrained(setting, k, key)]
+    if len(schemes) > 1:
+        schemes.sort(key=lambda scheme: estimate(scheme, sample, setting))
+    # The last digits of each error would take most of the time, and lower the bound by little.
+    setting = dataclasses.replace(setting, solver=default(schemes[0]).replace(tolerance=2e-3))
+    return certificate_of(described(schemes[0], setting), setting)
+
+
+def _untrained(setting: Setting, k: int, key: PRNGKeyArray) -> Iterator[Scheme]:
+    """With no biases, the code 0 gives the domain's centre, so no row's error can be large."""
+    (centre, radius), shape = setting.ball(), setting.rows.shape[1:]
+    scale = np.asarray(short(radius / math.sqrt(len(centre)) or 1), setting.dtype)
+    for network in small_networks(k, shape, setting.n, key):
+        decoder = network.replace(scale=scale, shift=centre.astype(setting.dtype))
+        yield Scheme(Ball(k), decoder, setting.domain, row_shape=shape or None)
+
+
+def _learn(scheme: Scheme, setting: Setting, settings: dict[str, Any]) -> Scheme:
+    first = fit(scheme, **settings)
+    scheme, error = first.scheme, float(first.history[-1])
+    price = price_of_a_bit(setting.worst(scheme), error, setting.n)
+    assert scheme.starts is not None
+    grid = grid_steps(scheme.replace(starts=None), scheme.starts[:64], price or 1.0)
+    grid = jax.tree.map(lambda step: short(_COARSER * step), grid)
+    rounding = scheme.replace(decoder=_Rounding(scheme.decoder, grid))
+    optimizer = _paying_for_bits(grid, price, settings["steps"])
+    trained: Any = fit(rounding, optimizer=optimizer, **settings).scheme
+    return trained.replace(decoder=quantised(trained.decoder.network, grid))
+
+
+class _Rounding(Decoder):
+    """A network that is run with rounded weights. Gradients pass straight through the rounding."""
+
+    network: Decoder
+    grid: Any
+
+    def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
+        def rounded(weights: Array, step: Array) -> Array:
+            fixed = lax.stop_gradient(weights)
+            return jnp.round(fixed / step) * step + (weights - fixed)
+
+        return self.network._trained(jax.tree.map(rounded, self._trainable, self.grid))(code)
+
+    @property
+    def _trainable(self) -> Any:
+        return self.network._trainable
+
+    def _trained(self, trainable: Any) -> Self:
+        return self.replace(network=self.network._trained(trainable))
+
+
+def _paying_for_bits(grid: Any, price: float, steps: int) -> optax.GradientTransformation:
+    """Adam on the error plus the price of the bits, with steps that are a share of the grid's."""
+
+    def bits(parameters: Any) -> Array:
+        # The entropy of a two-sided geometric law with the multiples' mean size, near enough.
+        def own(weights: Array, step: float) -> Array:
+            return weights.size * jnp.log2(1 + 2 * math.e * jnp.mean(jnp.abs(weights)) / step)
+
+        return sum(jax.tree.leaves(jax.tree.map(own, parameters, grid)))
+
+    def priced(gradient: Any, parameters: Any) -> Any:
+        return jax.tree.map(
+            lambda own, cost: own + price * cost, gradient, jax.grad(bits)(parameters)
+        )
+
+    return optax.chain(
+        optax.stateless(priced),
+        optax.adam(optax.cosine_decay_schedule(_RATE, steps), b2=0.99, eps=1e-30),
+        optax.stateless(lambda moves, _: jax.tree.map(jnp.multiply, moves, grid)),
+    )

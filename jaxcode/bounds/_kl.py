@@ -1,0 +1,121 @@
+"""Bounds on a risk from the relative entropy of two coins."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxcode._numerics import divide, epsilon, kernel, widen
+from jaxcode.bounds._logs import LIMIT, NONNEGATIVE, POSITIVE, PROBABILITY, Logs, Range, at_least
+
+_SHARE = Range(lambda p: (p >= 0) & (p <= 1), "between 0 and 1")
+
+
+def kl_inverse(p: ArrayLike, c: ArrayLike) -> Float[Array, "..."]:
+    """The largest q with kl(p || q) <= c, for the relative entropy of two coins. It is rounded up.
+
+    >>> round(float(kl_inverse(0.0, 0.1)), 4)  # 1 - exp(-0.1)
+    0.0952
+    """
+    return invert_kl(*jnp.broadcast_arrays(value_of("p", p, _SHARE), value_of("c", c, LIMIT)))
+
+
+def description_length(
+    *, n: ArrayLike, delta: ArrayLike, empirical: ArrayLike, worst: ArrayLike, bits: ArrayLike = 0.0
+) -> Float[Array, "..."]:
+    """A bound on the risk of a scheme that a prefix code, fixed in advance, writes in `bits` bits.
+
+    With no bits it is a bound from held-out rows. Certificates use the errors' spread too, so they
+    are usually lower; this form needs only their mean, which suits planning.
+
+    Args:
+        empirical: the mean error on the n rows.
+        worst: a bound on the scheme's error for any row of the domain.
+
+    >>> round(float(description_length(n=10_000, delta=0.05, empirical=20.0, worst=784.0)), 1)
+    23.2
+    """
+    n, surprise, empirical, worst, bits = jnp.broadcast_arrays(
+        *_sample(n, delta, empirical, worst), value_of("bits", bits, NONNEGATIVE)
+    )
+    return _risk(empirical, worst, (bits * jnp.log(2.0) + surprise) / n)
+
+
+def sample_compression(
+    *, n: ArrayLike, delta: ArrayLike, empirical: ArrayLike, worst: ArrayLike, size: ArrayLike
+) -> Float[Array, "..."]:
+    """A bound on the risk of a scheme that is a fixed function of an unordered set of the rows.
+
+    The set and its `size` may be chosen after the rows were seen.
+
+    Args:
+        empirical: the mean error on the other rows.
+        worst: a bound on the scheme's error for any row of the domain.
+    """
+    n, surprise, empirical, worst, size = jnp.broadcast_arrays(
+        *_sample(n, delta, empirical, worst), value_of("size", size, at_least(1))
+    )
+    # There are at most (e n / size)^size sets, and each size gets 1 / (size (size + 1)) of delta.
+    rest = jnp.maximum(n - size - epsilon(n) * (n + size), 0)
+    sets = (
+        size * jnp.log1p(jnp.maximum(n - size, 0) / size) + size + jnp.log(size) + jnp.log1p(size)
+    )
+    return _risk(
+        empirical, worst, jnp.where(rest <= 0, jnp.inf, divide(sets + surprise, rest)) + 0 * rest
+    )
+
+
+def value_of(name: str, value: Any, allowed: Range) -> Array:
+    """A checked argument as a float. One that is traced and outside its range becomes NaN."""
+    valid = ~jnp.isnan(Logs().of(name, value, allowed))
+    return jnp.asarray(float(value) if type(value) is int else value, float) * jnp.where(
+        valid, 1, jnp.nan
+    )
+
+
+def _sample(n: Any, delta: Any, empirical: Any, worst: Any) -> tuple[Array, ...]:
+    return (
+        value_of("n", n, at_least(1)),
+        -Logs().of("delta", delta, PROBABILITY),
+        value_of("empirical", empirical, NONNEGATIVE),
+        value_of("worst", worst, POSITIVE),
+    )
+
+
+def _risk(empirical: Array, worst: Array, c: Array) -> Array:
+    return jnp.minimum(
+        widen(worst * invert_kl(jnp.minimum(widen(empirical / worst), 1), widen(c))), worst
+    )
+
+
+@jax.custom_jvp
+@kernel
+def invert_kl(p: Array, c: Array) -> Array:
+    """`kl_inverse`, for arrays of one shape."""
+
+    def too_far(gap: Array) -> Array:
+        # Both terms are near the gap, so that sets the size of their rounding.
+        rise, fall = -(1 - p) * jnp.log1p(-gap / (1 - p)), p * jnp.log1p(gap / jnp.maximum(p, tiny))
+        return (gap >= 1 - p) | (rise * (1 - 8 * epsilon(p)) - fall * (1 + 8 * epsilon(p)) > c)
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])
+        far = too_far(middle)
+        return jnp.where(far, ends[0], middle), jnp.where(far, middle, ends[1])
+
+    tiny = jnp.finfo(p.dtype).tiny
+    gap = lax.fori_loop(0, 64, halve, (jnp.full_like(p, tiny), jnp.ones_like(p)))[1]
+    return jnp.where(jnp.isnan(p + c), jnp.nan, jnp.minimum(widen(p + gap), 1))
+
+
+@invert_kl.defjvp
+def _invert_kl_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # kl(p || q) stays equal to c. At p = 0 the slope in p is infinite, and is taken at eps.
+    p, q = primals[0], invert_kl(*primals)
+    by_c, low = divide(q * (1 - q), q - p), jnp.maximum(p, epsilon(p) * q)
+    odds = jnp.where(by_c > 0, jnp.log(q / low) + jnp.log1p(-low) - jnp.log1p(-q), 0)
+    return q, by_c * odds * tangents[0] + by_c * tangents[1]

@@ -1,0 +1,43 @@
+"""How many rows a bound needs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxcode._arguments import nonnegative
+from jaxcode._numerics import in_float64, is_traced
+
+_MOST = 1e30
+
+
+def rows_needed(bound: Callable[..., Any], target: float, **arguments: Any) -> int:
+    """The least n at which `bound(n=n, **arguments)` is at most `target`, and stays so above it.
+
+    It searches in float64, outside `jit`. Past 1e12 rows the result is rounded up to 12 digits.
+
+    Args:
+        bound: any bound of `jaxcode.bounds` or `jaxcode.bounds.paper`, or a function like them.
+        arguments: its other arguments. Where one is a training risk, it is taken to stay the same.
+
+    >>> from jaxcode.bounds import description_length
+    >>> rows_needed(description_length, 0.01, delta=0.05, empirical=0.0, worst=1.0)
+    299
+    """
+    if "n" in arguments or is_traced((target, arguments)):
+        raise ValueError("rows_needed finds n itself, and runs outside jit, vmap and grad")
+    target, low, high = float(nonnegative("target", target)), 1.0, _MOST
+    with in_float64():
+        while True:
+            sizes = np.clip(np.round(np.geomspace(low, high, 128)), low, high)
+            over = np.flatnonzero(~((values := np.asarray(bound(n=sizes, **arguments))) <= target))
+            if not len(over):
+                return math.ceil(low)
+            if over[-1] == len(sizes) - 1:
+                raise ValueError(
+                    f"no n reaches {target}: with {_MOST:g} rows the bound is {values[-1]:.6g}"
+                )
+            low, high = sizes[over[-1]], sizes[over[-1] + 1]
+            if high - low <= max(1, 1e-12 * high):
+                return math.ceil(high)
