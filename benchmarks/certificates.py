@@ -57,6 +57,28 @@ def uniform(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
                     f"{theorem.__name__} {theirs:.3g} against {ours:.3g} ({theirs / ours:.1f}x)"
                 )
             yield Row(f"{name}, norms of 4, n = {n:g}", note="; ".join(notes))
+    for n in (6e4, 1e9):
+        sample, shared = {"n": n, "diameter": 28.0}, {"code_norm": 1.0, "norms": 4.0}
+        dense = shared | {"widths": [16, 128, 784], "lipschitz": 0.25, "output_norms": [11.4, 28]}
+        grids = {"widths": [49, 1568, 784], "parameters": [(128, 8), (128, 1)], "lipschitz": 1.0}
+        cases = {
+            "bounded_net, 16-128-784 with sigmoids": (
+                bounds.paper.bounded_net(**sample, delta=0.05, **dense),
+                dense | {"l1": True, "at_zero": [5.7, 14]},
+            ),
+            "conv_net, 1-8-1 channels": (
+                bounds.paper.conv_net(
+                    **sample, delta=0.05, filters=[(4, 4)] * 2, channels=[1, 8, 1], **shared
+                ),
+                shared | grids,
+            ),
+        }
+        for name, (theirs, own) in cases.items():
+            covering = functools.partial(bounds.network_covering, **own)
+            ours = bounds.uniform_gap(**sample, delta=0.025, log_covering=covering)
+            yield Row(
+                f"{name}, n = {n:g}", note=f"{theirs:.3g} against {ours:.3g} ({theirs / ours:.1f}x)"
+            )
 
 
 def optimality(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from jaxcode.decoders import Linear
 
 WIDTH, CENTRES = 8, 4
 BOX = jc.sets.Box(WIDTH)
+NETWORK = jc.decoders.MLP([CENTRES, CENTRES, WIDTH], key=0, bias=False)
 WRONG = "the training risk, taken for a bound", "a held-out bound on the training rows"
 
 
@@ -49,7 +50,7 @@ def laws() -> dict[str, Law]:
         "finite support": Law(0.2 + 3 * cluster, random.dirichlet(np.ones(20)), 1000),
         "rare large errors": Law(np.vstack([cluster, corners[-1:]]), rare, 100),
         "very few rows": Law(cluster * 9, np.full(20, 1 / 20), 5),
-        "a memorised sample": Law(corners, np.full(256, 1 / 256), CENTRES),
+        "a memorised sample": Law(corners, np.full(256, 1 / 256), CENTRES + 1),
         "memorised common rows": Law(corners, few, 50),
     }
 
@@ -63,6 +64,8 @@ def trial(law: Law, random: np.random.Generator, delta: float) -> Iterator[tuple
     )
     axis = np.linalg.svd(train - train.mean(0), full_matrices=False)[2][:1]
     line = jc.Scheme(jc.sets.Ball(1, 3.0), Linear(axis, train.mean(0)))
+    layers = ({"kernel": np.eye(CENTRES, dtype="f")}, {"kernel": centres.decoder.weight})
+    network = centres.replace(decoder=NETWORK.replace(layers=layers))
 
     yield "held out", jc.certify(centres, fresh, delta=delta, domain=BOX).upper, centres
     bound = jc.certify_transport(train, fresh, domain=BOX, delta=delta, tolerance=0.5)
@@ -71,8 +74,8 @@ def trial(law: Law, random: np.random.Generator, delta: float) -> Iterator[tuple
     yield "certify_training", best.upper, best.scheme
     # Each method gets all of delta here, which is a harder test than its share would be.
     for method in METHODS:
-        scheme = line if method.__name__ == "by_subspace" else centres
-        if claims := list(method(scheme, Setting(train, BOX, delta))):
+        scheme = {"by_subspace": line, "by_covering": network}.get(method.__name__, centres)
+        if claims := list(method(scheme, Setting.of(train, BOX, delta))):
             claim = min(claims, key=lambda claim: claim.upper)
             yield method.__name__.replace("_", " "), claim.upper, claim.scheme
     unfair = jc.certify(centres, train, delta=delta, domain=BOX)

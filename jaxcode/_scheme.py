@@ -153,8 +153,8 @@ def check_domain(domain: Any, width: int, *, convex: bool) -> None:
 
 def require_inside(domain: Set, rows: Rows, name: str, first: int = 0) -> None:
     """Raise, naming the first row that lies outside the domain. `first` is the number of row 0."""
-    inside = map_rows(_contains_chunk, domain, [rows], working_type(rows), domain.dim)
-    if not (inside := all_entries(inside, rows)).all():
+    found = map_rows(_contains_chunk, domain, [rows], working_type(rows), domain.dim)
+    if not (inside := all_entries(found, rows)).all():
         bad = int(np.argmin(inside))
         row = read(rows, np.array([bad]), working_type(rows))
         raise ValueError(

@@ -22,7 +22,7 @@ from jaxcode._encoding.problem import Problem, observed
 from jaxcode._learning import descent
 from jaxcode._learning.gradient_training import usual_steps
 from jaxcode._learning.opening import open_training
-from jaxcode._learning.principal import moments
+from jaxcode._learning.principal import moments, sample_size
 from jaxcode._numerics import (
     Mask,
     cast_floats,
@@ -37,8 +37,6 @@ from jaxcode._pytree import Pytree, static
 from jaxcode._rows import (
     Source,
     as_array,
-    bucket,
-    chunk_rows,
     repeated,
     require_finite,
     working_type,
@@ -113,7 +111,7 @@ def init(
         rows = jnp.where(given > 0, rows, means[None])
 
     order = jax.random.permutation(jax.random.fold_in(key, 1), count)
-    sample = jnp.resize(order, min(4096, 4 * bucket(count), max(64, 4 * chunk_rows(rows.shape[1]))))
+    sample = order[jnp.arange(sample_size(count, rows.shape[1])) % count]
     summary, trial = moments(rows[sample]), (rows[sample[:256]], entries(given, sample[:256]))
     scheme, codes = open_training(
         scheme, rows, given, summary, trial, key, limits, rescale=optimizer is None

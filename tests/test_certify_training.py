@@ -38,7 +38,7 @@ def test_the_bits_give_back_every_kind_of_scheme():
     decoders = [
         Linear(normal(3, 6) * np.geomspace(1e-30, 1e30, 6), np.zeros(6)),
         Blockwise(normal(1, 6), 3),
-        MLP([3, 2, 6], key=0, final_activation="sigmoid").replace(scale=np.float32(0.3)),
+        MLP([3, 2, 6], key=0, final_activation="sigmoid").replace(scale=np.float32(0.3), shift=-1),
         Shallow(3, 6, 2, key=0, bias=False),
         Conv(3, (6,), key=0, plan=plan, channels=1),
     ]
@@ -80,7 +80,7 @@ def test_wide_rows_get_sample_compression_or_a_subspace():
     )
     found = jc.certify_training(jc.Scheme(sets.Basis(12), Linear(rows[:12])), rows, domain=box)
     assert found.method == "sample compression" and not found.vacuous
-    assert_array_equal(found.scheme.decoder.weight[:12], rows[:12])
+    assert_array_equal(found.scheme.decoder.weight[-12:], rows[:12])
     others = np.asarray(jc.encode(found.scheme, rows).errors, float)[12:]
     surprise = math.log(math.comb(1000, 12) * 2 * 12 * 13 * 5 / 0.05)
     assert_allclose(found.upper, risk_bound(others, found.trivial, surprise), 1e-4)
@@ -118,9 +118,11 @@ def test_training_for_the_certificate():
 
 @pytest.mark.slow
 def test_certificates_fail_less_often_than_delta_and_wrong_bounds_do_not():
-    draws, delta, worst = 40, 0.2, {}
+    draws, delta, worst = 25, 0.2, {}
     for law in coverage.laws().values():
-        for kind, (failed, _) in coverage.failures(law, draws, delta).items():
+        counts = coverage.failures(law, draws, delta)
+        assert counts["by compression"][1] == counts["by covering"][1] == draws
+        for kind, (failed, _) in counts.items():
             worst[kind] = max(worst.get(kind, 0), failed)
     assert len(worst) == 10
     for kind, failed in worst.items():

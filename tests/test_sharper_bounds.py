@@ -55,7 +55,9 @@ def test_kl_bounds_on_a_risk(x64):
     assert_allclose(value, 196 * kl_inverse(21 / 196, math.log(20 * 2**700) / 60_000))
     nudged = [described(np.array(point)) for point in ([21 + 1e-5, 700], [21, 700 + 1e-5])]
     assert_allclose(slopes, (np.array(nudged) - value) / 1e-5, rtol=1e-3)
-    least = 196 * kl_inverse(35 / 196, math.log(20 * math.comb(60_000, 64)) / (60_000 - 64))
+    least = 196 * kl_inverse(
+        35 / 196, math.log(20 * 64 * 65 * math.comb(60_000, 64)) / (60_000 - 64)
+    )
     assert least <= bounds.sample_compression(**sample, empirical=35.0, size=64) < 1.002 * least
     assert bounds.sample_compression(**sample, empirical=0.0, size=60_000) == 196
     assert jnp.isnan(jax.jit(described)(np.array([-1.0, 0.0])))
@@ -72,7 +74,9 @@ def test_uniform_bounds_are_never_above_the_papers(l1):
         covering = functools.partial(bounds.network_covering, **own, l1=l1)
         ours = bounds.uniform_gap(n=n, delta=0.025, diameter=diameter, log_covering=covering)
         theorem = paper.wide_net if l1 else paper.deep_net
-        return ours, theorem(n=n, delta=0.05, diameter=diameter, **own)
+        sample = dict(n=n, delta=0.05, diameter=diameter)
+        others = [theorem(**sample, **own), paper.chaining(**sample, log_covering=covering)]
+        return ours, jnp.minimum(*others)
 
     random = np.random.default_rng(0)
     draws = (
@@ -80,7 +84,7 @@ def test_uniform_bounds_are_never_above_the_papers(l1):
         for ends, size in [((0, 12), 60), ((-2, 2), 60), ((-3, 2), (60, 2))]
     )
     ours, theirs = both(*draws)
-    assert (ours <= theirs).all() and np.median(theirs / ours) > 2
+    assert (ours <= theirs).all() and np.median(theirs / ours) > 1.5
 
 
 def test_chains_beat_the_integral_and_one_step_follows_its_formula(x64):

@@ -25,7 +25,7 @@ class Certificate(Pytree):
     trivial: float
     method: str = static()
     assumptions: str = static()
-    scheme: Scheme  # type: ignore[misc]
+    scheme: Scheme
     _message: str | None = static(default=None)
 
     @property

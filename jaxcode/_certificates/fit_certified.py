@@ -120,7 +120,7 @@ def _paying_for_bits(grid: Any, price: float, steps: int) -> optax.GradientTrans
         def own(weights: Array, step: float) -> Array:
             return weights.size * jnp.log2(1 + 2 * math.e * jnp.mean(jnp.abs(weights)) / step)
 
-        return sum(jax.tree.leaves(jax.tree.map(own, parameters, grid)))
+        return jnp.sum(jnp.stack(jax.tree.leaves(jax.tree.map(own, parameters, grid))))
 
     def priced(gradient: Any, parameters: Any) -> Any:
         return jax.tree.map(

@@ -30,8 +30,8 @@ def certify_encoding(
 
     `upper` is the error of the encoding's code, and no code has an error under `lower`. Both are
     float64 arrays with an entry per row. `converged` marks the rows whose codes are proved to be
-    within `tolerance` of the best, or within (8 eps |z|)^2 of it. If the codebook is not convex, `lower`
-    is at most the least error over its convex hull. It runs outside `jit`.
+    within `tolerance` of the best, or within (8 eps |z|)^2 of it. If the codebook is not convex,
+    `lower` is at most the least error over its convex hull. It runs outside `jit`.
 
     Args:
         encoding: the result of `encode` for these rows. By default they are encoded here.

@@ -33,7 +33,7 @@ def small_networks(k: int, shape: tuple[int, ...], n: int, key: PRNGKeyArray) ->
 def _convolutional(k: int, shape: tuple[int, ...], budget: float, key: PRNGKeyArray) -> Conv:
     """The code is the coarsest grid, if it fits one, and each layer doubles the grid."""
     axes = spatial_axes(shape, None)
-    extent, layers = shape[:axes], []
+    extent, layers = shape[:axes], list[ConvLayer]()
     while not layers or math.prod(extent) > k:
         layers.insert(0, doubling(extent, 1))
         extent = layers[0]._needs(extent)

@@ -80,8 +80,8 @@ class Descent(Pytree):
         if self.exact:
             search, wanted = Exhaustive(), jnp.ones(len(block.rows), bool)
             table = search._prepare(scheme, block.rows.dtype, False)
-            found = search._solve(scheme, table, block.rows, None, wanted, mask)
-            return scheme.codebook._select(found.codes, block.rows.dtype)
+            best = search._solve(scheme, table, block.rows, None, wanted, mask)
+            return scheme.codebook._select(best.codes, block.rows.dtype)
         if scheme.codebook.convex:
             return block.codes
         table = tabulate(jax.vmap(scheme._row)(offered))

@@ -73,7 +73,7 @@ def train(
         np.array(all_entries(first, data.rows)),
     )
     axes = data.rows.layout.axes if isinstance(data.rows, Shards) else ()
-    descent = Descent(bare, limits, data.dtype.type(unit), np.int32(steps), optimizer, axes)
+    descent = Descent(bare, limits, data.dtype.type(unit), jax.numpy.int32(steps), optimizer, axes)
     state, take_round = first_state(descent), _sharded_round if axes else _round
     kept = np.unique(data.draw(random, usual_starts(data.width + scheme.codebook.dim) - 1))
 
@@ -123,6 +123,7 @@ def _sharded_round(
 ) -> tuple[State, Array]:
     """The same round, with each device taking the rows of each batch that it holds already."""
     rows = data.rows
+    assert isinstance(rows, Shards)
     parts, (owners, places) = rows.layout.parts, rows.locate(batches)
     mine = owners[None] == np.arange(parts)[:, None, None]
     # Room for a device's usual part of a batch, and four standard deviations more.

@@ -24,7 +24,7 @@ def open_training(
     rows: Rows,
     mask: Rows | None,
     summary: Summary,
-    trial: tuple[Float[Array, "sample d"], Mask],
+    trial: tuple[Rows, Any],
     key: PRNGKeyArray,
     limits: Limits | None,
     *,

@@ -23,8 +23,12 @@ class Summary(NamedTuple):
 
 def summarise(data: TrainingSet, random: np.random.Generator) -> Summary:
     """Describe the rows from a sample of at most a chunk."""
-    size = min(4096, 4 * bucket(data.count), max(64, 4 * chunk_rows(data.width)))
-    return moments(data.read(np.sort(data.draw(random, size))))
+    return moments(data.read(np.sort(data.draw(random, sample_size(data.count, data.width)))))
+
+
+def sample_size(count: int, width: int) -> int:
+    """How many draws describe this many rows of this width."""
+    return min(4096, 4 * bucket(count), max(64, 4 * chunk_rows(width)))
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Reduce the rows to a few statistics, a chunk at a time, on whichever devices hold them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -90,7 +91,8 @@ def _merge(first: Statistics, second: Statistics) -> Statistics:
     return Statistics(sums, leaders)
 
 
-class _OnEachDevice(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _OnEachDevice:
     """A pass over one device's rows. Only its statistics leave the device."""
 
     observe: Observer

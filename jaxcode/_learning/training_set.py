@@ -79,8 +79,9 @@ class TrainingSet:
         """The shares, as `risk` takes them for these rows."""
         if self.shares.strides == (0,):
             return None
-        own = isinstance(self.rows, Shards) and self.rows.own
-        return self.shares[self.rows.numbers] if own else self.shares
+        if isinstance(self.rows, Shards) and self.rows.own:
+            return self.shares[self.rows.numbers]
+        return self.shares
 
     @property
     def dtype(self) -> np.dtype:

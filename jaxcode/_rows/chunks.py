@@ -1,8 +1,9 @@
 """Run a kernel over any number of rows in bounded memory, with few compilations."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 def on_cpu() -> bool:
     """Whether kernels run on a CPU, which prefers blocks that fit its caches."""
-    device = jax.default_device.value  # type: ignore[attr-defined]
+    device = jax.default_device.value
     return getattr(device, "platform", device or jax.default_backend()) == "cpu"
 
 
@@ -79,6 +80,7 @@ def map_rows(
     `Stream` or `Shards`, the others may have a single row, which serves for all.
     """
     first, others = arrays[0], arrays[1:]
+    parts: list[Any]
     if isinstance(first, Stream):
         return _map_stream(function, shared, first, others, dtype, width)
     if isinstance(first, Shards):
@@ -132,7 +134,8 @@ def _map_stream(
     return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *results)
 
 
-class _Scan(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Scan:
     """`_scan_rows` for one device. Equal ones share a compilation."""
 
     function: Callable[..., Any]

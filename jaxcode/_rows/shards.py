@@ -88,7 +88,7 @@ class Shards(Source):
         self.room, self.starts = len(array) // layout.parts, np.cumsum(counts) - counts
 
     @classmethod
-    def of(cls, rows: Array, layout: Layout) -> "Shards":
+    def of(cls, rows: Any, layout: Layout) -> "Shards":
         counts = np.full(layout.parts, len(rows) // layout.parts)
         return cls(layout.place(rows), layout, counts, own=False)
 

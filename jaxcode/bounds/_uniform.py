@@ -57,7 +57,7 @@ def uniform_gap(
 
         chains = lax.scan(extend, 0 * radii, finer[1:])[0] + jnp.sqrt(surprise / (2 * n))
         single = jnp.sqrt((logs + surprise) / (2 * n))
-        return diameter**2 * widen(
+        return _square(diameter) * widen(
             jnp.minimum(jnp.min(4 * radii + jnp.minimum(chains, single)), 1), 256
         )
 
@@ -85,7 +85,7 @@ def one_step(
         root = jnp.exp(safe_log(empirical) / 2) / diameter
         near = jnp.minimum(widen((root + radii) ** 2, 256), 1)
         roots = radii + jnp.sqrt(invert_kl(near, widen(jnp.minimum(logs / n, 1e3))))
-        return diameter**2 * widen(jnp.minimum(jnp.min(roots), 1) ** 2)
+        return _square(diameter) * widen(jnp.minimum(jnp.min(roots), 1) ** 2)
 
     empirical = value_of("empirical", empirical, NONNEGATIVE)
     return jnp.vectorize(risk)(*jnp.broadcast_arrays(*_sample(n, delta, diameter), empirical))
@@ -98,7 +98,7 @@ def subspace_gap(
 
     Args:
         radius: the rows lie within this of a centre that is fixed in advance.
-        offset: the subspaces pass within this of that centre.
+        offset: the subspaces pass within this of that centre. It and k are fixed in advance too.
 
     >>> round(float(subspace_gap(n=60_000, delta=0.05, radius=14.0, k=16)), 1)
     4.2
@@ -120,11 +120,17 @@ def kmeans_gap(
 
     Args:
         radius: the rows and the centres lie within this of a point that is fixed in advance.
+        k: fixed in advance too.
     """
     logs = Logs()
     size, level, reach, count = jnp.broadcast_arrays(*_linear(logs, n, delta, radius, k))
     terms = log_sum(math.log(5) + count, math.log(4) + safe_log(-level / 2) / 2)
     return logs.result(2 * reach + terms - size / 2)
+
+
+def _square(diameter: Array) -> Array:
+    """The square, rounded up to where a small share of it is still not 0."""
+    return jnp.maximum(diameter**2, float(jnp.finfo(diameter.dtype).tiny) * 2.0**50)
 
 
 def _sample(n: ArrayLike, delta: ArrayLike, diameter: ArrayLike) -> tuple[Array, Array, Array]:

@@ -145,6 +145,7 @@ def from_flax(
         raise ValueError("an nnx module holds its own variables, so it takes none")
     frozen = nnx.clone(module)
     frozen.eval()
-    definition, params, streams, state = nnx.split(frozen, nnx.Param, nnx.RngState, ...)
+    parts: Any = nnx.split(frozen, nnx.Param, nnx.RngState, ...)
+    definition, params, streams, state = parts
     params, state = jax.tree.map(jnp.array, (params, state))
     return NnxDecoder(params, state, _Graph(definition, streams), method)

@@ -44,8 +44,8 @@ class Stack(Network):
 
     activation: str | None = static()
     final_activation: str | None = static()
-    scale: Float[Array, " d"] | None  # type: ignore[misc]
-    shift: Float[Array, " d"] | None  # type: ignore[misc]
+    scale: Float[Array, " d"] | None
+    shift: Float[Array, " d"] | None
 
     def __post_init__(self) -> None:
         activation_named(self.activation)
