@@ -51,7 +51,7 @@ def laws() -> dict[str, Law]:
         "rare large errors": Law(np.vstack([cluster, corners[-1:]]), rare, 100),
         "very few rows": Law(cluster * 9, np.full(20, 1 / 20), 5),
         "a memorised sample": Law(corners, np.full(256, 1 / 256), CENTRES + 1),
-        "memorised common rows": Law(corners, few, 50),
+        "memorised common rows": Law(corners, few, 100),
     }
 
 
@@ -68,7 +68,9 @@ def trial(law: Law, random: np.random.Generator, delta: float) -> Iterator[tuple
     network = centres.replace(decoder=NETWORK.replace(layers=layers))
 
     yield "held out", jc.certify(centres, fresh, delta=delta, domain=BOX).upper, centres
-    bound = jc.certify_transport(train, fresh, domain=BOX, delta=delta, tolerance=0.5)
+    # Any rows will do as the training ones here, and one pair of sizes compiles once.
+    others = law._replace(n=100).draw(random)
+    bound = jc.certify_transport(train[:5], others, domain=BOX, delta=delta, tolerance=0.5)
     yield "transport", bound.certify(centres).upper, centres
     best = jc.certify_training(centres, train, delta=delta, domain=BOX)
     yield "certify_training", best.upper, best.scheme

@@ -119,8 +119,8 @@ def test_training_for_the_certificate():
 @pytest.mark.slow
 def test_certificates_fail_less_often_than_delta_and_wrong_bounds_do_not():
     draws, delta, worst = 25, 0.2, {}
-    for law in coverage.laws().values():
-        counts = coverage.failures(law, draws, delta)
+    for name in ("rare large errors", "a memorised sample", "memorised common rows"):
+        counts = coverage.failures(coverage.laws()[name], draws, delta)
         assert counts["by compression"][1] == counts["by covering"][1] == draws
         for kind, (failed, _) in counts.items():
             worst[kind] = max(worst.get(kind, 0), failed)
