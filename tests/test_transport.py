@@ -6,7 +6,6 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import ot
 import pytest
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
@@ -20,6 +19,7 @@ N, M = 90, 70  # Each shape compiles anew, so most tests share this one, in thre
 
 
 def exact(x, y, p=2, x_weights=None, y_weights=None):
+    ot = pytest.importorskip("ot")
     x, y = (np.asarray(cloud, float).reshape(len(cloud), -1) for cloud in (x, y))
     a, b = (
         np.ones(len(c)) if w is None else np.asarray(w, float)
