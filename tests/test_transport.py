@@ -91,7 +91,8 @@ def test_distances_far_under_the_spread():
         )
     x = normal(N, 3)
     found = wasserstein(x, x[:M] + 1e-3, x_weights=np.arange(N) < M)
-    assert_allclose([found.lower, found.estimate], 3e-6**0.5, rtol=0.01)
+    assert 0.99 * 3e-6**0.5 < found.lower <= 3e-6**0.5 <= found.upper
+    assert_allclose(found.estimate, 3e-6**0.5, rtol=0.15)  # Its square is a few eps of the spread.
     assert wasserstein(jnp.array([1e6]), np.array([1e6 + 0.03])).lower > 0.0299
 
 

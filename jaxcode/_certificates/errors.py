@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxcode._encoding.encode import encode
 from jaxcode._encoding.result import Encoding
 from jaxcode._encoding.solver import Solver
-from jaxcode._numerics import in_float64, kernel
+from jaxcode._numerics import in_float64, kernel, static_kernel
 from jaxcode._rows import Rows, map_rows
 from jaxcode._scheme import Scheme, decode
 from jaxcode.sets import Set
@@ -44,13 +44,13 @@ def worst_error(scheme: Scheme, domain: Set, dtype: Any) -> float:
     passes its check on rows of type `dtype`: the tolerance, and as much again for rounding.
     """
     with in_float64(scheme, domain) as (scheme, domain):
-        return float((_least_reach(scheme, domain) + 2 * domain._tolerance(dtype)) ** 2)
+        return float(np.square(_least_reach(scheme, domain, np.dtype(dtype))))
 
 
-@kernel
-def _least_reach(scheme: Scheme, domain: Set) -> Float[Array, ""]:
+@static_kernel("dtype")
+def _least_reach(scheme: Scheme, domain: Set, dtype: np.dtype) -> Float[Array, ""]:
     reaches = domain.farthest(jax.vmap(scheme._row)(scheme._start_codes(jnp.float64)))
-    return jnp.min(jnp.where(jnp.isnan(reaches), jnp.inf, reaches))
+    return jnp.min(jnp.where(jnp.isnan(reaches), jnp.inf, reaches)) + 2 * domain._tolerance(dtype)
 
 
 def reach_of(domain: Set, dtype: Any) -> tuple[float, float]:
@@ -64,7 +64,7 @@ def measured_errors(
     scheme: Scheme, rows: Rows, name: str, solver: Solver | None, first: int = 0
 ) -> Float[np.ndarray, " rows"]:
     """An upper bound on each row's least error: that of the solver's code, in float64."""
-    if not first:
+    if not first and not scheme.decoder._is_built_in:
         require_same_in_float64(scheme)
     errors = true_errors(scheme, rows, encode(scheme, rows, solver=solver))
     if not np.isfinite(errors).all():

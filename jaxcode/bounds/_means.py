@@ -28,11 +28,15 @@ def betting_bound(losses: Float[np.ndarray, " m"], surprise: float) -> float:
     # The best stake is near sqrt(2 log(1 / delta) / (m variance)), and the variance is at most
     # 1 / 4. The grid depends on m and delta alone.
     odds = np.geomspace(min(1.0, math.sqrt(2 * surprise / len(losses))), 1e4, _STAKES)
-    stakes = odds / (1 + odds)
+    groups = (odds / (1 + odds)).reshape(
+        _STAKES if len(losses) > 4096 else 1, -1
+    )  # To fit a cache.
 
     def log_wealth(mean: float) -> float:
         gains = (mean - losses) / (1 - mean)
-        return np.logaddexp.reduce([np.log1p(s * gains).sum() for s in stakes]) - math.log(_STAKES)
+        return np.logaddexp.reduce(
+            np.concatenate([np.log1p(own[:, None] * gains).sum(1) for own in groups])
+        ) - math.log(_STAKES)
 
     low, high = float(np.mean(losses)), 1.0
     while high - low > 1e-7 * high:
