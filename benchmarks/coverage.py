@@ -14,7 +14,7 @@ from jaxcode.decoders import Linear
 WIDTH, CENTRES = 8, 4
 BOX = jc.sets.Box(WIDTH)
 NETWORK = jc.decoders.MLP([CENTRES, CENTRES, WIDTH], key=0, bias=False)
-WRONG = "the training risk, taken for a bound", "a held-out bound on the training rows"
+WRONG = "the training risk, taken for a bound"
 
 
 class Law(NamedTuple):
@@ -80,9 +80,7 @@ def trial(law: Law, random: np.random.Generator, delta: float) -> Iterator[tuple
         if claims := list(method(scheme, Setting.of(train, BOX, delta))):
             claim = min(claims, key=lambda claim: claim.upper)
             yield method.__name__.replace("_", " "), claim.upper, claim.scheme
-    unfair = jc.certify(centres, train, delta=delta, domain=BOX)
-    yield WRONG[0], unfair.empirical, centres
-    yield WRONG[1], unfair.upper, centres
+    yield WRONG, float(jc.risk(centres, train)), centres
 
 
 def failures(law: Law, draws: int, delta: float, seed: int = 0) -> dict[str, tuple[int, int]]:

@@ -117,16 +117,16 @@ def test_training_for_the_certificate():
 
 
 @pytest.mark.slow
-def test_certificates_fail_less_often_than_delta_and_wrong_bounds_do_not():
+def test_certificates_fail_less_often_than_delta_and_a_wrong_bound_does_not():
     draws, delta, worst = 25, 0.2, {}
     for name in ("rare large errors", "a memorised sample", "memorised common rows"):
         counts = coverage.failures(coverage.laws()[name], draws, delta)
         assert counts["by compression"][1] == counts["by covering"][1] == draws
         for kind, (failed, _) in counts.items():
             worst[kind] = max(worst.get(kind, 0), failed)
-    assert len(worst) == 10
+    assert len(worst) == 9
     for kind, failed in worst.items():
-        assert (failed > delta * draws) == (kind in coverage.WRONG), kind
+        assert (failed > delta * draws) == (kind == coverage.WRONG), kind
 
 
 @pytest.mark.parametrize("name", ["ball", "l1", "nonnegative", "sparse"])
