@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import jax
@@ -37,3 +38,19 @@ def compilations():
             jax.monitoring.unregister_event_duration_listener(listen)
 
     return watch
+
+
+_compiled = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: event.endswith("backend_compile_duration") and _compiled.append(event)
+)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_programs():
+    """Each compiled program holds memory maps, and Linux allows a process only 65,530."""
+    yield
+    if len(_compiled) > 300:
+        _compiled.clear()
+        jax.clear_caches()
+        gc.collect()
