@@ -45,6 +45,7 @@ def test_several_schemes_train_at_once():
     assert jc.risk(second, ROWS) < 0.01 * ROWS.var(0).sum()
 
 
+@pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding")  # orbax still uses it.
 def test_a_checkpoint_resumes_to_the_result_of_an_unbroken_run(tmp_path):
     begin = functools.partial(
         training.init, scheme(0), ROWS, optimizer=optax.adam(0.02), **SETTINGS
