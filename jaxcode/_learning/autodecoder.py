@@ -49,7 +49,7 @@ def autodecoder(
 
     The other arguments are those of `fit`.
 
-    >>> import jaxcode as jc
+    >>> import numpy as np, jaxcode as jc
     >>> angles = np.linspace(0, 3, 50)
     >>> arc = np.stack([np.cos(angles), np.sin(angles)], 1)
     >>> bool(jc.autodecoder(arc, 1, key=0, hidden=(16,)).risk < 1e-3)
