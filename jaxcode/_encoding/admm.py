@@ -88,7 +88,7 @@ class ADMM(Reducing):
             return self._burst(codebook, prepared, slots, targets[row], rest[row])
 
         def advance(row: Array, slots: _Slots, busy: Array) -> tuple[_Slots, Array]:
-            slots = on_busy_slots(burst, busy, len(busy) // 16, row, slots)
+            slots = on_busy_slots(burst, busy, (16,), row, slots)
             failed = ~jnp.isfinite(slots.best_error)
             return slots, slots.settled | failed | (slots.steps >= self.max_steps)
 

@@ -4,6 +4,7 @@ A vmapped loop runs until its slowest row ends. Here a finished row hands its sl
 row in the queue. Shapes stay static, so it works under `jit`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -62,19 +63,26 @@ def run_pool(
 
 
 def on_busy_slots(
-    function: Callable[..., Result], busy: Bool[Array, " slots"], few: int, *arguments: Any
+    function: Callable[..., Result],
+    busy: Bool[Array, " slots"],
+    fractions: tuple[int, ...],
+    *arguments: Any,
 ) -> Result:
-    """Apply a costly function to every slot, or to the busy ones alone once they are `few`."""
-    slots = len(busy)
-    if few < 16:
-        return function(*arguments)
+    """Apply a costly function to the smallest part of the slots that holds all the busy ones.
 
-    def on_few() -> Result:
-        which = _positions(busy, few)
+    Besides the whole, the parts are one over each of the rising `fractions`. Each is compiled.
+    """
+    slots = len(busy)
+    sizes = [slots // fraction for fraction in fractions if slots // fraction >= 16]
+
+    def on_part(size: int) -> Result:
+        which = _positions(busy, size)
         results = function(*jax.tree.map(lambda x: x[which], arguments))
         return _store(_zeros(results, slots), which, results)
 
-    return lax.cond(jnp.sum(busy) <= few, on_few, lambda: function(*arguments))
+    parts = [functools.partial(on_part, size) for size in sizes]
+    fitting = jnp.sum(jnp.sum(busy) <= jnp.array(sizes, jnp.int32))
+    return lax.switch(fitting, [lambda: function(*arguments), *parts])
 
 
 def _positions(mask: Bool[Array, " n"], size: int) -> Int[Array, " size"]:

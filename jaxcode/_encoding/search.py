@@ -138,7 +138,7 @@ class LocalSearch(Iterative):
             return choose(ended, again, slot), ended & (exact | (following == searches))
 
         def step(row: Array, slots: _Slot, busy: Array) -> tuple[_Slot, Array]:
-            trials = on_busy_slots(jax.vmap(evaluate), busy, len(busy) // 4, row, slots.trial)
+            trials = on_busy_slots(jax.vmap(evaluate), busy, (2, 8), row, slots.trial)
             return jax.vmap(advance)(row, slots, trials)
 
         slots = 256 if on_cpu() else 4096
