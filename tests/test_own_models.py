@@ -1,12 +1,14 @@
 """flax and equinox models as decoders, and the scikit-learn transformer."""
 
+import functools
 import pickle
+import sys
 
 import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from numpy.testing import assert_allclose
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -22,14 +24,23 @@ from tests.examples import assert_same_tree, normal
 CODES = normal(16, 2) / 3
 
 
-class Modern(nnx.Module):
-    def __init__(self, seed):
-        rngs = nnx.Rngs(seed)
-        self.first, self.last = nnx.Linear(2, 8, rngs=rngs), nnx.Linear(8, 6, rngs=rngs)
-        self.norm, self.drop = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+@functools.cache
+def nnx_class():
+    if jax.__version_info__ >= (0, 12, 2):
+        # flax 0.12.12's nnx imports a private name that jax no longer has.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    from flax import nnx
 
-    def __call__(self, h):
-        return self.last(self.drop(nnx.tanh(self.norm(self.first(h))))).reshape(len(h), 2, 3)
+    class Modern(nnx.Module):
+        def __init__(self, seed):
+            rngs = nnx.Rngs(seed)
+            self.first, self.last = nnx.Linear(2, 8, rngs=rngs), nnx.Linear(8, 6, rngs=rngs)
+            self.norm, self.drop = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+        def __call__(self, h):
+            return self.last(self.drop(nnx.tanh(self.norm(self.first(h))))).reshape(len(h), 2, 3)
+
+    return Modern
 
 
 class Classic(linen.Module):
@@ -50,7 +61,7 @@ def call(model, code):
 def build(kind, seed):
     """A decoder, and its outputs at CODES by the library's own way of evaluating it."""
     if kind == "nnx":
-        module = Modern(seed)
+        module = nnx_class()(seed)
         module(5 + CODES)  # This moves the running statistics.
         decoder = from_flax(module)
         assert not module.drop.deterministic
@@ -94,6 +105,13 @@ def test_own_models_are_frozen_trained_and_saved(kind, compilations, tmp_path):
     assert jax.eval_shape(jax.grad(lambda own: jc.risk(scheme.replace(decoder=own), rows)), decoder)
 
 
+def test_linen_modules_need_no_nnx(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    monkeypatch.delattr("flax.nnx", raising=False)
+    decoder, rows = build("linen", 0)
+    assert_allclose(decoder(CODES[0]), rows[0], atol=1e-5)
+
+
 def test_equinox_statistics_and_settings_are_not_trained():
     class Model(eqx.Module):
         norm: eqx.nn.BatchNorm
@@ -111,7 +129,7 @@ def test_modules_that_cannot_work():
     with pytest.raises(ValueError, match="from_function"):
         from_flax(call)
     with pytest.raises(ValueError, match="no method 'decode'"):
-        jc.Scheme(sets.Ball(2), from_flax(Modern(0), method="decode"))
+        jc.Scheme(sets.Ball(2), from_flax(Classic(), {}, method="decode"))
 
 
 def test_a_transformer_in_a_pipeline_and_a_grid_search():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -126,18 +127,19 @@ def from_flax(
         variables: for linen, what `module.init` gave.
         method: the name of the method that decodes.
 
-    >>> from flax import nnx
-    >>> from_flax(nnx.Linear(2, 5, rngs=nnx.Rngs(0)))(jnp.zeros(2)).shape
+    >>> module = linen.Dense(5)
+    >>> variables = module.init(jax.random.key(0), jnp.zeros((1, 2)))
+    >>> from_flax(module, variables)(jnp.zeros(2)).shape
     (5,)
     """
-    from flax import nnx  # It takes half a second to import.
-
     if isinstance(module, linen.Module):
         if not isinstance(variables, Mapping) or (variables and "params" not in variables):
             raise ValueError('a linen module needs its variables, as {"params": ...} from init')
         state = jax.tree.map(jnp.array, dict(variables))
         return LinenDecoder(state.pop("params", {}), state, Fixed(module), method)
-    if not isinstance(module, nnx.Module):
+    # Whoever has an nnx module has imported nnx, which is slow and does not import with every jax.
+    nnx: Any = sys.modules.get("flax.nnx")
+    if nnx is None or not isinstance(module, nnx.Module):
         raise ValueError(
             f"module must be a flax module, not {type(module).__name__}; see from_function"
         )
