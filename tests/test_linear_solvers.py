@@ -174,3 +174,10 @@ def test_exact_search_across_scales():
     encoding = jc.encode(scheme, [[20000.75], [20000.25], [3.0], [1e18]])
     assert encoding.indices.tolist() == [3, 2, 1, 0]
     assert encoding.errors[0] == 0.0625
+
+
+def test_the_penalty_settles_so_that_no_row_cycles(x64):
+    scales = np.geomspace(1, 0.01, 12)
+    scheme = jc.Scheme(sets.L1Ball(48), Linear(normal(48, 12) * scales))
+    rows = normal(64, 12, seed=1) * scales / 2
+    assert jc.encode(scheme, rows, solver=solvers.ADMM(20_000, 1e-10)).converged.all()

@@ -18,6 +18,7 @@ from jaxcode.sets import Set
 
 BURST = 8  # Steps between measurements of the gap.
 _RELAXATION = 1.7
+_ADAPTING = 256  # Steps for which the penalty moves freely.
 
 
 class _Slots(NamedTuple):
@@ -153,7 +154,9 @@ class ADMM(Reducing):
         # The penalty follows the curvature seen: the change of multiplier per change of code.
         moved = jnp.sum((rough - before) ** 2, 1) + rounding**2
         pulled = jnp.sum((dual - state[0] + before) ** 2, 1) + rounding**2
-        factor = jnp.clip(jnp.where(moved > 0, pulled / moved, 1) ** 0.15, 0.25, 4)
+        # Its changes must die out, or a row can cycle for ever.
+        factor = jnp.clip(jnp.where(moved > 0, pulled / moved, 1), 1e-4, 1e4)
+        factor **= 0.15 * jnp.minimum(1, _ADAPTING / steps.astype(factor.dtype)) ** 2
         changed = jnp.clip(penalty * factor[:, None], 1e-12, 1e6)
         total, level = rough + dual * (penalty / changed), level * (penalty / changed)
         return _Slots(total, level, changed, best, best_error, lower, steps, settled)
