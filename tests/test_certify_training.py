@@ -124,9 +124,9 @@ def test_certificates_fail_less_often_than_delta_and_a_wrong_bound_does_not():
         assert counts["by compression"][1] == counts["by covering"][1] == draws
         for kind, (failed, _) in counts.items():
             worst[kind] = max(worst.get(kind, 0), failed)
-    assert len(worst) == 9
+    assert len(worst) == 12
     for kind, failed in worst.items():
-        assert (failed > delta * draws) == (kind == coverage.WRONG), kind
+        assert (failed > delta * draws) == (kind in coverage.WRONG), kind
 
 
 @pytest.mark.parametrize("name", ["ball", "l1", "nonnegative", "sparse"])
@@ -146,3 +146,10 @@ def test_the_least_error_is_bracketed(name):
         assert_allclose(poor.lower[~poor.converged], least[~poor.converged], rtol=1e-3)
     with pytest.raises(ValueError, match="without a domain"):
         jc.certify_encoding(scheme.replace(domain=BOX), rows)
+
+
+def test_rows_that_fit_exactly_get_a_closed_bracket():
+    scheme = jc.Scheme(sets.L1Ball(12), Linear(normal(12, 6)))
+    rows = 0.95 * np.asarray(jc.decode(scheme, scheme.codebook.sample(0, 16)))
+    found = jc.certify_encoding(scheme, rows)
+    assert found.converged.all() and not found.lower.any() and found.upper.max() < 1e-10

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from jaxcode._certificates.setting import Setting
 from jaxcode._certificates.small_networks import small_networks
 from jaxcode._encoding.choice import default
 from jaxcode._learning.fit import fit
+from jaxcode._numerics import Scalar
 from jaxcode._rows import as_rows, require_finite
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
@@ -85,50 +86,63 @@ def _learn(scheme: Scheme, setting: Setting, settings: dict[str, Any]) -> Scheme
     assert scheme.starts is not None
     grid = grid_steps(scheme.replace(starts=None), scheme.starts[:64], price or 1.0)
     grid = jax.tree.map(lambda step: short(_COARSER * step), grid)
-    rounding = scheme.replace(decoder=_Rounding(scheme.decoder, grid))
-    optimizer = _paying_for_bits(grid, price, settings["steps"])
-    trained: Any = fit(rounding, optimizer=optimizer, **settings).scheme
+    terms = _Terms(grid, price, float(settings["steps"]))
+    rounding = scheme.replace(decoder=_Rounding(scheme.decoder, terms))
+    trained: Any = fit(rounding, optimizer=_PAYING_FOR_BITS, **settings).scheme
     return trained.replace(decoder=quantised(trained.decoder.network, grid))
+
+
+class _Terms(NamedTuple):
+    """They reach the optimizer among the parameters, so that new values compile nothing."""
+
+    grid: Any
+    price: Scalar
+    steps: Scalar
 
 
 class _Rounding(Decoder):
     """A network that is run with rounded weights. Gradients pass straight through the rounding."""
 
     network: Decoder
-    grid: Any
+    terms: _Terms
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
         def rounded(weights: Array, step: Array) -> Array:
-            fixed = lax.stop_gradient(weights)
-            return jnp.round(fixed / step) * step + (weights - fixed)
+            return (
+                weights
+                - lax.stop_gradient(weights)
+                + lax.stop_gradient(jnp.round(weights / step) * step)
+            )
 
-        return self.network._trained(jax.tree.map(rounded, self._trainable, self.grid))(code)
+        weights = jax.tree.map(rounded, self.network._trainable, self.terms.grid)
+        return self.network._trained(weights)(code)
 
     @property
     def _trainable(self) -> Any:
-        return self.network._trainable
+        return self.network._trainable, self.terms
 
     def _trained(self, trainable: Any) -> Self:
-        return self.replace(network=self.network._trained(trainable))
+        return self.replace(network=self.network._trained(trainable[0]), terms=trainable[1])
 
 
-def _paying_for_bits(grid: Any, price: float, steps: int) -> optax.GradientTransformation:
+def _bits(weights: Any, grid: Any) -> Float[Array, ""]:
+    """The entropy of a two-sided geometric law with the multiples' mean size, near enough."""
+
+    def own(weights: Array, step: Array) -> Array:
+        return weights.size * jnp.log2(1 + 2 * math.e * jnp.mean(jnp.abs(weights)) / step)
+
+    return jnp.sum(jnp.stack(jax.tree.leaves(jax.tree.map(own, weights, grid))))
+
+
+def _update(gradient: Any, state: Any, parameters: Any) -> tuple[Any, Any]:
     """Adam on the error plus the price of the bits, with steps that are a share of the grid's."""
+    weights, terms = parameters
+    rate = _RATE * (1 + jnp.cos(jnp.pi * state.count.astype(terms.steps.dtype) / terms.steps)) / 2
+    priced = optax.tree.add_scale(gradient[0], terms.price, jax.grad(_bits)(weights, terms.grid))
+    moves, state = _ADAM.update(priced, state)
+    moves = jax.tree.map(lambda move, step: -rate * move * step, moves, terms.grid)
+    return (moves, jax.tree.map(jnp.zeros_like, terms)), state
 
-    def bits(parameters: Any) -> Array:
-        # The entropy of a two-sided geometric law with the multiples' mean size, near enough.
-        def own(weights: Array, step: float) -> Array:
-            return weights.size * jnp.log2(1 + 2 * math.e * jnp.mean(jnp.abs(weights)) / step)
 
-        return jnp.sum(jnp.stack(jax.tree.leaves(jax.tree.map(own, parameters, grid))))
-
-    def priced(gradient: Any, parameters: Any) -> Any:
-        return jax.tree.map(
-            lambda own, cost: own + price * cost, gradient, jax.grad(bits)(parameters)
-        )
-
-    return optax.chain(
-        optax.stateless(priced),
-        optax.adam(optax.cosine_decay_schedule(_RATE, steps), b2=0.99, eps=1e-30),
-        optax.stateless(lambda moves, _: jax.tree.map(jnp.multiply, moves, grid)),
-    )
+_ADAM = optax.scale_by_adam(b2=0.99, eps=1e-30)
+_PAYING_FOR_BITS = optax.GradientTransformation(lambda both: _ADAM.init(both[0]), _update)

@@ -28,13 +28,14 @@ def certify_encoding(
 ) -> Bracket:
     """Bracket each row's true least error, for a `Linear` decoder without a domain.
 
-    `upper` is the error of the encoding's code, and no code has an error under `lower`. Both are
-    float64 arrays with an entry per row. `converged` marks the rows whose codes are proved to be
-    within `tolerance` of the best, or within (8 eps |z|)^2 of it. If the codebook is not convex,
-    `lower` is at most the least error over its convex hull. It runs outside `jit`.
+    Some code has the error `upper`, and none has an error under `lower`. Both are float64 arrays
+    with an entry per row. `converged` marks the rows where they are within `tolerance` of each
+    other, or within (8 eps |z|)^2. If the codebook is not convex, `lower` is at most the least
+    error over its convex hull. It runs outside `jit`.
 
     Args:
-        encoding: the result of `encode` for these rows. By default they are encoded here.
+        encoding: the result of `encode` for these rows, whose codes then give `upper`. By default
+            the rows are encoded here, in float64 where the tolerance needs it.
 
     >>> import jaxcode as jc
     >>> scheme = jc.Scheme(jc.sets.Box(1), jc.decoders.Linear([[1.0]]))
@@ -46,6 +47,7 @@ def certify_encoding(
     tolerance, solver = float(nonnegative("tolerance", tolerance)), default(scheme)
     if not is_linear(scheme):
         raise ValueError("a lower bound needs a Linear decoder and a scheme without a domain")
+    judged = encoding is not None
     if encoding is None:
         tight = ADMM(tolerance=min(1e-4, tolerance / 2)) if isinstance(solver, ADMM) else solver
         encoding = encode(scheme, rows, solver=tight)
@@ -63,22 +65,33 @@ def certify_encoding(
         codes = np.array(np.asarray(part.codes)[own] if part is encoding else part.codes, float)
         floor[own] = np.sum((8 * eps * flat) ** 2, 1)
         with in_float64(scheme) as (wide,):
-            lower[own] = _lower(wide, flat, codes, upper[own] * (1 - tolerance) - floor[own])
+            goal = upper[own] * (1 - tolerance) - floor[own]
+            lower[own], closer = _solved_closely(wide, flat, codes, goal)
+        if not judged:
+            upper[own] = np.minimum(upper[own], closer)
     return Bracket(lower, upper, upper, upper - lower <= tolerance * upper + floor)  # type: ignore[arg-type]
 
 
-def _lower(scheme: Scheme, rows: np.ndarray, codes: np.ndarray, goal: np.ndarray) -> np.ndarray:
-    """The bound is exact at the best code, so rows under their goal are solved more closely."""
+def _solved_closely(
+    scheme: Scheme, rows: np.ndarray, codes: np.ndarray, goal: np.ndarray
+) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
+    """The lower bound is exact at the best code, so rows under their goal are solved again.
+
+    Returns:
+        The lower bounds, and the errors of the new codes, or infinity.
+    """
     solver, width = default(scheme), max(scheme._width, scheme.codebook.dim)
     lower = np.array(map_rows(_separate, scheme, [rows, codes], np.float64, width))
+    upper = np.full(len(rows), np.inf)
     for tolerance in (1e-7, 1e-12) if scheme.codebook.convex else ():
         if not len(short := np.flatnonzero(lower < goal)):
             break
-        tight = ADMM(tolerance=tolerance) if isinstance(solver, ADMM) else solver
-        codes[short] = encode(scheme, rows[short], solver=tight, init=codes[short]).codes
+        tight = ADMM(20_000, tolerance) if isinstance(solver, ADMM) else solver
+        found = encode(scheme, rows[short], solver=tight, init=codes[short])
+        codes[short], upper[short] = found.codes, true_errors(scheme, rows[short], found)
         again = map_rows(_separate, scheme, [rows[short], codes[short]], np.float64, width)
         lower[short] = np.maximum(lower[short], again)
-    return lower
+    return lower, np.maximum(upper * (1 + 1e-12), lower)
 
 
 @kernel
