@@ -1,5 +1,6 @@
 """A coding scheme, and decoding with it."""
 
+import functools
 import math
 from typing import Any
 
@@ -73,7 +74,7 @@ class Scheme(Pytree):
                 raise ValueError(f"starts must have shape (starts, {dim}), not {starts.shape}")
             self._set(starts=starts)
 
-    @property
+    @functools.cached_property
     def _output_shape(self) -> tuple[int, ...]:
         code = jax.ShapeDtypeStruct((self.codebook.dim,), jnp.float32)
         try:

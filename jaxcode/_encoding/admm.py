@@ -96,7 +96,7 @@ class ADMM(Reducing):
         def finish(slots: _Slots) -> Solution:
             return Solution(slots.best, status_of(slots.settled), slots.steps)
 
-        size = min(2048, max(16, 2**18 // codebook.dim)) if on_cpu() else len(rows)
+        size = min(2048, max(16, 2**17 // codebook.dim)) if on_cpu() else len(rows)
         return run_pool(begin, advance, finish, wanted, size)
 
     def _burst(

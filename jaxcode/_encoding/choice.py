@@ -13,6 +13,11 @@ from jaxcode.decoders import Blockwise
 
 # Past this length of code, a k x k matrix per row costs more than the steps that it saves.
 _WIDEST_FOR_MATRICES = 64
+_FINITE: tuple[Solver, ...] = Exhaustive(), BlockByBlock()
+_LINEAR = ClosedForm(), ADMM(), MatchingPursuit()
+# With more atoms than coordinates, the gap only shrinks like the root of the excess error.
+_OVERCOMPLETE = ClosedForm(), ADMM(tolerance=1e-2), MatchingPursuit()
+_LOCAL = QuasiNewton(), ProjectedGradient()
 
 
 def default(scheme: Scheme) -> Solver:
@@ -25,16 +30,10 @@ def default(scheme: Scheme) -> Solver:
     """
     check_scheme(scheme)
     dim = scheme.codebook.dim
-    finite = [Exhaustive(), BlockByBlock()]
-    # With more atoms than coordinates, the gap only shrinks like the root of the excess error.
-    admm = ADMM(tolerance=1e-2) if dim > scheme._width else ADMM()
-    local = QuasiNewton() if dim <= _WIDEST_FOR_MATRICES else ProjectedGradient()
-    order = finite[::-1] if isinstance(scheme.decoder, Blockwise) else finite
-    return next(
-        solver
-        for solver in (*order, ClosedForm(), admm, MatchingPursuit(), local)
-        if solver._applies(scheme)
-    )
+    finite = _FINITE[::-1] if isinstance(scheme.decoder, Blockwise) else _FINITE
+    linear = _OVERCOMPLETE if dim > scheme._width else _LINEAR
+    local = _LOCAL[dim > _WIDEST_FOR_MATRICES]
+    return next(solver for solver in (*finite, *linear, local) if solver._applies(scheme))
 
 
 def chosen(scheme: Scheme, solver: Solver | None) -> Solver:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._encoding.closed_form import ClosedForm
 from jaxcode._encoding.reduction import affine_parts, decompose, not_linear
@@ -36,6 +36,15 @@ class _Atoms(NamedTuple):
     unit: Float[Array, ""]
 
 
+class _Pursuit(NamedTuple):
+    residual: Float[Array, "rows rank"]
+    basis: Float[Array, "rows most rank"]  # Orthonormal, for the atoms chosen so far.
+    triangle: Float[Array, "rows most most"]  # Those atoms, in that basis.
+    scores: Float[Array, "rows most"]  # The target, in that basis.
+    chosen: Int[Array, "rows most"]
+    going: Bool[Array, " rows"]
+
+
 class MatchingPursuit(Reducing):
     """Orthogonal matching pursuit, for a linear decoder on a `SparseBall`.
 
@@ -54,6 +63,10 @@ class MatchingPursuit(Reducing):
         if not isinstance(scheme.codebook, SparseBall):
             return f"MatchingPursuit needs a SparseBall as its codebook, not {scheme.codebook}"
         return not_linear(self, scheme)
+
+    def _width(self, scheme: Scheme) -> int:
+        # Padding costs as much as a row does here, so chunks are kept short.
+        return max(scheme._width, 4 * scheme.codebook.dim)
 
     def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> _Atoms:
         weight, bias = affine_parts(scheme)
@@ -94,31 +107,35 @@ class MatchingPursuit(Reducing):
         most = min(codebook.nonzeros, rank)
         floor = rounding**2 * jnp.sum(targets**2, 1)
 
-        # Gram-Schmidt keeps, for each row, an orthonormal basis of its atoms so far.
-        def add(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            residual, basis, chosen, going = state
+        def add(step: Array, now: _Pursuit) -> _Pursuit:
             # A short atom can only cover so much of its alignment within the radius.
-            alignments = jnp.abs(residual @ atoms.directions.T)
+            alignments = jnp.abs(now.residual @ atoms.directions.T)
             covered = jnp.minimum(alignments, codebook.radius * atoms.lengths[None])
             index = argmin(covered * (covered - 2 * alignments))
-            new = atoms.directions[index]
+            new, parts = atoms.directions[index], jnp.zeros_like(now.scores)
             for _ in range(2):  # The second pass removes what rounding left of the first.
-                new -= jnp.einsum("ns,nsr->nr", jnp.einsum("nsr,nr->ns", basis, new), basis)
-            length = jnp.sqrt(jnp.sum(new**2, 1))
-            new = divide(new, length[:, None])
-            along = jnp.sum(new * residual, 1)
-            going &= along**2 > self.tolerance * jnp.sum(residual**2, 1) + floor
+                part = jnp.einsum("nsr,nr->ns", now.basis, new)
+                new, parts = new - jnp.einsum("ns,nsr->nr", part, now.basis), parts + part
+            length, along = jnp.sqrt(jnp.sum(new**2, 1)), jnp.sum(new * now.residual, 1)
+            along = divide(along, length)
+            going = now.going & (along**2 > self.tolerance * jnp.sum(now.residual**2, 1) + floor)
             going &= (length > 16 * rounding) & (step < self.max_steps)
-            new = jnp.where(going[:, None], new, 0)
-            chosen = chosen.at[:, step].set(jnp.where(going, index, codebook.dim))
-            return residual - along[:, None] * new, basis.at[:, step].set(new), chosen, going
+            parts = jnp.where(jnp.arange(most)[None] == step, length[:, None], parts)
+            new = new * jnp.where(going, 1 / length, 0)[:, None]
+            return _Pursuit(
+                now.residual - along[:, None] * new,
+                now.basis.at[:, step].set(new),
+                now.triangle.at[:, step].set(parts * (going * atoms.lengths[index])[:, None]),
+                now.scores.at[:, step].set(going * along),
+                now.chosen.at[:, step].set(jnp.where(going, index, codebook.dim)),
+                going,
+            )
 
-        empty = jnp.zeros((count, most, rank), targets.dtype), jnp.zeros((count, most), jnp.int32)
-        _, basis, chosen, _ = lax.fori_loop(0, most, add, (targets, *empty, jnp.ones(count, bool)))
-        used = chosen < codebook.dim
-        own = (atoms.directions * atoms.lengths[:, None]).at[chosen].get(mode="fill", fill_value=0)
-        triangle = jnp.einsum("nsr,ntr->nst", own, basis)
-        scores = jnp.einsum("nsr,nr->ns", basis, targets)
+        shapes = (count, most, rank), (count, most, most), (count, most)
+        basis, triangle, scores = (jnp.zeros(shape, targets.dtype) for shape in shapes)
+        chosen, going = jnp.zeros((count, most), jnp.int32), jnp.ones(count, bool)
+        start = _Pursuit(targets, basis, triangle, scores, chosen, going)
+        _, _, triangle, scores, chosen, _ = lax.fori_loop(0, most, add, start)
         values = _back_substitute(triangle, scores)
 
         def within_radius(triangle: Array, scores: Array) -> Array:
@@ -136,7 +153,7 @@ class MatchingPursuit(Reducing):
         )
         codes = jnp.zeros((count, codebook.dim), targets.dtype)
         codes = codes.at[jnp.arange(count)[:, None], chosen].set(values, mode="drop")
-        steps = jnp.sum(used, 1, dtype=jnp.int32)
+        steps = jnp.sum(chosen < codebook.dim, 1, dtype=jnp.int32)
         return Solution(codes, status_of((steps == most) | (steps < self.max_steps)), steps)
 
 

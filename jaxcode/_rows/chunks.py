@@ -40,17 +40,15 @@ def bucket(count: int) -> int:
 
 
 def chunks(count: int, most: int) -> Iterator[tuple[slice, int]]:
-    """Cut `count` rows into slices, each with the size that it is padded to."""
-    start = 0
-    while True:
-        left = count - start
-        size = min(bucket(left), most)
-        if size >= 1024 and left <= size // 2:
-            size //= 4
+    """Cut `count` rows into slices, each with the size that it is padded to.
+
+    All have one size, since compiling for another takes far longer than the padding does.
+    """
+    size = min(bucket(count), most)
+    if size >= 4096 and count <= size // 2:
+        size //= 4
+    for start in range(0, max(count, 1), size):
         yield slice(start, min(start + size, count)), size
-        start += size
-        if start >= count:
-            return
 
 
 def read(

@@ -19,9 +19,12 @@ def _follow(
     x: Float[Array, "*batch k"], level: Float[Array, "*batch 1"], total: Scalar
 ) -> Float[Array, "*batch 1"]:
     """A Newton step from any level towards the one at which max(x - level, 0) sums to `total`."""
-    excess = jnp.sum(jnp.maximum(x - level, 0), -1, keepdims=True) - total
-    count = jnp.sum((x > level).astype(x.dtype), -1, keepdims=True)
-    return level + excess / jnp.maximum(count, 1)
+    # One reduction takes both sums, so neither array of terms is ever stored.
+    terms, zero = (jnp.maximum(x - level, 0), (x > level).astype(x.dtype)), jnp.zeros((), x.dtype)
+    above, count = lax.reduce(
+        terms, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (x.ndim - 1,)
+    )
+    return level + ((above - total) / jnp.maximum(count, 1))[..., None]
 
 
 def _onto_simplex(x: Float[Array, "*batch k"], total: Scalar) -> Float[Array, "*batch k"]:
@@ -42,7 +45,8 @@ def _onto_simplex(x: Float[Array, "*batch k"], total: Scalar) -> Float[Array, "*
     _, level, _ = lax.while_loop(lambda state: state[2] & (state[0] <= x.shape[-1]), rise, start)
     # One more step, from the level as origin, gives the last digits and the derivative.
     x = x - level
-    shares = x - _follow(x, jnp.zeros_like(level), 1.0)
+    count = jnp.sum((x > 0).astype(x.dtype), -1, keepdims=True)
+    shares = x - (jnp.sum(jnp.maximum(x, 0), -1, keepdims=True) - 1) / jnp.maximum(count, 1)
     shares = jnp.where((x <= 0) | (shares < 0), 0, shares)
     return shares / jnp.sum(shares, -1, keepdims=True) * total
 
