@@ -3,12 +3,14 @@
 import argparse
 import dataclasses
 import json
+import sys
 from pathlib import Path
 
 from benchmarks import (
     certificates,
     classical,
     coverage,
+    curves,
     data,
     harness,
     neural,
@@ -18,31 +20,42 @@ from benchmarks import (
 )
 
 # A part takes the training and test images, and yields rows.
-MODULES = neural, classical, pipelines, theory, transport, certificates, coverage
+MODULES = neural, classical, curves, pipelines, theory, transport, certificates, coverage
 PARTS = {name: part for module in MODULES for name, part in module.PARTS.items()}
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> int:
+    """Run the named parts, and return 1 if any result was wrong."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(PARTS)}")
-    parser.add_argument("--fashion-mnist", type=Path, default=data.DEBIAN_FOLDER, metavar="FOLDER")
-    parser.add_argument("--json", type=Path, default=Path("benchmarks/results.json"))
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(PARTS)}")
+    add("--quick", action="store_true", help="check results on small inputs; times mean nothing")
+    add("--fashion-mnist", type=Path, default=data.DEBIAN_FOLDER, metavar="FOLDER")
+    add("--output", type=Path, default=harness.Settings.output, metavar="FOLDER")
+    options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(unknown)}; the parts are {', '.join(PARTS)}")
+    harness.Settings.quick, harness.Settings.output = options.quick, options.output
     try:
-        train, test = (data.fashion_mnist(options.fashion_mnist, p) for p in ("train", "t10k"))
-    except FileNotFoundError as error:
+        train, test = (
+            data.large_digits() if options.quick else data.fashion_mnist(options.fashion_mnist)
+        )
+        options.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
         parser.exit(2, f"{error}\n")
 
-    environment, rows = harness.environment(), []
+    environment, rows = harness.environment() | {"quick": options.quick}, []
     print(environment, harness.table([]), sep="\n", flush=True)
     for name in options.parts or PARTS:
         for row in PARTS[name](train, test):
             print(harness.table([row]).splitlines()[-1], flush=True)
-            rows.append(dataclasses.asdict(row) | {"ratio": row.ratio})
-            options.json.write_text(json.dumps(environment | {"rows": rows}, indent=1))
+            rows.append(dataclasses.asdict(row) | {"ratio": row.ratio, "failed": row.failed})
+            report = json.dumps(environment | {"rows": rows}, indent=1, default=float)
+            (options.output / "results.json").write_text(report)
+    if failed := [row["job"] for row in rows if row["failed"]]:
+        print("Wrong results:", *failed, sep="\n  ", file=sys.stderr)
+    return int(bool(failed))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

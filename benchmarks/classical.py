@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from sklearn import cluster, decomposition
 
 import jaxcode as jc
 from benchmarks.data import patches
-from benchmarks.harness import Row, mean_error, race, residuals
+from benchmarks.harness import Row, each, mean_error, race, residuals
 from jaxcode.decoders import Linear
 
 
 def _installed(name: str) -> Any:
     """The module, or None. So `module and call` is None for a peer that is not installed."""
-    return importlib.util.find_spec(name.partition(".")[0]) and importlib.import_module(name)
+    return importlib.util.find_spec(name) and importlib.import_module(name)
 
 
-cluster, decomposition = _installed("sklearn.cluster"), _installed("sklearn.decomposition")
 faiss, spams = _installed("faiss"), _installed("spams")
 CORES = os.cpu_count()
 
@@ -44,31 +44,38 @@ def _name(job: str, rows: np.ndarray, k: int) -> str:
     return f"{job}, {len(rows):,} x {rows.shape[1]:,}, k = {k}"
 
 
-def _error_of_atoms(codebook: jc.sets.Set, rows: np.ndarray, atoms: Any) -> float:
+def error_of_atoms(codebook: jc.sets.Set, rows: np.ndarray, atoms: Any) -> float:
     """Every side's atoms are judged with the same encoder."""
     scheme = jc.Scheme(codebook, Linear(atoms))
     return mean_error(scheme, rows, jc.encode(scheme, rows).codes)
 
 
-def _kmeans(rows: np.ndarray, k: int, *, peers: bool = True) -> list[Row]:
-    def by_faiss() -> np.ndarray:
-        model = faiss.Kmeans(rows.shape[1], k, max_points_per_centroid=len(rows))
-        model.train(rows)
-        return model.centroids
+def error_of_parts(rows: np.ndarray, atoms: Any) -> float:
+    """The error of nonnegative codes on NMF's atoms, whatever their lengths."""
+    units = atoms / np.linalg.norm(atoms, axis=1, keepdims=True)
+    return error_of_atoms(jc.sets.NonnegativeBall(len(atoms), 100), rows, units)
 
+
+def by_faiss(rows: np.ndarray, k: int, passes: int = 25) -> np.ndarray:
+    """faiss's k-means, on all the rows."""
+    model = faiss.Kmeans(rows.shape[1], k, niter=passes, max_points_per_centroid=len(rows))
+    model.train(rows)
+    return model.centroids
+
+
+def _kmeans(rows: np.ndarray, k: int, peers: bool) -> list[Row]:
     def by_sklearn() -> np.ndarray:
         return cluster.KMeans(k, random_state=0).fit(rows).cluster_centers_
 
-    others = {"scikit-learn": cluster and by_sklearn, "faiss": faiss and by_faiss}
-    error = functools.partial(_error_of_atoms, jc.sets.Basis(k), rows)
-    ours = lambda: _atoms(jc.kmeans(rows, k, key=0, progress=False))  # noqa: E731
+    others = {"scikit-learn": by_sklearn, "faiss": faiss and (lambda: by_faiss(rows, k))}
+    error = functools.partial(error_of_atoms, jc.sets.Basis(k), rows)
+    ours = lambda: _atoms(jc.kmeans(rows, k, key=0, progress=False))
     return race(_name("k-means", rows, k), ours, others if peers else {}, error)
 
 
 def kmeans(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    yield from _kmeans(train, 256)
-    yield from _kmeans(train[:6000], 256, peers=False)
-    yield from _kmeans(_small(), 10)
+    for case in each([(train, 256, True), (train[:6000], 256, False), (_small(), 10, True)]):
+        yield from _kmeans(*case)
 
 
 def _pca(rows: np.ndarray, k: int) -> list[Row]:
@@ -76,15 +83,14 @@ def _pca(rows: np.ndarray, k: int) -> list[Row]:
         centred, axes = rows - rows.mean(0, dtype=float), np.asarray(axes, float)
         return residuals(centred, centred @ axes.T @ axes).mean()
 
-    peer = decomposition and (lambda: decomposition.PCA(k, random_state=0).fit(rows).components_)
-    ours = lambda: _atoms(jc.pca(rows, k))  # noqa: E731
+    peer = lambda: decomposition.PCA(k, random_state=0).fit(rows).components_
+    ours = lambda: _atoms(jc.pca(rows, k))
     return race(_name("PCA", rows, k), ours, {"scikit-learn": peer}, error, repeats=7)
 
 
 def pca(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    yield from _pca(train, 32)
-    yield from _pca(np.ascontiguousarray(train[:20_000].T), 32)
-    yield from _pca(_small(), 4)
+    for case in each([(train, 32), (np.ascontiguousarray(train[:20_000].T), 32), (_small(), 4)]):
+        yield from _pca(*case)
 
 
 def _nmf(rows: np.ndarray, k: int) -> list[Row]:
@@ -92,17 +98,14 @@ def _nmf(rows: np.ndarray, k: int) -> list[Row]:
         with warnings.catch_warnings(action="ignore"):  # Its default stops at 200 iterations.
             return decomposition.NMF(k, random_state=0).fit(rows).components_
 
-    def error(atoms: Any) -> float:
-        units = atoms / np.linalg.norm(atoms, axis=1, keepdims=True)
-        return _error_of_atoms(jc.sets.NonnegativeBall(k, 100), rows, units)
-
-    ours = lambda: _atoms(jc.nmf(rows, k, key=0, progress=False))  # noqa: E731
-    return race(_name("NMF", rows, k), ours, {"scikit-learn": decomposition and by_sklearn}, error)
+    error = functools.partial(error_of_parts, rows)
+    ours = lambda: _atoms(jc.nmf(rows, k, key=0, progress=False))
+    return race(_name("NMF", rows, k), ours, {"scikit-learn": by_sklearn}, error)
 
 
 def nmf(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    yield from _nmf(train, 32)
-    yield from _nmf(_small(), 4)
+    for case in each([(train, 32), (_small(), 4)]):
+        yield from _nmf(*case)
 
 
 def _encoding(job: str, scheme: jc.Scheme, rows: np.ndarray, peers: dict[str, Any]) -> list[Row]:
@@ -111,7 +114,7 @@ def _encoding(job: str, scheme: jc.Scheme, rows: np.ndarray, peers: dict[str, An
         return residuals(rows, dense @ np.asarray(scheme.decoder.weight, float)).mean()
 
     name = _name(job, rows, scheme.codebook.dim)
-    return race(name, lambda: jc.encode(scheme, rows).codes, peers, error)
+    return race(name, lambda: jc.encode(scheme, rows).codes, peers, error, repeats=9)
 
 
 def _sparse(train: np.ndarray, test: np.ndarray, k: int, nonzeros: int) -> Iterator[Row]:
@@ -125,7 +128,7 @@ def _sparse(train: np.ndarray, test: np.ndarray, k: int, nonzeros: int) -> Itera
         return spams.trainDL(columns, iter=1000, batchsize=min(512, len(train)), **options).T
 
     peers = {"SPAMS, 1,000 batches": spams and by_spams}
-    error = functools.partial(_error_of_atoms, ball, test)
+    error = functools.partial(error_of_atoms, ball, test)
     yield from race(_name("Learn a dictionary", train, k), ours, peers, error)
 
     atoms = ours()
@@ -135,11 +138,8 @@ def _sparse(train: np.ndarray, test: np.ndarray, k: int, nonzeros: int) -> Itera
     )
     yield from _encoding("l1-ball encoding", jc.Scheme(ball, Linear(atoms)), test, {"SPAMS": lasso})
     peers = {
-        "scikit-learn": decomposition
-        and (
-            lambda: decomposition.sparse_encode(
-                test, atoms, algorithm="omp", n_nonzero_coefs=nonzeros, n_jobs=CORES
-            )
+        "scikit-learn": lambda: decomposition.sparse_encode(
+            test, atoms, algorithm="omp", n_nonzero_coefs=nonzeros, n_jobs=CORES
         ),
         "SPAMS": spams and (lambda: spams.omp(rows, dictionary, L=nonzeros, numThreads=CORES)),
     }
@@ -148,18 +148,14 @@ def _sparse(train: np.ndarray, test: np.ndarray, k: int, nonzeros: int) -> Itera
 
 
 def sparse(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    if not (decomposition and _installed("PIL")):
-        yield Row("Sparse coding", note="the patches need scikit-learn and pillow")
-        return
-    rows = patches(36_000, 0)
-    yield from _sparse(rows[:26_000], rows[26_000:], 256, 8)
-    small = _small() - _small().mean(0)
+    rows, small = patches(36_000, 0), _small() - _small().mean(0)
     small *= 2 / np.linalg.norm(small, axis=1, keepdims=True)
-    yield from _sparse(small[:300], small[300:], 8, 3)
+    for case in each([(rows[:26_000], rows[26_000:], 256, 8), (small[:300], small[300:], 8, 3)]):
+        yield from _sparse(*case)
 
 
 def simplex(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    for rows, atoms in [(test, train[:32]), (_small(), _small()[:5])]:
+    for rows, atoms in each([(test, train[:32]), (_small(), _small()[:5])]):
         call = spams and functools.partial(
             spams.decompSimplex, _columns(rows), _columns(atoms), computeXtX=True, numThreads=CORES
         )
@@ -170,18 +166,18 @@ def simplex(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
 def _archetypes(rows: np.ndarray, k: int) -> list[Row]:
     columns = _columns(rows)
     peer = spams and (lambda: spams.archetypalAnalysis(columns, p=k, numThreads=CORES).T)
-    ours = lambda: _atoms(jc.archetypes(rows, k, key=0, progress=False))  # noqa: E731
-    error = functools.partial(_error_of_atoms, jc.sets.Simplex(k), rows)
+    ours = lambda: _atoms(jc.archetypes(rows, k, key=0, progress=False))
+    error = functools.partial(error_of_atoms, jc.sets.Simplex(k), rows)
     return race(_name("Archetypes", rows, k), ours, {"SPAMS": peer}, error)
 
 
 def archetypes(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    yield from _archetypes(train[:10_000], 16)
-    yield from _archetypes(_small(), 4)
+    for case in each([(train[:10_000], 16), (_small(), 4)]):
+        yield from _archetypes(*case)
 
 
 def _quantizer(rows: np.ndarray, blocks: int, bits: int) -> list[Row]:
-    def by_faiss() -> Any:
+    def theirs() -> Any:
         model = faiss.ProductQuantizer(rows.shape[1], blocks, bits)
         model.train(rows)
         return model
@@ -196,15 +192,15 @@ def _quantizer(rows: np.ndarray, blocks: int, bits: int) -> list[Row]:
     return race(
         _name(f"Product quantizer, {blocks} blocks", rows, 2**bits),
         ours,
-        {"faiss": faiss and by_faiss},
+        {"faiss": faiss and theirs},
         error,
         peer_error=lambda model: residuals(rows, model.decode(model.compute_codes(rows))).mean(),
     )
 
 
 def quantizer(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    yield from _quantizer(train, 16, 8)
-    yield from _quantizer(_small(), 4, 3)
+    for case in each([(train, 16, 8), (_small(), 4, 3)]):
+        yield from _quantizer(*case)
 
 
 PARTS = {part.__name__: part for part in (kmeans, pca, nmf, sparse, simplex, archetypes, quantizer)}

@@ -1,12 +1,13 @@
 """How often each certificate is wrong, on laws whose true risk is known exactly."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
 import jaxcode as jc
-from benchmarks.harness import Row
+from benchmarks.harness import Row, each, sized
 from jaxcode._certificates.from_training import METHODS
 from jaxcode._certificates.setting import Setting
 from jaxcode.decoders import Linear
@@ -14,7 +15,8 @@ from jaxcode.decoders import Linear
 WIDTH, CENTRES = 8, 4
 BOX = jc.sets.Box(WIDTH)
 NETWORK = jc.decoders.MLP([CENTRES, CENTRES, WIDTH], key=0, bias=False)
-WRONG = "the training risk, taken for a bound"
+WRONG = "the training risk, taken for a bound", "a normal approximation on held-out rows"
+Trial = Iterator[tuple[str, float]]  # Each kind of certificate, and whether it failed.
 
 
 class Law(NamedTuple):
@@ -27,16 +29,25 @@ class Law(NamedTuple):
     def draw(self, random: np.random.Generator) -> np.ndarray:
         return self.atoms[random.choice(len(self.atoms), self.n, p=self.chances)]
 
-    def risk(self, scheme: jc.Scheme) -> float:
-        """The risk under exact encoding, of finitely many outputs or of a line segment."""
-        if isinstance(scheme.codebook, jc.sets.Basis):
-            outputs = np.asarray(jc.decode(scheme, np.eye(scheme.codebook.dim)), float)
-            return self.chances @ np.min(np.sum((self.atoms[:, None] - outputs) ** 2, 2), 1)
-        assert scheme.domain is None
-        (axis,), bias = (np.asarray(x, float) for x in (scheme.decoder.weight, scheme.decoder.bias))
-        scores = (self.atoms - bias) @ axis / (axis @ axis or 1)
-        codes = np.clip(scores, -scheme.codebook.radius, scheme.codebook.radius)
-        return self.chances @ np.sum((self.atoms - bias - codes[:, None] * axis) ** 2, 1)
+    def errors(self, scheme: jc.Scheme) -> np.ndarray:
+        """Each atom's least error, for a line segment or finitely many outputs.
+
+        A curve is searched on a fine grid, which can only make a certificate look worse.
+        """
+        if isinstance(scheme.codebook, jc.sets.Ball) and scheme.domain is None:
+            (axis,), bias = (
+                np.asarray(x, float) for x in (scheme.decoder.weight, scheme.decoder.bias)
+            )
+            scores = (self.atoms - bias) @ axis / (axis @ axis or 1)
+            codes = np.clip(scores, -scheme.codebook.radius, scheme.codebook.radius)
+            return np.sum((self.atoms - bias - codes[:, None] * axis) ** 2, 1)
+        finite = isinstance(scheme.codebook, jc.sets.Basis)
+        codes = np.eye(scheme.codebook.dim) if finite else np.linspace([-1], [1], 1001)
+        outputs = np.asarray(jc.decode(scheme, codes), float)
+        return np.min(np.sum((self.atoms[:, None] - outputs) ** 2, 2), 1)
+
+    def breaks(self, upper: float, scheme: jc.Scheme) -> bool:
+        return bool(upper < self.chances @ self.errors(scheme))
 
 
 def laws() -> dict[str, Law]:
@@ -55,50 +66,81 @@ def laws() -> dict[str, Law]:
     }
 
 
-def trial(law: Law, random: np.random.Generator, delta: float) -> Iterator[tuple[str, float, Any]]:
-    """One draw: the name of each kind of certificate, its bound, and the scheme that it is for."""
-    train, fresh = law.draw(random), law.draw(random)
+def _commonest(train: np.ndarray) -> jc.Scheme:
     distinct, counts = np.unique(train, axis=0, return_counts=True)
-    centres = jc.Scheme(
-        jc.sets.Basis(CENTRES), Linear(np.resize(distinct[np.argsort(-counts)], (CENTRES, WIDTH)))
-    )
+    centres = np.resize(distinct[np.argsort(-counts)], (CENTRES, WIDTH))
+    return jc.Scheme(jc.sets.Basis(CENTRES), Linear(centres))
+
+
+def given_schemes(law: Law, random: np.random.Generator, delta: float) -> Trial:
+    """Every certificate for a scheme that was fitted to the sample beforehand."""
+    train, fresh = law.draw(random), law.draw(random)
+    centres = _commonest(train)
     axis = np.linalg.svd(train - train.mean(0), full_matrices=False)[2][:1]
     line = jc.Scheme(jc.sets.Ball(1, 3.0), Linear(axis, train.mean(0)))
     layers = ({"kernel": np.eye(CENTRES, dtype="f")}, {"kernel": centres.decoder.weight})
     network = centres.replace(decoder=NETWORK.replace(layers=layers))
 
-    yield "held out", jc.certify(centres, fresh, delta=delta, domain=BOX).upper, centres
+    yield "held out", law.breaks(jc.certify(centres, fresh, delta=delta, domain=BOX).upper, centres)
     # Any rows will do as the training ones here, and one pair of sizes compiles once.
     others = law._replace(n=100).draw(random)
     bound = jc.certify_transport(train[:5], others, domain=BOX, delta=delta, tolerance=0.5)
-    yield "transport", bound.certify(centres).upper, centres
+    yield "transport", law.breaks(bound.certify(centres).upper, centres)
     best = jc.certify_training(centres, train, delta=delta, domain=BOX)
-    yield "certify_training", best.upper, best.scheme
+    yield "certify_training", law.breaks(best.upper, best.scheme)
     # Each method gets all of delta here, which is a harder test than its share would be.
     for method in METHODS:
         scheme = {"by_subspace": line, "by_covering": network}.get(method.__name__, centres)
         if claims := list(method(scheme, Setting.of(train, BOX, delta))):
             claim = min(claims, key=lambda claim: claim.upper)
-            yield method.__name__.replace("_", " "), claim.upper, claim.scheme
-    yield WRONG, float(jc.risk(centres, train)), centres
+            yield method.__name__.replace("_", " "), law.breaks(claim.upper, claim.scheme)
+    yield WRONG[0], law.breaks(float(jc.risk(centres, train)), centres)
 
 
-def failures(law: Law, draws: int, delta: float, seed: int = 0) -> dict[str, tuple[int, int]]:
-    """For each kind: how often its bound was under the true risk, and how often it gave one."""
-    random, counts = np.random.default_rng(seed), dict[str, tuple[int, int]]()
-    for _ in range(draws):
-        for name, upper, scheme in trial(law, random, delta):
-            failed, given = counts.get(name, (0, 0))
-            counts[name] = failed + bool(upper < law.risk(scheme)), given + 1
+def trained_networks(law: Law, random: np.random.Generator, delta: float) -> Trial:
+    """`fit_certified`, with a short training."""
+    own = {"key": int(random.integers(2**31)), "steps": 40, "progress": False}
+    found = jc.fit_certified(law.draw(random), 1, domain=BOX, delta=delta, **own)
+    yield "fit_certified", law.breaks(found.upper, found.scheme)
+
+
+def held_out_errors(law: Law, random: np.random.Generator, delta: float) -> Trial:
+    """A threshold fails by the exact chance that a new row is above it."""
+    centres, fresh = _commonest(law.draw(random)), law._replace(n=max(law.n, 19)).draw(random)
+    threshold = jc.error_threshold(centres, fresh, coverage=1 - delta)
+    above = np.asarray(jc.encode(centres, law.atoms).errors) > threshold
+    yield "error_threshold", law.chances @ above
+    errors = np.asarray(jc.encode(centres, fresh).errors, float)
+    margin = NormalDist().inv_cdf(1 - delta) * errors.std(ddof=1) / len(errors) ** 0.5
+    yield WRONG[1], law.breaks(errors.mean() + margin, centres)
+
+
+def failures(
+    law: Law,
+    draws: int,
+    delta: float,
+    trials: Sequence[Callable[..., Trial]] = (given_schemes, trained_networks, held_out_errors),
+) -> dict[str, tuple[float, int]]:
+    """For each kind: how often its bound was wrong, and how often it gave one."""
+    counts = dict[str, tuple[float, int]]()
+    for trial in trials:
+        random = np.random.default_rng(0)
+        for _ in range(draws):
+            for name, wrong in trial(law, random, delta):
+                failed, given = counts.get(name, (0, 0))
+                counts[name] = failed + wrong, given + 1
     return counts
 
 
 def coverage(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """A thousand draws from each law, at delta = 0.05."""
-    for name, law in laws().items():
-        counts = failures(law, 1000, 0.05)
-        note = "; ".join(f"{kind}: {failed} of {given}" for kind, (failed, given) in counts.items())
-        yield Row(f"Failures with {name}, n = {law.n}", note=note)
+    for name, law in each(laws().items()):
+        counts = failures(law, sized(1000, 10), 0.05)
+        note = "; ".join(f"{kind}: {bad:.4g} of {given}" for kind, (bad, given) in counts.items())
+        holds = all(
+            bad <= 0.05 * given for kind, (bad, given) in counts.items() if kind not in WRONG
+        )
+        yield Row(f"Failures with {name}, n = {law.n}", note=note, holds=holds)
 
 
 PARTS = {"coverage": coverage}

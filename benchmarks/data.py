@@ -6,11 +6,25 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+import jaxcode as jc
+
+Images = Float[np.ndarray, "rows 784"]
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
 
-def fashion_mnist(folder: Path, part: str) -> Float[np.ndarray, "rows 784"]:
-    """The "train" or "t10k" images of Fashion-MNIST (Zalando, MIT licence), divided by 255."""
+def fashion_mnist(folder: Path) -> tuple[Images, Images]:
+    """The training and test images of Fashion-MNIST (Zalando, MIT licence), divided by 255."""
+    return _images(folder, "train"), _images(folder, "t10k")
+
+
+def large_digits() -> tuple[Images, Images]:
+    """1,024 and 256 of the UCI digits, enlarged to 28 x 28, to stand in for Fashion-MNIST."""
+    digits = np.random.default_rng(0).permutation(jc.datasets.digits())
+    rows = np.pad(digits.repeat(3, 1).repeat(3, 2), [(0, 0), (2, 2), (2, 2)]).reshape(-1, 784)
+    return rows[:1024], rows[-256:]
+
+
+def _images(folder: Path, part: str) -> Images:
     path = folder / f"{part}-images-idx3-ubyte.gz"
     if not path.exists():
         raise FileNotFoundError(

@@ -2,12 +2,14 @@
 
 import dataclasses
 import importlib.metadata
+import math
 import os
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +18,24 @@ import jaxcode as jc
 
 EQUAL = 1.002  # Errors this close count as equal.
 Call = Callable[[], Any]
+T = TypeVar("T")
+
+
+class Settings:
+    """What the command line asked for."""
+
+    quick = False
+    output = Path("benchmarks/results")
+
+
+def sized(full: T, quick: T) -> T:
+    """One value for a real run, and another for a quick one."""
+    return quick if Settings.quick else full
+
+
+def each(cases: Iterable[T]) -> list[T]:
+    """All the cases, or in a quick run only the last."""
+    return list(cases)[sized(0, -1) :]
 
 
 @dataclasses.dataclass
@@ -30,6 +50,12 @@ class Row:
     peer_time: float | None = None
     peer_error: float | None = None
     note: str = ""
+    holds: bool = True  # What the part checked of the result.
+
+    @property
+    def failed(self) -> bool:
+        """Whether the result was wrong."""
+        return not (self.holds and math.isfinite(self.error or 0))
 
     @property
     def ratio(self) -> float | None:
@@ -52,24 +78,28 @@ def race(
     *,
     peer_error: Callable[[Any], float] | None = None,
     repeats: int = 3,
+    allowed: float = 1.1,
 ) -> list[Row]:
     """Run all sides in turn, and give a row per peer with the median times.
 
     A peer that is None is not installed. jaxcode's first call starts with nothing compiled, and
-    is reported apart.
+    is reported apart. A row fails if jaxcode's error is over `allowed` times the peer's.
     """
-    jax.clear_caches()
+    if not Settings.quick:
+        jax.clear_caches()
     result, first = timed(ours)
     own_error = error(result)
     present = {name: call for name, call in peers.items() if call is not None}
     errors, times = {}, {name: [] for name in ["", *present]}
-    for _ in range(repeats):
+    for _ in range(sized(repeats, 1)):
         times[""].append(timed(ours)[1])
         for name, call in present.items():
             result, seconds = timed(call)
             if name not in errors:
                 errors[name] = (peer_error or error)(result)
-                if seconds < 5:  # Then compilation or cold caches may have been much of it.
+                if seconds < sized(
+                    5, 0
+                ):  # Then compilation or cold caches may have been much of it.
                     seconds = timed(call)[1]
             times[name].append(seconds)
     own = Row(job, statistics.median(times[""]), first, own_error)
@@ -79,6 +109,7 @@ def race(
             row.note = "peer not installed"
             continue
         row.peer_time, row.peer_error = statistics.median(times[row.peer]), errors[row.peer]
+        row.holds = bool(allowed == math.inf or own_error <= allowed * row.peer_error)
         if own_error > EQUAL * row.peer_error:
             row.note = "jaxcode's error is higher"
     return rows or [own]
@@ -136,5 +167,6 @@ def table(rows: Sequence[Row]) -> str:
     for row in rows:
         ours = [row.job, number(row.time), number(row.first_call), number(row.error, 5)]
         theirs = [row.peer, number(row.peer_time), number(row.peer_error, 5)]
-        lines.append("| " + " | ".join([*ours, *theirs, number(row.ratio), row.note]) + " |")
+        note = "WRONG. " * row.failed + row.note
+        lines.append("| " + " | ".join([*ours, *theirs, number(row.ratio), note]) + " |")
     return "\n".join(lines)

@@ -11,24 +11,27 @@ import numpy as np
 
 import jaxcode as jc
 from benchmarks import adam
-from benchmarks.harness import Row, cheapest, mean_error, race, residuals, timed
+from benchmarks.harness import Row, cheapest, each, mean_error, race, residuals, sized, timed
 
 WIDTHS = (16, 128, 256, 784)
 
 
-def _learn(train: np.ndarray) -> jc.Fit:
-    return jc.autodecoder(train, 16, key=0, domain=jc.sets.Box(784), progress=False)
+def learn(train: np.ndarray, steps: int | None = None, mask: Any = None) -> jc.Fit:
+    """The neural scheme that most parts use."""
+    own = {"steps": sized(steps, 100), "mask": mask, "progress": False}
+    return jc.autodecoder(train, 16, key=0, domain=jc.sets.Box(784), **own)
 
 
-def _held_out(rows: np.ndarray, scheme: jc.Scheme) -> float:
+def held_out(rows: np.ndarray, scheme: jc.Scheme) -> float:
     return mean_error(scheme, rows, jc.encode(scheme, rows).codes)
 
 
 def encoding(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """Against projected Adam, on jaxcode's own decoder and on a ReLU one that Adam trained."""
     theirs = adam.train(train, WIDTHS, "relu", 250, 0.02, 0.02, 12)
-    for name, scheme in {"its own decoder": _learn(train).scheme, "a ReLU decoder": theirs}.items():
-        yield from _race_adam(f"Encode 1,024 images, {name}", scheme, test[:1024])
+    schemes, rows = {"a ReLU decoder": theirs, "its own decoder": learn(train).scheme}, test[:1024]
+    for name, scheme in each(schemes.items()):
+        yield from _race_adam(f"Encode {len(rows):,} images, {name}", scheme, rows)
 
 
 def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
@@ -49,7 +52,7 @@ def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
         rate, steps = cheapest(
             lambda rate, steps, start=start: error(run(start, rate, steps)),
             [0.0125, 0.025, 0.05, 0.1, 0.2, 0.4],
-            [35, 50, 70, 100, 140, 200, 280, 400, 560],
+            sized([35, 50, 70, 100, 140, 200, 280, 400, 560], [35]),
             goal,
         )
         name = f"Tuned Adam from {start}: cosine {rate}, {steps} steps"
@@ -65,17 +68,17 @@ def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
 
 def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """Against Adam on stored codes, tuned to reach an error of 7.2 in the fewest passes."""
-    error = functools.partial(_held_out, test[:2048])
+    error = functools.partial(held_out, test[:2048])
 
     def run(setting: tuple[str, int, float, float], epochs: int) -> jc.Scheme:
         return adam.train(train, WIDTHS, *setting, epochs)
 
     grid = list(itertools.product(["relu"], [250], [0.02, 0.04, 0.06], [0.015]))
-    setting, epochs = cheapest(lambda *a: error(run(*a)), grid, [7, 8, 10, 12], 7.2)
+    setting, epochs = cheapest(lambda *a: error(run(*a)), each(grid), each([7, 8, 10, 12]), 7.2)
     name = "Tuned Adam: {}, batches of {}, rates {} and {}, ".format(*setting) + f"{epochs} passes"
     peers = {name: lambda: run(setting, epochs)}
-    (row,) = race("Train on 60,000 images", lambda: _learn(train).scheme, peers, error)
-    result = _learn(train)
+    (row,) = race(f"Train on {len(train):,} images", lambda: learn(train).scheme, peers, error)
+    result = learn(train)
     row.note += f" Reading Fit.risk then takes {timed(lambda: float(result.risk))[1]:.1f} s"
     yield row
 
@@ -83,32 +86,37 @@ def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
 def convolution(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """A convolutional decoder beside a dense one, through the same `fit` and `encode`."""
     decoders = {
-        "Conv": jc.decoders.Conv(16, (28, 28), key=0, final_activation="sigmoid"),
         "MLP": jc.decoders.MLP(WIDTHS, key=0, activation="gelu", final_activation="sigmoid"),
+        "Conv": jc.decoders.Conv(16, (28, 28), key=0, final_activation="sigmoid"),
     }
-    for name, decoder in decoders.items():
+    own = {"key": 0, "steps": sized(None, 20), "progress": False}
+    for name, decoder in each(decoders.items()):
         scheme = jc.Scheme(jc.sets.Ball(16), decoder, jc.sets.Box(784))
-        result, seconds = timed(lambda s=scheme: jc.fit(s, train, key=0, progress=False).scheme)
+        result, seconds = timed(lambda s=scheme: jc.fit(s, train, **own).scheme)
         weights = sum(leaf.size for leaf in jax.tree.leaves(decoder))
         row = Row(f"Train {name}, k = 16", first_call=seconds, note=f"{weights:,} weights")
-        yield dataclasses.replace(row, error=_held_out(test[:2048], result))
+        yield dataclasses.replace(row, error=held_out(test[:2048], result))
 
 
 def certificate(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """How far the certificate lies above the measured error."""
-    scheme = _learn(train).scheme
+    scheme = learn(train).scheme
     (row,) = race(
-        "Certify on 10,000 images", lambda: jc.certify(scheme, test), {}, lambda c: c.empirical
+        f"Certify on {len(test):,} images",
+        lambda: jc.certify(scheme, test),
+        {},
+        lambda c: c.empirical,
     )
     upper = jc.certify(scheme, test).upper
     row.note = f"Bound {upper:.5g}, {upper / row.error - 1:.2%} above the error"
+    row.holds = row.error < upper
     yield row
 
 
 def scaling(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """Time and compiled working memory, for ten times the rows."""
-    scheme, results = _learn(train).scheme, []
-    for rows in (train[:6000], train):
+    scheme, results = learn(train).scheme, []
+    for rows in (train[: len(train) // 10], train):
         (row,) = race(
             f"Encode {len(rows):,} images",
             lambda rows=rows: jc.encode(scheme, rows).codes,
@@ -130,11 +138,10 @@ def digits(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         "Train on 1,438 digits, k = 8",
         lambda: jc.autodecoder(train, 8, key=0, domain=box, progress=False).scheme,
         {},
-        functools.partial(_held_out, test),
+        functools.partial(held_out, test),
     )
-    row.note = (
-        f"PCA's error is {_held_out(test, jc.pca(train, 8).scheme) / row.error:.2f} times this"
-    )
+    gain = held_out(test, jc.pca(train, 8).scheme) / row.error
+    row.note, row.holds = f"PCA's error is {gain:.2f} times this", gain > 1
     yield row
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import integrate, optimize
 
 import jaxcode as jc
-from benchmarks.harness import Row, race
+from benchmarks.harness import Row, each, race, sized
 from jaxcode.decoders import MLP, Conv, Norms
 
 
@@ -49,8 +49,9 @@ def integrals(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         peers,
         lambda values: float(np.max(np.abs(np.asarray(values, float) / exact - 1))),
         repeats=5,
+        allowed=np.inf,
     ):
-        row.note = "Errors are the largest relative ones"
+        row.note, row.holds = "Errors are the largest relative ones", row.error < 0.005
         yield row
 
 
@@ -66,14 +67,17 @@ def theorems(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         "Conv, filter norms of 30": (Conv(16, (28, 28), key=0, bias=False), Norms(filters=30.0)),
         "Linear, a spectral norm of 20": (MLP([16, 784], key=0, bias=False), Norms(spectral=20.0)),
     }
-    for name, (decoder, budget) in classes.items():
+    for name, (decoder, budget) in each(classes.items()):
         scheme = jc.Scheme(jc.sets.Ball(16), decoder, jc.sets.Box(784))
-        scheme = jc.fit(scheme, train, key=0, budget=budget, progress=False).scheme
+        scheme = jc.fit(
+            scheme, train, key=0, budget=budget, steps=sized(None, 20), progress=False
+        ).scheme
         table = jc.paper_bounds(scheme, train, budget=budget)
         gaps = [f"{line.theorem}: {line.gap:.3g}" for line in table.values() if line.gap]
         measured = float(jc.risk(scheme, test)) - table.empirical
         note = f"Measured gap {measured:.2g}; trivial 784; Theorem {'; '.join(gaps)}"
-        yield Row(name, error=table.empirical, note=note)
+        holds = all(measured < line.gap for line in table.values() if line.gap)
+        yield Row(name, error=table.empirical, note=note, holds=holds)
 
 
 PARTS = {part.__name__: part for part in (integrals, theorems)}

@@ -1,7 +1,10 @@
 """The benchmark harness's bookkeeping. Nothing here depends on a time."""
 
+import json
+
 import pytest
 
+from benchmarks import __main__ as command
 from benchmarks import data, harness
 
 
@@ -11,6 +14,7 @@ def test_a_race_reports_missing_peers_and_higher_errors(monkeypatch):
     rows = harness.race("job", lambda: 2.0, peers, float)
     assert [row.note for row in rows] == ["jaxcode's error is higher", "", "peer not installed"]
     assert rows[2].ratio is None
+    assert [row.failed for row in rows] == [True, False, False]
     assert "| 3 |" in harness.table([harness.Row("job", time=2, peer_time=6)])
 
 
@@ -24,4 +28,15 @@ def test_a_peer_gets_its_cheapest_setting():
 
 def test_missing_data_says_how_to_get_it(tmp_path):
     with pytest.raises(FileNotFoundError, match="apt-get install dataset-fashion-mnist"):
-        data.fashion_mnist(tmp_path, "train")
+        data.fashion_mnist(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("error", "holds", "status"), [(1, True, 0), (1, False, 1), ("nan", True, 1)]
+)
+def test_a_wrong_result_fails_the_run(error, holds, status, tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "Settings", type("Settings", (harness.Settings,), {}))
+    row = harness.Row("job", error=float(error), holds=holds)
+    monkeypatch.setattr(command, "PARTS", {"part": lambda train, test: [row]})
+    assert command.main(["--quick", "--output", str(tmp_path)]) == status
+    assert json.loads((tmp_path / "results.json").read_text())["rows"][0]["failed"] == status
