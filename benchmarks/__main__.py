@@ -30,12 +30,14 @@ def main(arguments: list[str] | None = None) -> int:
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(PARTS)}")
     add("--quick", action="store_true", help="check results on small inputs; times mean nothing")
+    add("--once", action="store_true", help="time each side once, not at least three times")
     add("--fashion-mnist", type=Path, default=data.DEBIAN_FOLDER, metavar="FOLDER")
     add("--output", type=Path, default=harness.Settings.output, metavar="FOLDER")
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(unknown)}; the parts are {', '.join(PARTS)}")
     harness.Settings.quick, harness.Settings.output = options.quick, options.output
+    harness.Settings.once = options.once
     try:
         train, test = (
             data.large_digits() if options.quick else data.fashion_mnist(options.fashion_mnist)
@@ -44,7 +46,7 @@ def main(arguments: list[str] | None = None) -> int:
     except OSError as error:
         parser.exit(2, f"{error}\n")
 
-    environment, rows = harness.environment() | {"quick": options.quick}, []
+    environment, rows = harness.environment() | {"quick": options.quick, "once": options.once}, []
     print(environment, harness.table([]), sep="\n", flush=True)
     for name in options.parts or PARTS:
         for row in PARTS[name](train, test):

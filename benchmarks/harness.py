@@ -25,6 +25,7 @@ class Settings:
     """What the command line asked for."""
 
     quick = False
+    once = False
     output = Path("benchmarks/results")
 
 
@@ -91,7 +92,7 @@ def race(
     own_error = error(result)
     present = {name: call for name, call in peers.items() if call is not None}
     errors, times = {}, {name: [] for name in ["", *present]}
-    for _ in range(sized(repeats, 1)):
+    for _ in range(1 if Settings.once or Settings.quick else repeats):
         times[""].append(timed(ours)[1])
         for name, call in present.items():
             result, seconds = timed(call)

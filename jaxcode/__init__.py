@@ -1,6 +1,16 @@
 """Learn coding schemes, encode with them, and bound their error on new data."""
 
-from jaxcode import bounds, datasets, decoders, rate_distortion, sets, solvers, training, transport
+from jaxcode import (
+    bounds,
+    datasets,
+    decoders,
+    plot,
+    rate_distortion,
+    sets,
+    solvers,
+    training,
+    transport,
+)
 from jaxcode._bracket import Bracket
 from jaxcode._certificates.by_transport import TransportCertificate, certify_transport
 from jaxcode._certificates.certificate import Certificate
@@ -59,6 +69,7 @@ __all__ = [
     "nmf",
     "paper_bounds",
     "pca",
+    "plot",
     "product_quantizer",
     "rate_distortion",
     "risk",

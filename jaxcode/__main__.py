@@ -12,7 +12,7 @@ import numpy as np
 import jaxcode as jc
 from jaxcode._arguments import probability, whole
 from jaxcode._rows import Rows, as_rows, require_finite, row_width
-from jaxcode._scheme import require_inside
+from jaxcode.sets._domain import require_inside
 
 _NO_CERTIFICATE = (
     "none, because no range was declared. Without one a rare row could have any error, and the "

@@ -1,7 +1,6 @@
 """Nearest-point search by matrix products, exact in spite of their cancellation."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._numerics import Mask, argmin, entries, epsilon, magnitude, masked, norm
-from jaxcode._rows import on_cpu
-
-T = TypeVar("T")
+from jaxcode._rows import in_blocks, on_cpu
 
 
 class Table(NamedTuple):
@@ -46,26 +43,6 @@ def scores(table: Table, rows: Float[Array, "rows d"], mask: Mask = None) -> Flo
         both, jnp.concatenate([table.columns**2, table.columns]), precision="highest"
     )
     return jnp.where(jnp.isinf(table.half_squares)[None], jnp.inf, values)
-
-
-def in_blocks(function: Callable[[Any], T], rows: Any, width: int) -> T:
-    """Apply `function` to blocks of rows, few enough that `width` numbers each stay in cache.
-
-    `rows` is an array, or a pytree of arrays with an entry for each row.
-    """
-    most = max(16, (2**20 if on_cpu() else 2**26) // width)
-    count = len(jax.tree.leaves(rows)[0])
-    if count <= most:
-        return function(rows)
-    blocks = -(-count // most)
-    size = -(-count // blocks)
-
-    def cut(x: Array) -> Array:
-        padded = jnp.pad(x, [(0, blocks * size - count)] + [(0, 0)] * (x.ndim - 1), mode="edge")
-        return padded.reshape(blocks, size, *x.shape[1:])
-
-    results = lax.map(function, jax.tree.map(cut, rows))
-    return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:count], results)
 
 
 def nearest(

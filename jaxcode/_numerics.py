@@ -36,6 +36,12 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def require_concrete(job: str, *arguments: Any) -> None:
+    """Raise if any argument belongs to a running JAX transformation."""
+    if is_traced(arguments):
+        raise ValueError(f"{job} runs outside jit, vmap and grad, but an argument is traced")
+
+
 def is_tracing() -> bool:
     """Whether this runs inside `jit`, even if every argument of the caller is a constant."""
     return is_traced(_probe())

@@ -66,10 +66,14 @@ class Pytree:
             fields[f"_{name}" if f"_{name}" in fields else name] = value
         return self._from_fields(**fields)
 
+    def _summary(self) -> dict[str, Any]:
+        """What the repr shows. None is left out."""
+        public = (field.name for field in self._fields() if not field.name.startswith("_"))
+        return {name: getattr(self, name) for name in public}
+
     def __repr__(self) -> str:
-        names = [field.name for field in self._fields() if not field.name.startswith("_")]
-        shown = ", ".join(f"{name}={_brief(getattr(self, name))}" for name in names)
-        return f"{type(self).__name__}({shown})"
+        shown = (f"{name}={_brief(x)}" for name, x in self._summary().items() if x is not None)
+        return f"{type(self).__name__}({', '.join(shown)})"
 
 
 def _brief(value: Any) -> str:

@@ -16,17 +16,16 @@ from jaxcode._pytree import Pytree, static
 from jaxcode._rows import (
     Rows,
     Source,
-    all_entries,
     as_array,
     as_source,
     map_rows,
-    read,
     row_shape,
     same_shape,
     working_type,
 )
 from jaxcode.decoders import Decoder
 from jaxcode.sets import Set
+from jaxcode.sets._domain import check_domain
 
 
 class Scheme(Pytree):
@@ -140,33 +139,6 @@ class Scheme(Pytree):
 def usual_starts(width: int) -> int:
     """How many starts to keep for rows of this width: fewer where decoding them takes 64 MB."""
     return min(1024, max(16, 2**24 // width))
-
-
-def check_domain(domain: Any, width: int, *, convex: bool) -> None:
-    """Raise unless `domain` is a set that can hold flat rows of this width."""
-    if not isinstance(domain, Set):
-        raise ValueError(f"domain must be one of jaxcode.sets, such as Box, not {domain!r}")
-    if domain.dim != width:
-        raise ValueError(f"domain has dim {domain.dim}, but a flattened row has {width} entries")
-    if convex and not domain.convex:
-        raise ValueError(f"a scheme's domain must be convex, and {domain} is not")
-
-
-def require_inside(domain: Set, rows: Rows, name: str, first: int = 0) -> None:
-    """Raise, naming the first row that lies outside the domain. `first` is the number of row 0."""
-    found = map_rows(_contains_chunk, domain, [rows], working_type(rows), domain.dim)
-    if not (inside := all_entries(found, rows)).all():
-        bad = int(np.argmin(inside))
-        row = read(rows, np.array([bad]), working_type(rows))
-        raise ValueError(
-            f"row {first + bad} of {name} lies outside the domain {domain}: "
-            f"its entries run from {row.min()} to {row.max()}"
-        )
-
-
-@kernel
-def _contains_chunk(domain: Set, count: Array, rows: Float[Array, "rows d"]) -> Array:
-    return domain.contains(rows)
 
 
 def check_scheme(scheme: Any) -> None:

@@ -26,7 +26,7 @@ from jaxcode.sets import Set
 from jaxcode.transport import wasserstein
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TransportCertificate:
     """With probability at least 1 - `delta`, the training rows are within `upper` of their law.
 
@@ -42,10 +42,10 @@ class TransportCertificate:
     delta: float
     trivial: float
     assumptions: str
-    _domain: Set = dataclasses.field(repr=False)
-    _train: Rows = dataclasses.field(repr=False)
-    _fingerprint: int = dataclasses.field(repr=False)
-    _dtype: np.dtype = dataclasses.field(repr=False)
+    _domain: Set
+    _train: Rows
+    _fingerprint: int
+    _dtype: np.dtype
 
     @property
     def vacuous(self) -> bool:
@@ -76,6 +76,11 @@ class TransportCertificate:
             assumptions=f"{self.assumptions}, and encoding is exact; a local solver may do worse",
             scheme=scheme,
         )
+
+    def __repr__(self) -> str:
+        upper, trivial = rounded_up(self.upper), rounded_up(self.trivial)
+        shown = f"upper={upper}, p={self.p}, delta={self.delta}, trivial={trivial}"
+        return f"TransportCertificate({shown})"
 
     def __str__(self) -> str:
         return (
@@ -114,11 +119,9 @@ def certify_transport(
     >>> bound.upper < 0.02, 1 / 12 < bound.certify(scheme).upper < 0.11
     (True, True)
     """
-    train, fresh, delta = (
-        as_rows(train, "train"),
-        as_rows(fresh, "fresh"),
-        probability("delta", delta),
-    )
+    train = as_rows(train, "train")
+    fresh = as_rows(fresh, "fresh")
+    delta = probability("delta", delta)
     require_same_shape(train, "train", fresh, "fresh")
     mark, other = require_finite(train, "train"), require_finite(fresh, "fresh")
     if mark == other and len(train) > 1 and np.array_equal(train, fresh) and np.ptp(train, 0).any():

@@ -1,6 +1,7 @@
 """What `certify` returns."""
 
 import decimal
+from typing import Any
 
 from jaxcode._pytree import Pytree, static
 from jaxcode._scheme import Scheme
@@ -37,6 +38,13 @@ class Certificate(Pytree):
     def vacuous(self) -> bool:
         """Whether the rows added nothing to `trivial`."""
         return self.upper >= self.trivial
+
+    def _summary(self) -> dict[str, Any]:
+        if not isinstance(self.upper, float):  # JAX has put something else in the leaves.
+            return super()._summary()
+        upper, trivial = (float(rounded_up(bound)) for bound in (self.upper, self.trivial))
+        shown = {"upper": upper, "empirical": float(f"{self.empirical:.4g}"), "delta": self.delta}
+        return shown | {"trivial": trivial, "method": self.method}
 
     def __str__(self) -> str:
         verdict = " This is vacuous." if self.vacuous else ""

@@ -11,7 +11,7 @@ from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._encoding.solver import Solver
-from jaxcode._numerics import is_traced
+from jaxcode._numerics import is_traced, require_concrete
 from jaxcode._rows import Layout, Shards, Source, working_type
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.bounds._means import risk_bound
@@ -46,8 +46,7 @@ def certify(
     True
     """
     check_scheme(scheme)
-    if is_traced(delta):
-        raise ValueError("certificates run outside jit, vmap and grad, but delta is traced")
+    require_concrete("certify", delta)
     rows = scheme._rows(held_out, "held_out")
     rows = (
         rows if (layout := Layout.of(rows)) is None or is_traced(rows) else Shards.of(rows, layout)

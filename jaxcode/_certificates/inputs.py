@@ -3,10 +3,11 @@
 from typing import Any
 
 from jaxcode._arguments import probability
-from jaxcode._numerics import is_traced
+from jaxcode._numerics import require_concrete
 from jaxcode._rows import Rows, as_rows, require_finite
-from jaxcode._scheme import Scheme, check_domain, check_scheme, require_inside
+from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.sets import Set
+from jaxcode.sets._domain import check_domain, require_inside
 
 
 def checked_rows(
@@ -14,8 +15,7 @@ def checked_rows(
 ) -> tuple[Rows, float]:
     """Finite rows that suit the scheme, and delta. `first` is the number of row 0."""
     check_scheme(scheme)
-    if is_traced((scheme, delta)):
-        raise ValueError("certificates run outside jit, vmap and grad, but an argument is traced")
+    require_concrete("a certificate", scheme, delta)
     rows, delta = as_rows(scheme._rows(data, name), name), probability("delta", delta)
     require_finite(rows, name, first)
     return rows, delta
@@ -30,8 +30,7 @@ def checked_domain(domain: Set | None, rows: Rows, name: str, first: int = 0) ->
             f"domain=jaxcode.sets.Box({width}, low, high): without one, a rare row could "
             "have any error"
         )
-    if is_traced(domain):
-        raise ValueError("certificates run outside jit, vmap and grad, but the domain is traced")
+    require_concrete("a certificate", domain)
     check_domain(domain, width, convex=False)
     require_inside(domain, rows, name, first)
     return domain

@@ -11,7 +11,7 @@ from jaxcode._encoding.encode import errors_of
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.solver import Solver
-from jaxcode._numerics import is_traced
+from jaxcode._numerics import require_concrete
 from jaxcode._rows import Stream
 from jaxcode._scheme import Scheme
 
@@ -39,10 +39,7 @@ def error_threshold(
     64.0
     """
     problem = Problem.of(scheme, held_out, mask, operator, "held_out")
-    if is_traced((problem, coverage)):
-        raise ValueError(
-            "error_threshold runs outside jit, vmap and grad, but an argument is traced"
-        )
+    require_concrete("error_threshold", problem, coverage)
     share = fractions.Fraction(str(probability("coverage", coverage)))
 
     def rank(count: int) -> int:

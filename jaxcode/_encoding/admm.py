@@ -120,10 +120,8 @@ class ADMM(Reducing):
         state = lax.fori_loop(0, BURST - 1, lambda _, s: step(*s)[0], slots[:2])
         (total, level), (before, residual, push) = step(*state)
         # This minimises the error plus the penalty, so minus half its gradient is penalty * push.
-        free, free_residual = (
-            2 * before - state[0] + push,
-            residual * penalty / (gains**2 + penalty),
-        )
+        free = 2 * before - state[0] + push
+        free_residual = residual * penalty / (gains**2 + penalty)
         lower = _tangent_bound(codebook, free, free_residual, penalty * push)
 
         rough, level = codebook._track(total, level)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
+from jaxcode._encoding.reduction import is_affine
 from jaxcode._numerics import cast_floats, kernel
 from jaxcode._pytree import Fixed, Pytree, static
 from jaxcode._scheme import Scheme
@@ -83,8 +84,7 @@ def measuring(scheme: Scheme, operator: Any, dtype: Any) -> Scheme:
             f"operator must have shape ({inner._width}, measurements), so that a flat "
             f"row @ operator gives them, not {matrix.shape}"
         )
-    linear = isinstance(scheme.decoder, Linear | Blockwise) and scheme.domain is None
-    decoder = _folded(scheme.decoder, matrix) if linear else _Measured(inner, matrix)
+    decoder = _folded(scheme.decoder, matrix) if is_affine(scheme) else _Measured(inner, matrix)
     return Scheme(scheme.codebook, decoder, starts=scheme.starts)
 
 

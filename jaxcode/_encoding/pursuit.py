@@ -12,7 +12,6 @@ from jaxcode._encoding.reduction import affine_parts, decompose, not_linear
 from jaxcode._encoding.result import status_of
 from jaxcode._encoding.row_by_row import Reducing
 from jaxcode._encoding.solver import Solution
-from jaxcode._nearest import in_blocks
 from jaxcode._numerics import (
     Mask,
     Scalar,
@@ -23,6 +22,7 @@ from jaxcode._numerics import (
     magnitude,
     norm,
 )
+from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme
 from jaxcode.sets import SparseBall
 from jaxcode.sets._balls import shrink

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxcode._numerics import epsilon, magnitude
 from jaxcode._scheme import Scheme
-from jaxcode.decoders import Linear
+from jaxcode.decoders import Blockwise, Linear
 
 
 class Reduction(NamedTuple):
@@ -38,6 +38,11 @@ class Reduction(NamedTuple):
 def is_linear(scheme: Scheme) -> bool:
     """Whether the scheme is an affine map. Projection onto a domain would bend it."""
     return type(scheme.decoder) is Linear and scheme.domain is None
+
+
+def is_affine(scheme: Scheme) -> bool:
+    """As `is_linear`, but the matrix may also be stored in blocks."""
+    return isinstance(scheme.decoder, Linear | Blockwise) and scheme.domain is None
 
 
 def not_linear(solver: object, scheme: Scheme) -> str | None:

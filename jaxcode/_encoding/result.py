@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcode._numerics import is_traced
 from jaxcode._pytree import Pytree
 from jaxcode.sets import Set
 
@@ -65,3 +66,16 @@ class Encoding(Pytree):
     def converged(self) -> Bool[Array, " rows"]:
         """Whether each row's status is `Status.CONVERGED`."""
         return self.status == int(Status.CONVERGED)
+
+    def __repr__(self) -> str:
+        if (
+            is_traced(self)
+            or not getattr(self.errors, "is_fully_addressable", False)
+            or not self.errors.size
+        ):
+            return super().__repr__()
+        errors, status = jax.device_get((self.errors, self.status))
+        counts = [f"{n:,} {own.name.lower()}" for own in Status if (n := (status == own).sum())]
+        return (
+            f"Encoding({errors.size:,} rows, mean error {errors.mean():.4g}, {', '.join(counts)})"
+        )

@@ -8,8 +8,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcode._encoding.reduction import Reduction, reduce
 from jaxcode._encoding.solver import Iterative, Solution, Solver
-from jaxcode._nearest import in_blocks
 from jaxcode._numerics import Mask, divide, epsilon
+from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 

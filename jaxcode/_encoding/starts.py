@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxcode._encoding.quadratic import as_metric
-from jaxcode._nearest import Table, in_blocks, scores
+from jaxcode._nearest import Table, scores
 from jaxcode._numerics import Mask, argmin, choose, magnitude, masked
+from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme
 
 

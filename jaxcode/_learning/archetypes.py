@@ -47,10 +47,8 @@ def archetypes(
     [0.0, 4.0]
     """
     rows, k, random = TrainingSet.of(data, weights), whole("k", k), generator(key)
-    run, (given, held) = (
-        Run(tolerance, max_steps, callback, progress),
-        given_atoms(rows, k, init, fixed),
-    )
+    run = Run(tolerance, max_steps, callback, progress)
+    given, held = given_atoms(rows, k, init, fixed)
     atoms = seed_atoms(rows, k, given, random)
     corners = np.array(rows.read(rows.draw(random, k * _CORNERS))).reshape(k, _CORNERS, -1)
     corners[len(given) :, 0] = atoms[len(given) :]
@@ -108,8 +106,6 @@ class Hull(AtomRule):
 
         mixture = lax.fori_loop(0, _CORNERS, shift, self.mixtures[index])
         atom = origin + mixture @ edges
-        mixtures, pulls = (
-            self.mixtures.at[index].set(mixture),
-            self.pulls.at[index].set(target - atom),
-        )
+        mixtures = self.mixtures.at[index].set(mixture)
+        pulls = self.pulls.at[index].set(target - atom)
         return atom, self.replace(mixtures=mixtures, pulls=pulls)

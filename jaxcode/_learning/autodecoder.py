@@ -15,9 +15,10 @@ from jaxcode._learning.principal import Summary, summarise
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._numerics import cast_floats, divide, kernel
-from jaxcode._scheme import Scheme, check_domain
+from jaxcode._scheme import Scheme
 from jaxcode.decoders import MLP
 from jaxcode.sets import Ball, Box, Set
+from jaxcode.sets._domain import check_domain
 
 
 def autodecoder(

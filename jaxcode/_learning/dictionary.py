@@ -46,10 +46,8 @@ def dictionary(
     True
     """
     rows, k, random = TrainingSet.of(data, weights), whole("k", k), generator(key)
-    run, (given, held) = (
-        Run(tolerance, max_steps, callback, progress),
-        given_atoms(rows, k, init, fixed),
-    )
+    run = Run(tolerance, max_steps, callback, progress)
+    given, held = given_atoms(rows, k, init, fixed)
     codebook: Set
     if nonzeros is not None:
         codebook = SparseBall(k, nonzeros, ROOM * rows.longest() if radius is None else radius)

@@ -139,10 +139,8 @@ class Factorisation(Method):
         weighted = (shares[:, None] * full).T
         error, grams = shares @ squared_error(residuals, mask), None
         if mask is not None:
-            residuals, grams = (
-                mask * residuals,
-                lax.map(lambda own: (weighted * own[None]) @ mask, full.T),
-            )
+            residuals = mask * residuals
+            grams = lax.map(lambda own: (weighted * own[None]) @ mask, full.T)
         sums = Sums(error, weighted @ full, weighted @ residuals, grams)
         return Statistics(sums, self.rule.scout(rows, residuals, shares)), codes
 

@@ -8,20 +8,20 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcode._arguments import whole
-from jaxcode._learning.descent import ROUND, Batch, Descent, State, descend, first_state
+from jaxcode._learning.descent import ROUND, Descent, first_state
 from jaxcode._learning.principal import Summary
 from jaxcode._learning.progress import Callback, reporting
 from jaxcode._learning.result import Fit
+from jaxcode._learning.rounds import host_round, sharded_round
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._numerics import kernel
-from jaxcode._rows import Shards, Stream, all_entries, as_source, bucket, chunk_rows, on_host
-from jaxcode._scheme import Scheme, require_inside, usual_starts
+from jaxcode._rows import Shards, Stream, all_entries, as_source, bucket, chunk_rows
+from jaxcode._scheme import Scheme, usual_starts
 from jaxcode.decoders._budget import Limits, confine
 from jaxcode.sets import Box, Set
+from jaxcode.sets._domain import require_inside
 
 _PASSES = 5
 _LEAST_STEPS = 1500
-_descend = kernel(descend)
 
 
 def random_access(data: Any, weights: Any, mask: Any) -> TrainingSet:
@@ -68,13 +68,11 @@ def train(
     steps = usual_steps(data.count, batch) if steps is None else whole("steps", steps)
     length = max(1, min(ROUND, 16 * chunk_rows(data.width) // batch))
     unit = float(summary.spread) or float(np.abs(summary.mean).max()) or 1.0
-    bare, codes = (
-        scheme.replace(starts=None, row_shape=data.row_shape),
-        np.array(all_entries(first, data.rows)),
-    )
+    bare = scheme.replace(starts=None, row_shape=data.row_shape)
+    codes = np.array(all_entries(first, data.rows))
     axes = data.rows.layout.axes if isinstance(data.rows, Shards) else ()
     descent = Descent(bare, limits, data.dtype.type(unit), jax.numpy.int32(steps), optimizer, axes)
-    state, take_round = first_state(descent), _sharded_round if axes else _round
+    state, take_round = first_state(descent), sharded_round if axes else host_round
     kept = np.unique(data.draw(random, usual_starts(data.width + scheme.codebook.dim) - 1))
 
     def current() -> Scheme:
@@ -102,61 +100,6 @@ def train(
                 break
     converged = not stopped and _levelled_off(history, unit**2)
     return Fit._of(current(), data, history, converged, defer=True)
-
-
-def _round(
-    descent: Descent, state: State, data: TrainingSet, codes: np.ndarray, batches: np.ndarray
-) -> tuple[State, Array]:
-    """Take a step for each batch of row numbers, and update those rows' codes in place."""
-    which, places = np.unique(batches, return_inverse=True)
-    padded = np.resize(which, min(batches.size, bucket(data.count)))
-    block = Batch(data.read(padded), data.read_mask(padded), codes[padded])  # type: ignore[arg-type]
-    state, moved, estimate = _descend(
-        descent, state, block, places.astype(np.int32), codes[batches[0]]
-    )
-    codes[which] = np.asarray(moved)[: len(which)]
-    return state, estimate
-
-
-def _sharded_round(
-    descent: Descent, state: State, data: TrainingSet, codes: np.ndarray, batches: np.ndarray
-) -> tuple[State, Array]:
-    """The same round, with each device taking the rows of each batch that it holds already."""
-    rows = data.rows
-    assert isinstance(rows, Shards)
-    parts, (owners, places) = rows.layout.parts, rows.locate(batches)
-    mine = owners[None] == np.arange(parts)[:, None, None]
-    # Room for a device's usual part of a batch, and four standard deviations more.
-    usual = batches.shape[1] / parts
-    room = min(batches.shape[1], math.ceil(usual + 4 * math.sqrt(usual)))
-    room = room if mine.sum(2).max() <= room else batches.shape[1]
-    numbers, local = (
-        np.full((parts, len(batches) * room), -1),
-        np.full((parts, len(batches), room), -1),
-    )
-    for part in range(parts):
-        which, inverse = np.unique(batches[mine[part]], return_inverse=True)
-        numbers[part, : len(which)] = which
-        local[part][np.arange(room) < mine[part].sum(1, keepdims=True)] = inverse
-    numbers = numbers.ravel()
-    places = np.where(numbers >= 0, rows.locate(numbers)[1], 0)
-    cut = (
-        rows.array,
-        places.astype(np.int32),
-        codes[numbers],
-        local.reshape(-1, room).astype(np.int32),
-    )
-    shared = descent, jax.tree.map(rows.layout.copy, state), codes[batches[0]]
-    (state, estimate), moved = rows.layout.apply(_on_each_device, shared, *cut)
-    codes[numbers[numbers >= 0]] = on_host(moved)[numbers >= 0]
-    return state, estimate
-
-
-def _on_each_device(shared: Any, rows: Array, places: Array, codes: Array, batches: Array) -> Any:
-    descent, state, probes = shared
-    block = Batch(rows[places].reshape(len(places), -1).astype(codes.dtype), None, codes)
-    state, codes, estimate = descend(descent, state, block, batches, probes)
-    return (state, estimate), codes
 
 
 def _levelled_off(history: list[float], variance: float) -> bool:

@@ -60,10 +60,8 @@ def kmeans(
     ([0.5, 10.5], 0.25)
     """
     rows, k = TrainingSet.of(data, weights, spread=True), whole("k", k)
-    run, (given, held) = (
-        Run(tolerance, max_steps, callback, progress),
-        given_atoms(rows, k, init, fixed),
-    )
+    run = Run(tolerance, max_steps, callback, progress)
+    given, held = given_atoms(rows, k, init, fixed)
     if metric not in ("euclidean", "cosine"):
         raise ValueError(f'metric must be "euclidean" or "cosine", not {metric!r}')
     if metric == "cosine":

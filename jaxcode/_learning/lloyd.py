@@ -9,9 +9,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._learning.alternation import Method, remaining
 from jaxcode._learning.statistics import Statistics
-from jaxcode._nearest import Table, in_blocks, nearest, tabulate
+from jaxcode._nearest import Table, nearest, tabulate
 from jaxcode._numerics import Mask, argmin, divide, epsilon, magnitude, norm
 from jaxcode._pytree import static
+from jaxcode._rows import in_blocks
 
 
 class _Sums(NamedTuple):

@@ -46,10 +46,8 @@ def nmf(
     True
     """
     rows, k, random = TrainingSet.of(data, weights, mask), whole("k", k), generator(key)
-    run, (given, held) = (
-        Run(tolerance, max_steps, callback, progress),
-        given_atoms(rows, k, init, fixed),
-    )
+    run = Run(tolerance, max_steps, callback, progress)
+    given, held = given_atoms(rows, k, init, fixed)
     rows.require(lambda part: part.min(1) >= 0, "has a negative entry, which NMF cannot take")
     if np.any(given < 0):
         raise ValueError("init has a negative entry, which NMF cannot take")

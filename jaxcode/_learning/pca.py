@@ -11,6 +11,7 @@ from jaxcode._arguments import nonnegative, whole
 from jaxcode._learning.alternation import Run
 from jaxcode._learning.masked_pca import refine_masked
 from jaxcode._learning.principal import rough_axes, summarise
+from jaxcode._learning.progress import Callback, reporting
 from jaxcode._learning.result import Fit
 from jaxcode._learning.statistics import Leaders, Passes, Statistics
 from jaxcode._learning.training_set import ROOM, TrainingSet
@@ -31,6 +32,8 @@ def pca(
     radius: float | None = None,
     tolerance: float = 1e-3,
     max_steps: int = 100,
+    callback: Callback | None = None,
+    progress: bool | None = None,
 ) -> Fit:
     """Learn the best affine subspace of k dimensions.
 
@@ -48,17 +51,16 @@ def pca(
             distance from their mean, so it binds only for a row that is farther out than that.
         tolerance: iteration ends when the risk is estimated to be within this share of the least.
         max_steps: the most passes over the rows.
+        callback, progress: as for `kmeans`.
 
     >>> import jaxcode as jc
     >>> scheme = jc.pca([[-1.0, -1.0], [1.0, 1.0]], 1).scheme
     >>> jc.encode(scheme, [[1.0, -1.0], [0.5, 0.5]]).errors.round(4).tolist()
     [2.0, 0.0]
     """
-    rows, k, run = (
-        TrainingSet.of(data, weights, mask, spread=True),
-        whole("k", k),
-        Run(tolerance, max_steps),
-    )
+    rows = TrainingSet.of(data, weights, mask, spread=True)
+    k = whole("k", k)
+    run = Run(tolerance, max_steps, callback, progress)
     radius = None if radius is None else float(nonnegative("radius", radius))
     count, width = len(rows.rows), rows.width
     if k > min(count, width):
@@ -72,29 +74,31 @@ def pca(
     else:
         basis = None if width <= count else _span(rows.read(slice(None)), centre)
 
+    def scheme() -> Scheme:
+        reach = ROOM * float(unit) * (float(found.reach) or 1) if radius is None else radius
+        return Scheme(Ball(k, reach), Linear(found.axes, centre), row_shape=rows.row_shape)
+
     passes = Passes(rows)
-    while not run.converged and len(run.history) < run.max_steps:
-        statistics = passes.run(_observe, (centre, unit, basis))
-        if exact:
-            # In float32, columns on a small scale would drown in the rounding of the large ones.
-            with in_float64(statistics, basis) as (sums, wide):
-                found = jax.device_get(_rotate(sums, wide, k, exact))
-            found = jax.tree.map(lambda x: x.astype(rows.dtype), found)
-        else:
-            found = _rotate(statistics, basis, k, exact)
-        # The first basis came from a sample, which may have missed several rows like the worst.
-        missed = 1 if run.history else 1 + 4 * count / len(summary.rows)
-        settled = found.excess <= run.tolerance * found.risk + 4 * epsilon(unit)
-        run.history.append(float(found.risk) * float(unit) ** 2)
-        run.converged = exact or bool(settled & (missed * found.stray <= 1))
-        centre, basis = _moved(centre, unit, found.offset), found.basis
-    if not np.isfinite(run.history[-1]):
-        raise ValueError(f"the squared distances between rows overflow {rows.dtype}")
-    ball = Ball(k, ROOM * float(unit) * (float(found.reach) or 1) if radius is None else radius)
-    scheme = Scheme(ball, Linear(found.axes, centre), row_shape=rows.row_shape)
-    if rows.mask is not None:
-        return refine_masked(scheme, rows, Run(tolerance, max_steps))
-    return Fit._of(scheme, rows, run.history, run.converged, defer=not exact)
+    with reporting(run.max_steps, callback, progress) as report:
+        while not (run.converged or run.stopped) and len(run.history) < run.max_steps:
+            statistics = passes.run(_observe, (centre, unit, basis))
+            found = (
+                _exactly(statistics, basis, k) if exact else _rotate(statistics, basis, k, False)
+            )
+            # The first basis came from a sample, which may have missed several rows like the worst.
+            missed = 1 if run.history else 1 + 4 * count / len(summary.rows)
+            settled = found.excess <= run.tolerance * found.risk + 4 * epsilon(unit)
+            run.history.append(float(found.risk) * float(unit) ** 2)
+            if not np.isfinite(run.history[-1]):
+                raise ValueError(f"the squared distances between rows overflow {rows.dtype}")
+            run.converged = exact or bool(settled & (missed * found.stray <= 1))
+            centre, basis = _moved(centre, unit, found.offset), found.basis
+            run.stopped = rows.anywhere(report(len(run.history), run.history[-1], scheme))
+    if rows.mask is not None and not run.stopped:
+        return refine_masked(scheme(), rows, Run(tolerance, max_steps, callback, progress))
+    return Fit._of(
+        scheme(), rows, run.history, run.converged and rows.mask is None, defer=not exact
+    )
 
 
 class _Found(NamedTuple):
@@ -107,6 +111,14 @@ class _Found(NamedTuple):
     excess: Float[Array, ""]  # An estimate of what further passes would gain.
     stray: Float[Array, ""]  # The most variance that one row has off the basis, over axis k's.
     reach: Float[Array, ""]
+
+
+def _exactly(statistics: Statistics, basis: Array | None, k: int) -> _Found:
+    """In float32, columns on a small scale would drown in the rounding of the large ones."""
+    host = jax.device_get((statistics, basis))
+    with in_float64():
+        found = jax.device_get(_rotate(*jax.tree.map(np.float64, host), k, True))
+    return jax.tree.map(lambda x: x.astype(statistics.sums[0].dtype), found)
 
 
 @kernel

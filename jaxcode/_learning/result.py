@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxcode._encoding.encode import encode, mean_error, risk
 from jaxcode._learning.training_set import TrainingSet
+from jaxcode._numerics import is_traced
 from jaxcode._pytree import Pytree
 from jaxcode._rows import Shards, Stream, all_entries, fingerprint
 from jaxcode._scheme import Scheme
@@ -98,5 +99,7 @@ class Fit(Pytree):
     def __repr__(self) -> str:
         value = vars(self)["_risk"]
         shown = "<measured when read>" if isinstance(value, _Deferred) else value
+        if not is_traced(value) and getattr(value, "shape", None) == ():
+            shown = f"{value:.4g}"
         used = "" if self.used is None else f"used={self.used}, "
         return f"Fit(risk={shown}, converged={self.converged}, {used}scheme={self.scheme})"

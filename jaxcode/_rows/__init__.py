@@ -1,7 +1,7 @@
 """Arrays in: checking, casting, chunking, padding, streaming and sharding."""
 
 from jaxcode._rows.checks import blocks, each_row, fingerprint, require_finite
-from jaxcode._rows.chunks import bucket, chunk_rows, chunks, map_rows, on_cpu, read
+from jaxcode._rows.chunks import bucket, chunk_rows, chunks, in_blocks, map_rows, on_cpu, read
 from jaxcode._rows.inputs import (
     Rows,
     as_array,
@@ -14,8 +14,9 @@ from jaxcode._rows.inputs import (
     working_type,
 )
 from jaxcode._rows.intake import all_entries, as_source, own_count, shares_of
+from jaxcode._rows.layout import Layout, on_host
 from jaxcode._rows.masks import Filled, as_mask, repeated
-from jaxcode._rows.shards import Layout, Shards, on_host
+from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import Source
 from jaxcode._rows.stream import Stream
 
@@ -38,6 +39,7 @@ __all__ = [
     "chunks",
     "each_row",
     "fingerprint",
+    "in_blocks",
     "map_rows",
     "on_cpu",
     "on_host",

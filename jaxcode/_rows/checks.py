@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcode._numerics import is_traced
+from jaxcode._numerics import require_concrete
 from jaxcode._rows.inputs import Rows, row_shape, row_width, working_type
 from jaxcode._rows.source import Source, block_rows
 
@@ -49,8 +49,7 @@ def fingerprint(rows: Rows) -> tuple[int, int | None]:
 
 def require_finite(rows: Rows, name: str = "data", first: int = 0) -> int:
     """Raise, naming the first row that is not finite. Otherwise give the rows' fingerprint."""
-    if is_traced(rows):
-        raise ValueError(f"{name} is traced, but this function runs outside jit, vmap and grad")
+    require_concrete("this function", rows)
     total, bad = fingerprint(rows)
     if bad is not None:
         raise ValueError(

@@ -13,8 +13,9 @@ from jaxtyping import Array, Float
 
 from jaxcode._numerics import is_traced, is_tracing
 from jaxcode._rows.inputs import Rows, row_width
+from jaxcode._rows.layout import Layout
 from jaxcode._rows.masks import repeated
-from jaxcode._rows.shards import Layout, Shards
+from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import Source
 from jaxcode._rows.stream import Stream
 
@@ -27,11 +28,14 @@ def on_cpu() -> bool:
     return getattr(device, "platform", device or jax.default_backend()) == "cpu"
 
 
+def _room() -> int:
+    # A CPU wants its temporaries in cache, and small enough for the allocator to keep them.
+    return 2**20 if on_cpu() else 2**26
+
+
 def chunk_rows(width: int) -> int:
     """The most rows in one chunk, if each needs `width` numbers: a power of 4."""
-    # A CPU wants its temporaries in cache, and small enough for the allocator to keep them.
-    entries = 2**20 if on_cpu() else 2**26
-    return 4 ** int(math.log2(max(1, entries // max(width, 256))) // 2)
+    return 4 ** int(math.log2(max(1, _room() // max(width, 256))) // 2)
 
 
 def bucket(count: int) -> int:
@@ -49,6 +53,26 @@ def chunks(count: int, most: int) -> Iterator[tuple[slice, int]]:
         size //= 4
     for start in range(0, max(count, 1), size):
         yield slice(start, min(start + size, count)), size
+
+
+def in_blocks(function: Callable[[Any], T], rows: Any, width: int) -> T:
+    """Apply `function` to blocks of rows, few enough that `width` numbers each stay in cache.
+
+    `rows` is an array, or a pytree of arrays with an entry for each row.
+    """
+    most = max(16, _room() // width)
+    count = len(jax.tree.leaves(rows)[0])
+    if count <= most:
+        return function(rows)
+    blocks = -(-count // most)
+    size = -(-count // blocks)
+
+    def cut(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, blocks * size - count)] + [(0, 0)] * (x.ndim - 1), mode="edge")
+        return padded.reshape(blocks, size, *x.shape[1:])
+
+    results = lax.map(function, jax.tree.map(cut, rows))
+    return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:count], results)
 
 
 def read(

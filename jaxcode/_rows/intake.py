@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxcode._numerics import is_traced
 from jaxcode._rows.inputs import Rows, as_array, as_rows, as_weights
-from jaxcode._rows.shards import Shards, on_host
+from jaxcode._rows.layout import on_host
+from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import Source
 from jaxcode._rows.stream import Stream, is_stream
 

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxcode._numerics import is_traced
+from jaxcode._numerics import require_concrete
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode._storage.structure import NeedsTemplate, describe, rebuild
 
@@ -22,8 +22,7 @@ FORMAT_VERSION = 1
 def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
     """Write a scheme to one file. If the write fails, a file that was there stays whole."""
     check_scheme(scheme)
-    if is_traced(scheme):
-        raise ValueError("save runs outside jit, vmap and grad, but the scheme is traced")
+    require_concrete("save", scheme)
     arrays: dict[str, np.ndarray] = {}
     structure = describe(scheme, arrays)
     if not all(np.isfinite(array).all() for array in arrays.values()):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxcode._arguments import nonnegative
-from jaxcode._numerics import in_float64, is_traced
+from jaxcode._numerics import in_float64, require_concrete
 
 _MOST = 1e30
 
@@ -25,8 +25,9 @@ def rows_needed(bound: Callable[..., Any], target: float, **arguments: Any) -> i
     >>> rows_needed(description_length, 0.01, delta=0.05, empirical=0.0, worst=1.0)
     299
     """
-    if "n" in arguments or is_traced((target, arguments)):
-        raise ValueError("rows_needed finds n itself, and runs outside jit, vmap and grad")
+    require_concrete("rows_needed", target, arguments)
+    if "n" in arguments:
+        raise ValueError("rows_needed finds n itself, so it takes none")
     target, low, high = float(nonnegative("target", target)), 1.0, _MOST
     with in_float64():
         while True:

@@ -81,3 +81,8 @@ class Decoder(Pytree):
         """This decoder with new values for `_trainable`."""
         values = iter(jax.tree.leaves(trainable))
         return jax.tree.map(lambda leaf: next(values) if is_float(leaf) else leaf, self)
+
+    @property
+    def _weights(self) -> int:
+        """How many numbers training changes."""
+        return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self._trainable))

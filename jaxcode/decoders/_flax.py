@@ -53,9 +53,8 @@ class _Flax(Decoder):
     def _trained(self, trainable: Any) -> Self:
         return self.replace(params=trainable)
 
-    def __repr__(self) -> str:
-        weights = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self.params))
-        return f"{type(self).__name__}({weights:,} weights)"
+    def _summary(self) -> dict[str, Any]:
+        return {"weights": self._weights}
 
 
 class LinenDecoder(_Flax):
@@ -67,10 +66,8 @@ class LinenDecoder(_Flax):
         return {"params": self.params, **self.state}
 
     def _apply(self, codes: Float[Array, "1 k"]) -> Any:
-        module, variables = (
-            self.structure.value,
-            {"params": self.params, **lax.stop_gradient(self.state)},
-        )
+        module = self.structure.value
+        variables = {"params": self.params, **lax.stop_gradient(self.state)}
         with linen.intercept_methods(_frozen):
             return module.apply(variables, codes, method=self.method, **self._switches(module))
 

@@ -40,6 +40,12 @@ class Function(Decoder):
         values = iter(jax.tree.leaves(trainable))
         return jax.tree.map(lambda x: next(values) if is_float(x) else x, self, is_leaf=_is_held)
 
+    def _summary(self) -> dict[str, Any]:
+        return {
+            "fn": getattr(self.fn, "__name__", type(self.fn).__name__),
+            "weights": self._weights,
+        }
+
 
 class _Untrained(Pytree):
     """Arrays that training leaves alone."""

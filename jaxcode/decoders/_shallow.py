@@ -58,6 +58,9 @@ class Shallow(Network):
         first, second = self.layers
         return self.replace(layers=(first, jax.tree.map(lambda x: gain * x, second)))
 
+    def _summary(self) -> dict[str, Any]:
+        return {"activation": self.activation, "weights": self._weights}
+
     @property
     def _code_dim(self) -> int:
         return self.layers[0]["kernel"].shape[-2]

@@ -1,23 +1,13 @@
 """The distortion-rate function of real rows, in a bracket."""
 
-import math
-
-import jax
-import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from jaxcode._arguments import generator, nonnegative, whole
+from jaxcode._arguments import generator, nonnegative
 from jaxcode._bracket import Bracket
-from jaxcode._learning.seeding import seed_atoms
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._numerics import cast_floats, in_float64, is_traced
-from jaxcode.rate_distortion._duals import BATCH, PART, highest_peak, on_the_rows
-from jaxcode.rate_distortion._particles import Particles, Source, descend, settle
-from jaxcode.rate_distortion._spectrum import centred, principal, water_filling
-
-_SEARCHED = 4  # The most dimensions in which all of space is searched for the lower end.
-_MOST_POINTS = 2048
-_ROUND = 40
+from jaxcode._numerics import require_concrete
+from jaxcode.rate_distortion._search import Search
+from jaxcode.rate_distortion._spectrum import centred
 
 
 def distortion_rate(
@@ -48,127 +38,9 @@ def distortion_rate(
     >>> round(float(bracket.lower), 4), round(float(bracket.upper), 4)
     (1.0, 1.0)
     """
-    if is_traced((rate, tolerance)):
-        raise ValueError("distortion_rate runs outside jit, vmap and grad; loop over the rates")
-    source, random = TrainingSet.of(data, weights), generator(key)
-    rate, tolerance = float(nonnegative("rate", rate)), float(nonnegative("tolerance", tolerance))
-    search = Search(source.dtype, random, tolerance, whole("max_steps", max_steps))
+    require_concrete("distortion_rate", rate, tolerance)
+    source, rate = TrainingSet.of(data, weights), float(nonnegative("rate", rate))
+    search = Search(source.dtype, generator(key), tolerance, max_steps)
     lower, upper = search.bracket(*centred(source), rate)
-    return Bracket._rounded(lower, upper, upper, upper - lower <= tolerance * upper, source.dtype)
-
-
-class Search:
-    """The settings of a search. Points move in the working type; bounds are taken in float64."""
-
-    def __init__(
-        self, dtype: np.dtype, random: np.random.Generator, tolerance: float, max_steps: int
-    ) -> None:
-        self.dtype, self.random, self.tolerance, self.max_steps = (
-            dtype,
-            random,
-            tolerance,
-            max_steps,
-        )
-
-    def bracket(self, rows: np.ndarray, shares: np.ndarray, rate: float) -> tuple[float, float]:
-        """Bounds on D(rate), for centred float64 rows with positive shares."""
-        unit = float(np.abs(rows).max())
-        rows, shares = _distinct(rows, shares)
-        entropy = float(-shares @ np.log(shares)) if len(shares) > 1 else 0.0
-        if rate >= entropy * (1 + 1e-13):
-            return 0.0, 0.0
-        rows /= unit
-        variances, axes = principal(rows, shares)
-        total = float(shares @ np.einsum("nd,nd->n", rows, rows))
-        lower, upper = total, total
-        if rate > 0:
-            # Turning the rows keeps their distances, and the search's cells then fit them better.
-            turned = rows @ axes if rows.shape[1] <= _SEARCHED else rows
-            lower, upper, beta = self._narrow(turned, shares, rate, entropy, variances)
-            tails = np.cumsum(variances[::-1])[::-1]
-            if rows.shape[1] > _SEARCHED and tails[_SEARCHED:].max(initial=0) < upper / 2:
-                # Projecting the rows can only lower their distortion.
-                kept = min(_SEARCHED, max(1, int(np.sum(tails > self.tolerance * upper / 4))))
-                flat = rows @ axes[:, :kept]
-                lower = self._narrow(flat, shares, rate, math.inf, variances[:kept])[0]
-            if lower < upper * 0.75 and rate < math.log(PART):
-                with in_float64():
-                    lower = max(lower, on_the_rows(rows, shares, beta, rate, self.random))
-        margin = 1e-14 * (rows.shape[1] + 100) * total + 1e-9 * upper
-        return max(0.0, lower - margin) * unit**2, (upper + margin) * unit**2
-
-    def _narrow(
-        self,
-        rows: np.ndarray,
-        shares: np.ndarray,
-        rate: float,
-        entropy: float,
-        variances: np.ndarray,
-    ) -> tuple[float, float, float]:
-        """Move points until the bracket is narrow, or stops narrowing. Also gives the last beta."""
-        count = min(len(rows), _MOST_POINTS, 2 ** math.ceil(math.log2(16) + rate / math.log(2)))
-        count = max(count, min(len(rows), 64))
-        exact, searched = Source.of(rows, shares, max(count, BATCH)), rows.shape[1] <= _SEARCHED
-        rough = jax.device_put(cast_floats(exact, self.dtype))
-        # Seeds that ignore the shares reach the outlying rows, which the lower end depends on.
-        evenly = TrainingSet(rows.astype(self.dtype), np.full(len(rows), 1 / len(rows)))
-        points = seed_atoms(evenly, count, np.zeros((0, rows.shape[1]), self.dtype), self.random)
-        gaussian, level = water_filling(variances, rate)
-        particles = Particles(points, np.zeros(count), 1 / (2 * max(level, 1e-12)))  # type: ignore[arg-type]
-
-        total, goal = float(variances.sum()), min(rate, math.log(count))
-        lower, upper, stalls = 0.0, min(gaussian, total * (1 - rate / entropy)), -1
-        for start in range(0, self.max_steps, _ROUND):
-            steps = np.int32(min(_ROUND, self.max_steps - start))
-            moved = descend(rough, cast_floats(particles, self.dtype), self.dtype.type(goal), steps)
-            with in_float64(exact, moved) as (source, moved):
-                particles, seen, prices = jax.device_get(settle(source, moved, np.float64(goal)))
-                beta, before = float(particles.beta), upper - lower
-                upper = min(upper, _shared_time(rate, seen.rate, seen.distortion, total, entropy))
-                if searched:
-                    slack = max(self.tolerance / 3, 1e-4) * beta * upper
-                    peak, places = highest_peak(source, prices, beta, slack, 2**16)
-                    lower = max(lower, (float(np.sum(exact.shares * prices)) - peak - rate) / beta)
-                    particles = _reseed(particles, places)
-            stalls = 0 if upper - lower < before * 0.98 else stalls + 1
-            narrow = upper - lower <= max(0.999 * self.tolerance * upper, 1e-12 * total)
-            if narrow or rate > goal or stalls > (3 if searched else 0):
-                break
-        return lower, upper, beta
-
-
-def _reseed(particles: Particles, places: np.ndarray) -> Particles:
-    """Merge the points that add least, and move them to places where a point would gain most."""
-    points, masses = np.array(particles.points), np.exp(particles.logs)
-    apart = float(particles.beta) * np.sum((points[:, None] - points[None]) ** 2, 2)
-    np.fill_diagonal(apart, np.inf)
-    for _ in range(max(1, len(masses) // 8)):
-        costs = np.where(np.isinf(apart.min(1)), np.inf, masses * np.minimum(apart.min(1), 1e6))
-        index = np.argmin(costs)
-        if not len(places) or costs[index] > 1e-3 / len(masses):
-            break
-        masses[np.argmin(apart[index])] += masses[index]
-        points[index], masses[index] = places[0], 0.01 / len(masses)
-        apart[index], apart[:, index] = np.inf, np.inf
-        places = places[particles.beta * np.sum((places - places[0]) ** 2, 1) > 1]
-    return Particles(points, np.log(masses), particles.beta)  # type: ignore[arg-type]
-
-
-def _distinct(rows: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A copy with equal rows merged."""
-    whole_rows = np.ascontiguousarray(rows).view(np.dtype((np.void, rows[0].nbytes)))[:, 0]
-    _, first, which = np.unique(whole_rows, return_index=True, return_inverse=True)
-    return rows[first], np.bincount(which, shares)
-
-
-def _shared_time(
-    rate: float, spent: float, distortion: float, total: float, entropy: float
-) -> float:
-    """A distortion at `rate`, from using a channel part of the time.
-
-    The rest of the time goes to the mean, at no rate, or to the row itself, at its entropy.
-    """
-    spent, distortion = float(spent) * (1 + 1e-12) + 1e-14, float(distortion)
-    if spent >= rate:
-        return distortion + (1 - rate / spent) * (total - distortion)
-    return distortion * min(1.0, 1 - (rate - spent) / (entropy * (1 + 1e-13) - spent))
+    narrow = upper - lower <= search.tolerance * upper
+    return Bracket._rounded(lower, upper, upper, narrow, source.dtype)

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from jaxcode._arguments import generator, nonnegative, whole
+from jaxcode._arguments import generator, nonnegative
 from jaxcode._encoding.encode import risk
+from jaxcode._encoding.reduction import is_affine
 from jaxcode._encoding.solver import Solver
 from jaxcode._learning.training_set import TrainingSet
-from jaxcode._numerics import epsilon, in_float64, is_traced
+from jaxcode._numerics import epsilon, in_float64, require_concrete
 from jaxcode._rows import as_array
 from jaxcode._scheme import Scheme, check_scheme
-from jaxcode.decoders import Blockwise, Linear
-from jaxcode.rate_distortion._distortion_rate import Search
+from jaxcode.rate_distortion._search import Search
 from jaxcode.rate_distortion._spectrum import centred, principal, water_filling
 
 
@@ -95,8 +95,7 @@ def floors(
     (1.0, 'PCA tail', 'affine', 'sample')
     """
     check_scheme(scheme)
-    if is_traced((scheme, entropy, lipschitz)):
-        raise ValueError("floors runs outside jit, vmap and grad, but an argument is traced")
+    require_concrete("floors", scheme, entropy, lipschitz)
     source = TrainingSet.of(scheme._rows(data), weights)
     if entropy is not None and (as_array(entropy, "entropy").ndim or not math.isfinite(entropy)):
         raise ValueError(f"entropy must be one finite number of nats, not {entropy}")
@@ -104,12 +103,7 @@ def floors(
         lipschitz = float(nonnegative("lipschitz", lipschitz))
     elif scheme.decoder._is_built_in:
         lipschitz = float(scheme.decoder.lipschitz)
-    search = Search(
-        source.dtype,
-        generator(key),
-        float(nonnegative("tolerance", tolerance)),
-        whole("max_steps", max_steps),
-    )
+    search = Search(source.dtype, generator(key), tolerance, max_steps)
     result = Floors(_applying(scheme, source, search, entropy, lipschitz))
     result.risk = float(risk(scheme, source.rows, weights=source.shares, solver=solver))
     return result
@@ -149,7 +143,7 @@ def _applying(
         if entropy is not None:
             value = _by_covering(scheme, slope, shannon, shannon)
             yield Floor(value, "Shannon", "Lipschitz", "law", slope)
-    if isinstance(scheme.decoder, Linear | Blockwise) and scheme.domain is None:
+    if is_affine(scheme):
         yield Floor(tail(scheme.codebook._span), "PCA tail", "affine", "sample")
 
 

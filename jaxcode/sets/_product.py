@@ -32,6 +32,10 @@ class Product(Set):
         if not self.sets or not all(isinstance(factor, Set) for factor in self.sets):
             raise ValueError(f"Product takes one or more sets as arguments, not {self.sets}")
 
+    def __repr__(self) -> str:
+        runs = [(name, len(list(run))) for name, run in itertools.groupby(map(repr, self.sets))]
+        return f"Product({', '.join(name if n == 1 else f'*[{name}] * {n}' for name, n in runs)})"
+
     @property
     def dim(self) -> int:
         return sum(factor.dim for factor in self.sets)

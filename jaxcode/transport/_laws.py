@@ -9,12 +9,12 @@ from jaxcode._arguments import as_key, whole
 from jaxcode._bracket import Bracket
 from jaxcode._encoding.encode import encode, mean_error
 from jaxcode._encoding.solver import Solver
-from jaxcode._learning.mixture import Mixture, fit_mixture
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._numerics import static_kernel
 from jaxcode._pytree import Pytree
 from jaxcode._rows import as_rows
 from jaxcode._scheme import Scheme, check_scheme, decode
+from jaxcode.transport._mixture import Mixture, fit_mixture
 from jaxcode.transport._wasserstein import wasserstein
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._nearest import in_blocks
 from jaxcode._numerics import choose, divide, epsilon, norm, pairwise_sum
+from jaxcode._rows import in_blocks
 from jaxcode.transport._problem import Cloud, Outcome, Plan, power, product_rounding, root, uniform
 from jaxcode.transport._rounding import nearby_order, pair_along, remeasure, round_plan
 from jaxcode.transport._sparse import Pairs, balance, each, least_by_row
@@ -109,10 +109,8 @@ def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps
     counts = (min(GROUPS, len(other)) + _KEPT + 2 for other in (b, a))
     pairs = sum(count * len(own) for count, own in zip(counts, (a, b), strict=True))
     plan = Plan(*(jnp.zeros(pairs, dtype) for dtype in (jnp.int32, jnp.int32, a.dtype)))
-    progress, best = (
-        (first, zero, zero, zero, _between_means(x, y, slack) ** p),
-        (zero + jnp.inf, zero, plan, zero),
-    )
+    progress = (first, zero, zero, zero, _between_means(x, y, slack) ** p)
+    best = (zero + jnp.inf, zero, plan, zero)
     state = _State(jnp.int32(0), (f, g), (f, g), kept, *progress, *best)
     state = lax.while_loop(lambda now: ~settled(now) & (now.round < max_steps), step, state)
     lower, upper = root(state.lower, p), root(state.upper, p)

@@ -66,10 +66,8 @@ def wasserstein(
     require_same_shape(clouds[0], "x", clouds[1], "y")
     if is_traced(p) or np.ndim(p) or p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, and not traced, but is {p!r}")
-    tolerance, dtype = (
-        nonnegative("tolerance", tolerance),
-        np.result_type(*map(working_type, clouds)),
-    )
+    tolerance = nonnegative("tolerance", tolerance)
+    dtype = np.result_type(*map(working_type, clouds))
     max_steps = step_limit(max_steps if is_traced(max_steps) else whole("max_steps", max_steps))
     given, masses = {"x": x_weights, "y": y_weights}, []
     for cloud, (name, weights) in zip(clouds, given.items(), strict=True):
@@ -79,10 +77,8 @@ def wasserstein(
         masses.append(as_weights(weights, len(cloud), f"{name}_weights"))
 
     points = [cloud.reshape(len(cloud), -1) for cloud in clouds]
-    traced, uniform = (
-        is_traced((points, masses, tolerance, max_steps)),
-        x_weights is y_weights is None,
-    )
+    traced = is_traced((points, masses, tolerance, max_steps))
+    uniform = x_weights is y_weights is None
     line = points[0].shape[1] == 1 and not traced and not is_tracing()
     # Centring before the cast keeps the digits of float64 and of large integers.
     centred = not traced and (line or any(cloud.dtype != dtype for cloud in points) or on_cpu())

@@ -88,10 +88,8 @@ def _maximise(points: Array, shares: Array, seeds: Float[Array, "components k"])
         higher = shares @ jax.nn.logsumexp(logs, 0)
         return count + 1, jax.nn.softmax(logs, 0), higher, higher - score
 
-    claims, never = (
-        jax.nn.one_hot(labels, len(seeds), dtype=points.dtype).T,
-        jnp.inf + 0 * unit[0, 0],
-    )
+    claims = jax.nn.one_hot(labels, len(seeds), dtype=points.dtype).T
+    never = jnp.inf + 0 * unit[0, 0]
     start = jnp.int32(0), claims, -never, never
     claims = lax.while_loop(lambda state: (state[0] < 100) & (state[3] > 1e-3), step, start)[1]
     weights, means, roots = lax.map(lambda own: component(own)[0], claims)

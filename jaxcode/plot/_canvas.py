@@ -1,0 +1,115 @@
+"""An `Axes`, and a grid of rows drawn on it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcode._arguments import whole
+
+Axes: TypeAlias = Any  # matplotlib's, which is not imported until something is drawn.
+Shape: TypeAlias = Sequence[int] | None
+Extent: TypeAlias = tuple[float, float, float, float]  # Left, right, bottom and top.
+
+_MISSING = 0.45, 0.65, 0.85, 1.0
+
+
+def axes_for(ax: Axes | None, size: tuple[float, float] = (5.5, 3.5)) -> Axes:
+    """`ax`, or that of a new figure of this many inches."""
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            'jaxcode.plot needs matplotlib: pip install "jaxcode[plot]"', name=error.name
+        ) from error
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def drawable(rows: Any, row_shape: Shape) -> Float[np.ndarray, "rows ..."]:
+    """The rows as curves (d,), grey images (height, width) or colour ones."""
+    array = np.asarray(rows, float)
+    shape = array.shape[1:]
+    if row_shape is not None:
+        shape = tuple(whole("each size in row_shape", size) for size in np.atleast_1d(row_shape))
+        if math.prod(shape) != array[0].size:
+            raise ValueError(f"row_shape {shape} does not hold a row's {array[0].size} entries")
+    shape = tuple(size for size in shape if size != 1) or (1,)
+    if len(shape) > 3 or (len(shape) == 3 and shape[2] not in (3, 4)):
+        raise ValueError(
+            f"rows of shape {shape} are neither curves nor images with their channels last; "
+            "pass the row_shape to draw them in"
+        )
+    return array.reshape(len(array), *shape)
+
+
+def wrapped(rows: np.ndarray, columns: int) -> Float[np.ndarray, "lines columns ..."]:
+    """The rows in lines of equal length, with NaN in the places that are left over."""
+    spare = np.full((-len(rows) % columns, *rows.shape[1:]), np.nan)
+    return np.concatenate([rows, spare]).reshape(-1, columns, *rows.shape[1:])
+
+
+def draw_grid(
+    ax: Axes | None,
+    cells: Float[np.ndarray, "lines columns ..."],
+    *,
+    labels: Sequence[str] = (),
+    extent: Extent | None = None,
+    signed: bool = False,
+) -> Axes:
+    """Draw drawable rows on one scale. Pixels that are not finite are blue.
+
+    Args:
+        labels: a name for each line.
+        extent: the grid's place in the axes' coordinates, which are otherwise hidden.
+        signed: whether to centre the scale on 0.
+    """
+    lines, columns = cells.shape[:2]
+    tall = cells.shape[2] / cells.shape[3] if cells.ndim > 3 else 0.6
+    side = min(0.7 if cells.ndim > 3 else 1.3, 8 / max(columns, lines * tall))
+    ax = axes_for(ax, (columns * side + 1.2, lines * side * tall + 0.5))
+    seen = cells[np.isfinite(cells)] if np.isfinite(cells).any() else np.zeros(1)
+    low, high = (-np.abs(seen).max(), np.abs(seen).max()) if signed else (seen.min(), seen.max())
+    levels = np.where(np.isfinite(cells), cells - low, np.nan) / (high - low or 1)
+    place = extent or (0, columns, 0, lines * tall)
+    if cells.ndim == 3:
+        _curves(ax, levels, place)
+    else:
+        _images(ax, levels, place, "RdBu_r" if signed else "gray")
+    if extent is None:
+        heights = (lines - 0.5 - np.arange(len(labels))) * tall
+        ax.set(xticks=[], yticks=heights, yticklabels=labels, aspect="equal", frame_on=False)
+        ax.tick_params(length=0)
+    return ax
+
+
+def _images(ax: Axes, levels: np.ndarray, extent: Extent, colours: str) -> None:
+    from matplotlib import colormaps
+
+    grey = levels.ndim == 4
+    missing = np.isnan(levels) if grey else np.isnan(levels).any(4)
+    pixels = (
+        colormaps[colours](levels) if grey else np.insert(levels, levels.shape[4], 1, 4)[..., :4]
+    )
+    pixels[missing] = _MISSING
+    pixels[missing.all((2, 3))] = 0
+    gap = -(-max(levels.shape[2:4]) // 16)
+    tiles = np.pad(pixels, [(0, 0)] * 2 + [(gap // 2, gap - gap // 2)] * 2 + [(0, 0)]).swapaxes(
+        1, 2
+    )
+    sheet = tiles.reshape(math.prod(tiles.shape[:2]), -1, 4)
+    ax.imshow(sheet, extent=extent, aspect="auto", interpolation="nearest")
+
+
+def _curves(ax: Axes, levels: np.ndarray, extent: Extent) -> None:
+    (lines, columns, width), (left, right, bottom, top) = levels.shape, extent
+    across = np.arange(columns)[:, None] + np.linspace(0.06, 0.94, width)
+    down = np.arange(lines)[:, None, None] + 0.92 - 0.84 * levels
+    x = np.broadcast_to(left + across * (right - left) / columns, levels.shape)
+    y = top - down * (top - bottom) / lines
+    marker = "." if width <= 16 else ""
+    ax.plot(x.reshape(-1, width).T, y.reshape(-1, width).T, color="C0", lw=1, marker=marker, ms=3)
+    ax.set(xlim=(left, right), ylim=(bottom, top))

@@ -1,0 +1,148 @@
+"""Charts of training, errors and bounds."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, PRNGKeyArray
+
+from jaxcode._arguments import nonnegative
+from jaxcode._encoding.encode import risk
+from jaxcode._encoding.result import Encoding
+from jaxcode._learning.result import Fit
+from jaxcode._rows import as_array
+from jaxcode._scheme import Scheme, check_scheme
+from jaxcode.plot._canvas import Axes, axes_for
+from jaxcode.rate_distortion import distortion_rate
+
+Errors: TypeAlias = Encoding | Float[ArrayLike, " rows"]
+
+
+def history(fit: Fit | Mapping[str, Fit], *, ax: Axes | None = None) -> Axes:
+    """Draw the estimated risk after each round of training, for one `Fit` or a dict of them."""
+    fits = fit if isinstance(fit, Mapping) else {"": fit}
+    if not fits or not all(isinstance(own, Fit) for own in fits.values()):
+        raise ValueError("fit must be the Fit that a learner returned, or a dict of them")
+    ax, curves = axes_for(ax), {name: np.asarray(own.history) for name, own in fits.items()}
+    for name, curve in curves.items():
+        ax.plot(np.arange(len(curve)) + 1, curve, marker=".", markersize=3, label=name)
+    values = np.concatenate(list(curves.values()))
+    scale = "log" if 0 < 10 * values.min() < values.max() else "linear"
+    return _finished(ax, xlabel="round", ylabel="estimated risk", yscale=scale)
+
+
+def errors(
+    encoding: Errors | Mapping[str, Errors],
+    *,
+    threshold: float | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw a histogram of the errors of an `Encoding`, an array of errors, or a dict of either.
+
+    Args:
+        threshold: a level to mark, such as that of `error_threshold`. The legend then gives the
+            share of rows above it. It also counts any errors that are not finite.
+    """
+    given = encoding if isinstance(encoding, Mapping) else {"rows": encoding}
+    groups = {
+        name: _vector(own.errors if isinstance(own, Encoding) else own, "the errors")
+        for name, own in given.items()
+    }
+    finite = {name: own[np.isfinite(own)] for name, own in groups.items()}
+    if not any(map(len, finite.values())):
+        raise ValueError("there are no finite errors to draw")
+    level = None if threshold is None else float(nonnegative("threshold", threshold))
+    values = np.concatenate(list(finite.values()))
+    # A few outliers would squeeze everything else into one bar.
+    wide = values.min() > 0 and values.max() > 20 * np.median(values)
+    edges = np.histogram_bin_edges(np.log(values) if wide else values, 40)
+    edges = np.exp(edges) if wide else edges
+    ax = axes_for(ax)
+    for name, own in finite.items():
+        notes = [] if level is None or not len(own) else [f"{np.mean(own > level):.1%} above"]
+        notes += [f"{lost} not finite"] if (lost := len(groups[name]) - len(own)) else []
+        label = f"{name} ({', '.join(notes)})" if notes else name
+        ax.hist(np.clip(own, edges[0], edges[-1]), edges, alpha=0.6, label=label)
+    if level is not None:
+        ax.axvline(level, color="black", linestyle="--", label="threshold")
+    return _finished(ax, xlabel="error", ylabel="rows", xscale="log" if wide else "linear")
+
+
+def bounds(
+    n: Float[ArrayLike, " sizes"],
+    curves: Mapping[str, Float[ArrayLike, " sizes"]],
+    *,
+    trivial: float,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw bounds against the number of rows on logarithmic axes, and shade where they say nothing.
+
+    Args:
+        n: the sample sizes.
+        curves: for each name, a value at each size.
+        trivial: the bound that holds with no data.
+    """
+    sizes, level = _vector(n, "n"), float(nonnegative("trivial", trivial))
+    if not isinstance(curves, Mapping) or any(np.shape(x) != sizes.shape for x in curves.values()):
+        raise ValueError(f"curves must be a dict of arrays, each with the shape {sizes.shape} of n")
+    ax = axes_for(ax)
+    for name, curve in curves.items():
+        ax.loglog(sizes, _vector(curve, name), marker="o" if len(sizes) <= 12 else "", label=name)
+    ax.axhline(level, color="black", linestyle="--", label="trivial bound")
+    low, high = ax.get_ylim()
+    ax.axhspan(level, max(high, 2 * level), color="black", alpha=0.06, linewidth=0)
+    return _finished(ax, xlabel="n", ylabel="bound", ylim=(low, max(high, 2 * level)))
+
+
+def rate_distortion(
+    data: Float[ArrayLike, "rows ..."],
+    schemes: Mapping[str, Scheme] | None = None,
+    *,
+    key: PRNGKeyArray | int,
+    rates: Float[ArrayLike, " rates"] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the bracket of `distortion_rate` for these rows, and each scheme's risk on them.
+
+    A scheme with m codes is a point at the rate log(m). One with a continuous codebook has no
+    finite rate, and is a level line.
+
+    Args:
+        rates: where to bracket, in nats; by default six, from 0 to the schemes' highest or to 3.
+    """
+    if not isinstance(schemes := {} if schemes is None else schemes, Mapping):
+        raise ValueError("schemes must be a dict from names to schemes")
+    for scheme in schemes.values():
+        check_scheme(scheme)
+    choices = {name: scheme.codebook._choices for name, scheme in schemes.items()}
+    spent = {name: math.log(math.prod(own)) for name, own in choices.items() if own is not None}
+    usual = np.linspace(0, max(spent.values(), default=0) or 3, 6)
+    places = usual if rates is None else np.sort(_vector(rates, "rates"))
+    brackets = [distortion_rate(data, rate, key=key) for rate in places]
+    lower, upper = np.array([[own.lower, own.upper] for own in brackets]).T
+    ax = axes_for(ax)
+    ax.fill_between(places, lower, upper, color="0.85")
+    ax.vlines(places, lower, upper, color="0.3")
+    ax.plot(places, upper, color="0.3", marker="_", label="D(rate), bracketed")
+    for place, (name, scheme) in enumerate(schemes.items()):
+        value, style = float(risk(scheme, data)), {"color": f"C{place}", "label": name}
+        if name in spent:
+            ax.plot(spent[name], value, "o", **style)
+        else:
+            ax.axhline(value, linestyle=":", **style)
+    return _finished(ax, xlabel="rate (nats)", ylabel="mean squared error", ylim=(0, None))
+
+
+def _vector(values: ArrayLike, name: str) -> Float[np.ndarray, " values"]:
+    array = np.asarray(as_array(values, name), float)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one axis, not shape {array.shape}")
+    return array
+
+
+def _finished(ax: Axes, **settings: object) -> Axes:
+    ax.set(**settings)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small")
+    return ax

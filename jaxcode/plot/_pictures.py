@@ -1,0 +1,172 @@
+"""Rows to look at: reconstructions, atoms, and what lies between codes."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxcode._arguments import whole
+from jaxcode._encoding.encode import encode
+from jaxcode._encoding.solver import Solver
+from jaxcode._rows import Rows, as_array, as_mask, as_rows
+from jaxcode._scheme import Scheme, check_scheme, decode
+from jaxcode.decoders import Blockwise, Linear
+from jaxcode.plot._canvas import Axes, Shape, draw_grid, drawable, wrapped
+
+
+def gallery(
+    rows: Float[ArrayLike, "rows ..."] | Mapping[str, Float[ArrayLike, "rows ..."]],
+    *,
+    count: int | None = None,
+    row_shape: Shape = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the first rows of an array; or, from a dict, a labelled line for each array.
+
+    Args:
+        count: the most rows to take from an array; by default 64, or 10 for a line.
+    """
+    lined = isinstance(rows, Mapping)
+    count = (10 if lined else 64) if count is None else whole("count", count)
+    if not isinstance(rows, Mapping):
+        return draw_grid(ax, _sheet(drawable(as_rows(rows, "rows")[:count], row_shape)))
+    lines = [drawable(as_rows(own, name)[:count], row_shape) for name, own in rows.items()]
+    if len(shapes := {line.shape[1:] for line in lines}) != 1:
+        raise ValueError(f"the arrays must hold rows of one shape, not {sorted(shapes)}")
+    longest = max(map(len, lines))
+    return draw_grid(ax, np.concatenate([wrapped(x, longest) for x in lines]), labels=list(rows))
+
+
+def reconstructions(
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    count: int = 10,
+    mask: ArrayLike | None = None,
+    solver: Solver | None = None,
+    row_shape: Shape = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the first `count` rows above what their codes decode to.
+
+    `mask` and `solver` are as for `encode`. Pixels that were not observed are blue.
+    """
+    rows, count = _rows(scheme, data, "data"), whole("count", count)
+    seen = None if mask is None else np.asarray(as_mask(mask, len(rows), rows.shape[1:])[:count])
+    rows = np.asarray(rows[:count])
+    decoded = decode(scheme, encode(scheme, rows, mask=seen, solver=solver).codes)
+    given = rows if seen is None else np.where(seen > 0, rows, np.nan)
+    lines: dict[str, ArrayLike] = {"original": given, "decoded": decoded}
+    return gallery(lines, count=count, row_shape=_shape(scheme, rows, row_shape), ax=ax)
+
+
+def atoms(
+    scheme: Scheme, *, count: int = 64, row_shape: Shape = None, ax: Axes | None = None
+) -> Axes:
+    """Draw the first `count` atoms of a linear scheme.
+
+    Each is drawn on its own scale. If they have both signs, red is positive and blue negative.
+    """
+    check_scheme(scheme)
+    decoder = scheme.decoder
+    if not isinstance(decoder, Linear | Blockwise):
+        raise ValueError("only a linear decoder has atoms; see latent_map and interpolations")
+    weight = decoder.weight if isinstance(decoder, Linear) else decoder.atoms
+    rows = drawable(weight[: whole("count", count)], row_shape or scheme._shape)
+    sizes = np.abs(rows).max(tuple(range(1, rows.ndim)), keepdims=True)
+    rows = rows / np.where(sizes > 0, sizes, 1)
+    return draw_grid(ax, _sheet(rows), signed=min(-rows.min(), rows.max()) > 0.05 * np.ptp(rows))
+
+
+def latent_map(
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."] | None = None,
+    *,
+    coordinates: tuple[int, int] = (0, 1),
+    labels: ArrayLike | None = None,
+    count: int = 12,
+    solver: Solver | None = None,
+    row_shape: Shape = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Decode a grid over two coordinates of the code, with the others at their mean.
+
+    The grid spans the codes of `data`, which are drawn on it as dots, or else the scheme's starts.
+    Its points are projected onto the codebook.
+
+    Args:
+        labels: a class for each row of `data`, which colours its dot.
+        count: how many rows to draw along each side.
+    """
+    check_scheme(scheme)
+    dim, count = scheme.codebook.dim, whole("count", count, 2)
+    pair = [whole("each of coordinates", place, 0) for place in np.atleast_1d(coordinates)]
+    if len(set(pair)) != 2 or len(pair) != 2 or max(pair) >= dim:
+        raise ValueError(f"coordinates must be two of the code's {dim}, not {coordinates}")
+    rows = None if data is None else _rows(scheme, data, "data")
+    if labels is not None and (rows is None or np.shape(labels) != (len(rows),)):
+        raise ValueError("labels must have one entry for each row of data")
+    codes = np.asarray(
+        scheme._start_codes(np.float32)
+        if rows is None
+        else encode(scheme, rows, solver=solver).codes
+    )
+    low, high = codes[:, pair].min(0), codes[:, pair].max(0)
+    half = np.where(high > low, high - low, 1) / (2 * count)
+    across, up = np.linspace(low + half, low + (2 * count - 1) * half, count).T
+    grid = np.tile(codes.mean(0), (count, count, 1))
+    grid[..., pair[0]], grid[..., pair[1]] = across[None], up[::-1, None]
+    decoded = decode(scheme, scheme.codebook.project(grid.reshape(-1, dim)))
+    cells = wrapped(drawable(decoded, _shape(scheme, rows, row_shape)), count)
+    right, top = low + 2 * count * half
+    ax = draw_grid(ax, cells, extent=(low[0], right, low[1], top))
+    ax.set(xlabel=f"code[{pair[0]}]", ylabel=f"code[{pair[1]}]")
+    if rows is not None:
+        classes = np.zeros(len(rows)) if labels is None else np.asarray(labels)
+        for place, name in enumerate(np.unique(classes), 1):
+            ax.scatter(*codes[classes == name][:, pair].T, s=6, color=f"C{place}", label=str(name))
+        if labels is not None:
+            ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=2)
+    return ax
+
+
+def interpolations(
+    scheme: Scheme,
+    first: Float[ArrayLike, "pairs ..."],
+    last: Float[ArrayLike, "pairs ..."],
+    *,
+    count: int = 10,
+    solver: Solver | None = None,
+    row_shape: Shape = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """For each pair of rows, decode `count` codes on the line from one's code to the other's.
+
+    The line is projected onto the codebook.
+    """
+    ends = [_rows(scheme, first, "first"), _rows(scheme, last, "last")]
+    count = whole("count", count)
+    if len(ends[0]) != len(ends[1]):
+        raise ValueError(f"first has {len(ends[0])} rows, but last has {len(ends[1])}")
+    start, end = (np.asarray(encode(scheme, rows, solver=solver).codes) for rows in ends)
+    line = np.linspace(start, end, count, axis=1).reshape(-1, scheme.codebook.dim)
+    decoded = decode(scheme, scheme.codebook.project(line))
+    return draw_grid(ax, wrapped(drawable(decoded, _shape(scheme, ends[0], row_shape)), count))
+
+
+def _rows(scheme: Scheme, data: ArrayLike, name: str) -> Rows:
+    check_scheme(scheme)
+    return as_rows(scheme._rows(as_array(data, name), name), name)
+
+
+def _shape(scheme: Scheme, rows: Rows | None, row_shape: Shape) -> Shape:
+    """The shape that was asked for, or else whichever of the rows' and the scheme's is not flat."""
+    own = () if rows is None else rows.shape[1:]
+    return max(scheme._shape, own, key=len) if row_shape is None else row_shape
+
+
+def _sheet(rows: np.ndarray) -> Float[np.ndarray, "lines columns ..."]:
+    """The rows in a grid that is wider than it is tall."""
+    lines = max(1, round(math.sqrt(len(rows) / 4)))
+    return wrapped(rows, -(-len(rows) // lines))
