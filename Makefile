@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint api notebooks wheel bench bench-quick
 
 demo: $(VENV)/.base
 	$(BIN)/jaxcode
@@ -18,8 +18,22 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+api: $(VENV)/.docs
+	$(BIN)/python -W error::UserWarning -m pdoc --docformat google --output-directory build/api \
+		jaxcode jaxcode.sklearn
+
+notebooks: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --timeout 600 $(ARGS) notebooks/*.ipynb
+
+wheel:
+	PYTHON="$(PYTHON)" .ci/wheel
+
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Most of a quick run is compilation, and the flag skips the costly last stage of that.
+bench-quick: $(VENV)/.bench
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m benchmarks --quick $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -28,6 +42,6 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.dev $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -5,6 +5,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 import jaxcode as jc
 from benchmarks.harness import Row, each, sized
@@ -115,11 +116,22 @@ def held_out_errors(law: Law, random: np.random.Generator, delta: float) -> Tria
     yield WRONG[1], law.breaks(errors.mean() + margin, centres)
 
 
+def distances(law: Law, random: np.random.Generator, delta: float) -> Trial:
+    """On a line and with many fresh rows, the transport bound is near the true W1."""
+    train, fresh = (law._replace(n=n).draw(random)[:, :1] for n in (5, 10_000))
+    bound = jc.certify_transport(train, fresh, domain=jc.sets.Box(1), p=1, delta=delta)
+    exact = stats.wasserstein_distance(train[:, 0], law.atoms[:, 0], v_weights=law.chances)
+    yield "W1 on a line", bool(bound.upper < exact)
+
+
+TRIALS = given_schemes, trained_networks, held_out_errors, distances
+
+
 def failures(
     law: Law,
     draws: int,
     delta: float,
-    trials: Sequence[Callable[..., Trial]] = (given_schemes, trained_networks, held_out_errors),
+    trials: Sequence[Callable[..., Trial]] = TRIALS,
 ) -> dict[str, tuple[float, int]]:
     """For each kind: how often its bound was wrong, and how often it gave one."""
     counts = dict[str, tuple[float, int]]()

@@ -32,19 +32,16 @@ def _encoding(train: np.ndarray, test: np.ndarray) -> Job:
     def ours(steps: int) -> Any:
         return jc.encode(scheme, rows, solver=jc.solvers.QuasiNewton(max_steps=steps)).codes
 
-    @functools.cache
-    def best_rate(steps: int) -> float:
-        def tried(rate: float, steps: int) -> float:
-            return error(adam.encode(scheme, rows, zeros, rate, steps))
+    def theirs(setting: tuple[float, int]) -> Any:
+        return adam.encode(scheme, rows, zeros, *setting)
 
-        return cheapest(tried, each([0.025, 0.05, 0.1, 0.2]), [steps], 0)[0]
-
-    def theirs(steps: int) -> Any:
-        return adam.encode(scheme, rows, zeros, best_rate(steps), steps)
-
+    tuned = [
+        cheapest(lambda *setting: error(theirs(setting)), each([0.025, 0.05, 0.1, 0.2]), [steps], 0)
+        for steps in each([25, 50, 100, 200, 400])
+    ]
     sides = {
         "jaxcode": Side(ours, [2, 4, 8, 500]),
-        "Adam from 0, at its best rate": Side(theirs, [25, 50, 100, 200, 400]),
+        "Adam from 0, at its best rate": Side(theirs, tuned),
     }
     return f"Encode {len(rows):,} images", error, sides
 
@@ -100,7 +97,7 @@ def _nmf(train: np.ndarray, test: np.ndarray) -> Job:
 
 
 def _measure(run: Callable[[], Any]) -> tuple[Any, float]:
-    """The result, and a time without compilation or tuning. Long runs are not repeated."""
+    """The result, and a time without compilation. Long runs are not repeated."""
     result, seconds = timed(run)
     if seconds < 10 and not Settings.quick:
         seconds = statistics.median(timed(run)[1] for _ in range(3 if seconds < 2 else 1))

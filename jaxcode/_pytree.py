@@ -26,16 +26,23 @@ class Pytree:
         fixed = tuple(f.name for f in cls._fields() if f.metadata.get("static"))
         free = tuple(f.name for f in cls._fields() if not f.metadata.get("static"))
 
+        keys = [jax.tree_util.GetAttrKey(name) for name in free]
+
         def flatten(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
-            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in free]
-            return children, tuple(getattr(node, name) for name in fixed)
+            return [getattr(node, name) for name in free], tuple(
+                [getattr(node, name) for name in fixed]
+            )
+
+        def with_keys(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            children, structure = flatten(node)
+            return list(zip(keys, children, strict=True)), structure
 
         def unflatten(structure: Iterable[Any], children: Iterable[Any]) -> Pytree:
             node = object.__new__(cls)
             node._set(**dict(zip(fixed + free, (*structure, *children), strict=True)))
             return node
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
 
     @classmethod
     def _fields(cls) -> tuple[dataclasses.Field[Any], ...]:

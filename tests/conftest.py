@@ -10,6 +10,7 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+os.environ["MPLBACKEND"] = "agg"
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

@@ -1,16 +1,12 @@
-"""The main job: by the `jaxcode` command, in the README and in the notebook."""
+"""The main job, by the `jaxcode` command."""
 
-import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxcode as jc
 from jaxcode.__main__ import main
-
-ROOT = Path(__file__).parent.parent
 
 
 def figure(label, text):
@@ -23,15 +19,6 @@ def test_digits(capsys, tmp_path):
     assert figure("PCA", text) > 2.5 * figure("  jaxcode", text)
     assert figure("  jaxcode", text) < figure("risk <=", text) < figure("PCA", text)
     assert jc.load(tmp_path / "digits.safetensors").row_shape == (8, 8)
-
-
-def test_the_readme_and_the_notebook_run(capsys):
-    cells = json.loads((ROOT / "notebooks" / "first_scheme.ipynb").read_text())["cells"]
-    notebook = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    readme = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    for program in (notebook, readme):
-        exec("\n".join(program), {})
-        assert 0 < figure("risk <=", capsys.readouterr().out) < 1
 
 
 def test_own_rows_without_a_range(capsys, tmp_path):

@@ -149,3 +149,12 @@ def test_the_threshold_has_its_coverage():
         jc.error_threshold(origin, np.arange(98.0))
     with pytest.raises(ValueError, match="row 1 of held_out"):
         jc.error_threshold(origin, [0, np.nan], coverage=0.5)
+
+
+def test_a_subclass_of_linear_is_not_folded_into_the_operator():
+    class Doubled(Linear):
+        def __call__(self, code):
+            return 2 * super().__call__(code)
+
+    scheme = jc.Scheme(sets.Box(1), Doubled([[1.0]]))
+    assert_allclose(jc.encode(scheme, [[3.0]], operator=[[3.0]]).codes, 0.5, atol=1e-3)

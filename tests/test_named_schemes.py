@@ -136,3 +136,12 @@ def test_bad_input(learn):
 def test_limits(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("mask", [None, normal(16, 6, seed=1) < 1], ids=["whole", "masked"])
+def test_pca_reports_each_round_of_its_history(mask):
+    seen = []
+    result = jc.pca(normal(16, 6), 2, mask=mask, callback=seen.append)
+    assert [now.step for now in seen] == list(range(1, len(result.history) + 1))
+    assert_allclose([now.estimate for now in seen], result.history, rtol=1e-6)
+    assert seen[-1].scheme.codebook.dim == 2

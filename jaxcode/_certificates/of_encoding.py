@@ -28,10 +28,10 @@ def certify_encoding(
 ) -> Bracket:
     """Bracket each row's true least error, for a `Linear` decoder without a domain.
 
-    Some code has the error `upper`, and none has an error under `lower`. Both are float64 arrays
-    with an entry per row. `converged` marks the rows where they are within `tolerance` of each
-    other, or within (8 eps |z|)^2. If the codebook is not convex, `lower` is at most the least
-    error over its convex hull. It runs outside `jit`.
+    Some code has an error of at most `upper`, and none has one under `lower`. Both are float64
+    arrays with an entry per row. `converged` marks the rows where they are within `tolerance` of
+    each other, with about (8 eps |z|)^2 more for rounding. If the codebook is not convex, `lower`
+    is at most the least error over its convex hull. It runs outside `jit`.
 
     Args:
         encoding: the result of `encode` for these rows, whose codes then give `upper`. By default
@@ -53,23 +53,34 @@ def certify_encoding(
         encoding = encode(scheme, rows, solver=tight)
     if not isinstance(encoding, Encoding) or encoding.errors.shape != (len(rows),):
         raise ValueError(f"encoding must be the result of encode for these {len(rows)} rows")
-    upper, eps = true_errors(scheme, rows, encoding) * (1 + 1e-12), epsilon(working_type(rows))
-    lower, floor = np.zeros((2, len(rows)))
+    upper, lower, floor = true_errors(scheme, rows, encoding), *np.zeros((2, len(rows)))
+    eps = epsilon(working_type(rows))
     for start, block in blocks(rows):
         own, flat = slice(start, start + len(block)), block.reshape(len(block), -1).astype(float)
-        part = (
-            encoding
-            if encoding.indices is None
-            else encoding.replace(indices=encoding.indices[own])
-        )
-        codes = np.array(np.asarray(part.codes)[own] if part is encoding else part.codes, float)
-        floor[own] = np.sum((8 * eps * flat) ** 2, 1)
+        codes = _codes(encoding, own)
         with in_float64(scheme) as (wide,):
-            goal = upper[own] * (1 - tolerance) - floor[own]
-            lower[own], closer = _solved_closely(wide, flat, codes, goal)
-        if not judged:
-            upper[own] = np.minimum(upper[own], closer)
+            margin = _rounding(wide, flat)
+            floor[own] = np.sum((8 * eps * flat) ** 2, 1) + (2 * margin) ** 2
+            goal = np.sqrt(np.maximum(upper[own] * (1 - tolerance) - floor[own], 0)) + 2 * margin
+            goal = np.where(upper[own] > floor[own], goal, -np.inf)
+            apart, closer = _solved_closely(wide, flat, codes, goal)
+        lower[own] = np.maximum(apart - margin, 0) ** 2
+        upper[own] = (np.sqrt(upper[own] if judged else np.fmin(upper[own], closer)) + margin) ** 2
     return Bracket(lower, upper, upper, upper - lower <= tolerance * upper + floor)  # type: ignore[arg-type]
+
+
+def _codes(encoding: Encoding, which: slice) -> Float[np.ndarray, "rows k"]:
+    """Some rows' codes. Those of a finite codebook are built for these rows alone."""
+    if encoding.indices is None:
+        return np.array(np.asarray(encoding.codes)[which], float)
+    return np.array(encoding.replace(indices=encoding.indices[which]).codes, float)
+
+
+def _rounding(scheme: Scheme, rows: np.ndarray) -> Float[np.ndarray, " rows"]:
+    """How far float64's rounding can move a distance between one of these rows and an output."""
+    weight, bias = affine_parts(scheme)
+    reach = float(norm(bias) + norm(weight.ravel()) * scheme.codebook.max_norm)
+    return 2 * (sum(weight.shape) + 8) * epsilon(weight) * (np.linalg.norm(rows, axis=1) + reach)
 
 
 def _solved_closely(
@@ -78,28 +89,26 @@ def _solved_closely(
     """The lower bound is exact at the best code, so rows under their goal are solved again.
 
     Returns:
-        The lower bounds, and the errors of the new codes, or infinity.
+        Lower bounds on the rows' distances, and the errors of the new codes, or infinity.
     """
     solver, width = default(scheme), max(scheme._width, scheme.codebook.dim)
-    lower = np.array(map_rows(_separate, scheme, [rows, codes], np.float64, width))
-    upper = np.full(len(rows), np.inf)
+    apart = np.array(map_rows(_separate, scheme, [rows, codes], np.float64, width))
+    errors = np.full(len(rows), np.inf)
     for tolerance in (1e-7, 1e-12) if scheme.codebook.convex else ():
-        if not len(short := np.flatnonzero(lower < goal)):
+        if not len(short := np.flatnonzero(np.maximum(apart, 0) < goal)):
             break
         tight = ADMM(20_000, tolerance) if isinstance(solver, ADMM) else solver
         found = encode(scheme, rows[short], solver=tight, init=codes[short])
-        codes[short], upper[short] = found.codes, true_errors(scheme, rows[short], found)
+        codes[short], errors[short] = found.codes, true_errors(scheme, rows[short], found)
         again = map_rows(_separate, scheme, [rows[short], codes[short]], np.float64, width)
-        lower[short] = np.maximum(lower[short], again)
-    return lower, np.maximum(upper * (1 + 1e-12), lower)
+        apart[short] = np.maximum(apart[short], again)
+    return apart, errors
 
 
 @kernel
 def _separate(scheme: Scheme, count: Array, rows: Array, codes: Array) -> Float[Array, " rows"]:
     """For a unit vector u and any h in H, |z - f(h)| >= <u, z - bias> - support(weight u)."""
-    (weight, bias), codebook = affine_parts(scheme), scheme.codebook
+    weight, bias = affine_parts(scheme)
     residuals = rows - jax.vmap(scheme._row)(codes)
     units = divide(residuals, norm(residuals)[:, None])
-    apart = jnp.sum(units * (rows - bias[None]), 1) - codebook._support(units @ weight.T)
-    size = norm(rows) + norm(bias) + norm(weight.ravel()) * codebook.max_norm
-    return jnp.maximum(apart - 2 * (sum(weight.shape) + 8) * epsilon(rows) * size, 0) ** 2
+    return jnp.sum(units * (rows - bias[None]), 1) - scheme.codebook._support(units @ weight.T)

@@ -62,7 +62,12 @@ class PaperBounds(Mapping[str, Verdict]):
     Attributes:
         empirical: the training risk. The true risk under exact encoding is at most this plus a
             gap. A local solver may do worse.
+        n, delta: the number of training rows, and the chance allowed for each line.
     """
+
+    empirical: float
+    n: int
+    delta: float
 
     def __init__(self, lines: dict[str, Verdict], empirical: float, n: int, delta: float) -> None:
         self._lines, self.empirical, self.n, self.delta = lines, empirical, n, delta

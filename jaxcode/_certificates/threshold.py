@@ -28,8 +28,9 @@ def error_threshold(
     """The error that a new row does not exceed, with probability at least `coverage`.
 
     It is the ceil((m + 1) coverage)-th least of the m held-out errors. If the new row and the
-    held-out ones are exchangeable, its error is equally likely to take each of the m + 1 ranks. The
-    probability is over all of those rows. They must be unseen in training, and encoded alike.
+    held-out ones are exchangeable, its error is equally likely to take each of the m + 1 ranks,
+    with ties broken at random; a tie only raises the coverage. The probability is over all of
+    those rows. They must be unseen in training, and encoded alike.
 
     The other arguments are those of `encode`.
 

@@ -89,7 +89,7 @@ def measuring(scheme: Scheme, operator: Any, dtype: Any) -> Scheme:
 
 
 @kernel
-def _folded(decoder: Linear | Blockwise, matrix: Float[Array, "d m"]) -> Linear:
+def _folded(decoder: Any, matrix: Float[Array, "d m"]) -> Linear:
     """One linear map for both, so that the linear solvers apply."""
     decoder, matrix = cast_floats(
         (decoder, matrix), jnp.result_type(matrix, *jax.tree.leaves(decoder))

@@ -42,7 +42,7 @@ def is_linear(scheme: Scheme) -> bool:
 
 def is_affine(scheme: Scheme) -> bool:
     """As `is_linear`, but the matrix may also be stored in blocks."""
-    return isinstance(scheme.decoder, Linear | Blockwise) and scheme.domain is None
+    return type(scheme.decoder) in (Linear, Blockwise) and scheme.domain is None
 
 
 def not_linear(solver: object, scheme: Scheme) -> str | None:

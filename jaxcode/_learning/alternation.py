@@ -1,7 +1,7 @@
 """The one loop behind the classical schemes: encode the rows, update the atoms, repeat."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -86,27 +86,26 @@ class Run:
                 limit = most if data is stages[-1] else 4 * most // 5
                 self.converged = False
                 if not self.stopped and len(self.history) < limit:
-                    method = self._stage(method, data, scheme, report, offset, limit)
+                    rounds = _rounds(method, data, alone=len(stages) == 1)
+                    method = self._stage(rounds, data, scheme, report, offset, limit)
         return method
 
     def _stage(
         self,
-        method: Any,
+        rounds: Iterator[tuple[Any, Array, Array]],
         data: TrainingSet,
         scheme: Callable[[Any], Scheme],
         report: Report,
         offset: float,
         limit: int,
     ) -> Any:
-        passes = Passes(data, len(method.atoms))
         # A cheap round is worth taking for a smaller gain. Momentum makes gains uneven, so they
         # are judged over a few rounds, except when an earlier stage has left little to do.
         tolerance = self.tolerance * float(np.clip(data.count / 40_000, 0.1, 1))
         window = 1 if self.history else 3
         risks: list[float] = []
         while not (self.converged or self.stopped) and len(self.history) < limit:
-            statistics = passes.run(_observe, (method, _plan(method)), method.first_codes)
-            method, risk, floor = _update(method, statistics)
+            method, risk, floor = next(rounds)
             risks.append(float(risk) + offset)
             if not np.isfinite(risks[-1]):
                 raise ValueError(f"the squared distances between rows overflow {data.dtype}")
@@ -122,6 +121,27 @@ class Run:
 def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, ""]:
     """The error less a gain, but never so low that cancellation would pass for a perfect fit."""
     return jnp.maximum(error - gain, 256 * epsilon(error) * error)
+
+
+def _rounds(method: Any, data: TrainingSet, *, alone: bool) -> Iterator[tuple[Any, Array, Array]]:
+    """The results of `update`, round after round. `alone` says that no other stage will run."""
+    passes = Passes(data, len(method.atoms))
+    # On one chunk, calls cost more than the work. But other stages could not share this kernel.
+    chunk = passes.only_chunk if alone else None
+    codes = None if chunk is None else method.first_codes(len(chunk[0]))
+    while True:
+        if chunk is None:
+            statistics = passes.run(_observe, (method, _plan(method)), method.first_codes)
+            method, risk, floor = _update(method, statistics)
+        else:
+            (method, risk, floor), codes = _whole_round(method, chunk, codes)
+        yield method, risk, floor
+
+
+@kernel
+def _whole_round(method: Method, chunk: tuple[Array, Array, Mask], codes: Any) -> Any:
+    statistics, codes = method.observe(method.plan(), *chunk, codes)
+    return method.update(statistics), codes
 
 
 @kernel

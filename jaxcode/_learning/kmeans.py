@@ -91,8 +91,7 @@ def learn_centres(
 
     def start(atoms: Any, spherical: bool) -> Lloyd:
         normals = random.standard_normal(atoms.shape, data.dtype)
-        atoms, fixed, normals, rest = jax.device_put((atoms, held, normals, data.dtype.type(0)))
-        return Lloyd(atoms, fixed, normals, atoms, rest, spherical)
+        return Lloyd(atoms, held, normals, atoms, data.dtype.type(0), spherical)  # type: ignore[arg-type]
 
     sample = data.sample(random, max(4 * k, min(max(2**16, 64 * k), 2**26 // data.width)))
     rank = min(96, data.width // 4)

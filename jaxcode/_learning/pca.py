@@ -79,7 +79,9 @@ def pca(
         return Scheme(Ball(k, reach), Linear(found.axes, centre), row_shape=rows.row_shape)
 
     passes = Passes(rows)
-    with reporting(run.max_steps, callback, progress) as report:
+    # With a mask these passes only find a start, and the refinement does the reporting.
+    watchers = (callback, progress) if rows.mask is None else (None, False)
+    with reporting(run.max_steps, *watchers) as report:
         while not (run.converged or run.stopped) and len(run.history) < run.max_steps:
             statistics = passes.run(_observe, (centre, unit, basis))
             found = (
@@ -94,11 +96,9 @@ def pca(
             run.converged = exact or bool(settled & (missed * found.stray <= 1))
             centre, basis = _moved(centre, unit, found.offset), found.basis
             run.stopped = rows.anywhere(report(len(run.history), run.history[-1], scheme))
-    if rows.mask is not None and not run.stopped:
+    if rows.mask is not None:
         return refine_masked(scheme(), rows, Run(tolerance, max_steps, callback, progress))
-    return Fit._of(
-        scheme(), rows, run.history, run.converged and rows.mask is None, defer=not exact
-    )
+    return Fit._of(scheme(), rows, run.history, run.converged, defer=not exact)
 
 
 class _Found(NamedTuple):

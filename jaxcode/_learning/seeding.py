@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._numerics import divide, magnitude, norm, static_kernel
@@ -60,8 +60,8 @@ def seed_atoms(
     size = min(most, bucket(len(sample.rows)))
     shares = np.pad(sample.shares, (0, size - len(sample.rows))).astype(data.dtype)
     atoms = np.pad(given, ((0, k - len(given)), (0, 0)))
-    key = jax.random.key(random.integers(2**31))
-    return np.array(_spread(sample.read(slice(None), size), shares, atoms, len(given), key, rays))
+    seed = np.int32(random.integers(2**31))
+    return np.array(_spread(sample.read(slice(None), size), shares, atoms, len(given), seed, rays))
 
 
 @static_kernel("rays")
@@ -70,7 +70,7 @@ def _spread(
     shares: Float[Array, " rows"],
     atoms: Float[Array, "k d"],
     given: Int[Array, ""],
-    key: PRNGKeyArray,
+    seed: Int[Array, ""],
     rays: bool,
 ) -> Float[Array, "k d"]:
     if rays:
@@ -81,7 +81,7 @@ def _spread(
     unit = 1 if rays else magnitude(jnp.where(shares[:, None] > 0, rows - centre, 0))
     points = jnp.where(shares[:, None] > 0, (rows - centre) / unit, 0)
     columns, squares = points.T, jnp.sum(points**2, 1)
-    trials = 2 + int(math.log(len(atoms)))
+    key, trials = jax.random.key(seed), 2 + int(math.log(len(atoms)))
 
     def place(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         atoms, distances = state

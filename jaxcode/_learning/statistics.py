@@ -57,6 +57,12 @@ class Passes:
         elif width and rows.size <= _RESIDENT and not isinstance(rows, Stream):
             self._resident = jax.device_put(list(data.chunks(width)))
 
+    @property
+    def only_chunk(self) -> Any:
+        """The rows, shares and mask, if they are one chunk on the device; otherwise None."""
+        single = isinstance(self._resident, list) and len(self._resident) == 1
+        return self._resident[0] if single else None
+
     def run(
         self, observe: Observer, shared: Any, first: Callable[[int], Any] = lambda size: None
     ) -> Statistics:

@@ -49,7 +49,7 @@ def fingerprint(rows: Rows) -> tuple[int, int | None]:
 
 def require_finite(rows: Rows, name: str = "data", first: int = 0) -> int:
     """Raise, naming the first row that is not finite. Otherwise give the rows' fingerprint."""
-    require_concrete("this function", rows)
+    require_concrete(f"the function that was given {name}", rows)
     total, bad = fingerprint(rows)
     if bad is not None:
         raise ValueError(

@@ -86,7 +86,8 @@ def read(
         part = part.reshape(len(part), row_width(rows)).astype(dtype, copy=False)
     if len(part) >= size:
         return part
-    return part.__array_namespace__().pad(part, ((0, size - len(part)), (0, 0)))
+    module = part.__array_namespace__()
+    return module.concatenate([part, module.zeros((size - len(part), part.shape[1]), dtype)])
 
 
 def map_rows(

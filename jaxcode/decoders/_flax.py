@@ -25,7 +25,7 @@ class _Flax(Decoder):
 
     params: Any
     state: Any
-    structure: Any = static()
+    _structure: Any = static()
     method: str = static()
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
@@ -66,7 +66,7 @@ class LinenDecoder(_Flax):
         return {"params": self.params, **self.state}
 
     def _apply(self, codes: Float[Array, "1 k"]) -> Any:
-        module = self.structure.value
+        module = self._structure.value
         variables = {"params": self.params, **lax.stop_gradient(self.state)}
         with linen.intercept_methods(_frozen):
             return module.apply(variables, codes, method=self.method, **self._switches(module))
@@ -101,8 +101,8 @@ class NnxDecoder(_Flax):
     def _merged(self, state: Any) -> Any:
         from flax import nnx
 
-        parts = jax.tree.map(lambda leaf: leaf, (self.params, self.structure.streams, state))
-        return nnx.merge(self.structure.definition, *parts)
+        parts = jax.tree.map(lambda leaf: leaf, (self.params, self._structure.streams, state))
+        return nnx.merge(self._structure.definition, *parts)
 
     def _apply(self, codes: Float[Array, "1 k"]) -> Any:
         module = self._merged(lax.stop_gradient(self.state))

@@ -11,7 +11,7 @@ from jaxcode._arguments import nonnegative
 from jaxcode._encoding.encode import risk
 from jaxcode._encoding.result import Encoding
 from jaxcode._learning.result import Fit
-from jaxcode._rows import as_array
+from jaxcode._rows import as_array, as_rows
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.plot._canvas import Axes, axes_for
 from jaxcode.rate_distortion import distortion_rate
@@ -109,7 +109,8 @@ def rate_distortion(
     finite rate, and is a level line.
 
     Args:
-        rates: where to bracket, in nats; by default six, from 0 to the schemes' highest or to 3.
+        rates: where to bracket, in nats; by default the schemes' own, and eight from 0 to their
+            highest or to 3. Past the log of the number of rows, D is 0.
     """
     if not isinstance(schemes := {} if schemes is None else schemes, Mapping):
         raise ValueError("schemes must be a dict from names to schemes")
@@ -117,12 +118,15 @@ def rate_distortion(
         check_scheme(scheme)
     choices = {name: scheme.codebook._choices for name, scheme in schemes.items()}
     spent = {name: math.log(math.prod(own)) for name, own in choices.items() if own is not None}
-    usual = np.linspace(0, max(spent.values(), default=0) or 3, 6)
-    places = usual if rates is None else np.sort(_vector(rates, "rates"))
+    top = min(max(spent.values(), default=0) or 3, math.log(len(as_rows(data))))
+    usual = [*np.linspace(0, top, 8), *spent.values()]
+    places = np.unique(usual if rates is None else _vector(rates, "rates"))
     brackets = [distortion_rate(data, rate, key=key) for rate in places]
     lower, upper = np.array([[own.lower, own.upper] for own in brackets]).T
     ax = axes_for(ax)
-    ax.fill_between(places, lower, upper, color="0.85")
+    # D is convex and falls, so between two rates it is under the chord and above the later end.
+    sides = np.repeat(places, 2)[1:-1], np.repeat(lower[1:], 2), np.repeat(upper, 2)[1:-1]
+    ax.fill_between(*sides, color="0.9", linewidth=0)
     ax.vlines(places, lower, upper, color="0.3")
     ax.plot(places, upper, color="0.3", marker="_", label="D(rate), bracketed")
     for place, (name, scheme) in enumerate(schemes.items()):

@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike, Float
 from jaxcode._arguments import whole
 from jaxcode._encoding.encode import encode
 from jaxcode._encoding.solver import Solver
-from jaxcode._rows import Rows, as_array, as_mask, as_rows
+from jaxcode._rows import as_array, as_mask, as_rows
 from jaxcode._scheme import Scheme, check_scheme, decode
 from jaxcode.decoders import Blockwise, Linear
 from jaxcode.plot._canvas import Axes, Shape, draw_grid, drawable, wrapped
@@ -30,8 +30,10 @@ def gallery(
     lined = isinstance(rows, Mapping)
     count = (10 if lined else 64) if count is None else whole("count", count)
     if not isinstance(rows, Mapping):
-        return draw_grid(ax, _sheet(drawable(as_rows(rows, "rows")[:count], row_shape)))
-    lines = [drawable(as_rows(own, name)[:count], row_shape) for name, own in rows.items()]
+        return draw_grid(ax, _sheet(drawable(np.asarray(as_rows(rows, "rows"))[:count], row_shape)))
+    lines = [
+        drawable(np.asarray(as_rows(own, name))[:count], row_shape) for name, own in rows.items()
+    ]
     if len(shapes := {line.shape[1:] for line in lines}) != 1:
         raise ValueError(f"the arrays must hold rows of one shape, not {sorted(shapes)}")
     longest = max(map(len, lines))
@@ -53,9 +55,9 @@ def reconstructions(
     `mask` and `solver` are as for `encode`. Pixels that were not observed are blue.
     """
     rows, count = _rows(scheme, data, "data"), whole("count", count)
-    seen = None if mask is None else np.asarray(as_mask(mask, len(rows), rows.shape[1:])[:count])
-    rows = np.asarray(rows[:count])
-    decoded = decode(scheme, encode(scheme, rows, mask=seen, solver=solver).codes)
+    seen = None if mask is None else np.asarray(as_mask(mask, len(rows), rows.shape[1:]))[:count]
+    rows = rows[:count]
+    decoded = decode(scheme, _codes(scheme, rows, "data", solver, seen))
     given = rows if seen is None else np.where(seen > 0, rows, np.nan)
     lines: dict[str, ArrayLike] = {"original": given, "decoded": decoded}
     return gallery(lines, count=count, row_shape=_shape(scheme, rows, row_shape), ax=ax)
@@ -108,9 +110,7 @@ def latent_map(
     if labels is not None and (rows is None or np.shape(labels) != (len(rows),)):
         raise ValueError("labels must have one entry for each row of data")
     codes = np.asarray(
-        scheme._start_codes(np.float32)
-        if rows is None
-        else encode(scheme, rows, solver=solver).codes
+        scheme._start_codes(np.float32) if rows is None else _codes(scheme, rows, "data", solver)
     )
     low, high = codes[:, pair].min(0), codes[:, pair].max(0)
     half = np.where(high > low, high - low, 1) / (2 * count)
@@ -149,18 +149,35 @@ def interpolations(
     count = whole("count", count)
     if len(ends[0]) != len(ends[1]):
         raise ValueError(f"first has {len(ends[0])} rows, but last has {len(ends[1])}")
-    start, end = (np.asarray(encode(scheme, rows, solver=solver).codes) for rows in ends)
+    start, end = _codes(scheme, ends[0], "first", solver), _codes(scheme, ends[1], "last", solver)
     line = np.linspace(start, end, count, axis=1).reshape(-1, scheme.codebook.dim)
     decoded = decode(scheme, scheme.codebook.project(line))
     return draw_grid(ax, wrapped(drawable(decoded, _shape(scheme, ends[0], row_shape)), count))
 
 
-def _rows(scheme: Scheme, data: ArrayLike, name: str) -> Rows:
+def _rows(scheme: Scheme, data: ArrayLike, name: str) -> np.ndarray:
     check_scheme(scheme)
-    return as_rows(scheme._rows(as_array(data, name), name), name)
+    return np.asarray(as_rows(scheme._rows(as_array(data, name), name), name))
 
 
-def _shape(scheme: Scheme, rows: Rows | None, row_shape: Shape) -> Shape:
+def _codes(
+    scheme: Scheme,
+    rows: np.ndarray,
+    name: str,
+    solver: Solver | None,
+    mask: ArrayLike | None = None,
+) -> Float[np.ndarray, "rows k"]:
+    """A row that is not finite has no code of its own, so it is refused."""
+    found = encode(scheme, rows, solver=solver, mask=mask)
+    if not (finite := np.isfinite(found.errors)).all():
+        raise ValueError(
+            f"row {np.argmin(finite)} of {name}, or its error, is not finite; "
+            "for rows with gaps, use reconstructions with mask="
+        )
+    return np.asarray(found.codes)
+
+
+def _shape(scheme: Scheme, rows: np.ndarray | None, row_shape: Shape) -> Shape:
     """The shape that was asked for, or else whichever of the rows' and the scheme's is not flat."""
     own = () if rows is None else rows.shape[1:]
     return max(scheme._shape, own, key=len) if row_shape is None else row_shape
