@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from sklearn import cluster, decomposition
 
 import jaxcode as jc
@@ -23,6 +24,7 @@ class Side(NamedTuple):
 
 
 Job = tuple[str, Callable[[Any], float], dict[str, Side]]
+Points = dict[str, dict[str, list[tuple[float, float]]]]  # By job and side: seconds and error.
 
 
 def _encoding(train: np.ndarray, test: np.ndarray) -> Job:
@@ -106,23 +108,31 @@ def _measure(run: Callable[[], Any]) -> tuple[Any, float]:
 
 def curves(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """Also draws `error_against_time.png`."""
-    figure = Figure((9, 6), layout="constrained")
-    for ax, build in zip(
-        figure.subplots(2, 2).flat, (_encoding, _training, _kmeans, _nmf), strict=True
-    ):
+    points: Points = {}
+    for build in (_encoding, _training, _kmeans, _nmf):
         job, error, sides = build(train, test)
         for name, (run, efforts) in sides.items():
             if name.startswith(("jaxcode", "Adam")):
                 run(efforts[0])  # A long run may be timed only once, so it must not compile.
-            points = []
+            curve = points.setdefault(job, {}).setdefault(name, [])
             for effort in each(efforts):
                 result, seconds = _measure(functools.partial(run, effort))
-                points.append((seconds, error(result)))
-                yield Row(f"{job}: {name}, effort {effort}", seconds, error=points[-1][1])
-            ax.semilogx(*np.transpose(points), marker="o", label=name)
+                curve.append((seconds, error(result)))
+                yield Row(f"{job}: {name}, effort {effort}", seconds, error=curve[-1][1])
+    draw(points).savefig(Settings.output / "error_against_time.png", dpi=90)
+
+
+def draw(points: Points) -> Figure:
+    figure = Figure((10, 6), layout="constrained")
+    for ax, (job, sides) in zip(figure.subplots(2, 2).flat, points.items(), strict=True):
+        for name, curve in sides.items():
+            ax.semilogx(*np.transpose(curve), marker="o", label=name)
         ax.set(title=job, xlabel="seconds", ylabel="mean error")
-        ax.legend()
-    figure.savefig(Settings.output / "error_against_time.png", dpi=90)
+        ax.xaxis.set(
+            major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=""
+        )
+        ax.legend(loc="upper right", fontsize="small")
+    return figure
 
 
 PARTS = {"curves": curves}

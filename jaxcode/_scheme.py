@@ -162,6 +162,8 @@ def decode(scheme: Scheme, codes: Float[ArrayLike, "*batch k"]) -> Float[Array, 
     [[0.25, 0.5], [1.0, 1.0]]
     """
     check_scheme(scheme)
+    if hasattr(type(codes), "codes"):
+        raise ValueError(f"codes must be an array, not {type(codes).__name__}; pass its .codes")
     array, dim = as_array(codes, "codes"), scheme.codebook.dim
     if array.shape[-1:] != (dim,):
         raise ValueError(f"codes must have a last axis of {dim}, not shape {array.shape}")

@@ -15,7 +15,8 @@ try:
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        'jaxcode.sklearn needs scikit-learn: pip install "jaxcode[sklearn]"', name=error.name
+        'jaxcode.sklearn needs the extra "jaxcode[sklearn]": pip install scikit-learn',
+        name=error.name,
     ) from error
 
 __all__ = ["SchemeTransformer"]

@@ -60,8 +60,12 @@ def test_nothing_is_public_by_accident():
             assert defined <= set(module.__all__), path
 
 
-def test_every_public_name_has_a_docstring():
-    assert [name for name, value in interface.public() if not value.__doc__] == []
+def test_every_public_function_and_class_has_a_docstring():
+    for name, value in interface.public():
+        # A dataclass with none gets its signature.
+        assert not callable(value) or not (value.__doc__ or "(").startswith(
+            ("(", value.__name__ + "(")
+        ), name
 
 
 @pytest.mark.parametrize(
@@ -74,4 +78,4 @@ def test_every_public_name_has_a_docstring():
 def test_a_missing_extra_is_named(program, absent, extra):
     program = f"import sys; sys.modules[{absent!r}] = None; {program}"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert f'pip install "jaxcode[{extra}]"' in result.stderr.splitlines()[-1]
+    assert f'the extra "jaxcode[{extra}]"' in result.stderr.splitlines()[-1]

@@ -52,6 +52,27 @@ def test_atoms_of_both_signs_are_red_and_blue():
     assert np.sign((red - blue).round(1)).tolist() == [[1, -1, 0, 0], [0, 0, 0, 1]]
 
 
+def test_centres_keep_their_brightness_and_pairs_are_points():
+    centres = jc.Scheme(sets.Basis(2), Linear(ROWS * [[1], [0.5]]), row_shape=(2, 2))
+    assert_allclose(cells(plot.atoms(centres))[0, ..., 0], ROWS * [[1], [0.5]], atol=0.01)
+    (points,) = plot.atoms(jc.Scheme(sets.Basis(4), Linear(ROWS.T))).collections
+    assert_allclose(points.get_offsets(), ROWS.T)
+
+
+def test_a_latent_map_is_blank_off_the_codebook():
+    scheme = jc.Scheme(sets.Simplex(3), Linear(np.eye(3, 4)), starts=np.eye(3), row_shape=(2, 2))
+    drawn = cells(plot.latent_map(scheme, count=4))
+    assert_allclose(drawn[..., 3].max(2), np.tri(4))
+    assert_allclose(drawn[3, :, :3, 0].sum(1), 1 / 0.875, atol=0.02)
+
+
+def test_decoded_curves_have_their_originals_behind_them():
+    lines = plot.reconstructions(HALF, ROWS[:1], row_shape=4).lines
+    _, behind, original, decoded = (line.get_ydata() for line in lines)
+    assert_allclose(np.diff(behind), np.diff(original))
+    assert_allclose(behind[:2], decoded[:2], atol=1e-5)
+
+
 def test_interpolations_run_from_one_code_to_the_other():
     ax = plot.interpolations(HALF, ROWS[:1], ROWS[1:], count=3)
     assert_allclose(cells(ax)[0, :, :2, 0], [[0, 1], [0.5, 0.625], [1, 0.25]], atol=0.01)
@@ -118,6 +139,10 @@ def test_schemes_are_placed_on_the_rate_distortion_curve():
         (lambda: plot.latent_map(HALF, coordinates=(0, 2)), "two of the code's 2"),
         (lambda: plot.latent_map(HALF, ROWS, labels=[1]), "one entry for each row"),
         (lambda: plot.interpolations(HALF, ROWS, ROWS[:1]), "last has 1"),
+        (lambda: plot.latent_map(HALF.replace(codebook=sets.Basis(2))), "finite codebook"),
+        (lambda: plot.gallery(ROWS, ax=np.empty(2, object)), "one matplotlib Axes"),
+        (lambda: jc.decode(HALF, jc.encode(HALF, ROWS)), "pass its .codes"),
+        (lambda: jc.pca(ROWS * np.nan, 1), "take mask="),
         (lambda: plot.history(HALF), "must be the Fit"),
         (lambda: plot.errors([np.nan]), "no finite errors"),
         (lambda: plot.bounds([1, 2], {"a": [1]}, trivial=1), "shape"),

@@ -63,4 +63,4 @@ def confidence(delta: float) -> decimal.Decimal:
 def rounded_up(bound: float) -> str:
     """Four digits that are still a bound."""
     context = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
-    return f"{context.create_decimal(float(bound)):g}"
+    return f"{float(context.create_decimal(float(bound))):.4g}"

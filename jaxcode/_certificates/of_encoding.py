@@ -53,8 +53,8 @@ def certify_encoding(
         encoding = encode(scheme, rows, solver=tight)
     if not isinstance(encoding, Encoding) or encoding.errors.shape != (len(rows),):
         raise ValueError(f"encoding must be the result of encode for these {len(rows)} rows")
-    upper, lower, floor = true_errors(scheme, rows, encoding), *np.zeros((2, len(rows)))
-    eps = epsilon(working_type(rows))
+    upper, eps = np.array(true_errors(scheme, rows, encoding)), epsilon(working_type(rows))
+    lower, floor = np.zeros((2, len(rows)))
     for start, block in blocks(rows):
         own, flat = slice(start, start + len(block)), block.reshape(len(block), -1).astype(float)
         codes = _codes(encoding, own)

@@ -52,7 +52,9 @@ def require_finite(rows: Rows, name: str = "data", first: int = 0) -> int:
     require_concrete(f"the function that was given {name}", rows)
     total, bad = fingerprint(rows)
     if bad is not None:
+        hint = "; for missing entries, pca, nmf, fit and autodecoder take mask=" * (name == "data")
         raise ValueError(
-            f"row {first + bad} of {name} is not finite: NaN, infinite or past {working_type(rows)}"
+            f"row {first + bad} of {name} is not finite: NaN, infinite or past "
+            f"{working_type(rows)}{hint}"
         )
     return total

@@ -32,8 +32,10 @@ def as_array(value: Any, name: str) -> Any:
         raise ValueError(f"{name} is ragged: its rows must all have one shape") from error
     if array.dtype == object:
         # A data frame with columns of several types arrives like this.
-        if any(isinstance(entry, str | bytes) for entry in array.flat):
-            raise ValueError(f"{name} must hold real numbers, but holds text")
+        for text in (entry for entry in array.flat if isinstance(entry, str | bytes)):
+            raise ValueError(
+                f"{name} must hold real numbers, but holds text, such as {text[:40]!r}"
+            )
         if array.ndim == 0:
             raise ValueError(f"{name} must hold real numbers, not {type(value).__name__}")
         try:

@@ -37,6 +37,7 @@ ACTIVATIONS: Mapping[str, Activation] = types.MappingProxyType(
         "gelu": Activation(jax.nn.gelu, 1.13, 0.0, (-0.171, math.inf)),
     }
 )
+"""By name: each activation's `function`, `lipschitz`, `at_zero` and `range`."""
 
 
 def activation_named(name: str | None) -> Activation:

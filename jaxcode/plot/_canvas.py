@@ -19,19 +19,21 @@ _MISSING = 0.45, 0.65, 0.85, 1.0
 def axes_for(ax: Axes | None, size: tuple[float, float] = (5.5, 3.5)) -> Axes:
     """`ax`, or that of a new figure of this many inches."""
     if ax is not None:
+        if not hasattr(ax, "imshow"):
+            raise ValueError(f"ax must be one matplotlib Axes, not a {type(ax).__name__}")
         return ax
     try:
         from matplotlib import pyplot
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            'jaxcode.plot needs matplotlib: pip install "jaxcode[plot]"', name=error.name
+            'jaxcode.plot needs the extra "jaxcode[plot]": pip install matplotlib', name=error.name
         ) from error
     return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
 def drawable(rows: Any, row_shape: Shape) -> Float[np.ndarray, "rows ..."]:
     """The rows as curves (d,), grey images (height, width) or colour ones."""
-    array = np.asarray(rows, float)
+    array = np.array(rows, float)
     shape = array.shape[1:]
     if row_shape is not None:
         shape = tuple(whole("each size in row_shape", size) for size in np.atleast_1d(row_shape))
@@ -59,6 +61,7 @@ def draw_grid(
     labels: Sequence[str] = (),
     extent: Extent | None = None,
     signed: bool = False,
+    echo: bool = False,
 ) -> Axes:
     """Draw drawable rows on one scale. Pixels that are not finite are blue.
 
@@ -66,17 +69,20 @@ def draw_grid(
         labels: a name for each line.
         extent: the grid's place in the axes' coordinates, which are otherwise hidden.
         signed: whether to centre the scale on 0.
+        echo: for curves, whether to draw the first line in grey behind the others.
     """
     lines, columns = cells.shape[:2]
     tall = cells.shape[2] / cells.shape[3] if cells.ndim > 3 else 0.6
-    side = min(0.7 if cells.ndim > 3 else 1.3, 8 / max(columns, lines * tall))
+    side = min(0.7 if cells.ndim > 3 else 2.0, 10 / max(columns, lines * tall))
     ax = axes_for(ax, (columns * side + 1.2, lines * side * tall + 0.5))
     seen = cells[np.isfinite(cells)] if np.isfinite(cells).any() else np.zeros(1)
     low, high = (-np.abs(seen).max(), np.abs(seen).max()) if signed else (seen.min(), seen.max())
     levels = np.where(np.isfinite(cells), cells - low, np.nan) / (high - low or 1)
     place = extent or (0, columns, 0, lines * tall)
     if cells.ndim == 3:
-        _curves(ax, levels, place)
+        if echo:
+            _curves(ax, np.broadcast_to(levels[:1], levels.shape), place, "0.7")
+        _curves(ax, levels, place, "C0")
     else:
         _images(ax, levels, place, "RdBu_r" if signed else "gray")
     if extent is None:
@@ -104,12 +110,12 @@ def _images(ax: Axes, levels: np.ndarray, extent: Extent, colours: str) -> None:
     ax.imshow(sheet, extent=extent, aspect="auto", interpolation="nearest")
 
 
-def _curves(ax: Axes, levels: np.ndarray, extent: Extent) -> None:
+def _curves(ax: Axes, levels: np.ndarray, extent: Extent, colour: str) -> None:
     (lines, columns, width), (left, right, bottom, top) = levels.shape, extent
     across = np.arange(columns)[:, None] + np.linspace(0.06, 0.94, width)
     down = np.arange(lines)[:, None, None] + 0.92 - 0.84 * levels
     x = np.broadcast_to(left + across * (right - left) / columns, levels.shape)
     y = top - down * (top - bottom) / lines
     marker = "." if width <= 16 else ""
-    ax.plot(x.reshape(-1, width).T, y.reshape(-1, width).T, color="C0", lw=1, marker=marker, ms=3)
+    ax.plot(x.reshape(-1, width).T, y.reshape(-1, width).T, c=colour, lw=1, marker=marker, ms=3)
     ax.set(xlim=(left, right), ylim=(bottom, top))

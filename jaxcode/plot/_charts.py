@@ -26,7 +26,8 @@ def history(fit: Fit | Mapping[str, Fit], *, ax: Axes | None = None) -> Axes:
         raise ValueError("fit must be the Fit that a learner returned, or a dict of them")
     ax, curves = axes_for(ax), {name: np.asarray(own.history) for name, own in fits.items()}
     for name, curve in curves.items():
-        ax.plot(np.arange(len(curve)) + 1, curve, marker=".", markersize=3, label=name)
+        ax.plot(np.arange(len(curve)) + 1, curve, marker="o" if len(curve) < 20 else "", label=name)
+    ax.locator_params("x", integer=True, min_n_ticks=1)
     values = np.concatenate(list(curves.values()))
     scale = "log" if 0 < 10 * values.min() < values.max() else "linear"
     return _finished(ax, xlabel="round", ylabel="estimated risk", yscale=scale)
@@ -62,8 +63,10 @@ def errors(
     for name, own in finite.items():
         notes = [] if level is None or not len(own) else [f"{np.mean(own > level):.1%} above"]
         notes += [f"{lost} not finite"] if (lost := len(groups[name]) - len(own)) else []
-        label = f"{name} ({', '.join(notes)})" if notes else name
+        plain = name if isinstance(encoding, Mapping) else None
+        label = f"{name} ({', '.join(notes)})" if notes else plain
         ax.hist(np.clip(own, edges[0], edges[-1]), edges, alpha=0.6, label=label)
+    ax.locator_params("y", integer=True)
     if level is not None:
         ax.axvline(level, color="black", linestyle="--", label="threshold")
     return _finished(ax, xlabel="error", ylabel="rows", xscale="log" if wide else "linear")
@@ -135,7 +138,7 @@ def rate_distortion(
             ax.plot(spent[name], value, "o", **style)
         else:
             ax.axhline(value, linestyle=":", **style)
-    return _finished(ax, xlabel="rate (nats)", ylabel="mean squared error", ylim=(0, None))
+    return _finished(ax, xlabel="rate (nats)", ylabel="risk", ylim=(0, None))
 
 
 def _vector(values: ArrayLike, name: str) -> Float[np.ndarray, " values"]:

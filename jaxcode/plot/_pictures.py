@@ -3,16 +3,21 @@
 import math
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import whole
 from jaxcode._encoding.encode import encode
 from jaxcode._encoding.solver import Solver
+from jaxcode._numerics import kernel
 from jaxcode._rows import as_array, as_mask, as_rows
 from jaxcode._scheme import Scheme, check_scheme, decode
 from jaxcode.decoders import Blockwise, Linear
-from jaxcode.plot._canvas import Axes, Shape, draw_grid, drawable, wrapped
+from jaxcode.plot._canvas import Axes, Shape, axes_for, draw_grid, drawable, wrapped
+from jaxcode.sets import Product, Set
+from jaxcode.sets._simplex import Vertices
 
 
 def gallery(
@@ -59,8 +64,8 @@ def reconstructions(
     rows = rows[:count]
     decoded = decode(scheme, _codes(scheme, rows, "data", solver, seen))
     given = rows if seen is None else np.where(seen > 0, rows, np.nan)
-    lines: dict[str, ArrayLike] = {"original": given, "decoded": decoded}
-    return gallery(lines, count=count, row_shape=_shape(scheme, rows, row_shape), ax=ax)
+    lines = [drawable(own, _shape(scheme, rows, row_shape)) for own in (given, decoded)]
+    return draw_grid(ax, np.stack(lines), labels=["original", "decoded"], echo=True)
 
 
 def atoms(
@@ -68,7 +73,9 @@ def atoms(
 ) -> Axes:
     """Draw the first `count` atoms of a linear scheme.
 
-    Each is drawn on its own scale. If they have both signs, red is positive and blue negative.
+    Centres and archetypes are rows, and share one scale. Other atoms are directions, and each has
+    its own; if they have both signs, red is positive and blue negative. Atoms of two entries are
+    drawn as points.
     """
     check_scheme(scheme)
     decoder = scheme.decoder
@@ -76,6 +83,12 @@ def atoms(
         raise ValueError("only a linear decoder has atoms; see latent_map and interpolations")
     weight = decoder.weight if isinstance(decoder, Linear) else decoder.atoms
     rows = drawable(weight[: whole("count", count)], row_shape or scheme._shape)
+    if rows.shape[1:] == (2,):
+        ax = axes_for(ax)
+        ax.scatter(*rows.T, marker="x", color="C3")
+        return ax
+    if isinstance(scheme.codebook, Vertices | Product):
+        return draw_grid(ax, _sheet(rows))
     sizes = np.abs(rows).max(tuple(range(1, rows.ndim)), keepdims=True)
     rows = rows / np.where(sizes > 0, sizes, 1)
     return draw_grid(ax, _sheet(rows), signed=min(-rows.min(), rows.max()) > 0.05 * np.ptp(rows))
@@ -92,16 +105,18 @@ def latent_map(
     row_shape: Shape = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Decode a grid over two coordinates of the code, with the others at their mean.
+    """Decode a grid over two coordinates of the code, with the others near their mean.
 
     The grid spans the codes of `data`, which are drawn on it as dots, or else the scheme's starts.
-    Its points are projected onto the codebook.
+    Places that the codebook does not reach stay blank.
 
     Args:
         labels: a class for each row of `data`, which colours its dot.
         count: how many rows to draw along each side.
     """
     check_scheme(scheme)
+    if scheme.codebook._choices is not None:
+        raise ValueError("a finite codebook has nothing between its codes; see atoms and gallery")
     dim, count = scheme.codebook.dim, whole("count", count, 2)
     pair = [whole("each of coordinates", place, 0) for place in np.atleast_1d(coordinates)]
     if len(set(pair)) != 2 or len(pair) != 2 or max(pair) >= dim:
@@ -117,15 +132,19 @@ def latent_map(
     across, up = np.linspace(low + half, low + (2 * count - 1) * half, count).T
     grid = np.tile(codes.mean(0), (count, count, 1))
     grid[..., pair[0]], grid[..., pair[1]] = across[None], up[::-1, None]
-    decoded = decode(scheme, scheme.codebook.project(grid.reshape(-1, dim)))
-    cells = wrapped(drawable(decoded, _shape(scheme, rows, row_shape)), count)
+    wanted = grid.reshape(-1, dim)
+    members = np.asarray(_holding(scheme.codebook, wanted, np.isin(np.arange(dim), pair)[None]))
+    cells = drawable(decode(scheme, members), _shape(scheme, rows, row_shape))
+    cells[(np.abs(members - wanted)[:, pair] > half / 2).any(1)] = np.nan
+    cells = wrapped(cells, count)
     right, top = low + 2 * count * half
     ax = draw_grid(ax, cells, extent=(low[0], right, low[1], top))
     ax.set(xlabel=f"code[{pair[0]}]", ylabel=f"code[{pair[1]}]")
     if rows is not None:
         classes = np.zeros(len(rows)) if labels is None else np.asarray(labels)
         for place, name in enumerate(np.unique(classes), 1):
-            ax.scatter(*codes[classes == name][:, pair].T, s=6, color=f"C{place}", label=str(name))
+            style = {"s": 14, "color": f"C{place}", "edgecolor": "black", "linewidth": 0.4}
+            ax.scatter(*codes[classes == name][:, pair].T, label=str(name), **style)
         if labels is not None:
             ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=2)
     return ax
@@ -155,6 +174,12 @@ def interpolations(
     return draw_grid(ax, wrapped(drawable(decoded, _shape(scheme, ends[0], row_shape)), count))
 
 
+@kernel
+def _holding(codebook: Set, codes: Float[Array, "codes k"], held: Array) -> Float[Array, "codes k"]:
+    """Members that come as near as they can to the held coordinates, by alternating projections."""
+    return lax.fori_loop(0, 64, lambda _, h: codebook.project(jnp.where(held, codes, h)), codes)
+
+
 def _rows(scheme: Scheme, data: ArrayLike, name: str) -> np.ndarray:
     check_scheme(scheme)
     return np.asarray(as_rows(scheme._rows(as_array(data, name), name), name))
@@ -172,7 +197,7 @@ def _codes(
     if not (finite := np.isfinite(found.errors)).all():
         raise ValueError(
             f"row {np.argmin(finite)} of {name}, or its error, is not finite; "
-            "for rows with gaps, use reconstructions with mask="
+            "rows with gaps need a mask=, which `reconstructions` takes"
         )
     return np.asarray(found.codes)
 
