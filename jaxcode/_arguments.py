@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
-from jaxcode._core.numerics import Scalar, is_traced
+from jaxcode._core import Scalar, is_traced
 from jaxcode._rows import as_array, working_type
 
 # The generator that a raw key of each shape belongs to.

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.device import profile
-from jaxcode._core.numerics import Mask, argmin, entries, epsilon, magnitude, masked, norm
+from jaxcode._core import Mask, argmin, entries, epsilon, magnitude, masked, norm, profile
 from jaxcode._rows import in_blocks
 
 _TRIMS = 4  # The most times that far points are left out of the centre.

@@ -1,7 +1,7 @@
 """The classes that a saved file or a certificate's message may name."""
 
 from jaxcode import decoders, sets
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Pytree
 from jaxcode._scheme import Scheme
 
 # A file holds a class's name and fields, and a message holds its place here. So only append.

@@ -12,9 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array, whole
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import cast_floats, kernel
-from jaxcode._core.pytree import Pytree, static
+from jaxcode._core import Pytree, cast_floats, kernel, public, static
 from jaxcode._rows import (
     Hashes,
     Rows,

@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 import jaxcode as jc
-from jaxcode._core.device import profile
-from jaxcode._core.numerics import in_float64
+from jaxcode._core import in_float64, profile
 
 try:
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin

@@ -18,9 +18,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import (
+from jaxcode._core import (
     Mask,
+    Pytree,
     cast_floats,
     divide,
     entries,
@@ -28,8 +28,9 @@ from jaxcode._core.numerics import (
     is_tracing,
     kernel,
     magnitude,
+    public,
+    static,
 )
-from jaxcode._core.pytree import Pytree, static
 from jaxcode._encoding.problem import Problem, observed
 from jaxcode._learning.gradient import descent
 from jaxcode._learning.gradient.initialisation import open_training

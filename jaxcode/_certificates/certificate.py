@@ -3,7 +3,7 @@
 import decimal
 from typing import Any
 
-from jaxcode._core.pytree import Pytree, static
+from jaxcode._core import Pytree, static
 from jaxcode._scheme import Scheme
 
 _LEAST_IN_DIGITS = 1e-6  # Nobody can count the nines that a smaller delta would print.

@@ -10,9 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import is_traced, kernel, magnitude
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Pytree, is_traced, kernel, magnitude, public
 from jaxcode._rows import as_rows
 from jaxcode._scheme import Scheme, decode
 from jaxcode.decoders import Decoder

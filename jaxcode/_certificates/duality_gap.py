@@ -8,9 +8,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxcode._arguments import nonnegative
 from jaxcode._certificates.errors import errors_of_codes
 from jaxcode._certificates.inputs import checked_rows
-from jaxcode._core.bracket import Bracket
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import divide, epsilon, in_float64, kernel, norm
+from jaxcode._core import Bracket, divide, epsilon, in_float64, kernel, norm, public
 from jaxcode._encoding.encode import encode
 from jaxcode._encoding.result import Encoding
 from jaxcode._rows import blocks, map_rows, working_type

@@ -17,7 +17,7 @@ from jaxcode._certificates.rounding_allowance import (
     is_lookup,
     past_summation,
 )
-from jaxcode._core.numerics import cast_floats, epsilon, in_float64, kernel, norm, static_kernel
+from jaxcode._core import cast_floats, epsilon, in_float64, kernel, norm, static_kernel
 from jaxcode._encoding.encode import encode
 from jaxcode._encoding.result import Encoding
 from jaxcode._rows import Rows, blocks, map_rows, working_type

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxcode._arguments import probability
-from jaxcode._core.numerics import require_concrete
+from jaxcode._core import require_concrete
 from jaxcode._rows import Rows, as_rows, require_finite
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.sets import Set

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxcode._core.entry import warn
+from jaxcode._core import warn
 from jaxcode._rows import Hashes
 
 FALSE_ALARM = 1e-4  # The most often that independent rows are taken for training rows.

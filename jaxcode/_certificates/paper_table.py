@@ -13,8 +13,7 @@ from jaxcode._certificates.certificate import rounded_up
 from jaxcode._certificates.errors import measured_errors, reach_of
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.network_class import NetworkClass
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import in_float64
+from jaxcode._core import in_float64, public
 from jaxcode._rows import working_type
 from jaxcode._scheme import Scheme
 from jaxcode.bounds import network_covering, paper

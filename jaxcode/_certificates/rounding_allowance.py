@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from jaxcode._core.numerics import Mask, cast_floats, epsilon, masked, norm
+from jaxcode._core import Mask, cast_floats, epsilon, masked, norm
 from jaxcode._encoding.result import Encoding
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Blockwise, Linear

@@ -11,9 +11,7 @@ from jaxcode._certificates.certificate import Certificate, confidence, rounded_u
 from jaxcode._certificates.errors import measured_errors, reach_of, worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.overlap import is_reordering, warn_of_overlap
-from jaxcode._core.bracket import Bracket
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import in_float64
+from jaxcode._core import Bracket, in_float64, public
 from jaxcode._rows import (
     Rows,
     as_rows,

@@ -9,8 +9,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import (
+from jaxcode._core import (
     Mask,
     cast_floats,
     choose,
@@ -18,6 +17,7 @@ from jaxcode._core.numerics import (
     epsilon,
     is_traced,
     kernel,
+    public,
     static_kernel,
 )
 from jaxcode._encoding.float64_rows import mend

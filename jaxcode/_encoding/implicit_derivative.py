@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import (
+from jaxcode._core import (
     Mask,
     cast_floats,
     choose,

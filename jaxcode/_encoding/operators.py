@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
-from jaxcode._core.numerics import cast_floats, kernel
-from jaxcode._core.pytree import Fixed, Pytree, static
+from jaxcode._core import Fixed, Pytree, cast_floats, kernel, static
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Blockwise, Decoder, Linear
 from jaxcode.sets import Set

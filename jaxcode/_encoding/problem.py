@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core.numerics import Mask, divide, magnitude
+from jaxcode._core import Mask, divide, magnitude
 from jaxcode._encoding.operators import measuring
 from jaxcode._rows import Rows, as_mask, as_source, own_count, row_shape, working_type
 from jaxcode._scheme import Scheme, check_scheme

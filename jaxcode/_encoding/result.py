@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import is_traced, kernel
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Pytree, is_traced, kernel
 from jaxcode._rows import map_rows
 from jaxcode.sets import Set
 from jaxcode.solvers._status import Status

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
-from jaxcode._core.entry import public
+from jaxcode._core import public
 from jaxcode._learning.alternating.loop import Run
 from jaxcode._learning.gradient.initialisation import open_training
 from jaxcode._learning.gradient.trainer import Trainer, random_access, require_in_domain

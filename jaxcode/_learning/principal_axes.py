@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcode._core.numerics import divide, kernel, magnitude, static_kernel
+from jaxcode._core import divide, kernel, magnitude, static_kernel
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._rows import bucket, chunk_rows
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tqdm import tqdm
 
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Pytree
 from jaxcode._scheme import Scheme
 
 

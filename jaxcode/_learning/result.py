@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import is_traced
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Pytree, is_traced
 from jaxcode._encoding.encode import encode, mean_error, risk
 from jaxcode._encoding.result import Encoding
 from jaxcode._learning.training_set import TrainingSet

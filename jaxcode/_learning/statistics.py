@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import argmin, choose, kernel, static_kernel
+from jaxcode._core import argmin, choose, kernel, static_kernel
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._rows import Shards, Stream, chunk_rows
 

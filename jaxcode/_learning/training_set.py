@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core.numerics import is_traced
+from jaxcode._core import is_traced
 from jaxcode._rows import (
     Filled,
     Layout,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcode._core.numerics import require_concrete
+from jaxcode._core import require_concrete
 from jaxcode._rows.inputs import Rows, row_shape, row_width, working_type
 from jaxcode._rows.source import Source, block_rows
 

@@ -11,9 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.device import profile
-from jaxcode._core.entry import warn
-from jaxcode._core.numerics import is_traced, is_tracing
+from jaxcode._core import is_traced, is_tracing, profile, warn
 from jaxcode._rows.inputs import Rows, row_width, working_type
 from jaxcode._rows.layout import Layout
 from jaxcode._rows.masks import repeated

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from jaxcode._core.numerics import is_traced
+from jaxcode._core import is_traced
 from jaxcode._rows.source import Source
 
 # Rows in the user's own type and shape. They are cast and flattened one chunk at a time.

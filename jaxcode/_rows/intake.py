@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcode._core.numerics import is_traced
+from jaxcode._core import is_traced
 from jaxcode._rows.inputs import Rows, as_array, as_rows, as_weights
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.shards import Shards

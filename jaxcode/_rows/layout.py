@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxcode._core.numerics import is_traced, static_kernel
+from jaxcode._core import is_traced, static_kernel
 
 
 class Layout(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcode._core.numerics import is_traced
+from jaxcode._core import is_traced
 from jaxcode._rows.inputs import Rows, as_array, row_shape, same_shape, working_type
 from jaxcode._rows.source import Source, block_rows
 

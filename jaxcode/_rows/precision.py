@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._core.entry import warn
+from jaxcode._core import warn
 from jaxcode._rows.checks import blocks
 from jaxcode._rows.inputs import Rows, row_width, working_type
 from jaxcode._rows.source import Source

@@ -13,8 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import is_traced
+from jaxcode._core import is_traced, public
 from jaxcode._rows.inputs import as_array, working_type
 from jaxcode._rows.layout import Layout
 from jaxcode._rows.source import Source, block_rows

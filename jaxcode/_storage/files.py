@@ -13,8 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import require_concrete
+from jaxcode._core import public, require_concrete
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode._storage.structure import NeedsTemplate, describe, rebuild
 from jaxcode._storage.tensors import as_numpy

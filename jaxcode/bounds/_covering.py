@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import widen
+from jaxcode._core import public, widen
 from jaxcode.bounds._logs import NONNEGATIVE, POSITIVE, Logs, at_least
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import widen
+from jaxcode._core import widen
 
 LogCovering: TypeAlias = Callable[[Float[Array, ""]], Any]
 

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import divide, epsilon, kernel, widen
+from jaxcode._core import divide, epsilon, kernel, public, widen
 from jaxcode.bounds._logs import LIMIT, NONNEGATIVE, POSITIVE, PROBABILITY, Logs, Range, at_least
 
 _SHARE = Range(lambda p: (p >= 0) & (p <= 1), "between 0 and 1")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import epsilon, is_traced
+from jaxcode._core import epsilon, is_traced
 from jaxcode._rows import as_array
 
 LOG_ZERO = -1e30  # Unlike -inf, it keeps sums and gradients finite.

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import epsilon, kernel, widen
+from jaxcode._core import epsilon, kernel, public, widen
 from jaxcode.bounds._covering import maurey
 from jaxcode.bounds._logs import LIMIT, LOG_ZERO, NONNEGATIVE, POSITIVE, Logs, whole_numbers
 

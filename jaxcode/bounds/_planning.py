@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxcode._arguments import nonnegative
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import in_float64, require_concrete
+from jaxcode._core import in_float64, public, require_concrete
 
 _MOST = 1e30
 

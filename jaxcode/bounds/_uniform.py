@@ -7,8 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import widen
+from jaxcode._core import public, widen
 from jaxcode.bounds._entropy import LogCovering, at_radii, require_function
 from jaxcode.bounds._kl import invert_kl, value_of
 from jaxcode.bounds._logs import (

@@ -20,8 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import is_traced
+from jaxcode._core import is_traced, public
 from jaxcode._rows import as_array
 from jaxcode.bounds._entropy import LogCovering, capped_mean
 from jaxcode.bounds._logs import (

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array, whole
-from jaxcode._core.pytree import static
+from jaxcode._core import static
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Geometry, Layer
 from jaxcode.sets import Basis, Product, Set

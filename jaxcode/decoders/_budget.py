@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import divide, epsilon, kernel, magnitude, norm, widen
+from jaxcode._core import divide, epsilon, kernel, magnitude, norm, widen
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer, Norms
 from jaxcode.sets import L1Ball

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
-from jaxcode._core.pytree import static
+from jaxcode._core import static
 from jaxcode.decoders._conv_layer import ConvLayer, Shape
 from jaxcode.decoders._network import Stack, apply_dense, draw_layers
 from jaxcode.decoders._norms import Layer, dense

@@ -11,8 +11,7 @@ from flax import linen
 from jaxtyping import Array, Float
 
 from jaxcode._arguments import whole
-from jaxcode._core.device import profile
-from jaxcode._core.pytree import Pytree, static
+from jaxcode._core import Pytree, profile, static
 from jaxcode.decoders._norms import Geometry
 
 _SIZES = ("size", "stride", "window", "pool_stride", "upsample")

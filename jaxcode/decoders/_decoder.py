@@ -6,8 +6,7 @@ from typing import Any, Self
 import jax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core.numerics import Scalar, is_float, widen
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Pytree, Scalar, is_float, widen
 from jaxcode.decoders._norms import Layer, Norms, lipschitz, measure
 from jaxcode.sets import Set
 

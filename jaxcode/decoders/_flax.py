@@ -12,8 +12,7 @@ from flax import linen
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.entry import public
-from jaxcode._core.pytree import Fixed, static
+from jaxcode._core import Fixed, public, static
 from jaxcode.decoders._decoder import Decoder
 
 # The arguments by which modules are usually told that they are not being trained.

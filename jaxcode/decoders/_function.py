@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import is_float
-from jaxcode._core.pytree import Fixed, Pytree, static
+from jaxcode._core import Fixed, Pytree, is_float, public, static
 from jaxcode.decoders._decoder import Decoder
 
 

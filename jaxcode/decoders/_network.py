@@ -12,7 +12,7 @@ from flax import linen
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import float_array
-from jaxcode._core.pytree import static
+from jaxcode._core import static
 from jaxcode.decoders._activations import Activation, activation_named
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer

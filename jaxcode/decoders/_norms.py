@@ -9,8 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import is_traced, kernel, magnitude, norm, widen
-from jaxcode._core.pytree import Pytree, static
+from jaxcode._core import Pytree, is_traced, kernel, magnitude, norm, static, widen
 from jaxcode._rows import as_array
 from jaxcode.decoders._activations import ACTIVATIONS, Activation
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
-from jaxcode._core.pytree import static
+from jaxcode._core import static
 from jaxcode.decoders._activations import activation_named
 from jaxcode.decoders._network import Network, apply_dense, draw_layers
 from jaxcode.decoders._norms import Geometry, Layer, dense

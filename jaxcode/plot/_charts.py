@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import nonnegative
-from jaxcode._core.entry import public
+from jaxcode._core import public
 from jaxcode._encoding.encode import risk
 from jaxcode._encoding.result import Encoding
 from jaxcode._learning.result import Fit

@@ -9,8 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import whole
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import kernel
+from jaxcode._core import kernel, public
 from jaxcode._encoding.encode import encode
 from jaxcode._rows import as_array, as_mask, as_rows
 from jaxcode._scheme import Scheme, check_scheme, decode

@@ -9,9 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxcode._arguments import float_array, nonnegative, step_limit
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import Scalar, choose, divide, epsilon, is_traced, kernel
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Pytree, Scalar, choose, divide, epsilon, is_traced, kernel, public
 from jaxcode._rows import as_weights
 
 

@@ -4,9 +4,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, nonnegative
-from jaxcode._core.bracket import Bracket
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import require_concrete
+from jaxcode._core import Bracket, public, require_concrete
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode.rate_distortion._search import Search
 from jaxcode.rate_distortion._spectrum import centred

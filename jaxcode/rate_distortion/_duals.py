@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import kernel
+from jaxcode._core import kernel
 from jaxcode.rate_distortion._particles import Source, squared_distances
 
 BATCH = 512  # Cells measured at a time.

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, nonnegative
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import epsilon, in_float64, require_concrete
+from jaxcode._core import epsilon, in_float64, public, require_concrete
 from jaxcode._encoding.encode import risk
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._rows import as_array

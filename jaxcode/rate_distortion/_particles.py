@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import divide, kernel
+from jaxcode._core import divide, kernel
 
 
 class Source(NamedTuple):

@@ -9,8 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import nonnegative, whole
-from jaxcode._core.numerics import Scalar, magnitude, norm, widen
-from jaxcode._core.pytree import static
+from jaxcode._core import Scalar, magnitude, norm, static, widen
 from jaxcode.bounds._covering import volumetric
 from jaxcode.sets._constraints import Constraints
 from jaxcode.sets._set import Set

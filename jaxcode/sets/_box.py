@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import whole
-from jaxcode._core.numerics import Scalar, epsilon, is_traced, norm, widen
-from jaxcode._core.pytree import static
+from jaxcode._core import Scalar, epsilon, is_traced, norm, static, widen
 from jaxcode._rows import as_array
 from jaxcode.bounds._covering import volumetric
 from jaxcode.sets._constraints import Constraints

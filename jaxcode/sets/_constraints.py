@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import Scalar, divide, epsilon, norm
+from jaxcode._core import Scalar, divide, epsilon, norm
 
 
 class Groups(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import kernel
+from jaxcode._core import kernel
 from jaxcode._rows import (
     Rows,
     all_entries,

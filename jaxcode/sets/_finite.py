@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import float_array
-from jaxcode._core.numerics import Scalar, argmin, norm, widen
+from jaxcode._core import Scalar, argmin, norm, widen
 from jaxcode._nearest import nearest, tabulate
 from jaxcode.sets._constraints import Constraints
 from jaxcode.sets._set import Set

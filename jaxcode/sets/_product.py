@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxcode._core.numerics import Scalar, norm, widen
+from jaxcode._core import Scalar, norm, widen
 from jaxcode.sets._constraints import Constraints
 from jaxcode.sets._set import Set
 

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
-from jaxcode._core.numerics import Scalar, cast_floats, epsilon, is_traced, norm, widen
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Pytree, Scalar, cast_floats, epsilon, is_traced, norm, widen
 from jaxcode._rows import as_array, working_type
 from jaxcode.sets._constraints import Constraints
 

@@ -10,8 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import whole
-from jaxcode._core.numerics import Scalar, divide, epsilon, norm
-from jaxcode._core.pytree import static
+from jaxcode._core import Scalar, divide, epsilon, norm, static
 from jaxcode.bounds._covering import maurey, volumetric
 from jaxcode.sets._balls import Centred
 from jaxcode.sets._constraints import Constraints

@@ -1,6 +1,6 @@
 """Choose a solver from a scheme's structure."""
 
-from jaxcode._core.entry import public
+from jaxcode._core import public
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.decoders import Blockwise
 from jaxcode.solvers._finite.block_coordinate import BlockByBlock

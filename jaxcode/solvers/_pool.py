@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxcode._core.device import profile
-from jaxcode._core.numerics import choose
+from jaxcode._core import choose, profile
 
 State = TypeVar("State")
 Result = TypeVar("Result")

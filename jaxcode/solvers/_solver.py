@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._arguments import nonnegative, step_limit
-from jaxcode._core.numerics import Mask, Scalar
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Mask, Pytree, Scalar
 from jaxcode._scheme import Scheme
 
 _FEW_STEPS = 64

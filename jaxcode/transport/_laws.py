@@ -6,10 +6,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
-from jaxcode._core.bracket import Bracket
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import static_kernel
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Bracket, Pytree, public, static_kernel
 from jaxcode._encoding.encode import encode, mean_error
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._rows import as_rows

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import epsilon, pairwise_sum
+from jaxcode._core import epsilon, pairwise_sum
 from jaxcode.transport._problem import Cloud, Outcome, Plan, pair_off, root
 
 

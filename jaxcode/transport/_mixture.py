@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
-from jaxcode._core.numerics import divide, kernel, magnitude
+from jaxcode._core import divide, kernel, magnitude
 from jaxcode._learning.alternating.seeding import seed_atoms
 from jaxcode._learning.training_set import TrainingSet
 

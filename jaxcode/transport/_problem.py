@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import epsilon
+from jaxcode._core import epsilon
 
 
 class Cloud(NamedTuple):

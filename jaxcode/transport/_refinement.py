@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import choose, divide, epsilon, norm, pairwise_sum
+from jaxcode._core import choose, divide, epsilon, norm, pairwise_sum
 from jaxcode._rows import in_blocks
 from jaxcode.transport._problem import (
     Cloud,

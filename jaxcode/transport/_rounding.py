@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core.numerics import divide, epsilon, pairwise_sum, widen
+from jaxcode._core import divide, epsilon, pairwise_sum, widen
 from jaxcode.transport._problem import (
     Cloud,
     Plan,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import choose
+from jaxcode._core import choose
 
 with warnings.catch_warnings():  # ott imports JAXopt, which announces its own retirement.
     warnings.simplefilter("ignore", DeprecationWarning)

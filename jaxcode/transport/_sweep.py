@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core.device import profile
-from jaxcode._core.numerics import choose
+from jaxcode._core import choose, profile
 from jaxcode.transport._problem import Cloud, power, product_rounding, scramble, uniform
 
 FAR = 1e30

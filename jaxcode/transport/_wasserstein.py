@@ -10,10 +10,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxcode._arguments import nonnegative, step_limit, whole
-from jaxcode._core.bracket import Bracket
-from jaxcode._core.device import profile
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import (
+from jaxcode._core import (
+    Bracket,
     Scalar,
     divide,
     epsilon,
@@ -23,6 +21,8 @@ from jaxcode._core.numerics import (
     magnitude,
     norm,
     pairwise_sum,
+    profile,
+    public,
     static_kernel,
 )
 from jaxcode._rows import (

@@ -11,8 +11,7 @@ from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.held_out.one_pass import measure_held_out
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.rounding_allowance import past_solver
-from jaxcode._core.entry import public, warn
-from jaxcode._core.numerics import require_concrete
+from jaxcode._core import public, require_concrete, warn
 from jaxcode._rows import Rows, working_type
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.bounds._means import risk_bound

@@ -16,8 +16,7 @@ from jaxcode._certificates.rounding_allowance import (
     past_solver,
     past_summation,
 )
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import Mask, epsilon, kernel, masked, norm, require_concrete
+from jaxcode._core import Mask, epsilon, kernel, masked, norm, public, require_concrete
 from jaxcode._encoding.encode import encode
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem

@@ -12,7 +12,7 @@ from jaxcode._certificates.training.claims import Claim, Setting
 from jaxcode._certificates.training.description_length.occam_bound import by_description
 from jaxcode._certificates.training.sample_compression import by_compression
 from jaxcode._certificates.training.uniform_bounds import by_centres, by_covering, by_subspace
-from jaxcode._core.entry import public
+from jaxcode._core import public
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.solvers._default import chosen

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcode._certificates.errors import Errors, centre_of, measured_errors, worst_error
-from jaxcode._core.numerics import in_float64
+from jaxcode._core import in_float64
 from jaxcode._rows import Rows, as_weights, sample_hashes, working_type
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set

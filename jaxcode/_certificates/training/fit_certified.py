@@ -25,8 +25,7 @@ from jaxcode._certificates.training.description_length.quantisation import (
     short,
 )
 from jaxcode._certificates.training.small_networks import small_networks
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import Scalar
+from jaxcode._core import Scalar, public
 from jaxcode._learning.fit import fit_by_gradients
 from jaxcode._learning.gradient.trainer import random_access
 from jaxcode._learning.result import Fit

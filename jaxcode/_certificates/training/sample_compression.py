@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxcode._certificates.errors import Errors
 from jaxcode._certificates.training.claims import Claim, Setting
-from jaxcode._core.numerics import cast_floats, static_kernel
+from jaxcode._core import cast_floats, static_kernel
 from jaxcode._encoding.encode import encode
 from jaxcode._rows import blocks, read
 from jaxcode._scheme import Scheme

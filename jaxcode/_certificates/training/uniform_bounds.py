@@ -15,7 +15,7 @@ from jaxcode._certificates.network_class import NetworkClass
 from jaxcode._certificates.training.claims import Claim, Setting
 from jaxcode._certificates.training.description_length.prefix_code import Unwritable, write
 from jaxcode._certificates.training.sample_compression import members_of
-from jaxcode._core.numerics import in_float64, static_kernel
+from jaxcode._core import in_float64, static_kernel
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Ball, Basis

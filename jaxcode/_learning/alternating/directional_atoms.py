@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core.numerics import divide, epsilon, norm
-from jaxcode._core.pytree import static
+from jaxcode._core import divide, epsilon, norm, static
 from jaxcode._learning.alternating.least_squares import AtomRule, Sums
 from jaxcode._learning.statistics import Leaders
 from jaxcode.sets._balls import shrink

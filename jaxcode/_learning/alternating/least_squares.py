@@ -9,8 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import Mask, divide, epsilon
-from jaxcode._core.pytree import Pytree, static
+from jaxcode._core import Mask, Pytree, divide, epsilon, static
 from jaxcode._encoding.problem import relative, squared_error
 from jaxcode._learning.alternating.loop import Method, Run, most_promising, remaining
 from jaxcode._learning.result import Fit

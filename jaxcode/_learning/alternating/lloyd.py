@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import Mask, argmin, divide, epsilon, magnitude, norm
-from jaxcode._core.pytree import static
+from jaxcode._core import Mask, argmin, divide, epsilon, magnitude, norm, static
 from jaxcode._learning.alternating.loop import Method, remaining
 from jaxcode._learning.statistics import Statistics
 from jaxcode._nearest import Table, nearest, tabulate

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcode._arguments import nonnegative, whole
-from jaxcode._core.numerics import Mask, epsilon, kernel
-from jaxcode._core.pytree import Pytree
+from jaxcode._core import Mask, Pytree, epsilon, kernel
 from jaxcode._learning.progress import Callback, Report, reporting
 from jaxcode._learning.statistics import Passes, Statistics
 from jaxcode._learning.training_set import TrainingSet

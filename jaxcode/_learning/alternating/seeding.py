@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import divide, magnitude, norm, static_kernel
+from jaxcode._core import divide, magnitude, norm, static_kernel
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._rows import as_array, as_rows, bucket, chunk_rows, read, require_finite, row_width
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxcode._core.numerics import kernel
+from jaxcode._core import kernel
 from jaxcode._learning.gradient.descent import Batch, Descent, State, descend
 from jaxcode._learning.training_set import TrainingSet
 from jaxcode._rows import Shards, bucket, on_host

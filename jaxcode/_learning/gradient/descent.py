@@ -9,8 +9,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core.numerics import Mask, cast_floats, choose, divide, entries, kernel
-from jaxcode._core.pytree import Pytree, static
+from jaxcode._core import Mask, Pytree, cast_floats, choose, divide, entries, kernel, static
 from jaxcode._encoding.problem import relative, squared_error
 from jaxcode._learning.gradient import relative_adam
 from jaxcode._nearest import nearest, tabulate

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxcode._core.numerics import Mask, cast_floats, divide, is_traced, kernel
+from jaxcode._core import Mask, cast_floats, divide, is_traced, kernel
 from jaxcode._encoding.encode import encode
 from jaxcode._learning.gradient.principal_codes import principal_placement
 from jaxcode._learning.principal_axes import Summary, moments

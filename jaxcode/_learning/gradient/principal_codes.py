@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcode._core.numerics import divide, kernel
+from jaxcode._core import divide, kernel
 from jaxcode._learning.principal_axes import Summary, rough_axes
 from jaxcode._rows import Rows, map_rows
 from jaxcode.sets import Set

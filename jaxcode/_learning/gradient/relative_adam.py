@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcode._core.numerics import divide, norm
+from jaxcode._core import divide, norm
 
 _RATE = 0.12
 _ADAM = optax.scale_by_adam(b1=0.85, b2=0.99, eps=1e-18)

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxcode._arguments import whole
-from jaxcode._core.numerics import epsilon
+from jaxcode._core import epsilon
 from jaxcode._learning.gradient.batches import host_round, sharded_round
 from jaxcode._learning.gradient.descent import ROUND, Descent, State, first_state
 from jaxcode._learning.gradient.validation import WORTHWHILE_GAIN, Score, hold_out

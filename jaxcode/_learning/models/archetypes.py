@@ -9,8 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import divide
+from jaxcode._core import divide, public
 from jaxcode._learning.alternating.archetype_exchanges import exchanged
 from jaxcode._learning.alternating.least_squares import AtomRule, factorise
 from jaxcode._learning.alternating.loop import Run

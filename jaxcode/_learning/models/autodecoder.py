@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import cast_floats, divide, kernel
+from jaxcode._core import cast_floats, divide, kernel, public
 from jaxcode._learning.gradient.affine_network import can_carry
 from jaxcode._learning.gradient.principal_codes import principal_placement
 from jaxcode._learning.gradient.trainer import Candidate, Trainer, random_access, require_in_domain

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import divide, kernel, norm
+from jaxcode._core import divide, kernel, norm, public
 from jaxcode._encoding.encode import encode, mean_error
 from jaxcode._encoding.result import Encoding
 from jaxcode._learning.alternating.centre_swaps import swapped

@@ -6,8 +6,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import nonnegative, whole
-from jaxcode._core.entry import public
-from jaxcode._core.numerics import kernel
+from jaxcode._core import kernel, public
 from jaxcode._learning.alternating.loop import Run
 from jaxcode._learning.centring import Origin, learn_centred
 from jaxcode._learning.principal_axes import rough_axes, signed, summarise

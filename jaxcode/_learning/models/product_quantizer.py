@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
-from jaxcode._core.entry import public
+from jaxcode._core import public
 from jaxcode._learning.alternating.loop import Run
 from jaxcode._learning.alternating.seeding import given_atoms
 from jaxcode._learning.models.kmeans import learn_centres

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._core.numerics import epsilon
+from jaxcode._core import epsilon
 from jaxcode._encoding.encode import encode, risk
 from jaxcode._learning.alternating.least_squares import AtomRule, factorise
 from jaxcode._learning.alternating.loop import Run

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import epsilon
+from jaxcode._core import epsilon
 from jaxcode._learning.statistics import Leaders, Passes, Statistics
 from jaxcode._rows.precision import overflow_message
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core.numerics import Mask, Scalar, choose, masked
+from jaxcode._core import Mask, Scalar, choose, masked
 from jaxcode._nearest import Table, nearest, tabulate
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Blockwise

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import Mask
+from jaxcode._core import Mask
 from jaxcode._nearest import Table, nearest, tabulate
 from jaxcode._rows import chunk_rows
 from jaxcode._scheme import Scheme

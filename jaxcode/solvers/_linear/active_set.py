@@ -12,7 +12,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import choose, divide, epsilon, magnitude, norm
+from jaxcode._core import choose, divide, epsilon, magnitude, norm
 from jaxcode.sets._constraints import Constraints, Groups
 
 _DEPENDENT = 6  # An atom within this many eps of the span of others is taken to lie in it.

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.device import profile
-from jaxcode._core.numerics import Mask, Scalar, choose, divide, epsilon
+from jaxcode._core import Mask, Scalar, choose, divide, epsilon, profile
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.solvers._linear.masked_rows import Reducing

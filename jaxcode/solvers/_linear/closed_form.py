@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import Mask, Scalar, divide, epsilon, norm
+from jaxcode._core import Mask, Scalar, divide, epsilon, norm
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Ball
 from jaxcode.solvers._linear.masked_rows import Reducing

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.device import profile
-from jaxcode._core.numerics import Mask, choose, divide, entries, epsilon, magnitude, masked, norm
+from jaxcode._core import Mask, choose, divide, entries, epsilon, magnitude, masked, norm, profile
 from jaxcode._scheme import Scheme
 from jaxcode.sets._constraints import Constraints
 from jaxcode.solvers._linear.active_set import least_squares

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core.numerics import Mask, choose, divide, epsilon
+from jaxcode._core import Mask, choose, divide, epsilon
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core.numerics import Scalar, epsilon, magnitude, norm
+from jaxcode._core import Scalar, epsilon, magnitude, norm
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Blockwise, Linear
 from jaxcode.sets import Set

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core.numerics import choose, divide
+from jaxcode._core import choose, divide
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.solvers._local.loop import LocalSearch, Point, backtrack

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import (
+from jaxcode._core import (
     Mask,
     Scalar,
     choose,

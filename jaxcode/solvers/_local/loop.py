@@ -8,9 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._arguments import whole
-from jaxcode._core.device import profile
-from jaxcode._core.numerics import Mask, Scalar, choose, entries, epsilon, masked
-from jaxcode._core.pytree import static
+from jaxcode._core import Mask, Scalar, choose, entries, epsilon, masked, profile, static
 from jaxcode._nearest import Table, tabulate
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set

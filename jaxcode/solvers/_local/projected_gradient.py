@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.numerics import Scalar, choose, divide, epsilon, norm
+from jaxcode._core import Scalar, choose, divide, epsilon, norm
 from jaxcode.sets import Set
 from jaxcode.solvers._local.loop import LocalSearch, Point, backtrack
 

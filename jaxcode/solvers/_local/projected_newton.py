@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import divide, epsilon
+from jaxcode._core import divide, epsilon
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core.numerics import Mask, argmin, choose, magnitude, masked
+from jaxcode._core import Mask, argmin, choose, magnitude, masked
 from jaxcode._nearest import Table, scores
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core.device import profile
-from jaxcode._core.numerics import Mask, Scalar, entries, epsilon, magnitude, masked, norm
+from jaxcode._core import Mask, Scalar, entries, epsilon, magnitude, masked, norm, profile
 from jaxcode._scheme import Scheme
 from jaxcode.solvers._local.projected_newton import RIDGE, as_metric, linearise
 from jaxcode.solvers._pool import on_wanted_rows

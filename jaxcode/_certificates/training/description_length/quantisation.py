@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core.numerics import cast_floats, kernel
+from jaxcode._core import cast_floats, kernel
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 
