@@ -4,6 +4,7 @@ from jaxcode import (
     bounds,
     datasets,
     decoders,
+    extend,
     plot,
     rate_distortion,
     sets,
@@ -21,6 +22,7 @@ from jaxcode._certificates.training.certify import certify_training
 from jaxcode._certificates.training.fit_certified import fit_certified
 from jaxcode._certificates.transport import TransportCertificate, certify_transport
 from jaxcode._core.bracket import Bracket
+from jaxcode._encoding.decode import decode
 from jaxcode._encoding.encode import encode, risk
 from jaxcode._encoding.result import Encoding
 from jaxcode._learning.fit import fit
@@ -34,7 +36,7 @@ from jaxcode._learning.models.product_quantizer import product_quantizer
 from jaxcode._learning.progress import Progress
 from jaxcode._learning.result import Fit
 from jaxcode._rows.shards import shard
-from jaxcode._scheme import Scheme, decode
+from jaxcode._scheme import Scheme
 from jaxcode._storage.files import load, save
 from jaxcode._storage.pickles import register_moved_modules as _register_moved_modules
 from jaxcode.solvers._status import Status
@@ -66,6 +68,7 @@ __all__ = [
     "encode",
     "error_threshold",
     "estimate_covering",
+    "extend",
     "fit",
     "fit_certified",
     "kmeans",

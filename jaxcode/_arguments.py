@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
-from jaxcode._core import Scalar, is_traced
+from jaxcode._core import Scalar, is_integer, is_traced
 from jaxcode._rows import as_array, working_type
 
 # The generator that a raw key of each shape belongs to.
@@ -72,7 +72,7 @@ def as_key(key: Any) -> PRNGKeyArray:
             return key
         if key.dtype == np.uint32 and key.shape in _RAW_KEYS:
             return _wrapped(key)
-        if jnp.issubdtype(key.dtype, jnp.integer) and key.shape == ():
+        if is_integer(key) and key.shape == ():
             return jax.random.key(key) if is_traced(key) else _seeded(int(key))
     if isinstance(key, int) and not isinstance(key, bool):
         return _seeded(key)

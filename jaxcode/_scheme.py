@@ -1,4 +1,4 @@
-"""A coding scheme, and decoding with it."""
+"""A coding scheme: its objective, its starts, and the rows that it takes and was trained on."""
 
 import copy
 import functools
@@ -9,23 +9,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
 from jaxcode._arguments import float_array, whole
-from jaxcode._core import Pytree, cast_floats, kernel, public, static
+from jaxcode._core import (
+    CACHE_NUMBERS,
+    Mask,
+    Pytree,
+    cast_floats,
+    is_integer,
+    is_traced,
+    squared_error,
+    static,
+)
 from jaxcode._rows import (
+    Data,
     Hashes,
     Rows,
-    Source,
-    as_array,
     as_source,
-    map_rows,
+    is_array,
     row_shape,
     same_shape,
-    working_type,
 )
 from jaxcode.decoders import Decoder
 from jaxcode.sets import Set
+from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
 
 _REMEMBERED_FITS = 4  # A scheme that is trained again and again keeps the hashes of so many fits.
@@ -60,9 +69,9 @@ class Scheme(Pytree):
                 "wrap your own function with from_function"
             )
         dim = self.codebook.dim
-        if self.decoder._code_dim not in (None, dim):
+        if self.decoder.code_dim not in (None, dim):
             raise ValueError(
-                f"the decoder takes codes of length {self.decoder._code_dim}, "
+                f"the decoder takes codes of length {self.decoder.code_dim}, "
                 f"but the codebook has dim {dim}"
             )
         width = math.prod(self._output_shape)
@@ -85,13 +94,6 @@ class Scheme(Pytree):
         changed._set(_training_hashes=self._training_hashes)
         return changed
 
-    def _trained_on(self, *samples: Hashes) -> Self:
-        """A copy that also remembers these samples of training rows."""
-        newest_first = {own.tobytes(): own for own in (*self._training_hashes, *samples)[::-1]}
-        marked = copy.copy(self)
-        marked._set(_training_hashes=tuple(newest_first.values())[:_REMEMBERED_FITS][::-1])
-        return marked
-
     @functools.cached_property
     def _output_shape(self) -> tuple[int, ...]:
         code = jax.ShapeDtypeStruct((self.codebook.dim,), jnp.float32)
@@ -99,65 +101,40 @@ class Scheme(Pytree):
             return _call.eval_shape(self.decoder, code).shape
         except TypeError as error:
             raise ValueError(
-                f"the decoder fails on a code of length {self.codebook.dim}: {error}"
+                f"the decoder fails on a code of length {self.codebook.dim}: {error}\n"
+                "A field for a size, a switch or a function needs jaxcode.extend.static()"
             ) from error
 
     @property
-    def _shape(self) -> tuple[int, ...]:
-        """The shape of a row."""
+    def decoded_shape(self) -> tuple[int, ...]:
+        """The shape of a row: `row_shape`, or else that of the decoder's output."""
         return self._output_shape if self.row_shape is None else self.row_shape
 
     @property
-    def _width(self) -> int:
+    def width(self) -> int:
         """The number of entries in a row."""
-        return math.prod(self._shape)
+        return math.prod(self.decoded_shape)
 
-    def _row(self, code: Float[Array, " k"]) -> Float[Array, " d"]:
-        """The flat row for one code."""
+    def row(self, code: Float[Array, " k"]) -> Float[Array, " d"]:
+        """The flat row f(h) for one code, projected onto the domain. `decode` takes a batch."""
+        code = code if is_traced(code) else float_array("code", code, finite=False)
         return self._confine(self.decoder(code), code.dtype)
 
-    def _member(self, indices: Int[Array, " factors"], dtype: Any) -> Float[Array, " d"]:
-        """The flat row for the member of a finite codebook that these indices name."""
-        codebook = lax.stop_gradient(self.codebook)
-        return self._confine(self.decoder._member(codebook, indices, dtype), dtype)
+    def error(
+        self, code: Float[Array, " k"], row: Float[Array, " d"], mask: Mask = None
+    ) -> Float[Array, ""]:
+        """The objective |z - f(h)|^2 for one code and one flat row, with its mask's weights."""
+        return squared_error(self.row(code) - jnp.asarray(row), mask)
 
-    def _confine(self, output: Array, dtype: Any) -> Float[Array, " d"]:
+    def _confine(self, output: Array, dtype: DTypeLike) -> Float[Array, " d"]:
         row = jnp.asarray(output, dtype).reshape(-1)
         # The domain is a declared fact, so it gets no gradient.
-        return row if self.domain is None else lax.stop_gradient(self.domain)._project(row)
-
-    def _origin(self, dtype: Any) -> Float[Array, " k"]:
-        """The member of the codebook nearest to 0."""
-        return self.codebook._project(jnp.zeros(self.codebook.dim, dtype))
-
-    def _start_codes(self, dtype: Any, least: int = 1) -> Float[Array, "starts k"]:
-        """At least `least` members of the codebook from which to search; the last is `_origin`."""
-        stored = jnp.zeros((0, self.codebook.dim)) if self.starts is None else self.starts
-        wanted = least if len(stored) else max(least, usual_starts(self._width + self.codebook.dim))
-        parts = [stored, jnp.zeros((1, self.codebook.dim))]
-        if wanted > len(stored) + 1:
-            parts.insert(1, self.codebook._sample(jax.random.key(0), wanted - len(stored) - 1))
-        return self.codebook._project(jnp.concatenate([part.astype(dtype) for part in parts]))
-
-    def _rows(self, data: Any, name: str = "data", *, empty: bool = False) -> Rows:
-        """`data`, checked against the shape of this scheme's rows."""
-        shape = self._shape
-        rows = as_source(data, name, shape, empty=empty)
-        array = not isinstance(rows, Source)
-        if array and rows.shape == (0,):
-            return rows.reshape(0, *shape)
-        if not same_shape(row_shape(rows), shape):
-            single = array and rows.size == math.prod(shape)
-            raise ValueError(
-                f"the rows of {name} have shape {row_shape(rows)}, but the scheme's have shape "
-                f"{shape}" + (f"; for a single row, pass {name}[None]" if single else "")
-            )
-        return rows
+        return row if self.domain is None else lax.stop_gradient(self.domain).project(row)
 
 
 def usual_starts(width: int) -> int:
-    """How many starts to keep for rows of this width: fewer where decoding them takes 64 MB."""
-    return min(1024, max(16, 2**24 // width))
+    """How many starts to keep for rows of this width: fewer if they take much memory."""
+    return min(1024, max(16, CACHE_NUMBERS // width))
 
 
 def check_scheme(scheme: Any) -> None:
@@ -172,34 +149,56 @@ def _call(decoder: Decoder, code: Float[Array, " k"]) -> Array:
     return jnp.asarray(cast_floats(decoder, code.dtype)(code))
 
 
-@public
-def decode(scheme: Scheme, codes: Float[ArrayLike, "*batch k"]) -> Float[Array, "..."]:
-    """The row f(h) for each code h on the last axis, projected onto the scheme's domain.
+def decode_rows(scheme: Scheme, codes: Codes, dtype: DTypeLike) -> Float[Array, "rows d"]:
+    """The flat rows for a chunk of codes, in either form."""
+    if not is_integer(codes):
+        return jax.vmap(scheme.row)(codes)
+    return jax.vmap(lambda indices: member_row(scheme, indices, dtype))(codes)
 
-    Args:
-        scheme: the decoder and its domain.
-        codes: of shape (*batch, k). They are not projected onto the codebook.
 
-    Returns:
-        An array of shape (*batch, *row_shape).
+def member_row(
+    scheme: Scheme, indices: Int[Array, " factors"], dtype: DTypeLike
+) -> Float[Array, " d"]:
+    """The flat row for the member of a finite codebook that these indices name."""
+    codebook = lax.stop_gradient(scheme.codebook)
+    return scheme._confine(scheme.decoder.decode_member(codebook, indices, dtype), dtype)
 
-    >>> import jaxcode as jc
-    >>> scheme = jc.Scheme(jc.sets.Ball(1), jc.decoders.Linear([[2.0, 4.0]]), jc.sets.Box(2))
-    >>> jc.decode(scheme, [[0.125], [0.5]]).tolist()
-    [[0.25, 0.5], [1.0, 1.0]]
-    """
+
+def start_codes(scheme: Scheme, dtype: DTypeLike, least: int = 1) -> Float[Array, "starts k"]:
+    """At least `least` members of the codebook from which to search. The last is nearest to 0."""
+    codebook = scheme.codebook
+    stored = jnp.zeros((0, codebook.dim)) if scheme.starts is None else scheme.starts
+    wanted = least if len(stored) else max(least, usual_starts(scheme.width + codebook.dim))
+    parts = [stored, jnp.zeros((1, codebook.dim))]
+    if wanted > len(stored) + 1:
+        parts.insert(1, codebook.sample(jax.random.key(0), wanted - len(stored) - 1))
+    return codebook.project(jnp.concatenate([part.astype(dtype) for part in parts]))
+
+
+def rows_for(scheme: Scheme, data: Data, name: str = "data", *, empty: bool = False) -> Rows:
+    """`data`, checked against the shape of the scheme's rows."""
     check_scheme(scheme)
-    if hasattr(type(codes), "codes"):
-        raise ValueError(f"codes must be an array, not {type(codes).__name__}; pass its .codes")
-    array, dim = as_array(codes, "codes"), scheme.codebook.dim
-    if array.shape[-1:] != (dim,):
-        raise ValueError(f"codes must have a last axis of {dim}, not shape {array.shape}")
-    flat, width = array.reshape(-1, dim), max(dim, scheme._width)
-    rows = map_rows(_decode_chunk, scheme.replace(starts=None), [flat], working_type(flat), width)
-    return rows.reshape(array.shape[:-1] + scheme._shape)
+    shape = scheme.decoded_shape
+    rows = as_source(data, name, shape, empty=empty)
+    if is_array(rows) and rows.shape == (0,):
+        return rows.reshape(0, *shape)
+    if not same_shape(row_shape(rows), shape):
+        single = is_array(rows) and rows.size == math.prod(shape)
+        raise ValueError(
+            f"the rows of {name} have shape {row_shape(rows)}, but the scheme's have shape "
+            f"{shape}" + (f"; for a single row, pass {name}[None]" if single else "")
+        )
+    return rows
 
 
-@kernel
-def _decode_chunk(scheme: Scheme, count: Array, codes: Float[Array, "rows k"]) -> Array:
-    rows = jax.vmap(cast_floats(scheme, codes.dtype)._row)(codes)
-    return rows.reshape(len(codes), *scheme._shape)
+def training_hashes(scheme: Scheme) -> tuple[Hashes, ...]:
+    """A sample of the rows of each fit that the scheme remembers, the oldest first."""
+    return scheme._training_hashes
+
+
+def trained_on(scheme: Scheme, *samples: Hashes) -> Scheme:
+    """A copy that also remembers these samples of training rows."""
+    newest_first = {own.tobytes(): own for own in (*scheme._training_hashes, *samples)[::-1]}
+    marked = copy.copy(scheme)
+    marked._set(_training_hashes=tuple(newest_first.values())[:_REMEMBERED_FITS][::-1])
+    return marked

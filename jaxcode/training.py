@@ -10,10 +10,9 @@
 True
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
@@ -24,28 +23,31 @@ from jaxcode._core import (
     cast_floats,
     divide,
     entries,
+    is_integer,
     is_traced,
     is_tracing,
     kernel,
     magnitude,
+    observed,
     public,
     static,
 )
-from jaxcode._encoding.problem import Problem, observed
+from jaxcode._encoding import Problem
 from jaxcode._learning.gradient import descent
-from jaxcode._learning.gradient.initialisation import open_training
-from jaxcode._learning.gradient.trainer import usual_steps
+from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training
+from jaxcode._learning.gradient.trainer import planned_steps
 from jaxcode._learning.principal_axes import moments, sample_size
 from jaxcode._rows import (
-    Source,
     as_array,
+    is_array,
     repeated,
     require_finite,
     working_type,
 )
 from jaxcode._scheme import Scheme, usual_starts
 from jaxcode.decoders import Norms
-from jaxcode.decoders._budget import confine, limits_of
+from jaxcode.decoders._budget import limits_of
+from jaxcode.sets._codes import as_vectors
 
 __all__ = ["State", "init", "step"]
 
@@ -79,10 +81,9 @@ class State(Pytree):
         """The scheme as it stands, with some of the codes as its starts."""
         if self.codes.ndim > 2:
             return jax.vmap(lambda state: state.scheme)(self)
-        scheme, limits = self._descent.at(self._state.parameters), self._descent.limits
-        kept = self._order[: usual_starts(scheme._width + scheme.codebook.dim) - 1]
-        decoder = scheme.decoder if limits is None else confine(scheme.decoder, limits)
-        return scheme.replace(decoder=decoder, starts=self.codes[kept])
+        scheme = self._descent.scheme
+        kept = self._order[: usual_starts(scheme.width + scheme.codebook.dim) - 1]
+        return self._descent.trained(self._state.parameters, self.codes[kept])
 
 
 @public
@@ -93,7 +94,7 @@ def init(
     key: PRNGKeyArray | int,
     steps: int | None = None,
     batch_size: int = 128,
-    optimizer: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
     budget: Norms | None = None,
     mask: ArrayLike | None = None,
 ) -> State:
@@ -114,7 +115,7 @@ def init(
         require_finite(observed(rows, given)[0])
     count, key = len(rows), as_key(key)
     size = min(whole("batch_size", batch_size), count)
-    steps = usual_steps(count, size) if steps is None else whole("steps", steps)
+    steps = planned_steps(steps, count, size)
     limits = None if budget is None else limits_of(budget, scheme.decoder)
     if given is not None:
         means = divide(jnp.sum(given * observed(rows, given)[0], 0), jnp.sum(given, 0))
@@ -122,13 +123,15 @@ def init(
 
     order = jax.random.permutation(jax.random.fold_in(key, 1), count)
     sample = order[jnp.arange(sample_size(count, rows.shape[1])) % count]
-    summary, trial = moments(rows[sample]), (rows[sample[:256]], entries(given, sample[:256]))
+    summary = moments(rows[sample])
+    trial = rows[sample[:TRIAL_ROWS]], entries(given, sample[:TRIAL_ROWS])
     scheme, codes = open_training(
         scheme, rows, given, summary, trial, key, limits, rescale=optimizer is None
     )
     unit = jnp.where(summary.spread > 0, summary.spread, magnitude(summary.mean))
     fixed = cast_floats((scheme.replace(starts=None), limits), rows.dtype)
     plan = descent.Descent(*fixed, unit, jnp.int32(steps), optimizer)
+    codes = as_vectors(scheme.codebook, codes, rows.dtype)
     state = State(codes, plan, descent.first_state(plan), order, jax.random.key_data(key), size)
     return jax.tree.map(jnp.copy, state)  # So that donating it harms nothing of the caller's.
 
@@ -162,22 +165,22 @@ def step(
         )
     _, flat, given = _flat(state._descent.scheme, rows, mask)
     which = as_array(indices, "indices")
-    if which.shape != (len(flat),) or not jnp.issubdtype(which.dtype, jnp.integer):
+    if which.shape != (len(flat),) or not is_integer(which):
         raise ValueError(
             f"indices must be {len(flat)} row numbers, not {which.dtype}{list(which.shape)}"
         )
-    if not is_traced(which) and not 0 <= min(which.tolist()) <= max(which.tolist()) < len(
-        state.codes
-    ):
+    if not is_traced(which) and not all(0 <= row < len(state.codes) for row in which.tolist()):
         raise ValueError(
             f"indices must lie from 0 to {len(state.codes) - 1}, the last training row"
         )
     return _step(state, flat, which, given)
 
 
-def _flat(scheme: Scheme, data: Any, mask: Any) -> tuple[Scheme, Float[Array, "rows d"], Mask]:
+def _flat(
+    scheme: Scheme, data: ArrayLike, mask: ArrayLike | None
+) -> tuple[Scheme, Float[Array, "rows d"], Mask]:
     scheme, rows, mask = Problem.of(scheme, data, mask, None)
-    if isinstance(rows, Source) or len(rows) == 0:
+    if not is_array(rows) or len(rows) == 0:
         raise ValueError("jaxcode.training takes one array, with at least one row")
     flat, given = (
         None if own is None else jnp.asarray(own, working_type(rows)).reshape(len(rows), -1)

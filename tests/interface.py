@@ -16,7 +16,7 @@ from jaxcode.decoders._function import Function
 PINNED = Path(__file__).parent / "data" / "interface.txt"
 # Any other class is a result, which users read but do not build.
 BUILT = (jaxcode.Scheme, jaxcode.sets.Set, Decoder, ConvLayer, Norms, jaxcode.solvers.Solver)
-BUILT += (jaxcode.sklearn.SchemeTransformer,)
+BUILT += jaxcode.sklearn.SchemeTransformer, jaxcode.extend.Learner
 # These have no public name, but users are given them.
 RETURNED = Activation, Function, LinenDecoder, NnxDecoder, Verdict
 

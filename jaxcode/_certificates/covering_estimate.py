@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
 from jaxcode._core import Pytree, is_traced, kernel, magnitude, public
+from jaxcode._encoding import decode
 from jaxcode._rows import as_rows
-from jaxcode._scheme import Scheme, decode
+from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 from jaxcode.sets import Ball
 

@@ -8,13 +8,11 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxcode._arguments import nonnegative
 from jaxcode._certificates.errors import errors_of_codes
 from jaxcode._certificates.inputs import checked_rows
-from jaxcode._core import Bracket, divide, epsilon, in_float64, kernel, norm, public
-from jaxcode._encoding.encode import encode
-from jaxcode._encoding.result import Encoding
+from jaxcode._core import Bracket, epsilon, in_float64, kernel, norm, normalised, public
+from jaxcode._encoding import Encoding, encode
 from jaxcode._rows import blocks, map_rows, working_type
 from jaxcode._scheme import Scheme
-from jaxcode.solvers._default import default
-from jaxcode.solvers._linear.admm import ADMM
+from jaxcode.solvers._default import default_with_admm
 from jaxcode.solvers._linear.reduction import affine_parts, is_linear
 
 
@@ -26,7 +24,7 @@ def certify_encoding(
     *,
     tolerance: float = 1e-3,
 ) -> Bracket:
-    """Bracket each row's true least error, for a `Linear` decoder without a domain.
+    """Bracket each row's true least error, for an affine decoder without a domain.
 
     The lower end is by weak duality: it is the squared distance to a hyperplane that supports the
     decoder's range, normal to a code's residual. If the codebook is not convex, it is at most the
@@ -53,12 +51,12 @@ def certify_encoding(
     ([16.0], [16.0])
     """
     rows, _ = checked_rows(scheme, data, "data", 0.5)
-    tolerance, solver = float(nonnegative("tolerance", tolerance)), default(scheme)
+    tolerance = float(nonnegative("tolerance", tolerance))
     if not is_linear(scheme):
-        raise ValueError("a lower bound needs a Linear decoder and a scheme without a domain")
+        raise ValueError("a lower bound needs a Linear decoder, or an affine_form, and no domain")
     judged = encoding is not None
     if encoding is None:
-        tight = ADMM(tolerance=min(1e-4, tolerance / 2)) if isinstance(solver, ADMM) else solver
+        tight = default_with_admm(scheme, tolerance=min(1e-4, tolerance / 2))
         encoding = encode(scheme, rows, solver=tight)
     if not isinstance(encoding, Encoding) or encoding.errors.shape != (len(rows),):
         raise ValueError(f"encoding must be the result of encode for these {len(rows)} rows")
@@ -106,13 +104,13 @@ def _solved_closely(
     Returns:
         Lower bounds on the rows' distances, and the errors of the new codes, or infinity.
     """
-    solver, width = default(scheme), max(scheme._width, scheme.codebook.dim)
+    width = max(scheme.width, scheme.codebook.dim)
     apart = np.array(map_rows(_separate, scheme, [rows, codes], np.float64, width))
     errors = np.full(len(rows), np.inf)
     for tolerance in (1e-7, 1e-12) if scheme.codebook.convex else ():
         if not len(short := np.flatnonzero(np.maximum(apart, 0) < goal)):
             break
-        tight = ADMM(20_000, tolerance) if isinstance(solver, ADMM) else solver
+        tight = default_with_admm(scheme, max_steps=20_000, tolerance=tolerance)
         found = encode(scheme, rows[short], solver=tight, init=codes[short])
         codes[short] = found.codes
         errors[short] = errors_of_codes(scheme, rows[short], found).exact
@@ -125,6 +123,6 @@ def _solved_closely(
 def _separate(scheme: Scheme, count: Array, rows: Array, codes: Array) -> Float[Array, " rows"]:
     """For a unit vector u and any h in H, |z - f(h)| >= <u, z - bias> - support(weight u)."""
     weight, bias = affine_parts(scheme)
-    residuals = rows - jax.vmap(scheme._row)(codes)
-    units = divide(residuals, norm(residuals)[:, None])
-    return jnp.sum(units * (rows - bias[None]), 1) - scheme.codebook._support(units @ weight.T)
+    residuals = rows - jax.vmap(scheme.row)(codes)
+    units = normalised(residuals)
+    return jnp.sum(units * (rows - bias[None]), 1) - scheme.codebook.support(units @ weight.T)

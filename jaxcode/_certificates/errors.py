@@ -1,29 +1,24 @@
 """Errors for certificates to rest on, which cover both float64 and the working precision."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxcode._certificates.rounding_allowance import (
-    code_width,
-    compact_codes,
-    decode_compact,
-    decode_with_drift,
-    drift_at,
-    is_lookup,
-    past_summation,
-)
+from jaxcode._certificates.rounding_allowance import decode_with_drift, past_summation
 from jaxcode._core import cast_floats, epsilon, in_float64, kernel, norm, static_kernel
-from jaxcode._encoding.encode import encode
-from jaxcode._encoding.result import Encoding
+from jaxcode._encoding import Encoding, decode, decoding_width, encode, kept_codes
 from jaxcode._rows import Rows, blocks, map_rows, working_type
-from jaxcode._scheme import Scheme, decode
+from jaxcode._scheme import Scheme, decode_rows, start_codes
+from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets import Set
-from jaxcode.solvers._solver import Solver
+from jaxcode.sets._codes import Codes, code_type
+from jaxcode.sets._domain import domain_slack
+from jaxcode.solvers import Solver
 
 # A custom decoder's float32 and float64 outputs may differ by this share of their spread,
 _SHARE_OF_SPREAD = 0.02
@@ -80,10 +75,10 @@ def require_same_in_float64(scheme: Scheme) -> None:
 
 @kernel
 def _probes(scheme: Scheme) -> Float[Array, "16 k"]:
-    return scheme.codebook._sample(jax.random.key(0), 16).astype(jnp.float32)
+    return scheme.codebook.sample(jax.random.key(0), 16).astype(jnp.float32)
 
 
-def worst_error(scheme: Scheme, domain: Set, dtype: Any) -> float:
+def worst_error(scheme: Scheme, domain: Set, dtype: DTypeLike) -> float:
     """A bound on the least error of any row of the domain, in float64 and in the type `dtype`.
 
     Every row could be given the same code h, at an error of at most farthest(f(h))^2. This is
@@ -94,16 +89,14 @@ def worst_error(scheme: Scheme, domain: Set, dtype: Any) -> float:
     starts = jax.device_get(_decoded_starts(scheme, dtype))
     with in_float64(scheme, domain, starts) as (scheme, domain, starts):
         reach = float(_least_reach(scheme, domain, *starts, dtype))
-    return past_summation(reach * reach, scheme._width, dtype)
+    return past_summation(reach * reach, scheme.width, dtype)
 
 
 @static_kernel("dtype")
 def _decoded_starts(scheme: Scheme, dtype: np.dtype) -> tuple[Array, Array, Array]:
     scheme = cast_floats(scheme, dtype)
-    codes = scheme._start_codes(dtype)
-    rows = jax.vmap(scheme._row)(codes)
-    drift = jnp.zeros(len(codes), dtype) if is_lookup(scheme) else drift_at(scheme, codes, rows)
-    return codes, rows, drift
+    codes = start_codes(scheme, dtype)
+    return codes, *decode_with_drift(scheme, codes, dtype)
 
 
 @static_kernel("dtype")
@@ -115,29 +108,16 @@ def _least_reach(
     drift: Float[Array, " starts"],
     dtype: np.dtype,
 ) -> Float[Array, ""]:
-    exact = jax.vmap(scheme._row)(scheme.codebook._project(codes))
+    exact = jax.vmap(scheme.row)(scheme.codebook.project(codes))
     reaches = domain.farthest(exact) + norm(working - exact) + drift
-    return jnp.min(jnp.where(jnp.isnan(reaches), jnp.inf, reaches)) + 2 * domain._tolerance(dtype)
-
-
-def centre_of(domain: Set) -> Float[np.ndarray, " d"]:
-    """A point from which no row of the domain is far. It depends on the domain alone."""
-    with in_float64(domain) as (domain,):
-        return np.asarray(domain._middle(), np.float64)
-
-
-def reach_of(domain: Set, dtype: Any) -> tuple[float, float]:
-    """A float64 domain's diameter and largest norm, widened as in `worst_error`."""
-    slack = 2 * float(domain._tolerance(dtype))
-    diameter, largest = (float(x) * (1 + 1e-9) for x in (domain.diameter, domain.max_norm))
-    return diameter + 2 * slack, largest + slack
+    return jnp.min(jnp.where(jnp.isnan(reaches), jnp.inf, reaches)) + domain_slack(domain, dtype)
 
 
 def measured_errors(
     scheme: Scheme, rows: Rows, name: str, solver: Solver | None, first: int = 0
 ) -> Errors:
     """Upper bounds on each row's least error: those of the solver's code."""
-    if not first and not scheme.decoder._is_built_in and working_type(rows) != np.float64:
+    if not first and not is_built_in(scheme.decoder) and working_type(rows) != np.float64:
         require_same_in_float64(scheme)
     errors = errors_of_codes(scheme, rows, encode(scheme, rows, solver=solver))
     if not (finite := np.isfinite(errors.upper)).all():
@@ -148,23 +128,29 @@ def measured_errors(
 
 def errors_of_codes(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
     """|z - f(h)|^2 for each row's code, from the row as it was given."""
-    codes, dtype, width = compact_codes(encoding), working_type(rows), code_width(scheme)
+    codes = np.asarray(kept_codes(encoding))
+    dtype = working_type(rows)
+    width = decoding_width(scheme, code_type(codes, dtype))
     bare, parts = scheme.replace(starts=None), []
     for start, block in blocks(rows):
         own = codes[start : start + len(block)]
-        working, drift = jax.device_get(map_rows(_working_chunk, bare, [own], dtype, width))
+        shared = bare, np.zeros((), dtype)
+        found = map_rows(_working_chunk, shared, [own], code_type(own, dtype), width)
+        working, drift = jax.device_get(found)
         with in_float64(bare) as (wide,):
             arrays = [block, block.astype(dtype, copy=False), own, working]
-            distances = map_rows(_distances_chunk, wide, arrays, np.float64, width)
+            types = float, float, code_type(own, float), float
+            distances = map_rows(_distances_chunk, wide, arrays, types, width)
             parts.append(np.vstack([*distances, drift]))
     exact, decoded, cast, rounding, drift = np.hstack(parts)
-    upper = past_summation((np.maximum(exact, cast) + rounding + drift) ** 2, scheme._width, dtype)
+    upper = past_summation((np.maximum(exact, cast) + rounding + drift) ** 2, scheme.width, dtype)
     return Errors(exact**2, np.maximum(exact, decoded) ** 2, upper, drift)
 
 
 @kernel
-def _working_chunk(scheme: Scheme, count: Array, codes: Array) -> tuple[Array, Array]:
-    return decode_with_drift(scheme, codes)
+def _working_chunk(shared: tuple[Scheme, Array], count: Array, codes: Codes) -> tuple[Array, Array]:
+    scheme, zero = shared
+    return decode_with_drift(scheme, codes, zero.dtype)
 
 
 @kernel
@@ -173,12 +159,12 @@ def _distances_chunk(
     count: Array,
     rows: Float[Array, "rows d"],
     cast: Float[Array, "rows d"],
-    codes: Float[Array, "rows k"],
+    codes: Codes,
     working: Float[Array, "rows d"],
 ) -> tuple[Float[Array, " rows"], ...]:
     """Between the rows, as given and as cast, and the outputs, in float64 and as decoded."""
-    if scheme.codebook._choices is None:
-        codes = scheme.codebook._project(codes)
-    exact = decode_compact(scheme, codes)
+    if scheme.codebook.sizes is None:
+        codes = scheme.codebook.project(codes)
+    exact = decode_rows(scheme, codes, rows.dtype)
     pairs = (rows, exact), (rows, working), (cast, exact), (working, exact)
     return tuple(jnp.linalg.norm(first - second, axis=1) for first, second in pairs)

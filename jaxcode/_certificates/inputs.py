@@ -5,7 +5,7 @@ from typing import Any
 from jaxcode._arguments import probability
 from jaxcode._core import require_concrete
 from jaxcode._rows import Rows, as_rows, require_finite
-from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._scheme import Scheme, check_scheme, rows_for
 from jaxcode.sets import Set
 from jaxcode.sets._domain import check_domain, require_inside
 
@@ -16,7 +16,7 @@ def checked_rows(
     """Finite rows that suit the scheme, and delta. `first` is the number of row 0."""
     check_scheme(scheme)
     require_concrete("a certificate", scheme, delta)
-    rows, delta = as_rows(scheme._rows(data, name), name), probability("delta", delta)
+    rows, delta = as_rows(rows_for(scheme, data, name), name), probability("delta", delta)
     require_finite(rows, name, first)
     return rows, delta
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxcode._core import FLOAT64_MARGIN
 from jaxcode._scheme import Scheme
 from jaxcode.decoders._budget import limits_of
-from jaxcode.decoders._norms import KINDS, Layer
+from jaxcode.decoders._norms import KINDS, Layer, per_layer
 
 _RATIO = 2**0.25  # Of the grid to which norms that were read off the weights are rounded up.
 _SMALLEST = 1e-30
@@ -31,15 +32,15 @@ class NetworkClass:
     """A scheme's layers and norms. Build it from a float64 scheme, with x64 on."""
 
     def __init__(self, scheme: Scheme, budget: Any) -> None:
-        self.layers: Sequence[Layer] = scheme.decoder._layers
-        self.measured = scheme.decoder.norms._per_layer(len(self.layers))
+        self.layers: Sequence[Layer] = scheme.decoder.as_layers()
+        self.measured = per_layer(scheme.decoder.norms, len(self.layers))
         self.gains = [float(gain) for gain in scheme.decoder.gains]
-        self.code_norm = float(scheme.codebook.max_norm) * (1 + 1e-9)
+        self.code_norm = float(scheme.codebook.max_norm) * FLOAT64_MARGIN
         self.fixed = None if budget is None else limits_of(budget, scheme.decoder)
         for depth, limits in enumerate(self.fixed or ()):
             for kind, limit in limits.items():
                 # The measured norm has a margin of its own, which `limits` adds to the budget.
-                if not self.measured[kind][depth] <= limit * (1 + 1e-9):
+                if not self.measured[kind][depth] <= limit * FLOAT64_MARGIN:
                     raise ValueError(
                         f"layer {depth} is outside the budget: its {kind} norm is "
                         f"{self.measured[kind][depth]:.7g}, and the limit is {limit:.7g}"
@@ -71,7 +72,7 @@ class NetworkClass:
 
         def on_grid(value: float) -> float:
             nonlocal share
-            index = math.ceil(math.log(max(value, _SMALLEST) * (1 + 1e-9), _RATIO))
+            index = math.ceil(math.log(max(value, _SMALLEST) * FLOAT64_MARGIN, _RATIO))
             place = 2 * index if index >= 0 else -2 * index - 1
             share /= (place + 1) * (place + 2)
             return _RATIO**index
@@ -80,7 +81,9 @@ class NetworkClass:
             fixed = self.fixed[depth] if self.fixed else {}
             given = [fixed[own] for own in (kind, *_IMPLIED_BY[kind]) if own in fixed]
             return (
-                min(given) * (1 + 1e-9) if given else on_grid(self.measured[kind][depth] * factor)
+                min(given) * FLOAT64_MARGIN
+                if given
+                else on_grid(self.measured[kind][depth] * factor)
             )
 
         # The codebook's scale may have been learned too. Shrinking the codebook to norm 1 moves

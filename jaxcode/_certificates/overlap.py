@@ -5,12 +5,13 @@ back into two samples is equally likely. Both tests here ask how likely the deal
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxcode._core import warn
-from jaxcode._rows import Hashes
+from jaxcode._rows import Hashes, Rows, gather_on_host, row_hashes
 
 FALSE_ALARM = 1e-4  # The most often that independent rows are taken for training rows.
 # A value with more held-out copies than this to its share is common, and is left out of the test.
@@ -65,3 +66,21 @@ def is_reordering(first: Hashes, second: Hashes) -> bool:
 
 def _log_choose(total: int, part: int) -> float:
     return math.lgamma(total + 1) - math.lgamma(part + 1) - math.lgamma(total - part + 1)
+
+
+def measure_held_out(
+    measure: Callable[[int, Rows, Rows | None], Sequence[np.ndarray]],
+    figures: int,
+    rows: Rows,
+    mask: Rows | None,
+    training: Sequence[Hashes],
+) -> Float[np.ndarray, "figures rows"]:
+    """`gather_on_host`, with a warning if the rows seem to be among those of `training`."""
+
+    def with_hashes(first: int, block: Rows, seen: Rows | None) -> Sequence[np.ndarray]:
+        measured = measure(first, block, seen)
+        return *measured, row_hashes(np.asarray(block), seen) if training else np.zeros(len(block))
+
+    table = gather_on_host(with_hashes, figures + 1, rows, mask)
+    warn_of_overlap(training, table[-1].astype(np.uint32), "held_out")
+    return table[:-1]

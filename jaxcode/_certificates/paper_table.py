@@ -10,15 +10,17 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxcode._certificates.certificate import rounded_up
-from jaxcode._certificates.errors import measured_errors, reach_of
+from jaxcode._certificates.errors import measured_errors
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.network_class import NetworkClass
-from jaxcode._core import in_float64, public
+from jaxcode._core import LEAST_POSITIVE, in_float64, public
 from jaxcode._rows import working_type
 from jaxcode._scheme import Scheme
 from jaxcode.bounds import network_covering, paper
 from jaxcode.decoders import Norms
-from jaxcode.solvers._solver import Solver
+from jaxcode.decoders._decoder import has_layers, has_output_units
+from jaxcode.sets._domain import reach_of
+from jaxcode.solvers import Solver
 
 _THEOREMS = {
     "wasserstein_rate": "3.1",
@@ -142,14 +144,14 @@ def paper_bounds(
         checked_domain(scheme.domain, rows, "train")
     with in_float64(scheme) as (wide,):
         network = (
-            NetworkClass(wide, budget) if budget is not None or wide.decoder._is_built_in else None
+            NetworkClass(wide, budget) if budget is not None or has_layers(wide.decoder) else None
         )
         if wide.domain is not None:
             diameter, moment = reach_of(wide.domain, working_type(rows))
             sample, trivial = {"n": len(rows), "delta": delta, "diameter": diameter}, diameter**2
             for name in _THEOREMS:
                 if name == "wasserstein_rate":
-                    lines[name] = _for_all_decoders(sample, wide._width, moment)
+                    lines[name] = _for_all_decoders(sample, wide.width, moment)
                 elif network is None:
                     lines[name] = "needs a built-in decoder, whose norms are known"
                 else:
@@ -178,7 +180,7 @@ def _objection(name: str, scheme: Scheme, network: NetworkClass) -> str | None:
     layers = network.layers
     if name != "chaining" and any(layer.bias is not None for layer in layers):
         return "needs layers with no biases"
-    if any(part is not None for part in scheme.decoder._units):
+    if has_output_units(scheme.decoder):
         return "needs outputs with no scale or shift, which may have been read off the rows"
     if name == "bounded_net" and math.inf in network.output_norms[:-1]:
         return "needs bounded activations in the hidden layers"
@@ -193,7 +195,7 @@ def _gap(name: str, sample: dict[str, Any], network: NetworkClass) -> Any:
     """A theorem's value, and the delta that it was given."""
     sparse = name in ("wide_net", "bounded_net")
     limits = network.limits("l1" if sparse else "filters" if name == "conv_net" else "spectral")
-    if (delta := sample["delta"] * limits.share) < 1e-300:
+    if (delta := sample["delta"] * limits.share) < LEAST_POSITIVE:
         return "needs a budget: there are too many norms to pay for"
     sample = sample | {"delta": delta}
     if name == "chaining":

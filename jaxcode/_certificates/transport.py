@@ -8,10 +8,10 @@ from jaxtyping import ArrayLike, Float
 
 from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import Certificate, confidence, rounded_up
-from jaxcode._certificates.errors import measured_errors, reach_of, worst_error
+from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.overlap import is_reordering, warn_of_overlap
-from jaxcode._core import Bracket, in_float64, public
+from jaxcode._core import FLOAT32_MARGIN, FLOAT64_MARGIN, Bracket, in_float64, public
 from jaxcode._rows import (
     Rows,
     as_rows,
@@ -23,7 +23,8 @@ from jaxcode._rows import (
 )
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
-from jaxcode.solvers._solver import Solver
+from jaxcode.sets._domain import reach_of
+from jaxcode.solvers import Solver
 from jaxcode.transport import wasserstein
 
 
@@ -79,7 +80,7 @@ class TransportCertificate:
         else:
             upper = empirical + 2 * math.sqrt(worst) * self.upper
         return Certificate(
-            upper=min(worst, errors.with_rounding(upper) * (1 + 1e-5)),
+            upper=min(worst, errors.with_rounding(upper) * FLOAT32_MARGIN),
             empirical=empirical,
             delta=self.delta,
             trivial=worst,
@@ -157,7 +158,7 @@ def certify_transport(
         diameter, _ = reach_of(wide, dtype)
     # W_p^p is convex in the fresh rows' law, and one of them moves it by at most diameter^p / m.
     chance = diameter**p * math.sqrt(-math.log(delta) / (2 * len(fresh)))
-    upper = min(diameter, (float(measured.upper) ** p + chance) ** (1 / p) * (1 + 1e-9))
+    upper = min(diameter, (float(measured.upper) ** p + chance) ** (1 / p) * FLOAT64_MARGIN)
     assumptions = f"the {len(fresh):,} fresh rows are independent draws from a law on {domain}"
     return TransportCertificate(
         upper, measured, int(p), delta, diameter, assumptions, domain, train, mark, dtype

@@ -1,12 +1,12 @@
 """What every layer builds on: the entry from a user's code, pytrees, arithmetic and the device."""
 
-from jaxcode._core.bracket import Bracket
+from jaxcode._core.bracket import Bracket, rounded_outwards
 from jaxcode._core.device import profile
 from jaxcode._core.entry import public, warn
 from jaxcode._core.margins import FLOAT32_MARGIN, FLOAT64_MARGIN, FORMULA_MARGIN, LEAST_POSITIVE
 from jaxcode._core.memory import BLOCK_NUMBERS, CACHE_NUMBERS, MOST_NUMBERS, SAMPLE_NUMBERS
 from jaxcode._core.numerics import (
-    Mask,
+    LoopState,
     Scalar,
     argmin,
     cast_floats,
@@ -16,18 +16,21 @@ from jaxcode._core.numerics import (
     epsilon,
     in_float64,
     is_float,
+    is_integer,
     is_traced,
     is_tracing,
     kernel,
     magnitude,
-    masked,
     norm,
+    normalised,
     pairwise_sum,
     require_concrete,
     static_kernel,
     widen,
 )
-from jaxcode._core.pytree import Fixed, Pytree, static
+from jaxcode._core.objective import Mask, finite_rows, masked, observed, relative, squared_error
+from jaxcode._core.protocols import definer, drop_stale_members, is_own, supplies
+from jaxcode._core.pytree import Fixed, Pytree, from_fields, static
 
 __all__ = [
     "BLOCK_NUMBERS",
@@ -40,29 +43,42 @@ __all__ = [
     "SAMPLE_NUMBERS",
     "Bracket",
     "Fixed",
+    "LoopState",
     "Mask",
     "Pytree",
     "Scalar",
     "argmin",
     "cast_floats",
     "choose",
+    "definer",
     "divide",
+    "drop_stale_members",
     "entries",
     "epsilon",
+    "finite_rows",
+    "from_fields",
     "in_float64",
     "is_float",
+    "is_integer",
+    "is_own",
     "is_traced",
     "is_tracing",
     "kernel",
     "magnitude",
     "masked",
     "norm",
+    "normalised",
+    "observed",
     "pairwise_sum",
     "profile",
     "public",
+    "relative",
     "require_concrete",
+    "rounded_outwards",
+    "squared_error",
     "static",
     "static_kernel",
+    "supplies",
     "warn",
     "widen",
 ]

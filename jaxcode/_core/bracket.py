@@ -1,11 +1,10 @@
 """A number that is known to lie between two others."""
 
-from typing import Any
-
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxcode._core.numerics import Scalar
 from jaxcode._core.pytree import Pytree
 
 
@@ -22,16 +21,15 @@ class Bracket(Pytree):
     estimate: Float[Array, ""]
     converged: Bool[Array, ""]
 
-    @classmethod
-    def _rounded(
-        cls, lower: Any, upper: Any, estimate: Any, converged: Any, dtype: Any
-    ) -> "Bracket":
-        """The bracket for nonnegative float64 ends, rounded outwards to `dtype`."""
-        info = np.finfo(dtype)
-        with np.errstate(over="ignore"):
-            low, high, middle = np.array([lower, upper, estimate], dtype)
-        low = np.nextafter(low, dtype.type(0)) if float(low) > lower else low
-        high = (
-            max(np.nextafter(high, dtype.type(np.inf)), info.tiny) if float(high) < upper else high
-        )
-        return cls(*jax.device_put([low, high, middle, np.bool_(converged)]))
+
+def rounded_outwards(
+    lower: Scalar, upper: Scalar, estimate: Scalar, converged: ArrayLike, dtype: np.dtype
+) -> Bracket:
+    """The bracket for nonnegative float64 ends, rounded outwards to `dtype`."""
+    with np.errstate(over="ignore"):
+        low, high, middle = np.array([lower, upper, estimate], dtype)
+    if float(low) > lower:
+        low = np.nextafter(low, dtype.type(0))
+    if float(high) < upper:
+        high = max(np.nextafter(high, dtype.type(np.inf)), np.finfo(dtype).tiny)
+    return Bracket(*jax.device_put([low, high, middle, np.bool_(converged)]))

@@ -7,13 +7,15 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxcode._core.entry import note_trace
 
 Scalar: TypeAlias = float | Float[Array, ""]
-Mask: TypeAlias = Float[Array, "..."] | None  # A weight for each entry, or None for all 1.
+LoopState: TypeAlias = Any  # A tuple that a loop carries, and unpacks in its first line.
 T = TypeVar("T")
 
 
@@ -62,7 +64,12 @@ def is_float(leaf: Any) -> bool:
     )
 
 
-def cast_floats(tree: T, dtype: Any) -> T:
+def is_integer(array: Shaped[Array | np.ndarray, "..."]) -> bool:
+    """Whether an array holds integers."""
+    return jnp.issubdtype(array.dtype, jnp.integer)
+
+
+def cast_floats(tree: T, dtype: DTypeLike) -> T:
     """Give every floating-point leaf one type."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
@@ -75,11 +82,6 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
         return jnp.where(jnp.reshape(condition, condition.shape + (1,) * trailing), first, second)
 
     return jax.tree.map(pick, if_true, if_false)
-
-
-def masked(residuals: Array, mask: Mask) -> Array:
-    """Residuals whose squares carry the mask's weights. An unobserved one is 0, even if NaN."""
-    return residuals if mask is None else jnp.where(mask > 0, residuals, 0) * jnp.sqrt(mask)
 
 
 def entries(array: Any, which: Any) -> Any:
@@ -116,6 +118,11 @@ def norm(x: Float[Array, "*batch k"]) -> Float[Array, " *batch"]:
     squared = jnp.sum((x / unit) ** 2, -1)
     zero = squared == 0
     return unit[..., 0] * jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squared)))
+
+
+def normalised(x: Float[Array, "*batch k"]) -> Float[Array, "*batch k"]:
+    """Each vector over its norm, with 0 for 0."""
+    return divide(x, norm(x)[..., None])
 
 
 def argmin(x: Float[Array, "*batch m"]) -> Int[Array, " *batch"]:

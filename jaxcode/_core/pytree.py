@@ -3,17 +3,30 @@
 import dataclasses
 import inspect
 from collections.abc import Iterable
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 
 from jaxcode._core.entry import public
+from jaxcode._core.protocols import is_own
 
 _ENTRIES = "__init__", "__post_init__", "__call__", "__repr__"
+_TEXT_TYPES = str, str | None, "str", "str | None"
+Node = TypeVar("Node", bound="Pytree")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field that is part of the structure: a new value compiles again."""
+    """Declare a field that is part of a pytree's structure, such as a size or a function.
+
+    Its value must be hashable. `jit` leaves it as it is, and compiles again for a new one. A field
+    that is annotated `str` is static without this.
+
+    Args:
+        default: the field's default, if it has one.
+
+    Returns:
+        A dataclass field, as in `dim: int = static()`.
+    """
     return dataclasses.field(default=default, metadata={"static": True})
 
 
@@ -25,20 +38,27 @@ class Pytree:
     rebuilding skips the constructor, which is then free to check and convert what it is given.
     """
 
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    _ALWAYS_STATIC: ClassVar[tuple[str, ...]] = ()
+
     def __init_subclass__(cls) -> None:
-        own_constructor = "__init__" in vars(cls)
-        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=not own_constructor)
-        if cls.__module__.startswith("jaxcode."):
+        _make_dataclass(cls)
+        if is_own(cls):
             _mark_public(cls)
-        fixed = tuple(f.name for f in cls._fields() if f.metadata.get("static"))
-        free = tuple(f.name for f in cls._fields() if not f.metadata.get("static"))
+        fixed = tuple(
+            field.name
+            for field in dataclasses.fields(cls)
+            if field.metadata.get("static")
+            or field.type in _TEXT_TYPES
+            or field.name in cls._ALWAYS_STATIC
+        )
+        free = tuple(field.name for field in dataclasses.fields(cls) if field.name not in fixed)
 
         keys = [jax.tree_util.GetAttrKey(name) for name in free]
 
         def flatten(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(node, name) for name in free], tuple(
-                [getattr(node, name) for name in fixed]
-            )
+            children = [getattr(node, name) for name in free]
+            return children, tuple([getattr(node, name) for name in fixed])
 
         def with_keys(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
             children, structure = flatten(node)
@@ -51,26 +71,6 @@ class Pytree:
 
         jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
 
-    @classmethod
-    def _fields(cls) -> tuple[dataclasses.Field[Any], ...]:
-        return dataclasses.fields(cls)  # type: ignore[arg-type]
-
-    @classmethod
-    def _from_fields(cls, **fields: Any) -> Self:
-        """Build from the fields themselves, whatever the constructor takes, and check them.
-
-        A field that is left out takes its default, so a file may be older than a field.
-        """
-        names = [field.name for field in cls._fields()]
-        optional = (field for field in cls._fields() if field.default is not dataclasses.MISSING)
-        fields = {field.name: field.default for field in optional} | fields
-        if set(fields) != set(names):
-            raise ValueError(f"{cls.__name__} has the fields {names}, not {list(fields)}")
-        node = object.__new__(cls)
-        node._set(**fields)
-        node.__post_init__()
-        return node
-
     def _set(self, **fields: Any) -> None:
         vars(self).update(fields)
 
@@ -79,21 +79,51 @@ class Pytree:
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with some fields changed."""
-        fields = {field.name: vars(self)[field.name] for field in self._fields()}
+        fields = {field.name: vars(self)[field.name] for field in dataclasses.fields(self)}
         for name, value in changes.items():
             # A value that is built on demand is kept in a private field of the same name.
             fields[f"_{name}" if f"_{name}" in fields else name] = value
-        return self._from_fields(**fields)
+        return from_fields(type(self), fields)
 
     def _summary(self) -> dict[str, Any]:
         """What the repr shows. None is left out."""
-        public = (field.name for field in self._fields() if not field.name.startswith("_"))
+        public = (
+            field.name for field in dataclasses.fields(self) if not field.name.startswith("_")
+        )
         return {name: getattr(self, name) for name in public}
 
     @public
     def __repr__(self) -> str:
         shown = (f"{name}={_brief(x)}" for name, x in self._summary().items() if x is not None)
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def from_fields(kind: type[Node], fields: dict[str, Any]) -> Node:
+    """Build from the fields themselves, whatever the constructor takes, and check them.
+
+    A field that is left out takes its default, so a file may be older than a field.
+    """
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    required = {name for name, default in defaults.items() if default is dataclasses.MISSING}
+    if not required <= set(fields) <= set(defaults):
+        raise ValueError(f"{kind.__name__} has the fields {list(defaults)}, not {list(fields)}")
+    node = object.__new__(kind)
+    node._set(**defaults | fields)
+    node.__post_init__()
+    return node
+
+
+def _make_dataclass(cls: type) -> None:
+    """A field may stand in for an inherited property, which must not become its default."""
+    properties = {name for name in dir(cls) if isinstance(getattr(cls, name, None), property)}
+    for name in (hidden := properties - set(vars(cls))):
+        setattr(cls, name, dataclasses.MISSING)
+    dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))
+    for name in hidden:
+        delattr(cls, name)
+    for field in dataclasses.fields(cls):
+        if field.name not in vars(cls) and isinstance(getattr(cls, field.name, None), property):
+            setattr(cls, field.name, dataclasses.MISSING)
 
 
 def _mark_public(cls: type) -> None:

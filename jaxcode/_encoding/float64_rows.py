@@ -7,25 +7,26 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxcode._core import squared_error
+from jaxcode._encoding.decode import decode
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding
-from jaxcode._rows import read, repeated
-from jaxcode._rows.precision import (
+from jaxcode._rows import (
     UNAVOIDABLE,
-    cast_noise,
+    block_rows,
     glimpse,
     is_harmful,
+    read,
+    repeated,
     variances,
     warn_of_cast,
 )
-from jaxcode._rows.source import block_rows
-from jaxcode._scheme import decode
 from jaxcode.decoders import Linear
 from jaxcode.solvers._linear.reduction import affine_parts, is_linear
 from jaxcode.solvers._solver import Solution
 
 
-def mend(
+def remeasure(
     problem: Problem,
     solution: Solution | None,
     errors: Float[Array, " rows"],
@@ -47,18 +48,18 @@ def mend(
 
     solution, true = jax.tree.map(np.array, (solution, errors))
     noise, numbers = 0.0, np.flatnonzero(blurred)
-    size = block_rows((max(scheme._width, scheme.codebook.dim),))
+    size = block_rows((max(scheme.width, scheme.codebook.dim),))
     for which in np.array_split(numbers, -(-len(numbers) // size)):
         given: Any = read(rows, which, np.float64)
-        weights = None if mask is None else read(mask, which, np.float32)
+        weights: Any = None if mask is None else read(mask, which, np.float32)
         given = given if weights is None else np.where(weights > 0, given, 0)
-        lost = np.sum(cast_noise(given) * (1 if weights is None else weights), 1)
+        lost = squared_error(given - given.astype(np.float32), weights)
         if lost.mean() <= UNAVOIDABLE * spread.sum():
             continue
         found = encode(Problem(inner, np.float32(given - origin), weights), which)
-        squares = (given - np.asarray(decode(scheme, found.codes)).reshape(given.shape)) ** 2
-        true[which] = np.sum(squares * (1 if weights is None else weights), 1)
-        noise += lost.sum() / len(rows)
+        decoded = np.asarray(decode(scheme, found)).reshape(given.shape)
+        true[which] = squared_error(given - decoded, weights)
+        noise += float(lost.sum()) / len(rows)
         if solution is not None:
             codes = found.codes if found.indices is None else found.indices
             for whole, part in zip(solution, (codes, found.status, found.steps), strict=True):

@@ -16,8 +16,9 @@ from jaxcode._core import (
     kernel,
     magnitude,
     norm,
+    observed,
 )
-from jaxcode._encoding.problem import Problem, observed, squared_error
+from jaxcode._encoding.problem import Problem
 from jaxcode._rows import map_rows, working_type
 from jaxcode._scheme import Scheme
 from jaxcode.solvers._solver import Solution
@@ -28,12 +29,8 @@ def with_derivative(problem: Problem, solution: Solution) -> Float[Array, "rows 
     """The solution's codes. Unless they are differentiated, this adds no work."""
     scheme, k = problem.scheme.replace(starts=None), problem.scheme.codebook.dim
     arrays = [problem.rows, solution.codes, solution.status, problem.mask]
-    width = k * max(k, scheme._width) // 4
+    width = k * max(k, scheme.width) // 4
     return map_rows(_attach_chunk, scheme, arrays, working_type(problem.rows), width)
-
-
-def _error(code: Array, scheme: Scheme, row: Array, mask: Mask) -> Float[Array, ""]:
-    return squared_error(scheme._row(code) - row, mask)
 
 
 @kernel
@@ -45,7 +42,7 @@ def _attach_chunk(
     # A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN.
     safe = choose(found, codes, codes[jnp.argmax(found)][None])
     rows = jnp.where(found[:, None], rows, 0)
-    gradients = jax.vmap(jax.grad(_error), (0, None, 0, 0))(safe, scheme, rows, mask)
+    gradients = jax.vmap(jax.grad(scheme.error))(safe, rows, mask)
     fixed = lax.stop_gradient((scheme, rows, mask))
     return _following(codes, jnp.where(found[:, None], gradients, 0), safe, *fixed)
 
@@ -75,13 +72,13 @@ def _response(code: Array, gradient: Array, scheme: Scheme, row: Array, mask: Ma
     v under 1 shows that the face is curved, and adds (1 / v - 1) / s to the Hessian.
     """
     codebook = scheme.codebook
-    hessian = jax.jacrev(jax.grad(_error))(code, scheme, row, mask)
+    hessian = jax.jacrev(jax.grad(scheme.error))(code, row, mask)
     unit = magnitude(hessian)
     hessian, gradient = hessian / unit, gradient / unit
     stiffness = jnp.maximum(jnp.max(jnp.sum(jnp.abs(hessian), 1)), 1)
     stiffness = jnp.maximum(stiffness, divide(norm(gradient), codebook.max_norm))
     stiffness *= 1 if codebook.convex else 100  # A longer step might leave this piece of the set.
-    shares, axes = jnp.linalg.eigh(jax.jacfwd(codebook._project)(code - gradient / stiffness))
+    shares, axes = jnp.linalg.eigh(jax.jacfwd(codebook.project)(code - gradient / stiffness))
     free = shares > epsilon(code) ** 0.5
     axes = jnp.where(free[None], axes, 0)
     bend = jnp.where(free & (jnp.abs(shares - 1) > 16 * epsilon(code)), divide(1, shares) - 1, 0)

@@ -6,12 +6,15 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
 from jaxcode._core import Fixed, Pytree, cast_floats, kernel, static
-from jaxcode._scheme import Scheme
-from jaxcode.decoders import Blockwise, Decoder, Linear
+from jaxcode._scheme import Scheme, member_row
+from jaxcode.decoders import Decoder, Linear
+from jaxcode.decoders._blockwise import split_runs
+from jaxcode.decoders._decoder import diagonal_blocks
 from jaxcode.sets import Set
 from jaxcode.solvers._linear.reduction import is_affine
 
@@ -25,7 +28,7 @@ class _Traced(Pytree):
     program: "_Program" = static()
 
     @classmethod
-    def of(cls, function: Any, row: jax.ShapeDtypeStruct) -> "_Traced":
+    def of(cls, function: Callable[[Array], Array], row: jax.ShapeDtypeStruct) -> "_Traced":
         try:
             # A new wrapper each time, since JAX would remember an earlier trace.
             with jax.default_matmul_precision("highest"):
@@ -57,30 +60,32 @@ class _Measured(Decoder):
     """The operator, applied to a scheme's rows after their projection onto its domain."""
 
     scheme: Scheme
-    operator: Any
+    operator: Float[Array, "d m"] | _Traced
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
-        return self._measure(self.scheme._row(code))
+        return self._measure(self.scheme.row(code))
 
-    def _member(self, codebook: Set, indices: Int[Array, " factors"], dtype: Any) -> Array:
-        return self._measure(self.scheme._member(indices, dtype))
+    def decode_member(
+        self, codebook: Set, indices: Int[Array, " factors"], dtype: DTypeLike
+    ) -> Array:
+        return self._measure(member_row(self.scheme, indices, dtype))
 
     def _measure(self, row: Float[Array, " d"]) -> Array:
         if callable(self.operator):
-            return self.operator(row.reshape(self.scheme._shape))
+            return self.operator(row.reshape(self.scheme.decoded_shape))
         return jnp.matmul(row, self.operator, precision="highest")
 
 
-def measuring(scheme: Scheme, operator: Any, dtype: Any) -> Scheme:
+def measuring(scheme: Scheme, operator: Operator, dtype: DTypeLike) -> Scheme:
     """The scheme with the same codes, whose rows are the measurements of this one's."""
-    inner = scheme.replace(starts=None, row_shape=scheme._shape or None)
+    inner = scheme.replace(starts=None, row_shape=scheme.decoded_shape or None)
     if callable(operator):
-        measure = _Traced.of(operator, jax.ShapeDtypeStruct(inner._shape, dtype))
+        measure = _Traced.of(operator, jax.ShapeDtypeStruct(inner.decoded_shape, dtype))
         return Scheme(scheme.codebook, _Measured(inner, measure), starts=scheme.starts)
     matrix = float_array("operator", operator)
-    if matrix.ndim != 2 or len(matrix) != inner._width or not matrix.size:
+    if matrix.ndim != 2 or len(matrix) != inner.width or not matrix.size:
         raise ValueError(
-            f"operator must have shape ({inner._width}, measurements), so that a flat "
+            f"operator must have shape ({inner.width}, measurements), so that a flat "
             f"row @ operator gives them, not {matrix.shape}"
         )
     decoder = _folded(scheme.decoder, matrix) if is_affine(scheme) else _Measured(inner, matrix)
@@ -88,12 +93,12 @@ def measuring(scheme: Scheme, operator: Any, dtype: Any) -> Scheme:
 
 
 @kernel
-def _folded(decoder: Any, matrix: Float[Array, "d m"]) -> Linear:
+def _folded(decoder: Decoder, matrix: Float[Array, "d m"]) -> Linear:
     """One linear map for both, so that the linear solvers apply."""
     decoder, matrix = cast_floats(
         (decoder, matrix), jnp.result_type(matrix, *jax.tree.leaves(decoder))
     )
-    if isinstance(decoder, Blockwise):
-        parts = decoder._split(decoder.atoms), decoder._split(matrix.T)
-        return Linear(jnp.einsum("bkw,bmw->bkm", *parts).reshape(-1, matrix.shape[1]))
-    return Linear(decoder.weight @ matrix, None if decoder.bias is None else decoder.bias @ matrix)
+    if (blocks := diagonal_blocks(decoder)) is None:
+        return Linear(*(part @ matrix for part in decoder.affine_form() or ()))
+    folded = jnp.einsum("bkw,bmw->bkm", blocks, split_runs(matrix.T, len(blocks)))
+    return Linear(folded.reshape(-1, matrix.shape[1]))

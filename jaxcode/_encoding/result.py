@@ -1,5 +1,7 @@
 """What `encode` returns."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxcode._core import Pytree, is_traced, kernel
 from jaxcode._rows import map_rows
 from jaxcode.sets import Set
+from jaxcode.sets._codes import Codes, as_vectors
 from jaxcode.solvers._status import Status
 
 
@@ -38,8 +41,7 @@ class Encoding(Pytree):
             return map_rows(_select_chunk, shared, [self.indices], np.int32, self._codes.dim)
 
         def select(codebook: Set, indices: Array) -> Array:
-            named = indices.reshape(len(indices), len(codebook._choices or ()))
-            return codebook._select(named, self.errors.dtype)
+            return as_vectors(codebook, indices, self.errors.dtype)
 
         for _ in range(self.errors.ndim - 1):  # `vmap` or `scan` stacked the codebook as well.
             select = jax.vmap(select)
@@ -66,6 +68,16 @@ class Encoding(Pytree):
         )
 
 
+def kept_codes(encoding: Encoding) -> Codes:
+    """The codes as they are kept: for a finite codebook, indices with an axis of factors."""
+    indices: Any = encoding.indices
+    if indices is None:
+        return encoding.codes
+    # On the host, a new number of rows compiles nothing.
+    indices = np.asarray(indices) if _is_plain(indices) else indices
+    return indices if indices.ndim == 2 else indices[:, None]
+
+
 def _is_plain(array: Array) -> bool:
     """Whether an array is concrete and free to move. Then a new row count compiles nothing."""
     return not is_traced(array) and not getattr(array, "committed", False)
@@ -74,4 +86,4 @@ def _is_plain(array: Array) -> bool:
 @kernel
 def _select_chunk(shared: tuple[Set, Array], count: Array, indices: Array) -> Array:
     codebook, zero = shared
-    return codebook._select(indices, zero.dtype)
+    return codebook.members(indices, zero.dtype)

@@ -5,10 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._learning.alternating.loop import Run
-from jaxcode._learning.result import Fit
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows.precision import offset_of
+from jaxcode._learning.result import Fit, fit_of
+from jaxcode._learning.run import Run
+from jaxcode._rows import TrainingSet, offset_of
 from jaxcode._scheme import Scheme
 
 Origin = Float[np.ndarray, " d"]
@@ -32,4 +31,4 @@ def learn_centred(
     if callable(callback := run.callback):
         run.callback = lambda now: callback(now.replace(scheme=moved(now.scheme, origin)))
     fit = learn(data.less(origin), origin)
-    return Fit._of(moved(fit.scheme, origin), data, fit.history, fit.converged)
+    return fit_of(moved(fit.scheme, origin), data, fit.history, fit.converged)

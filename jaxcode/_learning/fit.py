@@ -1,26 +1,28 @@
 """Empirical risk minimisation for any scheme."""
 
-from typing import Any
-
-import numpy as np
+import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
 from jaxcode._core import public
-from jaxcode._learning.alternating.loop import Run
-from jaxcode._learning.gradient.initialisation import open_training
-from jaxcode._learning.gradient.trainer import Trainer, random_access, require_in_domain
+from jaxcode._learning.alternating.measured import fit_by_learner
+from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training
+from jaxcode._learning.gradient.trainer import Options, Trainer, random_access, require_in_domain
+from jaxcode._learning.learner import Learner
 from jaxcode._learning.models.linear import fit_linear
-from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import Shards, Source, all_entries, as_mask, row_shape
-from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._learning.run import Run
+from jaxcode._rows import TrainingSet, all_entries, as_mask, is_array, row_shape, storage
+from jaxcode._scheme import Scheme, rows_for, trained_on, training_hashes
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import Limits, limits_of
-from jaxcode.sets import Basis
+from jaxcode.decoders._decoder import is_built_in
+from jaxcode.sets._set import structure
 from jaxcode.solvers._linear.reduction import is_linear
+
+_TOLERANCE = 5e-4  # Rounds end once they lower the risk by less than this share.
+_MOST_ROUNDS = 1000
 
 
 @public
@@ -32,11 +34,12 @@ def fit(
     weights: Float[ArrayLike, " rows"] | None = None,
     mask: ArrayLike | None = None,
     budget: Norms | None = None,
-    optimizer: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
     steps: int | None = None,
     batch_size: int = 128,
     callback: Callback | None = None,
     progress: bool | None = None,
+    learner: Learner | None = None,
 ) -> Fit:
     """Train a scheme's decoder from its present weights, to lower the risk on `data`.
 
@@ -50,7 +53,8 @@ def fit(
 
     Args:
         scheme: what to train. Its codebook and domain stay as they are.
-        data: one row per entry of the first axis. An iterable of batches is refused.
+        data: one row per entry of the first axis. Only with a `learner` may it be a re-iterable
+            source of batches.
         key: a JAX key or an integer.
         weights: a weight per row. A weight of 2 acts as the row given twice.
         mask: which entries were observed, or their weights, as for `encode`.
@@ -63,6 +67,9 @@ def fit(
         batch_size: rows per step.
         callback: given a `Progress` after each round of steps. Returning True stops training.
         progress: whether to show a bar; by default, if a terminal or a notebook is watching.
+        learner: your own method, an `extend.Learner`, in place of those above. `steps` caps its
+            rounds, at 1,000 by default. They end once the true risk has levelled off, and the best
+            round's scheme is returned. It takes no optimizer and no budget.
 
     Returns:
         A `Fit` with a new scheme. After gradient training, its `starts` are some rows' codes.
@@ -71,72 +78,67 @@ def fit(
         - Bojanowski et al. (2017), Optimizing the latent space of generative networks.
         - Kingma and Ba (2015), Adam: a method for stochastic optimization.
     """
-    check_scheme(scheme)
-    given = scheme._rows(data)
-    if scheme.row_shape and not isinstance(given, Source):
+    given = rows_for(scheme, data)
+    if scheme.row_shape and is_array(given):
         # An explicit row shape outlives training on flat rows.
-        shape = row_shape(given)
-        mask = (
-            None
-            if mask is None
-            else as_mask(mask, len(given), shape).reshape(-1, *scheme.row_shape)
-        )
+        if mask is not None:
+            mask = as_mask(mask, len(given), row_shape(given)).reshape(-1, *scheme.row_shape)
         given = given.reshape(len(given), *scheme.row_shape)
-    rows, key = random_access(given, weights, mask), as_key(key)
+    if learner is None:
+        rows = random_access(given, weights, mask)
+    elif not isinstance(learner, Learner):
+        raise ValueError(
+            f"learner must be an instance of a jaxcode.extend.Learner, not {learner!r}"
+        )
+    elif optimizer is not None or budget is not None:
+        raise ValueError("a learner makes its own updates, so it takes no optimizer and no budget")
+    else:
+        rows = TrainingSet.of(given, weights, mask, spread=True)
+    key = as_key(key)
     if scheme.domain is not None:
         require_in_domain(scheme.domain, rows)
-    random = generator(key)
-    limits = None if budget is None else limits_of(budget, scheme.decoder)
+    if learner is None and not (optimizer is None and budget is None and _alternates(scheme, rows)):
+        limits = None if budget is None else limits_of(budget, scheme.decoder)
+        options = Options(optimizer, steps, batch_size, callback, progress)
+        result = fit_by_gradients(scheme, rows, key, options, limits)
+    else:
+        run = Run(
+            _TOLERANCE, _MOST_ROUNDS if steps is None else whole("steps", steps), callback, progress
+        )
+        result = (
+            fit_by_learner(scheme, rows, learner, key, run)
+            if learner is not None
+            else fit_linear(scheme, rows, generator(key), run)
+        )
+    hashes = *training_hashes(scheme), *training_hashes(result.scheme)
+    return result.replace(scheme=trained_on(result.scheme, *hashes))
+
+
+def _alternates(scheme: Scheme, rows: TrainingSet) -> bool:
+    """Whether alternating least squares applies. A user's affine map may tie its weights."""
     # On shards, only k-means can alternate without keeping codes between rounds.
-    alternates = isinstance(scheme.codebook, Basis) or not isinstance(rows.rows, Shards)
-    if optimizer is None and limits is None and is_linear(scheme) and alternates:
-        run = Run(5e-4, 1000 if steps is None else whole("steps", steps), callback, progress)
-        return fit_linear(scheme, rows, random, run)._continuing(scheme)
-    return fit_by_gradients(
-        scheme,
-        rows,
-        key,
-        random,
-        limits=limits,
-        optimizer=optimizer,
-        steps=steps,
-        batch_size=batch_size,
-        callback=callback,
-        progress=progress,
-    )
+    keeps_codes = structure(scheme.codebook).is_one_hot or not storage(rows.rows).axes
+    return is_linear(scheme) and is_built_in(scheme.decoder) and keeps_codes
 
 
 def fit_by_gradients(
     scheme: Scheme,
     rows: TrainingSet,
     key: PRNGKeyArray,
-    random: np.random.Generator,
-    *,
-    steps: int | None,
-    progress: bool | None,
+    options: Options,
     limits: Limits | None = None,
-    optimizer: Any = None,
-    batch_size: int = 128,
-    callback: Callback | None = None,
     at_once: int = MEASURED_AT_ONCE,
 ) -> Fit:
-    """`fit`, for arguments that have been checked. `at_once` is as for `Fit._of`."""
-    summary = summarise(rows, random)
-    sample = rows.draw(random, 256)
+    """`fit`, for arguments that have been checked. `at_once` is as for `fit_of`."""
+    random = generator(key)
+    trainer = Trainer(rows, random, options)
+    sample = rows.draw(random, TRIAL_ROWS)
     trial = rows.read(sample), rows.read_mask(sample)
+    rescale = options.optimizer is None
     scheme, codes = open_training(
-        scheme, rows.rows, rows.mask, summary, trial, key, limits, rescale=optimizer is None
+        scheme, rows.rows, rows.mask, trainer.summary, trial, key, limits, rescale=rescale
     )
     # With its steps given, there is nothing for held-out rows to decide.
-    trainer = Trainer(
-        rows,
-        summary,
-        random,
-        optimizer=optimizer,
-        steps=steps,
-        batch_size=batch_size,
-        validate=steps is None,
-    )
-    with trainer.watched(callback, progress):
+    with trainer.training(validate=options.steps is None):
         candidate = trainer.begin(scheme, all_entries(codes, rows.rows), limits)
         return trainer.finish(trainer.prolong(candidate), at_once)

@@ -9,8 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._core import divide, kernel, magnitude, static_kernel
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import bucket, chunk_rows
+from jaxcode._rows import TrainingSet, bucket, chunk_rows
 
 
 class Summary(NamedTuple):

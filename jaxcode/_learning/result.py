@@ -1,37 +1,52 @@
 """What training returns."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcode._core import Pytree, is_traced
-from jaxcode._encoding.encode import encode, mean_error, risk
-from jaxcode._encoding.result import Encoding
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import Shards, Stream, all_entries, fingerprint, sample_hashes
-from jaxcode._rows.precision import harmful_noise, overflow_message, warn_of_cast
-from jaxcode._scheme import Scheme
+from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, risk
+from jaxcode._rows import (
+    TrainingSet,
+    fingerprint,
+    harmful_noise,
+    overflow_message,
+    sample_hashes,
+    storage,
+    warn_of_cast,
+)
+from jaxcode._scheme import Scheme, trained_on
 
 MEASURED_AT_ONCE = 8192
 
 
+@jax.tree_util.register_static
 class _Deferred:
-    """A risk that is measured when it is first read."""
+    """A risk that is measured when it is first read. Until then JAX sees it as structure."""
+
+    value: Float[Array, ""] | None = None
 
     def __init__(self, scheme: Scheme, data: TrainingSet) -> None:
         self.scheme, self.data = scheme, data
 
     def measure(self) -> Float[Array, ""]:
-        if fingerprint(self.data.rows)[0] != self.data.fingerprint:
-            raise ValueError(
-                "the training rows were changed before Fit.risk was first read; "
-                "call jaxcode.risk on the rows that you mean"
-            )
-        with jax.core.eval_context():
-            return _risk(self.scheme, self.data)
+        if self.value is None:
+            if fingerprint(self.data.rows)[0] != self.data.fingerprint:
+                raise ValueError(
+                    "the training rows were changed before Fit.risk was first read; "
+                    "call jaxcode.risk on the rows that you mean"
+                )
+            with jax.core.eval_context():
+                self.value = _risk(self.scheme, self.data)
+            del self.data  # JAX's caches may hold this object for ever.
+        return self.value
+
+    def __repr__(self) -> str:
+        return "<measured when read>" if self.value is None else f"{self.value:.4g}"
 
 
 def _risk(scheme: Scheme, data: TrainingSet) -> Float[Array, ""]:
@@ -54,56 +69,7 @@ class Fit(Pytree):
     history: Float[Array, " rounds"]
     converged: bool
     used: int | tuple[int, ...] | None
-    _risk: Any
-
-    @classmethod
-    def _of(
-        cls,
-        scheme: Scheme,
-        data: TrainingSet,
-        history: Any,
-        converged: Any,
-        *,
-        at_once: float = math.inf,
-        encoding: Encoding | None = None,
-    ) -> "Fit":
-        """The risk of more than `at_once` rows is measured only when it is read."""
-        used: Any = None
-        if scheme.codebook._choices is not None:
-            encoding = encoding or encode(scheme, data.rows, mask=data.mask)
-            errors, indices = (
-                all_entries(x, data.rows) for x in (encoding.errors, encoding.indices)
-            )
-            value: Any = mean_error(errors, data.shares)
-            indices = indices.reshape(len(data.rows), -1)[data.shares > 0]
-            used = tuple(len(np.unique(column)) for column in indices.T)
-            used = used[0] if len(used) == 1 else used
-        elif len(data.rows) > at_once and not isinstance(data.rows, Stream | Shards):
-            value = _Deferred(scheme, data)
-        else:
-            value = _risk(scheme, data)
-        # Measuring the risk warns of the cast, unless it is put off or a mask has hidden that.
-        if isinstance(value, _Deferred):
-            warn_of_cast(data.noise or harmful_noise(data.rows, None), float(history[-1]))
-        elif np.isfinite(value):
-            warn_of_cast(data.noise, float(value))
-        else:
-            raise ValueError(overflow_message(data.dtype))
-        history = jax.device_put(np.asarray(history, data.dtype))
-        scheme = scheme._trained_on(sample_hashes(data.rows, data.shares, data.mask))
-        return cls(scheme, history, bool(converged), used, value)
-
-    def _continuing(self, start: Scheme) -> "Fit":
-        """This result, with a scheme that also remembers the rows that `start` was trained on."""
-        hashes = (*start._training_hashes, *self.scheme._training_hashes)
-        return self.replace(scheme=self.scheme._trained_on(*hashes))
-
-    def __getattribute__(self, name: str) -> Any:
-        # Flattening reads `_risk` too, so JAX only ever sees a number.
-        value = object.__getattribute__(self, name)
-        if isinstance(value, _Deferred):
-            value = vars(self)[name] = value.measure()
-        return value
+    _risk: Float[Array, ""] | _Deferred
 
     @property
     def risk(self) -> Float[Array, ""]:
@@ -111,14 +77,50 @@ class Fit(Pytree):
 
         For PCA and gradient training, that can take longer than the training did. So on more than
         8,192 rows of one array they measure it when it is first read. Until then, the rows must
-        not change.
+        not change, and the risk is no leaf of the pytree: read it before you stack several fits.
         """
-        return self._risk
+        if isinstance(self._risk, _Deferred):
+            self._set(_risk=self._risk.measure())
+        return cast(Array, self._risk)
 
     def __repr__(self) -> str:
-        value = vars(self)["_risk"]
-        shown = "<measured when read>" if isinstance(value, _Deferred) else value
-        if not is_traced(value) and getattr(value, "shape", None) == ():
-            shown = f"{value:.4g}"
+        is_number = not is_traced(self._risk) and getattr(self._risk, "shape", None) == ()
+        shown = f"{self._risk:.4g}" if is_number else self._risk
         used = "" if self.used is None else f"used={self.used}, "
         return f"Fit(risk={shown}, converged={self.converged}, {used}scheme={self.scheme})"
+
+
+def fit_of(
+    scheme: Scheme,
+    data: TrainingSet,
+    history: Sequence[float] | Float[Array | np.ndarray, " rounds"],
+    converged: bool,
+    *,
+    at_once: float = math.inf,
+    encoding: Encoding | None = None,
+) -> Fit:
+    """The result of training. The risk of more than `at_once` rows is measured when it is read."""
+    used: Any = None
+    value: Any
+    source = storage(data.rows)
+    if scheme.codebook.sizes is not None:
+        encoding = encoding or encode(scheme, data.rows, mask=data.mask)
+        value = mean_error(source.everyones(encoding.errors), data.shares)
+        indices = source.everyones(kept_codes(encoding))[data.shares > 0]
+        used = tuple(len(np.unique(column)) for column in indices.T)
+        used = used[0] if len(used) == 1 else used
+    elif len(source) > at_once and source.random_access and not source.axes:
+        value = _Deferred(scheme, data)
+    else:
+        value = _risk(scheme, data)
+    # Measuring the risk warns of the cast, unless it is put off or a mask has hidden that.
+    if isinstance(value, _Deferred):
+        warn_of_cast(data.noise or harmful_noise(data.rows, None), float(history[-1]))
+    elif np.isfinite(value):
+        warn_of_cast(data.noise, float(value))
+    else:
+        raise ValueError(overflow_message(data.dtype))
+    scheme = trained_on(scheme, sample_hashes(data.rows, data.shares, data.mask))
+    return Fit(
+        scheme, jax.device_put(np.asarray(history, data.dtype)), bool(converged), used, value
+    )

@@ -1,17 +1,11 @@
-"""Arrays in: checking, casting, chunking, padding, streaming and sharding."""
+"""Arrays in: checking, casting and weighting rows, and one executor over them in any form."""
 
-from jaxcode._rows.checks import blocks, each_row, fingerprint, require_finite
-from jaxcode._rows.chunks import (
-    bucket,
-    chunk_rows,
-    chunks,
-    in_blocks,
-    map_blocks,
-    map_rows,
-    read,
-)
+from jaxcode._rows.checks import blocks, fingerprint, require_finite
+from jaxcode._rows.chunks import bucket, chunk_rows, in_blocks, read
+from jaxcode._rows.executor import gather_on_host, map_blocks, map_rows
 from jaxcode._rows.hashes import Hashes, row_hashes, sample_hashes
 from jaxcode._rows.inputs import (
+    Data,
     Rows,
     as_array,
     as_rows,
@@ -23,36 +17,61 @@ from jaxcode._rows.inputs import (
     working_type,
 )
 from jaxcode._rows.intake import all_entries, as_source, own_count, shares_of
-from jaxcode._rows.layout import Layout, on_host
-from jaxcode._rows.masks import Filled, as_mask, repeated
+from jaxcode._rows.layout import on_host
+from jaxcode._rows.masks import as_mask, repeated
+from jaxcode._rows.precision import (
+    UNAVOIDABLE,
+    glimpse,
+    harmful_noise,
+    is_harmful,
+    is_narrowed,
+    offset_of,
+    overflow_message,
+    variances,
+    warn_of_cast,
+    warn_of_underflow,
+)
+from jaxcode._rows.reduction import Leaders, Observer, Passes, merge
 from jaxcode._rows.shards import Shards
-from jaxcode._rows.source import Source
-from jaxcode._rows.stream import Stream
+from jaxcode._rows.source import block_rows, is_array, storage
+from jaxcode._rows.training_set import ROOM, TrainingBatch, TrainingSet
 
 __all__ = [
-    "Filled",
+    "ROOM",
+    "UNAVOIDABLE",
+    "Data",
     "Hashes",
-    "Layout",
+    "Leaders",
+    "Observer",
+    "Passes",
     "Rows",
     "Shards",
-    "Source",
-    "Stream",
+    "TrainingBatch",
+    "TrainingSet",
     "all_entries",
     "as_array",
     "as_mask",
     "as_rows",
     "as_source",
     "as_weights",
+    "block_rows",
     "blocks",
     "bucket",
     "chunk_rows",
-    "chunks",
-    "each_row",
     "fingerprint",
+    "gather_on_host",
+    "glimpse",
+    "harmful_noise",
     "in_blocks",
+    "is_array",
+    "is_harmful",
+    "is_narrowed",
     "map_blocks",
     "map_rows",
+    "merge",
+    "offset_of",
     "on_host",
+    "overflow_message",
     "own_count",
     "read",
     "repeated",
@@ -64,5 +83,9 @@ __all__ = [
     "same_shape",
     "sample_hashes",
     "shares_of",
+    "storage",
+    "variances",
+    "warn_of_cast",
+    "warn_of_underflow",
     "working_type",
 ]

@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxcode._core import require_concrete
-from jaxcode._rows.inputs import Rows, row_shape, row_width, working_type
-from jaxcode._rows.source import Source, block_rows
+from jaxcode._rows.inputs import Rows, row_width, working_type
+from jaxcode._rows.source import is_array, storage
 
 
 def blocks(rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
     """This process's rows on the host, a block at a time, each after its number."""
-    if isinstance(rows, Source):
-        return rows.blocks()
-    host, size = np.asarray(rows), block_rows(row_shape(rows))
-    return ((start, host[start : start + size]) for start in range(0, len(host), size))
+    return storage(np.asarray(rows) if is_array(rows) else rows).blocks()
 
 
 def each_row(function: Callable[[np.ndarray], Any], rows: Rows) -> np.ndarray:
@@ -32,7 +29,7 @@ def each_row(function: Callable[[np.ndarray], Any], rows: Rows) -> np.ndarray:
     values = np.zeros(len(rows), apply(np.ones((1, width), working_type(rows))).dtype)
     for start, part in parts:
         values[start : start + len(part)] = part
-    return rows.total(values) if isinstance(rows, Source) else values
+    return storage(rows).total(values)
 
 
 def fingerprint(rows: Rows) -> tuple[int, int | None]:

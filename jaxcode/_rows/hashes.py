@@ -9,7 +9,7 @@ from jaxtyping import Float, UInt32, UInt64
 
 from jaxcode._rows.checks import blocks
 from jaxcode._rows.inputs import Rows, row_width
-from jaxcode._rows.source import Source
+from jaxcode._rows.source import storage
 
 Hashes: TypeAlias = UInt32[np.ndarray, " rows"]
 
@@ -64,7 +64,7 @@ def sample_hashes(rows: Rows, shares: Float[np.ndarray, " rows"], mask: Rows | N
         own = slice(*np.searchsorted(chosen, [start, end]))
         seen = None if mask is None else np.asarray(mask[start:end])
         hashes[own] = row_hashes(block, seen, chosen[own] - start)
-    hashes = rows.total(hashes) if isinstance(rows, Source) else hashes
+    hashes = storage(rows).total(hashes)
     return np.sort(hashes if equal else _with_repeats(hashes, shares[chosen], random))
 
 

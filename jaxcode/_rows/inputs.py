@@ -1,23 +1,26 @@
 """Accept arrays as users hold them, without copying, or say why they cannot work."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, ArrayLike, Float, Shaped
 
 from jaxcode._core import is_traced
-from jaxcode._rows.source import Source
+from jaxcode._rows.source import Source, is_array, storage
 
-# Rows in the user's own type and shape. They are cast and flattened one chunk at a time.
+# What a user may pass as rows: an array, batches of rows, or a function that gives those.
+Data: TypeAlias = ArrayLike | Iterable[ArrayLike] | Callable[[], Iterable[ArrayLike]] | Source
+# Checked rows, in the user's own type and shape. They are cast and flattened a chunk at a time.
 Rows: TypeAlias = Shaped[Array | np.ndarray, "rows ..."] | Any  # Or a `Source`.
 
 
 def as_array(value: Any, name: str) -> Any:
     """`value` as a NumPy or JAX array of real numbers."""
-    if isinstance(value, Source):
+    if not is_array(value):
         raise ValueError(f"{name} must be one array here, not batches or shards")
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
@@ -62,7 +65,7 @@ def as_rows(data: Any, name: str = "data", *, empty: bool = False) -> Rows:
 
 def row_shape(rows: Rows) -> tuple[int, ...]:
     """The shape of one row."""
-    return rows.row_shape if isinstance(rows, Source) else rows.shape[1:]
+    return storage(rows).row_shape
 
 
 def row_width(rows: Rows) -> int:

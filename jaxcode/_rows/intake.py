@@ -8,7 +8,7 @@ from jaxcode._core import is_traced
 from jaxcode._rows.inputs import Rows, as_array, as_rows, as_weights
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.shards import Shards
-from jaxcode._rows.source import Source
+from jaxcode._rows.source import Source, storage
 from jaxcode._rows.stream import Stream, is_stream
 
 
@@ -23,9 +23,7 @@ def as_source(
 
 def own_count(rows: Rows) -> int | None:
     """How many entries an array that goes with these rows has, or None if a pass must tell."""
-    if isinstance(rows, Stream):
-        return None
-    return len(rows.numbers) if isinstance(rows, Shards) else len(rows)
+    return storage(rows).own_count
 
 
 def shares_of(weights: Any, rows: Rows) -> Any:
@@ -45,4 +43,4 @@ def shares_of(weights: Any, rows: Rows) -> Any:
 
 def all_entries(values: Any, rows: Rows) -> np.ndarray:
     """A result of `map_rows` for every row, in whichever process it is."""
-    return rows.everyones(np.asarray(values)) if isinstance(rows, Shards) else on_host(values)
+    return storage(rows).everyones(values)

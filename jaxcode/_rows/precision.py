@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jaxcode._core import warn
 from jaxcode._rows.checks import blocks
 from jaxcode._rows.inputs import Rows, row_width, working_type
-from jaxcode._rows.source import Source
+from jaxcode._rows.source import Source, is_array
 
 NOTICEABLE = 0.01  # The share of an error, or of a variance, from which rounding spoils it.
 # Shares of the rows' variance: the noise that float32 leaves even with no offset, and an error
@@ -53,11 +53,6 @@ def offset_of(rows: Rows) -> Float[np.ndarray, " d"] | None:
     return np.where(far, middle, 0).astype(np.float32) if far.any() else None
 
 
-def cast_noise(rows: Float[np.ndarray, "rows d"]) -> Float[np.ndarray, "rows d"]:
-    """The square of what the cast to float32 changes in each entry."""
-    return (rows - rows.astype(np.float32)) ** 2
-
-
 def variances(rows: Float[np.ndarray, "few d"]) -> Float[np.ndarray, " d"]:
     """Each column's variance; but at most a multiple of its median squared deviation.
 
@@ -78,11 +73,11 @@ def is_harmful(noise: float, variances: Float[np.ndarray, " d"]) -> bool:
 
 def harmful_noise(rows: Rows, mask: Rows | None) -> float:
     """An estimate of the mean square by which the cast moves the rows, or 0 if it does no harm."""
-    if isinstance(rows, Source) or not is_narrowed(rows):
+    if not is_array(rows) or not is_narrowed(rows):
         return 0.0
     few = glimpse(rows, mask)
     with np.errstate(all="ignore"):
-        noise = float(np.nansum(cast_noise(few))) / len(few)
+        noise = float(np.nansum((few - few.astype(np.float32)) ** 2)) / len(few)
     return noise if 0 < noise < np.inf and is_harmful(noise, variances(few)) else 0.0
 
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._core import is_traced, public
-from jaxcode._rows.inputs import as_array, working_type
+from jaxcode._rows.inputs import Rows, as_array, working_type
 from jaxcode._rows.layout import Layout
 from jaxcode._rows.source import Source, block_rows
 
@@ -28,16 +28,15 @@ class Shards(Source):
     def __init__(self, array: Array, layout: Layout, counts: np.ndarray, own: bool) -> None:
         """`own` says that each process gives weights for its own rows alone."""
         self.array, self.layout, self.counts, self.own = array, layout, counts, own
-        self.row_shape, self.dtype = array.shape[1:], array.dtype
+        self.row_shape, self.dtype, self.axes = array.shape[1:], array.dtype, layout.axes
         self.room, self.starts = len(array) // layout.parts, np.cumsum(counts) - counts
-
-    @classmethod
-    def of(cls, rows: Any, layout: Layout) -> "Shards":
-        counts = np.full(layout.parts, len(rows) // layout.parts)
-        return cls(layout.place(rows), layout, counts, own=False)
 
     def __len__(self) -> int:
         return int(self.counts.sum())
+
+    @property
+    def own_count(self) -> int:
+        return len(self.numbers)
 
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
         numbers = self._numbers(which)
@@ -88,7 +87,7 @@ class Shards(Source):
         return jnp.asarray(np.concatenate([np.zeros((0, *result.shape[1:]), result.dtype), *runs]))
 
     def everyones(self, values: Any) -> np.ndarray:
-        """The entries for all rows, from those for this process's."""
+        values = np.asarray(values)
         whole = np.zeros((len(self), *values.shape[1:]), values.dtype)
         whole[self.numbers] = values
         return self._joined(whole, self.numbers)
@@ -101,7 +100,6 @@ class Shards(Source):
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If one process raises inside this, all do, so that none waits for it for ever."""
         try:
             yield
         except ValueError:
@@ -130,6 +128,14 @@ class Shards(Source):
 
     def __repr__(self) -> str:
         return f"Shards({self.dtype}{list(self.shape)} in {self.layout.parts} parts)"
+
+
+def spread_out(rows: Rows) -> Rows:
+    """An array that is cut over a mesh as `Shards`, and any other rows as they are."""
+    if (layout := Layout.of(rows)) is None:
+        return rows
+    counts = np.full(layout.parts, len(rows) // layout.parts)
+    return Shards(layout.place(rows), layout, counts, own=False)
 
 
 @public

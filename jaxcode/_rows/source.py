@@ -1,22 +1,36 @@
-"""Rows that are not one array in this process's memory."""
+"""The forms in which rows are stored, behind one interface."""
 
+import contextlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from jaxtyping import Array, ArrayLike, Shaped
+
+from jaxcode._core import BLOCK_NUMBERS, profile
+from jaxcode._rows.layout import on_host
 
 
-class Source:
-    """It has an array's `shape` and `dtype`, and gives some of its rows when it is indexed."""
+class Source(ABC):
+    """It has an array's `shape` and `dtype`, and gives some of its rows when it is indexed.
+
+    The defaults are those of rows that one process can read in any order.
+    """
 
     row_shape: tuple[int, ...]
     dtype: np.dtype
+    random_access = True  # Whether some rows can be read without a pass over all.
+    axes: tuple[str, ...] = ()  # Those of the mesh, if the rows are spread over devices.
 
+    @abstractmethod
     def __len__(self) -> int:
-        raise NotImplementedError
+        """The rows of all processes."""
 
+    @abstractmethod
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+        """Some rows. Every process must ask for the same."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -25,6 +39,11 @@ class Source:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def own_count(self) -> int | None:
+        """How many entries an array that goes with these rows has, or None if a pass must tell."""
+        return len(self)
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         """This process's rows in order, a few million entries at a time, each after its number."""
@@ -36,10 +55,42 @@ class Source:
         """The sum of `values` over the processes that hold the rows."""
         return values
 
+    def everyones(self, values: Shaped[ArrayLike, "own ..."]) -> Shaped[np.ndarray, "rows ..."]:
+        """The entries for all rows, from those for this process's."""
+        return on_host(values)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """If one process raises inside this, all do, so that none waits for it for ever."""
+        return contextlib.nullcontext()
+
     def _numbers(self, which: slice | np.ndarray) -> np.ndarray:
         return np.arange(*which.indices(len(self))) if isinstance(which, slice) else which
 
 
+class Dense(Source):
+    """One array. Callers hold the array itself, and `storage` puts it in this form."""
+
+    def __init__(self, array: Shaped[Array | np.ndarray, "rows ..."]) -> None:
+        self.array, self.row_shape, self.dtype = array, array.shape[1:], array.dtype
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, which: slice | np.ndarray) -> Any:
+        # A view on the host costs no compilation; rows on an accelerator stay there.
+        return (np.asarray(self.array) if profile().shares_host_memory else self.array)[which]
+
+
+def is_array(rows: object) -> bool:
+    """Whether rows are one array, which can be reshaped and traced."""
+    return not isinstance(rows, Source)
+
+
+def storage(rows: Any) -> Source:
+    """Rows in any form, as a `Source`."""
+    return Dense(rows) if is_array(rows) else rows
+
+
 def block_rows(row_shape: tuple[int, ...]) -> int:
     """How many rows are in a block: a power of 4, so that it splits into whole chunks."""
-    return 4 ** int(math.log2(max(1, 2**22 // max(math.prod(row_shape), 64))) // 2)
+    return 4 ** int(math.log2(max(1, BLOCK_NUMBERS // max(math.prod(row_shape), 64))) // 2)

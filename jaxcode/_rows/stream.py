@@ -35,6 +35,8 @@ class Stream(Source):
     Its `dtype` widens to hold each batch that has been read, so no batch loses a digit.
     """
 
+    random_access = False
+
     def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]], name: str) -> None:
         self._source, self._name, self._count = source, name, None
         batches = self._open()
@@ -54,6 +56,10 @@ class Stream(Source):
                 f"{self._name} is an iterator, which is used up after one pass, and this needs "
                 "several; pass a function that makes the iterator, or a re-iterable source"
             )
+
+    @property
+    def own_count(self) -> None:
+        return None
 
     def __len__(self) -> int:
         if self._count is None:

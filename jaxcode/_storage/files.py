@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxcode._core import public, require_concrete
-from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._scheme import Scheme, check_scheme, trained_on, training_hashes
 from jaxcode._storage.structure import NeedsTemplate, describe, rebuild
 from jaxcode._storage.tensors import as_numpy
 
@@ -44,7 +44,7 @@ def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
         rebuild(structure, arrays, scheme)
     except ValueError as error:
         raise ValueError(f"the scheme is not valid, so it was not saved: {error}") from error
-    hashes = {f"training.{fit}": sample for fit, sample in enumerate(scheme._training_hashes)}
+    hashes = {f"training.{fit}": sample for fit, sample in enumerate(training_hashes(scheme))}
     arrays |= hashes
     header = {"version": FORMAT_VERSION, "scheme": structure, "training": list(hashes)}
     header["crc32"] = _content_checksum(structure, arrays)
@@ -126,7 +126,7 @@ def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], like: Scheme
     check_scheme(scheme)
     if not has_layout:
         _require_plausible_types(arrays, like)
-    return scheme._trained_on(*(arrays[name] for name in header.get("training", ())))
+    return trained_on(scheme, *(arrays[name] for name in header.get("training", ())))
 
 
 def _content_checksum(structure: object, arrays: dict[str, np.ndarray]) -> int:

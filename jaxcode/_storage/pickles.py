@@ -17,6 +17,7 @@ _MOVED = {
     "_encoding.projected_gradient": "solvers",
     "_encoding.pursuit": "solvers",
     "_encoding.quasi_newton": "solvers",
+    "_learning.training_set": "_rows.training_set",
     "_learning.descent": "_learning.gradient.descent",
     "_learning.relative_adam": "_learning.gradient.relative_adam",
     "_certificates.by_transport": "_certificates.transport",

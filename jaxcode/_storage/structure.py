@@ -1,10 +1,12 @@
 """A scheme as JSON and named arrays, and back. Only jaxcode's own classes can be named."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxcode._core import from_fields
 from jaxcode._registry import BY_NAME, CLASSES
 from jaxcode._storage.tensors import as_tensor, from_tensor
 
@@ -27,7 +29,7 @@ def describe(value: Any, arrays: dict[str, np.ndarray], path: str = "scheme") ->
     if isinstance(value, dict):
         return {"dict": {key: describe(value[key], arrays, f"{path}.{key}") for key in value}}
     if type(value) in CLASSES:
-        fields = {field.name: getattr(value, field.name) for field in value._fields()}
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return {"class": type(value).__name__, "fields": describe(fields, arrays, path)["dict"]}
     leaves = jax.tree.leaves_with_path(value)
     if any(leaf is value for _, leaf in leaves):
@@ -52,7 +54,7 @@ def rebuild(node: Any, arrays: dict[str, Any], like: Any, path: str = "scheme") 
             name: rebuild(item, arrays, getattr(like, name, None), f"{path}.{name}")
             for name, item in node["fields"].items()
         }
-        return BY_NAME[node["class"]]._from_fields(**fields)
+        return from_fields(BY_NAME[node["class"]], fields)
     return _refill(like, rebuild({"dict": node["own"]}, arrays, None), path)
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxcode._core import divide, epsilon, kernel, magnitude, norm, widen
 from jaxcode.decoders._decoder import Decoder
-from jaxcode.decoders._norms import Layer, Norms
+from jaxcode.decoders._norms import Layer, Norms, per_layer
 from jaxcode.sets import L1Ball
 from jaxcode.sets._balls import shrink
 
@@ -25,8 +25,8 @@ def limits_of(budget: Any, decoder: Decoder) -> Limits:
         raise ValueError(
             f"budget must be like jaxcode.decoders.Norms(spectral=[3.0, 5.0]), not {budget!r}"
         )
-    depth = len(decoder._layers)
-    kinds = budget._per_layer(depth)
+    depth = len(decoder.as_layers())
+    kinds = per_layer(budget, depth)
     return tuple(
         {kind: float(own[place]) for kind, own in kinds.items() if np.isfinite(own[place])}
         for place in range(depth)
@@ -35,8 +35,8 @@ def limits_of(budget: Any, decoder: Decoder) -> Limits:
 
 def project(decoder: Decoder, limits: Limits) -> Decoder:
     """Project each layer onto the ball of each of its limits in turn."""
-    pairs = zip(decoder._layers, limits, strict=True)
-    return decoder._with_layers([_project(layer, own) for layer, own in pairs])
+    pairs = zip(decoder.as_layers(), limits, strict=True)
+    return decoder.with_layers([_project(layer, own) for layer, own in pairs])
 
 
 @kernel
@@ -46,7 +46,7 @@ def confine(decoder: Decoder, limits: Limits) -> Decoder:
     After `project`, this mends what rounding left, and what a later projection undid.
     """
     layers = []
-    for layer, own in zip(decoder._layers, limits, strict=True):
+    for layer, own in zip(decoder.as_layers(), limits, strict=True):
         factors = {"kernel": 1.0, "bias": 1.0}
         for kind, limit in own.items():
             part = "bias" if kind == "bias" else "kernel"
@@ -56,7 +56,7 @@ def confine(decoder: Decoder, limits: Limits) -> Decoder:
             factors[part] = jnp.minimum(factors[part], fits)  # type: ignore[assignment]
         bias = None if layer.bias is None else factors["bias"] * layer.bias
         layers.append(layer.replace(kernel=factors["kernel"] * layer.kernel, bias=bias))
-    return decoder._with_layers(layers)
+    return decoder.with_layers(layers)
 
 
 def _project(layer: Layer, limits: Mapping[str, Any]) -> Layer:
@@ -78,7 +78,7 @@ def _project(layer: Layer, limits: Mapping[str, Any]) -> Layer:
         layer = layer.replace(kernel=_thin_columns(layer.columns, limits["filters"]).reshape(shape))
     if "l1" in limits:
         ball = L1Ball(layer.kernel.size, limits["l1"] / geometry.uses)
-        layer = layer.replace(kernel=ball._project(layer.kernel.ravel()).reshape(shape))
+        layer = layer.replace(kernel=ball.project(layer.kernel.ravel()).reshape(shape))
     if "bias" in limits and layer.bias is not None:
         radius = limits["bias"] / math.sqrt(geometry.positions)
         layer = layer.replace(bias=shrink(layer.bias, radius))

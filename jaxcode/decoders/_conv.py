@@ -12,7 +12,7 @@ from jaxcode._arguments import as_key, whole
 from jaxcode._core import static
 from jaxcode.decoders._conv_layer import ConvLayer, Shape
 from jaxcode.decoders._network import Stack, apply_dense, draw_layers
-from jaxcode.decoders._norms import Layer, dense
+from jaxcode.decoders._norms import Layer, dense_layer
 
 _FEW_CHANNELS = 4
 _COARSEST = 32  # The most positions in the usual first grid.
@@ -124,7 +124,7 @@ class Conv(Stack):
         middle = tuple(slice((have - want) // 2, (have + want) // 2) for have, want in sizes)
         return self._in_units(x[middle].ravel()).reshape(self.row_shape)
 
-    def _rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Self:
+    def rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Self:
         *hidden, last = self.layers
         if not self._plain or "bias" not in last:
             return self
@@ -133,15 +133,18 @@ class Conv(Stack):
         return self.replace(layers=(*hidden, last))
 
     @property
-    def _code_dim(self) -> int:
+    def code_dim(self) -> int:
         direct = len(self.layers) == len(self.plan)
-        return math.prod(self.grid) if direct else self.layers[0]["kernel"].shape[-2]
+        return math.prod(self.grid) if direct else super().code_dim
 
-    @property
-    def _layers(self) -> tuple[Layer, ...]:
+    def as_layers(self) -> tuple[Layer, ...]:
         parts: list[Any] = [(layer["kernel"], layer.get("bias")) for layer in self.layers]
         kernel, bias = parts[0]
-        layers = [dense(kernel, bias, self._activation(0))] if len(parts) > len(self.plan) else []
+        layers = (
+            [dense_layer(kernel, bias, self._activation_name(0))]
+            if len(parts) > len(self.plan)
+            else []
+        )
         extent, channels = self.grid[:-1], self.grid[-1]
         for depth, step in enumerate(self.plan, len(layers)):
             kernel, bias = parts[depth]
@@ -172,19 +175,27 @@ def spatial_axes(shape: Shape, spatial: int | None) -> int:
 
 def _usual_plan(extent: Shape, channels: int) -> tuple[ConvLayer, ...]:
     """Halve the long axes until the grid is small. Coarser grids can afford more channels."""
-    plan: list[ConvLayer] = []
-    while not plan or math.prod(extent) > _COARSEST:
-        plan.insert(0, doubling(extent, channels))
-        extent, channels = plan[0]._needs(extent), min(_WIDEST, max(channels, 16 * len(plan)))
-    return tuple(plan)
+    *hidden, last = doublings(extent, _COARSEST)[1]
+    widths = [min(_WIDEST, max(channels, 16 * depth)) for depth in range(len(hidden), 0, -1)]
+    steps = zip((*hidden, last), (*widths, channels), strict=True)
+    return tuple(step.replace(channels=width) for step, width in steps)
 
 
-def doubling(extent: Shape, channels: int) -> ConvLayer:
-    """A layer that reaches this extent by doubling its long axes."""
+def _doubling(extent: Shape) -> ConvLayer:
+    """A layer of one channel that reaches this extent by doubling its long axes."""
     strides = tuple(2 if 2 * n > max(extent) else 1 for n in extent)
     sizes = tuple(
         4 if stride == 2 else min(3, n) for n, stride in zip(extent, strides, strict=True)
     )
     if len(set(strides)) == 1:
-        return ConvLayer(channels, 4, 2, transposed=True)
-    return ConvLayer(channels, sizes, strides, transposed=True)
+        return ConvLayer(1, 4, 2, transposed=True)
+    return ConvLayer(1, sizes, strides, transposed=True)
+
+
+def doublings(extent: Shape, most_positions: int) -> tuple[Shape, list[ConvLayer]]:
+    """A grid of at most so many positions, and the layers that double it up to this extent."""
+    layers: list[ConvLayer] = []
+    while not layers or math.prod(extent) > most_positions:
+        layers.insert(0, _doubling(extent))
+        extent = layers[0]._needs(extent)
+    return extent, layers

@@ -1,5 +1,6 @@
 """One layer of a convolutional decoder: its settings, its shapes and its arithmetic."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -124,7 +125,7 @@ class ConvLayer(Pytree):
         return x
 
     def __repr__(self) -> str:
-        given = [f for f in self._fields()[1:] if getattr(self, f.name) != f.default]
+        given = [f for f in dataclasses.fields(self)[1:] if getattr(self, f.name) != f.default]
         settings = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in given)
         return f"ConvLayer({self.channels}{settings})"
 

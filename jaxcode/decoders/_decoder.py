@@ -1,26 +1,75 @@
-"""What every decoder offers."""
+"""The protocol of a decoder."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import NoReturn, Self
 
 import jax
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxcode._core import Pytree, Scalar, is_float, widen
+from jaxcode._core import Pytree, Scalar, drop_stale_members, is_float, is_own, supplies, widen
 from jaxcode.decoders._norms import Layer, Norms, lipschitz, measure
 from jaxcode.sets import Set
 
 
-class Decoder(Pytree):
-    """A pure function from one code to one row. A subclass declares its fields and `__call__`."""
+class Decoder(Pytree, ABC):
+    """A pure function from one code to one row.
 
+    A subclass declares its fields as a dataclass does, and supplies `__call__`. Its float fields
+    are trained. The other members are optional, and `extend.check_decoder` tests each against
+    `__call__`. Overriding a built-in decoder's `__call__` drops its affine form and its layers.
+    """
+
+    def __init_subclass__(cls) -> None:
+        derived = "code_dim", "affine_form", "as_layers", "decode_member", "rescaled", "_blocks"
+        drop_stale_members(cls, Decoder, "__call__", derived)
+        super().__init_subclass__()
+
+    @abstractmethod
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
-        raise NotImplementedError
+        """The row for one code."""
+
+    @property
+    def code_dim(self) -> int | None:
+        """The length of a code, if the decoder knows it."""
+        return None
+
+    def affine_form(self) -> tuple[Float[Array, "k d"], Float[Array, " d"]] | None:
+        """If the flat row is `code @ weight + bias`, those two. The exact solvers then apply."""
+        return None
+
+    def decode_member(
+        self, codebook: Set, indices: Int[Array, " factors"], dtype: DTypeLike
+    ) -> Float[Array, "..."]:
+        """The row for a member of a finite codebook. Supply it if the code need not be built."""
+        return self(codebook.members(indices, dtype))
+
+    def as_layers(self) -> tuple[Layer, ...]:
+        """The decoder as a chain of `extend.dense_layer`, on which its norms and bounds rest."""
+        self._lacks("as_layers")
+
+    def with_layers(self, layers: Sequence[Layer]) -> Self:
+        """This decoder with the `kernel` and the `bias` of each layer. A budget needs it."""
+        self._lacks("with_layers")
+
+    def trainable_weights(self) -> PyTree[Float[Array, "..."]]:
+        """The pytree that training changes; by default, all the float leaves."""
+        return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, self)
+
+    def with_weights(self, trainable: PyTree[Float[Array, "..."]]) -> Self:
+        """This decoder with new values for `trainable_weights`."""
+        values = iter(jax.tree.leaves(trainable))
+        return jax.tree.map(lambda leaf: next(values) if is_float(leaf) else leaf, self)
+
+    def rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Self:
+        """About `gain * f + offset`, for training to start in the data's units; by default, f."""
+        return self
 
     @property
     def norms(self) -> Norms:
-        """Upper bounds on each layer's norms. Only the built-in decoders know them."""
-        return measure(self._layers)
+        """Upper bounds on each layer's norms, for a decoder that has `as_layers`."""
+        return measure(self.as_layers())
 
     @property
     def gains(self) -> tuple[Scalar, ...]:
@@ -28,60 +77,61 @@ class Decoder(Pytree):
 
         The last includes the decoder's output scale, if it has one.
         """
-        *hidden, last = (layer.gain for layer in self._layers)
+        *hidden, last = (layer.gain for layer in self.as_layers())
         scale = self._units[0]
         return *hidden, last if scale is None else last * widen(abs(scale).max())
 
     @property
     def lipschitz(self) -> Float[Array, ""]:
         """An upper bound on |f(h) - f(g)| / |h - g|, over all codes h and g."""
-        return lipschitz(self._layers, self._units[0])
+        return lipschitz(self.as_layers(), self._units[0])
 
-    @property
-    def _is_built_in(self) -> bool:
-        """Whether the decoder knows its `_layers`."""
-        return type(self)._layers is not Decoder._layers
-
-    @property
-    def _layers(self) -> tuple[Layer, ...]:
-        """The layers of which the decoder is made, apart from `_units` and any cropping."""
+    def _lacks(self, name: str) -> NoReturn:
         raise ValueError(
-            "only the built-in decoders know their layers and norms; this one is your own code"
+            f"norms and budgets need a decoder's method `{name}`, which the built-in decoders "
+            "have; this one is your own code, and lacks it"
         )
 
-    def _with_layers(self, layers: Sequence[Layer]) -> Self:
-        """This decoder with new weights for `_layers`."""
-        raise NotImplementedError
-
     @property
-    def _units(self) -> tuple[Array | None, Array | None]:
+    def _units(self) -> tuple[Float[Array, " d"] | None, Float[Array, " d"] | None]:
         """A scale and a shift that the last layer's outputs go through, if any."""
         return None, None
 
-    def _member(self, codebook: Set, indices: Int[Array, " factors"], dtype: Any) -> Array:
-        """The output for a member of a finite codebook, which may not need its code built."""
-        return self(codebook._select(indices, dtype))
-
-    def _rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Self:
-        """The decoder gain * f + offset, if its weights can say that; otherwise this one."""
-        return self
-
-    @property
-    def _code_dim(self) -> int | None:
-        """The length of a code, if the decoder knows it."""
+    def _blocks(self) -> Float[Array, "blocks k run"] | None:
         return None
 
     @property
-    def _trainable(self) -> Any:
-        """The pytree that training changes. Its leaves are floats."""
-        return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, self)
+    def _weight_count(self) -> int:
+        return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self.trainable_weights()))
 
-    def _trained(self, trainable: Any) -> Self:
-        """This decoder with new values for `_trainable`."""
-        values = iter(jax.tree.leaves(trainable))
-        return jax.tree.map(lambda leaf: next(values) if is_float(leaf) else leaf, self)
 
-    @property
-    def _weights(self) -> int:
-        """How many numbers training changes."""
-        return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self._trainable))
+def has_layers(decoder: Decoder) -> bool:
+    """Whether `as_layers` works, and with it the norms."""
+    return supplies(decoder, Decoder.as_layers)
+
+
+def has_output_units(decoder: Decoder) -> bool:
+    """Whether a scale or a shift follows the last layer."""
+    return any(part is not None for part in decoder._units)
+
+
+def is_built_in(decoder: Decoder) -> bool:
+    """Whether decoding runs none of the user's code."""
+    return has_layers(decoder) and is_own(type(decoder).__call__)
+
+
+def diagonal_blocks(decoder: Decoder) -> Float[Array, "blocks k run"] | None:
+    """For a block-diagonal linear map, its blocks, as `split_runs` pads them; otherwise None."""
+    return decoder._blocks()
+
+
+def is_block_diagonal(decoder: Decoder) -> bool:
+    """Whether it has `diagonal_blocks`. Unlike asking for them, this computes nothing."""
+    return supplies(decoder, Decoder._blocks)
+
+
+def has_affine_form(decoder: Decoder) -> bool:
+    """Whether `affine_form` gives one. For a built-in decoder, this computes nothing."""
+    if is_own(type(decoder).affine_form):
+        return supplies(decoder, Decoder.affine_form)
+    return decoder.affine_form() is not None

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import sys
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxcode._core import Fixed, public, static
 from jaxcode.decoders._decoder import Decoder
@@ -35,8 +36,9 @@ class _Flax(Decoder):
             raise ValueError(f"the module must return one array, not a {type(row).__name__}")
         return row[0] if row.ndim > 1 and len(row) == 1 else row
 
+    @abstractmethod
     def _apply(self, codes: Float[Array, "1 k"]) -> Any:
-        raise NotImplementedError
+        """What the module returns."""
 
     def _switches(self, module: Any) -> dict[str, bool]:
         if not callable(function := getattr(type(module), self.method, None)):
@@ -46,15 +48,14 @@ class _Flax(Decoder):
         free = (name for name in _EVALUATING if getattr(module, name, None) not in (True, False))
         return {name: _EVALUATING[name] for name in free if name in names}
 
-    @property
-    def _trainable(self) -> Any:
+    def trainable_weights(self) -> PyTree:
         return self.params
 
-    def _trained(self, trainable: Any) -> Self:
+    def with_weights(self, trainable: PyTree) -> Self:
         return self.replace(params=trainable)
 
     def _summary(self) -> dict[str, Any]:
-        return {"weights": self._weights}
+        return {"weights": self._weight_count}
 
 
 class LinenDecoder(_Flax):

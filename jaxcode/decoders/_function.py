@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxcode._core import Fixed, Pytree, is_float, public, static
 from jaxcode.decoders._decoder import Decoder
@@ -31,18 +31,17 @@ class Function(Decoder):
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
         return self.fn(self.params, code)
 
-    @property
-    def _trainable(self) -> Any:
+    def trainable_weights(self) -> PyTree:
         return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, self, is_leaf=_is_held)
 
-    def _trained(self, trainable: Any) -> Self:
+    def with_weights(self, trainable: PyTree) -> Self:
         values = iter(jax.tree.leaves(trainable))
         return jax.tree.map(lambda x: next(values) if is_float(x) else x, self, is_leaf=_is_held)
 
     def _summary(self) -> dict[str, Any]:
         return {
             "fn": getattr(self.fn, "__name__", type(self.fn).__name__),
-            "weights": self._weights,
+            "weights": self._weight_count,
         }
 
 

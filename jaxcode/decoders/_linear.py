@@ -1,15 +1,17 @@
 """The affine decoder."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
 from jaxcode.decoders._decoder import Decoder
-from jaxcode.decoders._norms import Layer, dense
+from jaxcode.decoders._norms import Layer, dense_layer
 from jaxcode.sets import Set
+from jaxcode.sets._codes import combine
 
 
 class Linear(Decoder):
@@ -40,19 +42,23 @@ class Linear(Decoder):
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, " d"]:
         return self._shifted(jnp.matmul(code, self.weight, precision="highest"))
 
-    def _member(self, codebook: Set, indices: Int[Array, " factors"], dtype: Any) -> Array:
-        return self._shifted(codebook._combine(indices, self.weight))
+    def decode_member(
+        self, codebook: Set, indices: Int[Array, " factors"], dtype: DTypeLike
+    ) -> Array:
+        return self._shifted(combine(codebook, indices, self.weight))
+
+    def affine_form(self) -> tuple[Float[Array, "k d"], Float[Array, " d"]]:
+        return self.weight, jnp.zeros_like(self.weight[0]) if self.bias is None else self.bias
 
     def _shifted(self, row: Float[Array, " d"]) -> Float[Array, " d"]:
         return row if self.bias is None else row + jnp.broadcast_to(self.bias, row.shape)
 
     @property
-    def _code_dim(self) -> int:
+    def code_dim(self) -> int:
         return self.weight.shape[0]
 
-    @property
-    def _layers(self) -> tuple[Layer, ...]:
-        return (dense(self.weight, self.bias),)
+    def as_layers(self) -> tuple[Layer, ...]:
+        return (dense_layer(self.weight, self.bias),)
 
-    def _with_layers(self, layers: Sequence[Layer]) -> Self:
+    def with_layers(self, layers: Sequence[Layer]) -> Self:
         return self.replace(weight=layers[0].kernel, bias=layers[0].bias)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
 from jaxcode.decoders._network import Stack, apply_dense, draw_layers
-from jaxcode.decoders._norms import Layer, dense
+from jaxcode.decoders._norms import Layer, dense_layer
 
 
 class MLP(Stack):
@@ -50,7 +50,8 @@ class MLP(Stack):
     @property
     def widths(self) -> tuple[int, ...]:
         """The length of a code, then each layer's output."""
-        return self._code_dim, *(layer["kernel"].shape[-1] for layer in self.layers)
+        kernels = [layer["kernel"] for layer in self.layers]
+        return kernels[0].shape[-2], *(kernel.shape[-1] for kernel in kernels)
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, " d"]:
         x: Any = jnp.asarray(code)
@@ -58,21 +59,16 @@ class MLP(Stack):
             x = self._activation(depth).function(apply_dense(layer, x))
         return self._in_units(x)
 
-    def _rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Self:
+    def rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Self:
         *hidden, last = self.layers
         if not self._plain or "bias" not in last:
             return self
         last = {"kernel": gain * last["kernel"], "bias": gain * last["bias"] + offset}
         return self.replace(layers=(*hidden, last))
 
-    @property
-    def _code_dim(self) -> int:
-        return self.layers[0]["kernel"].shape[-2]
-
-    @property
-    def _layers(self) -> tuple[Layer, ...]:
+    def as_layers(self) -> tuple[Layer, ...]:
         return tuple(
-            dense(layer["kernel"], layer.get("bias"), self._activation(depth))
+            dense_layer(layer["kernel"], layer.get("bias"), self._activation_name(depth))
             for depth, layer in enumerate(self.layers)
         )
 

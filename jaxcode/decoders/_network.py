@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from flax import linen
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import float_array
 from jaxcode._core import static
@@ -24,14 +24,17 @@ class Network(Decoder):
     layers: tuple[dict[str, Float[Array, "..."]], ...]
 
     @property
-    def _trainable(self) -> Any:
+    def code_dim(self) -> int:
+        return self.layers[0]["kernel"].shape[-2]
+
+    def trainable_weights(self) -> PyTree:
         return self.layers
 
-    def _trained(self, trainable: Any) -> Self:
+    def with_weights(self, trainable: PyTree) -> Self:
         return self.replace(layers=trainable)
 
-    def _with_layers(self, layers: Sequence[Layer]) -> Self:
-        return self._trained(
+    def with_layers(self, layers: Sequence[Layer]) -> Self:
+        return self.with_weights(
             tuple(
                 {"kernel": layer.kernel} | ({} if layer.bias is None else {"bias": layer.bias})
                 for layer in layers
@@ -71,9 +74,11 @@ class Stack(Network):
             row = row + jnp.broadcast_to(jax.lax.stop_gradient(self.shift), row.shape)
         return row
 
+    def _activation_name(self, depth: int) -> str | None:
+        return self.final_activation if depth == len(self.layers) - 1 else self.activation
+
     def _activation(self, depth: int) -> Activation:
-        last = depth == len(self.layers) - 1
-        return activation_named(self.final_activation if last else self.activation)
+        return activation_named(self._activation_name(depth))
 
 
 def apply_dense(layer: dict[str, Array], x: Float[Array, "*batch inputs"]) -> Any:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxcode._core import Pytree, is_traced, kernel, magnitude, norm, static, widen
 from jaxcode._rows import as_array
-from jaxcode.decoders._activations import ACTIVATIONS, Activation
+from jaxcode.decoders._activations import ACTIVATIONS, Activation, activation_named
 
 KINDS = ("l1", "spectral", "filters", "bias")
 
@@ -52,16 +52,6 @@ class Norms(Pytree):
             if limits.ndim > 1:
                 raise ValueError(f"{kind} must be one number or one per layer, not {limits.shape}")
             self._set(**{kind: limits})
-
-    def _per_layer(self, depth: int) -> dict[str, Float[np.ndarray, " layers"]]:
-        """The kinds that this budget limits, each with an entry for every layer."""
-        limits = {kind: own for kind in KINDS if (own := getattr(self, kind)) is not None}
-        for kind, own in limits.items():
-            if np.shape(own) not in ((), (depth,)):
-                raise ValueError(
-                    f"the budget has {len(own)} {kind} norms, but the decoder has {depth} layers"
-                )
-        return {kind: np.broadcast_to(own, depth) for kind, own in limits.items()}
 
     def __repr__(self) -> str:
         given = {kind: own for kind in KINDS if (own := getattr(self, kind)) is not None}
@@ -136,10 +126,22 @@ class Layer(Pytree):
         return widen(total, sum(self.columns.shape))
 
 
-def dense(kernel: Array, bias: Array | None, activation: Activation | None = None) -> Layer:
-    """A fully connected layer."""
+def dense_layer(
+    kernel: Float[Array, "inputs outputs"],
+    bias: Float[Array, " outputs"] | None = None,
+    activation: str | None = None,
+) -> Layer:
+    """Describe the layer x -> activation(x @ kernel + bias), for a decoder's `as_layers`.
+
+    Args:
+        kernel, bias: the layer's weights.
+        activation: a name in `decoders.ACTIVATIONS`, or None.
+
+    Returns:
+        A layer, with those weights as its `kernel` and `bias`.
+    """
     inputs, outputs = kernel.shape
-    return Layer(kernel, bias, Geometry(inputs, outputs), activation or ACTIVATIONS["identity"])
+    return Layer(kernel, bias, Geometry(inputs, outputs), activation_named(activation))
 
 
 def _spectral(matrix: Float[Array, "rows columns"]) -> Float[Array, ""]:
@@ -165,3 +167,14 @@ def lipschitz(layers: Sequence[Layer], scale: Array | None) -> Float[Array, ""]:
         product, carried = jnp.frexp(product * mantissa)
         total += exponent + carried
     return widen(jnp.ldexp(product, total), 4 * len(factors))
+
+
+def per_layer(norms: Norms, depth: int) -> dict[str, Float[np.ndarray, " layers"]]:
+    """The kinds that a budget limits, each with an entry for every layer."""
+    limits = {kind: own for kind in KINDS if (own := getattr(norms, kind)) is not None}
+    for kind, own in limits.items():
+        if np.shape(own) not in ((), (depth,)):
+            raise ValueError(
+                f"the budget has {len(own)} {kind} norms, but the decoder has {depth} layers"
+            )
+    return {kind: np.broadcast_to(own, depth) for kind, own in limits.items()}

@@ -10,7 +10,7 @@ from jaxcode._arguments import as_key, whole
 from jaxcode._core import static
 from jaxcode.decoders._activations import activation_named
 from jaxcode.decoders._network import Network, apply_dense, draw_layers
-from jaxcode.decoders._norms import Geometry, Layer, dense
+from jaxcode.decoders._norms import Geometry, Layer, dense_layer
 
 
 class Shallow(Network):
@@ -54,21 +54,16 @@ class Shallow(Network):
         hidden = activation_named(self.activation).function(apply_dense(first, jnp.asarray(code)))
         return apply_dense(second, hidden.reshape(len(second["kernel"]), -1).T)[:, 0]
 
-    def _rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Any:
+    def rescaled(self, gain: Float[Array, ""], offset: Float[Array, " d"]) -> Any:
         first, second = self.layers
         return self.replace(layers=(first, jax.tree.map(lambda x: gain * x, second)))
 
     def _summary(self) -> dict[str, Any]:
-        return {"activation": self.activation, "weights": self._weights}
+        return {"activation": self.activation, "weights": self._weight_count}
 
-    @property
-    def _code_dim(self) -> int:
-        return self.layers[0]["kernel"].shape[-2]
-
-    @property
-    def _layers(self) -> tuple[Layer, ...]:
+    def as_layers(self) -> tuple[Layer, ...]:
         first, second = self.layers
-        hidden = dense(first["kernel"], first.get("bias"), activation_named(self.activation))
+        hidden = dense_layer(first["kernel"], first.get("bias"), self.activation)
         # The sum is a convolution with one tap, from `terms` channels to one.
         d = hidden.geometry.outputs // len(second["kernel"])
         return hidden, Layer(second["kernel"], None, Geometry(hidden.geometry.outputs, d, d, d))

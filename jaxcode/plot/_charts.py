@@ -9,8 +9,7 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import nonnegative
 from jaxcode._core import public
-from jaxcode._encoding.encode import risk
-from jaxcode._encoding.result import Encoding
+from jaxcode._encoding import Encoding, risk
 from jaxcode._learning.result import Fit
 from jaxcode._rows import as_array, as_rows
 from jaxcode._scheme import Scheme, check_scheme
@@ -148,7 +147,7 @@ def rate_distortion(
         raise ValueError("schemes must be a dict from names to schemes")
     for scheme in schemes.values():
         check_scheme(scheme)
-    choices = {name: scheme.codebook._choices for name, scheme in schemes.items()}
+    choices = {name: scheme.codebook.sizes for name, scheme in schemes.items()}
     spent = {name: math.log(math.prod(own)) for name, own in choices.items() if own is not None}
     top = min(max(spent.values(), default=0) or 3, math.log(len(as_rows(data))))
     usual = [*np.linspace(0, top, 8), *spent.values()]

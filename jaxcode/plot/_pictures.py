@@ -10,14 +10,14 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import whole
 from jaxcode._core import kernel, public
-from jaxcode._encoding.encode import encode
+from jaxcode._encoding import decode, encode
 from jaxcode._rows import as_array, as_mask, as_rows
-from jaxcode._scheme import Scheme, check_scheme, decode
-from jaxcode.decoders import Blockwise, Linear
+from jaxcode._scheme import Scheme, check_scheme, rows_for, start_codes
+from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
 from jaxcode.plot._canvas import Axes, Shape, axes_for, draw_grid, drawable, wrapped
-from jaxcode.sets import Product, Set
-from jaxcode.sets._simplex import Vertices
-from jaxcode.solvers._solver import Solver
+from jaxcode.sets import Set
+from jaxcode.sets._set import structure
+from jaxcode.solvers import Solver
 
 
 @public
@@ -104,15 +104,15 @@ def atoms(
     """
     check_scheme(scheme)
     decoder = scheme.decoder
-    if not isinstance(decoder, Linear | Blockwise):
+    if not (has_affine_form(decoder) or is_block_diagonal(decoder)):
         raise ValueError("only a linear decoder has atoms; see latent_map and interpolations")
-    weight = decoder.weight if isinstance(decoder, Linear) else decoder.atoms
-    rows = drawable(weight[: whole("count", count)], row_shape or scheme._shape)
+    weight = (decoder.affine_form() or [decoder.as_layers()[0].kernel])[0]
+    rows = drawable(weight[: whole("count", count)], row_shape or scheme.decoded_shape)
     if rows.shape[1:] == (2,):
         ax = axes_for(ax)
         ax.scatter(*rows.T, marker="x", color="C3")
         return ax
-    if isinstance(scheme.codebook, Vertices | Product):
+    if (form := structure(scheme.codebook)).factors or form.total is not None:
         return draw_grid(ax, _sheet(rows))
     sizes = np.abs(rows).max(tuple(range(1, rows.ndim)), keepdims=True)
     rows = rows / np.where(sizes > 0, sizes, 1)
@@ -149,7 +149,7 @@ def latent_map(
         The `Axes` drawn on, in the code's own coordinates.
     """
     check_scheme(scheme)
-    if scheme.codebook._choices is not None:
+    if scheme.codebook.sizes is not None:
         raise ValueError("a finite codebook has nothing between its codes; see atoms and gallery")
     dim, count = scheme.codebook.dim, whole("count", count, 2)
     pair = [whole("each of coordinates", place, 0) for place in np.atleast_1d(coordinates)]
@@ -159,7 +159,7 @@ def latent_map(
     if labels is not None and (rows is None or np.shape(labels) != (len(rows),)):
         raise ValueError("labels must have one entry for each row of data")
     codes = np.asarray(
-        scheme._start_codes(np.float32) if rows is None else _codes(scheme, rows, "data", solver)
+        start_codes(scheme, np.float32) if rows is None else _codes(scheme, rows, "data", solver)
     )
     low, high = codes[:, pair].min(0), codes[:, pair].max(0)
     half = np.where(high > low, high - low, 1) / (2 * count)
@@ -225,8 +225,7 @@ def _holding(codebook: Set, codes: Float[Array, "codes k"], held: Array) -> Floa
 
 
 def _rows(scheme: Scheme, data: ArrayLike, name: str) -> np.ndarray:
-    check_scheme(scheme)
-    return np.asarray(as_rows(scheme._rows(as_array(data, name), name), name))
+    return np.asarray(as_rows(rows_for(scheme, as_array(data, name), name), name))
 
 
 def _codes(
@@ -249,7 +248,7 @@ def _codes(
 def _shape(scheme: Scheme, rows: np.ndarray | None, row_shape: Shape) -> Shape:
     """The shape that was asked for, or else whichever of the rows' and the scheme's is not flat."""
     own = () if rows is None else rows.shape[1:]
-    return max(scheme._shape, own, key=len) if row_shape is None else row_shape
+    return max(scheme.decoded_shape, own, key=len) if row_shape is None else row_shape
 
 
 def _sheet(rows: np.ndarray) -> Float[np.ndarray, "lines columns ..."]:

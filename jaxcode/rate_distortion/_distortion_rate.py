@@ -4,8 +4,8 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, nonnegative
-from jaxcode._core import Bracket, public, require_concrete
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._core import Bracket, public, require_concrete, rounded_outwards
+from jaxcode._rows import TrainingSet
 from jaxcode.rate_distortion._search import Search
 from jaxcode.rate_distortion._spectrum import centred
 
@@ -58,4 +58,4 @@ def distortion_rate(
     # Outside the working type's range the ends round to 0 or to infinity, and are far apart.
     limits = np.finfo(source.dtype)
     held = upper == 0 or float(limits.tiny) < upper <= float(limits.max)
-    return Bracket._rounded(lower, upper, upper, narrow and held, source.dtype)
+    return rounded_outwards(lower, upper, upper, narrow and held, source.dtype)

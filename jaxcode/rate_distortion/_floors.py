@@ -9,15 +9,24 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, nonnegative
-from jaxcode._core import epsilon, in_float64, public, require_concrete
-from jaxcode._encoding.encode import risk
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import as_array
-from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._core import (
+    FLOAT64_MARGIN,
+    FORMULA_MARGIN,
+    LEAST_POSITIVE,
+    epsilon,
+    in_float64,
+    public,
+    require_concrete,
+)
+from jaxcode._encoding import risk
+from jaxcode._rows import TrainingSet, as_array
+from jaxcode._scheme import Scheme, check_scheme, rows_for
+from jaxcode.decoders._decoder import has_layers
 from jaxcode.rate_distortion._search import Search
 from jaxcode.rate_distortion._spectrum import centred, principal, water_filling
+from jaxcode.sets._set import affine_dim
+from jaxcode.solvers import Solver
 from jaxcode.solvers._linear.reduction import is_affine
-from jaxcode.solvers._solver import Solver
 
 
 class Floor(NamedTuple):
@@ -85,8 +94,8 @@ def floors(
         key: a JAX key or an integer.
         entropy: the differential entropy of the rows' law in nats, if it has a density and you
             know it. It gives the Shannon lower bound.
-        lipschitz: for a continuous codebook, the class's constant; by default a built-in decoder's
-            own. Without it, a custom decoder gets no Lipschitz floor.
+        lipschitz: for a continuous codebook, the class's constant; by default the decoder's
+            own. Without it, a decoder that has no `as_layers` gets no Lipschitz floor.
         weights: a weight per row.
         solver: as for `encode`. It only affects the result's `risk`.
         tolerance, max_steps: as for `distortion_rate`. Fewer steps give a lower floor sooner.
@@ -108,12 +117,12 @@ def floors(
     """
     check_scheme(scheme)
     require_concrete("floors", scheme, entropy, lipschitz)
-    source = TrainingSet.of(scheme._rows(data), weights)
+    source = TrainingSet.of(rows_for(scheme, data), weights)
     if entropy is not None and (as_array(entropy, "entropy").ndim or not math.isfinite(entropy)):
         raise ValueError(f"entropy must be one finite number of nats, not {entropy}")
     if lipschitz is not None:
         lipschitz = float(nonnegative("lipschitz", lipschitz))
-    elif scheme.decoder._is_built_in:
+    elif has_layers(scheme.decoder):
         lipschitz = float(scheme.decoder.lipschitz)
     search = Search(source.dtype, generator(key), tolerance, max_steps)
     result = Floors(_applying(scheme, source, search, entropy, lipschitz))
@@ -132,15 +141,15 @@ def _applying(
 
     def shannon(rate: float) -> float:
         assert entropy is not None
-        return d / (2 * math.pi) * math.exp(min(2 * (entropy - rate) / d - 1, 700)) * (1 - 1e-9)
+        return d / (2 * math.pi) * math.exp(min(2 * (entropy - rate) / d - 1, 700)) / FLOAT64_MARGIN
 
     def tail(dimensions: int) -> float:
         # PCA attains this, and its risk in the working type may round down.
         value = float(variances[dimensions:].sum()) * (1 - 64 * epsilon(source.dtype))
         return max(0.0, value - 1e-13 * (d + 100) * float(variances.sum()))
 
-    if (choices := scheme.codebook._choices) is not None:
-        rate = math.log(math.prod(choices)) * (1 + 1e-12)
+    if (choices := scheme.codebook.sizes) is not None:
+        rate = math.log(math.prod(choices)) * FORMULA_MARGIN
         yield Floor(sampled(rate), "rate-distortion", "all", "sample")
         if entropy is not None:
             yield Floor(shannon(rate), "Shannon", "all", "law")
@@ -156,7 +165,7 @@ def _applying(
             value = _by_covering(scheme, slope, shannon, shannon)
             yield Floor(value, "Shannon", "Lipschitz", "law", slope)
     if is_affine(scheme):
-        yield Floor(tail(scheme.codebook._span), "PCA tail", "affine", "sample")
+        yield Floor(tail(affine_dim(scheme.codebook)), "PCA tail", "affine", "sample")
 
 
 def _by_covering(
@@ -167,8 +176,8 @@ def _by_covering(
     Moving each code to a cover's nearest member moves its image by at most slope eps.
     """
     with in_float64(scheme.codebook) as (codebook,):
-        radii = float(codebook.diameter) * (1 + 1e-9) * 2.0 ** -np.arange(0, 40, 0.125)
-        rates = np.asarray(codebook.log_covering(radii + 1e-300))
+        radii = float(codebook.diameter) * FLOAT64_MARGIN * 2.0 ** -np.arange(0, 40, 0.125)
+        rates = np.asarray(codebook.log_covering(radii + LEAST_POSITIVE))
     reaches = np.sqrt([guess(rate) for rate in rates]) - slope * radii
     best = int(np.argmax(reaches))
     if not reaches[best] > 0:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._core import cast_floats, in_float64
 from jaxcode._learning.alternating.seeding import seed_atoms
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._rows import TrainingSet
 from jaxcode.rate_distortion._duals import BATCH, PART, highest_peak, on_the_rows
 from jaxcode.rate_distortion._particles import Particles, Source, descend, settle
 from jaxcode.rate_distortion._spectrum import principal, water_filling

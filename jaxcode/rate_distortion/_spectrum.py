@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._rows import TrainingSet
 
 
 def centred(data: TrainingSet) -> tuple[Float[np.ndarray, "rows d"], Float[np.ndarray, " rows"]]:

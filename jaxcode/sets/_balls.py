@@ -1,7 +1,6 @@
 """The Euclidean ball, its sphere, and its nonnegative and sparse parts."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._core import Scalar, magnitude, norm, static, widen
 from jaxcode.bounds._covering import volumetric
-from jaxcode.sets._constraints import Constraints
-from jaxcode.sets._set import Set
+from jaxcode.sets._set import Points, Set
+from jaxcode.sets._structure import Structure
 
 
 def shrink(x: Float[Array, "*batch k"], radius: Scalar) -> Float[Array, "*batch k"]:
@@ -39,24 +38,21 @@ class Centred(Set):
         self._set(dim=whole("dim", self.dim), radius=nonnegative("radius", self.radius))
 
     @property
+    def convex(self) -> bool:
+        return True
+
+    @property
     def max_norm(self) -> Scalar:
         return self.radius
 
-    @property
-    def diameter(self) -> Scalar:
-        return 2 * self.radius
-
-    def _middle(self) -> Float[Array, " dim"]:
-        return jnp.zeros(self.dim)
-
-    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def farthest(self, x: Points) -> Float[Array, " *batch"]:
         # Every extreme point h has norm `radius`, so |x - h|^2 = |x|^2 + radius^2 + 2 <-x, h>.
         unit = magnitude(jnp.maximum(jnp.abs(x), self.radius), -1)
         x, unit = x / unit, unit[..., 0]
-        squared = jnp.sum(x**2, -1) + (self.radius / unit) ** 2 + 2 * self._support(-x) / unit
+        squared = jnp.sum(x**2, -1) + (self.radius / unit) ** 2 + 2 * self.support(-x) / unit
         return unit * jnp.sqrt(squared)
 
-    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+    def log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
         return jnp.where(eps >= self.radius, 0, volumetric(self.dim, self.radius, eps))
 
 
@@ -67,19 +63,19 @@ class Ball(Centred):
     [0.0, 5.0]
     """
 
-    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+    def project(self, x: Points) -> Float[Array, "*batch dim"]:
         return shrink(x, self.radius)
 
-    def _constraints(self, dtype: Any) -> Constraints:
-        return Constraints.of(self.dim, -jnp.inf, jnp.inf, dtype, radius=self.radius)
+    def _structure(self) -> Structure:
+        return Structure(radius=self.radius)
 
-    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         return self.radius * _uniform_ball(key, n, self.dim)
 
-    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def support(self, v: Points) -> Float[Array, " *batch"]:
         return self.radius * norm(v)
 
-    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def farthest(self, x: Points) -> Float[Array, " *batch"]:
         return norm(x) + self.radius
 
 
@@ -90,19 +86,18 @@ class Sphere(Centred):
     def convex(self) -> bool:
         return False
 
-    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+    def project(self, x: Points) -> Float[Array, "*batch dim"]:
         axis = jnp.broadcast_to(jax.nn.one_hot(0, self.dim, dtype=x.dtype), x.shape)
         x = jnp.where(jnp.all(x == 0, -1, keepdims=True), axis, x / magnitude(x, -1))
         return x * lax.rsqrt(jnp.sum(x**2, -1, keepdims=True)) * self.radius
 
-    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
-        return self._project(jax.random.normal(key, (n, self.dim)))
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+        return self.project(jax.random.normal(key, (n, self.dim)))
 
-    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def support(self, v: Points) -> Float[Array, " *batch"]:
         return self.radius * norm(v)
 
-    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
-        return volumetric(self.dim, self.radius, eps)
+    log_covering = Set.log_covering
 
 
 class NonnegativeBall(Centred):
@@ -112,24 +107,24 @@ class NonnegativeBall(Centred):
     def diameter(self) -> Scalar:
         return self.radius * math.sqrt(min(self.dim, 2))
 
-    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+    def project(self, x: Points) -> Float[Array, "*batch dim"]:
         return shrink(jnp.where(x < 0, 0, x), self.radius)
 
-    def _constraints(self, dtype: Any) -> Constraints:
-        return Constraints.of(self.dim, 0, jnp.inf, dtype, radius=self.radius)
+    def _structure(self) -> Structure:
+        return Structure(low=0, radius=self.radius)
 
-    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         return self.radius * jnp.abs(_uniform_ball(key, n, self.dim))
 
-    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def support(self, v: Points) -> Float[Array, " *batch"]:
         return self.radius * norm(jnp.maximum(v, 0))
 
-    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def farthest(self, x: Points) -> Float[Array, " *batch"]:
         # If x has a negative entry, the farthest member points along -x's positive part.
         # Otherwise it is the origin or lies on the axis of x's least entry.
         axis = jax.nn.one_hot(jnp.argmin(x, -1), self.dim, dtype=x.dtype)
         on_axis = jnp.maximum(norm(x), norm(x - self.radius * axis))
-        return jnp.where(jnp.any(x < 0, -1), super()._farthest(x), on_axis)
+        return jnp.where(jnp.any(x < 0, -1), super().farthest(x), on_axis)
 
 
 class SparseBall(Centred):
@@ -159,23 +154,23 @@ class SparseBall(Centred):
         _, positions = lax.top_k(jnp.abs(lax.stop_gradient(x)), self.nonzeros)
         return jnp.put_along_axis(jnp.zeros(x.shape, bool), positions, True, -1, inplace=False)
 
-    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+    def project(self, x: Points) -> Float[Array, "*batch dim"]:
         return shrink(jnp.where(self._largest(x), x, 0), self.radius)
 
-    def _constraints(self, dtype: Any) -> Constraints | None:
-        return Ball(self.dim, self.radius)._constraints(dtype) if self.convex else None
+    def _structure(self) -> Structure:
+        return Structure(radius=self.radius, nonzeros=self.nonzeros)
 
-    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         value_key, order_key = jax.random.split(key)
         values = self.radius * _uniform_ball(value_key, n, self.nonzeros)
         padded = jnp.pad(values, ((0, 0), (0, self.dim - self.nonzeros)))
         return jax.random.permutation(order_key, padded, axis=1, independent=True)
 
-    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def support(self, v: Points) -> Float[Array, " *batch"]:
         return self.radius * norm(jnp.where(self._largest(v), v, 0))
 
-    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+    def log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
         # The set is a union of balls, one for each support.
         supports = math.log(math.comb(self.dim, self.nonzeros))
         union = widen(supports + volumetric(self.nonzeros, self.radius, eps))
-        return jnp.minimum(union, super()._log_covering(eps))
+        return jnp.minimum(union, super().log_covering(eps))

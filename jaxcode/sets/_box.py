@@ -5,14 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import whole
 from jaxcode._core import Scalar, epsilon, is_traced, norm, static, widen
 from jaxcode._rows import as_array
 from jaxcode.bounds._covering import volumetric
-from jaxcode.sets._constraints import Constraints
-from jaxcode.sets._set import Set
+from jaxcode.sets._set import Points, Set
+from jaxcode.sets._structure import Structure
 
 
 class Box(Set):
@@ -60,6 +61,10 @@ class Box(Set):
         return jnp.broadcast_to(self.low, shape), jnp.broadcast_to(self.high, shape)
 
     @property
+    def convex(self) -> bool:
+        return True
+
+    @property
     def max_norm(self) -> Scalar:
         low, high = self._ends()
         return norm(jnp.maximum(-low, high))
@@ -68,40 +73,38 @@ class Box(Set):
     def diameter(self) -> Scalar:
         return norm(jnp.broadcast_to(self.high - self.low, (self.dim,)))
 
-    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+    def project(self, x: Points) -> Float[Array, "*batch dim"]:
         low, high = self._ends(x.shape)
         return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
-    def _constraints(self, dtype: Any) -> Constraints:
-        return Constraints.of(self.dim, self.low, self.high, dtype)
+    def _structure(self) -> Structure:
+        return Structure(self.low, self.high)
 
     def _contains(self, x: Float[Array, "*batch dim"]) -> Bool[Array, " *batch"]:
         low, high = self._ends(x.shape)
-        return jnp.all(
-            jnp.abs(x - self._project(x)) <= 4 * epsilon(x) * jnp.maximum(-low, high), -1
-        )
+        return jnp.all(jnp.abs(x - self.project(x)) <= 4 * epsilon(x) * jnp.maximum(-low, high), -1)
 
     def _middle(self) -> Float[Array, " dim"]:
         low, high = self._ends()
         return low / 2 + high / 2
 
-    def _tolerance(self, dtype: Any) -> Scalar:
+    def _tolerance(self, dtype: DTypeLike) -> Scalar:
         return 4 * epsilon(dtype) * self.max_norm
 
-    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         low, high = self._ends((n, self.dim))
         share = jax.random.uniform(key, (n, self.dim))
-        return self._project((1 - share) * low + share * high)
+        return self.project((1 - share) * low + share * high)
 
-    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def support(self, v: Points) -> Float[Array, " *batch"]:
         low, high = self._ends(v.shape)
         return jnp.sum(jnp.maximum(low * v, high * v), -1)
 
-    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def farthest(self, x: Points) -> Float[Array, " *batch"]:
         low, high = self._hull(x.shape)
         return norm(jnp.maximum(x - low, high - x))
 
-    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+    def log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
         # The centres of cells with sides of at most 2 eps / sqrt(dim) are a cover.
         low, high = self._hull((*eps.shape, self.dim))
         cells = jnp.ceil(widen((high - low) * self.dim**0.5 / (2 * eps[..., None])))

@@ -1,11 +1,12 @@
-"""Checks on a set that is declared to hold the rows."""
+"""A set that is declared to hold the rows: checks on it, and its extent for the bounds."""
 
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxcode._core import kernel
+from jaxcode._core import FLOAT64_MARGIN, Scalar, in_float64, kernel
 from jaxcode._rows import (
     Rows,
     all_entries,
@@ -13,9 +14,7 @@ from jaxcode._rows import (
     read,
     working_type,
 )
-from jaxcode.sets._box import Box
-from jaxcode.sets._set import Set
-from jaxcode.sets._simplex import L1Ball, Simplex
+from jaxcode.sets._set import Set, structure
 
 
 def check_domain(domain: Any, width: int, *, convex: bool) -> None:
@@ -44,14 +43,15 @@ def _how_outside(domain: Set, row: Float[np.ndarray, " d"]) -> str:
     """What keeps the row out, in the set's own terms."""
     nearest = np.asarray(domain.project(row), np.float64)
     gaps = row - nearest
-    if isinstance(domain, Box):
+    form = structure(domain)
+    if form.is_box:
         entry = int(np.argmax(np.abs(gaps)))
         side = "above" if gaps[entry] > 0 else "below"
         return (
             f"its entries run from {row.min()!s} to {row.max()!s}, "
             f"and entry {entry} is {side} {nearest[entry]:.7g}"
         )
-    order, name = (1, "l1 norm") if isinstance(domain, L1Ball | Simplex) else (2, "norm")
+    order, name = (1, "l1 norm") if form.is_simplex or form.has_only("l1_radius") else (2, "norm")
     return (
         f"its {name} is {np.linalg.norm(row.astype(np.float64), order):.7g}, its least entry is "
         f"{row.min()!s}, and its distance from the domain is {np.linalg.norm(gaps):.3g}"
@@ -60,4 +60,23 @@ def _how_outside(domain: Set, row: Float[np.ndarray, " d"]) -> str:
 
 @kernel
 def _contains_chunk(domain: Set, count: Array, rows: Float[Array, "rows d"]) -> Array:
-    return domain.contains(rows)
+    # The proofs count on `domain_slack`, so a subclass's own `contains` has no say.
+    return Set.contains(domain, rows)
+
+
+def domain_slack(domain: Set, dtype: DTypeLike) -> Scalar:
+    """How far outside a row of this type may lie: the check's tolerance, and its rounding."""
+    return 2 * domain._tolerance(dtype)
+
+
+def centre_of(domain: Set) -> Float[np.ndarray, " d"]:
+    """A point from which no row of the domain is far. It depends on the domain alone."""
+    with in_float64(domain) as (domain,):
+        return np.asarray(domain._middle(), np.float64)
+
+
+def reach_of(domain: Set, dtype: DTypeLike) -> tuple[float, float]:
+    """A float64 domain's diameter and largest norm, widened by `domain_slack`."""
+    slack = float(domain_slack(domain, dtype))
+    diameter, largest = (float(x) * FLOAT64_MARGIN for x in (domain.diameter, domain.max_norm))
+    return diameter + 2 * slack, largest + slack

@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._core import Scalar, norm, widen
-from jaxcode.sets._constraints import Constraints
-from jaxcode.sets._set import Set
+from jaxcode.sets._codes import split
+from jaxcode.sets._set import Points, Set
+from jaxcode.sets._structure import Structure
 
 
 class Product(Set):
@@ -53,39 +54,29 @@ class Product(Set):
     def diameter(self) -> Scalar:
         return norm(jnp.array([factor.diameter for factor in self.sets]))
 
-    def _split(self, x: Array, sizes: list[int] | None = None) -> Iterator[tuple[Set, Array]]:
-        cuts = list(itertools.accumulate(sizes or [factor.dim for factor in self.sets]))
-        return zip(self.sets, jnp.split(x, cuts[:-1], -1), strict=True)
+    def _split(self, x: Float[Array, "*batch dim"]) -> Iterator[tuple[Set, Array]]:
+        return zip(self.sets, split(x, [factor.dim for factor in self.sets], -1), strict=True)
 
-    def _split_indices(self, indices: Int[Array, "*batch factors"]) -> Iterator[tuple[Set, Array]]:
-        return self._split(indices, [len(factor._choices or ()) for factor in self.sets])
+    def project(self, x: Points) -> Float[Array, "*batch dim"]:
+        return jnp.concatenate([factor.project(part) for factor, part in self._split(x)], -1)
 
-    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        return jnp.concatenate([factor._project(part) for factor, part in self._split(x)], -1)
-
-    def _centre(self, atoms: Float[Array, "dim d"]) -> tuple[Float[Array, "dim d"], Array]:
-        pairs = [factor._centre(part.T) for factor, part in self._split(atoms.T)]
-        smaller, common = zip(*pairs, strict=True)
-        return jnp.concatenate(smaller), jnp.stack(common).sum(0)
-
-    def _constraints(self, dtype: Any) -> Constraints | None:
-        parts = [own for factor in self.sets if (own := factor._constraints(dtype)) is not None]
-        return Constraints.joined(parts) if len(parts) == len(self.sets) else None
+    def _structure(self) -> Structure:
+        return Structure(factors=self.sets)
 
     def _contains(self, x: Float[Array, "*batch dim"]) -> Bool[Array, " *batch"]:
         return jnp.stack([factor._contains(part) for factor, part in self._split(x)]).all(0)
 
-    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         pairs = zip(self.sets, jax.random.split(key, len(self.sets)), strict=True)
-        return jnp.concatenate([factor._sample(own_key, n) for factor, own_key in pairs], -1)
+        return jnp.concatenate([factor.sample(own_key, n) for factor, own_key in pairs], -1)
 
-    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
-        return jnp.stack([factor._support(part) for factor, part in self._split(v)]).sum(0)
+    def support(self, v: Points) -> Float[Array, " *batch"]:
+        return jnp.stack([factor.support(part) for factor, part in self._split(v)]).sum(0)
 
-    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
-        return norm(jnp.stack([factor._farthest(part) for factor, part in self._split(x)], -1))
+    def farthest(self, x: Points) -> Float[Array, " *batch"]:
+        return norm(jnp.stack([factor.farthest(part) for factor, part in self._split(x)], -1))
 
-    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+    def log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
         # Squared distances add over the factors, so each gets an equal share of eps^2.
         share = eps / widen(jnp.asarray(math.sqrt(len(self.sets)), eps.dtype))
         return widen(sum(factor.log_covering(share) for factor in self.sets), len(self.sets))
@@ -94,23 +85,14 @@ class Product(Set):
         return jnp.concatenate([factor._middle() for factor in self.sets])
 
     @property
-    def _span(self) -> int:
-        return sum(factor._span for factor in self.sets)
-
-    @property
-    def _choices(self) -> tuple[int, ...] | None:
-        each = [factor._choices or () for factor in self.sets]
+    def sizes(self) -> tuple[int, ...] | None:
+        each = [factor.sizes or () for factor in self.sets]
         return tuple(itertools.chain(*each)) if all(each) else None
 
-    def _select(self, indices: Int[Array, "*batch factors"], dtype: Any) -> Array:
-        parts = self._split_indices(indices)
-        return jnp.concatenate([factor._select(part, dtype) for factor, part in parts], -1)
+    def members(self, indices: Int[Array, "*batch factors"], dtype: DTypeLike = float) -> Array:
+        own = split(indices, [len(factor.sizes or ()) for factor in self.sets], -1)
+        parts = zip(self.sets, own, strict=True)
+        return jnp.concatenate([factor.members(part, dtype) for factor, part in parts], -1)
 
-    def _locate(self, x: Float[Array, "*batch dim"]) -> Int[Array, "*batch factors"]:
-        return jnp.concatenate([factor._locate(part) for factor, part in self._split(x)], -1)
-
-    def _combine(self, indices: Int[Array, " factors"], atoms: Float[Array, "dim d"]) -> Array:
-        parts = zip(self._split_indices(indices), self._split(atoms.T), strict=True)
-        return jnp.stack([factor._combine(own, part.T) for (factor, own), (_, part) in parts]).sum(
-            0
-        )
+    def locate(self, x: Points) -> Int[Array, "*batch factors"]:
+        return jnp.concatenate([factor.locate(part) for factor, part in self._split(x)], -1)

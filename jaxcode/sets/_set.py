@@ -1,151 +1,157 @@
-"""What every set offers."""
+"""The protocol of a set."""
 
-from typing import TYPE_CHECKING, Any, Self
+from abc import ABC, abstractmethod
+from typing import Any, NoReturn, TypeAlias
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxcode._arguments import as_key, whole
-from jaxcode._core import Pytree, Scalar, cast_floats, epsilon, is_traced, norm, widen
-from jaxcode._rows import as_array, working_type
-from jaxcode.sets._constraints import Constraints
+from jaxcode._core import Pytree, Scalar, definer, drop_stale_members, epsilon, norm, supplies
+from jaxcode.bounds._covering import volumetric
+from jaxcode.sets import _adapters
+from jaxcode.sets._structure import Structure
+
+# A caller may pass any kind of array. A method's own code is always given JAX's.
+Points: TypeAlias = Float[Any, "*batch dim"]
 
 
-class Set(Pytree):
+class Set(Pytree, ABC):
     """A compact subset of R^dim. Methods act on the last axis, and work under `jit` and `vmap`.
 
-    The public methods check and cast their input. A subclass has `dim`, `convex`, `max_norm` and
-    `diameter`, and supplies the private method of the same name as each.
+    A subclass declares its fields as a dataclass does, and supplies `dim`, `convex`, `max_norm`
+    and `project`. The first three may be fields or properties. The other members are optional.
+
+    Write each method for one point, in JAX. It is given a checked array of floats, with the set's
+    own floats cast to match, and is mapped over any batch. `extend.check_set` tests the result.
     """
 
-    if TYPE_CHECKING:
+    _ALWAYS_STATIC = "dim", "convex", "sizes"
 
-        @property
-        def dim(self) -> int: ...
+    def __init_subclass__(cls) -> None:
+        for name, adapter in _adapters.BY_METHOD.items():
+            if (source := definer(cls, name)) is cls or not issubclass(source, Set):
+                setattr(cls, name, adapter(vars(source)[name]))
+        derived = "diameter", "sizes", "_structure", "_contains", "_tolerance", "_middle"
+        drop_stale_members(cls, Set, "project", (*_adapters.BY_METHOD, *derived))
+        super().__init_subclass__()
 
     @property
+    @abstractmethod
+    def dim(self) -> int:
+        """The length of a member."""
+
+    @property
+    @abstractmethod
     def convex(self) -> bool:
         """Whether the set is convex by construction."""
-        return True
 
     @property
+    @abstractmethod
     def max_norm(self) -> Scalar:
-        """The largest Euclidean norm of a member."""
-        raise NotImplementedError
+        """The largest Euclidean norm of a member, or an upper bound on it."""
+
+    @abstractmethod
+    def project(self, x: Points) -> Float[Array, "*batch dim"]:
+        """A member nearest to `x`.
+
+        Solvers read the active face off this function's derivative, so that must be exact.
+        """
 
     @property
     def diameter(self) -> Scalar:
-        """The largest distance between two members."""
-        raise NotImplementedError
+        """The largest distance between two members; by default, the bound 2 `max_norm`."""
+        return 2 * self.max_norm
 
-    def project(self, x: Float[ArrayLike, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        """A member nearest to `x`."""
-        same, points = self._with(x)
-        return same._project(points)
-
-    def contains(self, x: Float[ArrayLike, "*batch dim"]) -> Bool[Array, " *batch"]:
+    @_adapters.on_points
+    def contains(self, x: Points) -> Bool[Array, " *batch"]:
         """Whether `x` is within 32 eps `max_norm` of the set, where eps is 1.2e-7 in float32."""
-        same, points = self._with(x)
-        return same._contains(points) & jnp.all(jnp.isfinite(points), -1)
+        return self._contains(x) & jnp.all(jnp.isfinite(x), -1)
 
-    def sample(self, key: PRNGKeyArray | int, n: int) -> Float[Array, "n dim"]:
-        """`n` independent members, uniformly distributed."""
-        return self._sample(as_key(key), whole("n", n, 0))
+    @_adapters.on_keys
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+        """`n` independent members, for a JAX key or an integer.
 
-    def support(self, v: Float[ArrayLike, "*batch dim"]) -> Float[Array, " *batch"]:
-        """The largest inner product of `v` with a member."""
-        same, directions = self._with(v)
-        return same._support(directions)
-
-    def farthest(self, x: Float[ArrayLike, "*batch dim"]) -> Float[Array, " *batch"]:
-        """An upper bound on the distance from `x` to any member, exact but for rounding."""
-        same, points = self._with(x)
-        return widen(same._farthest(points), self.dim)
-
-    def log_covering(self, eps: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
-        """An upper bound on the log of how many members come within `eps` of all the others."""
-        radii = as_array(eps, "eps")
-        if not is_traced(radii) and not (radii > 0).all():
-            raise ValueError(f"eps must be positive, not {eps}")
-        radii = jnp.asarray(radii, working_type(radii))
-        same = cast_floats(self, radii.dtype)
-        diameter = widen(jnp.asarray(self.diameter, radii.dtype), self.dim)
-        bound = jnp.where(radii >= diameter, 0, same._log_covering(radii))
-        return jnp.where(radii > 0, bound, jnp.nan)
-
-    def _with(self, x: Any) -> tuple[Self, Array]:
-        points = as_array(x, "x")
-        if points.shape[-1:] != (self.dim,):
-            raise ValueError(f"{self} needs a last axis of {self.dim}, not shape {points.shape}")
-        dtype = working_type(points)
-        return cast_floats(self, dtype), jnp.asarray(points, dtype)
-
-    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        """Solvers read the active face off this function's derivative, so that must be exact."""
-        raise NotImplementedError
-
-    def _track(
-        self, x: Float[Array, "*batch dim"], level: Float[Array, "*batch 1"]
-    ) -> tuple[Float[Array, "*batch dim"], Float[Array, "*batch 1"]]:
-        """A cheap stand-in for the projection of a slowly moving point, exact once it rests.
-
-        `level` is what the last call returned, or 0. It scales with the distance from the set.
+        Those of a built-in set are uniform. By default they are projections of normal points.
         """
-        return self._project(x), level
+        return self.project(jax.random.normal(key, (n, self.dim)) * self.max_norm / self.dim**0.5)
 
-    def _mend(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        """A member close to a result of `_track`."""
-        return x
+    def support(self, v: Points) -> Float[Array, " *batch"]:
+        """The largest inner product of `v` with a member. ADMM and duality gaps need it."""
+        self._lacks("support")
 
-    def _centre(self, atoms: Float[Array, "dim d"]) -> tuple[Float[Array, "dim d"], Array]:
-        """Smaller atoms and a row c, such that h @ atoms = h @ smaller + c for every member h."""
-        return atoms, jnp.zeros_like(atoms[0])
+    @_adapters.as_upper_bound
+    def farthest(self, x: Points) -> Float[Array, " *batch"]:
+        """An upper bound on the distance from `x` to any member.
 
-    def _constraints(self, dtype: Any) -> Constraints | None:
-        """The set as bounds, sums and balls, if it is convex and has that form."""
+        That of a built-in set is exact but for rounding. By default it is |x| + `max_norm`.
+        """
+        return norm(x) + self.max_norm
+
+    @_adapters.on_radii
+    def log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+        """An upper bound on the log of how many members come within `eps` of all the others.
+
+        By default it is the volumetric bound, which holds for any subset of a ball.
+        """
+        return volumetric(self.dim, self.max_norm, eps)
+
+    @property
+    def sizes(self) -> tuple[int, ...] | None:
+        """For a finite set, the range of each index that names a member; otherwise None.
+
+        A set that has sizes supplies `members` and `locate`. Its codes are then kept as indices.
+        """
         return None
 
-    def _contains(self, x: Float[Array, "*batch dim"]) -> Bool[Array, " *batch"]:
-        return norm(x - self._project(x)) <= self._tolerance(x.dtype)
+    def members(
+        self, indices: Int[Array, "*batch factors"], dtype: DTypeLike = float
+    ) -> Float[Array, "*batch dim"]:
+        """The members of a finite set that these indices name, with an index for each size."""
+        self._lacks("members")
 
-    def _tolerance(self, dtype: Any) -> Scalar:
+    def locate(self, x: Points) -> Int[Array, "*batch factors"]:
+        """The indices of the member of a finite set that is nearest to `x`."""
+        self._lacks("locate")
+
+    def _lacks(self, name: str) -> NoReturn:
+        raise NotImplementedError(f"this needs the method `{name}`, which {self} does not have")
+
+    def _structure(self) -> Structure:
+        return Structure()
+
+    def _contains(self, x: Float[Array, "*batch dim"]) -> Bool[Array, " *batch"]:
+        return norm(x - self.project(x)) <= self._tolerance(x.dtype)
+
+    def _tolerance(self, dtype: DTypeLike) -> Scalar:
         """How far outside the set `contains` lets a point of this type lie."""
         return 32 * epsilon(dtype) * self.max_norm
 
-    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
-        raise NotImplementedError
-
-    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
-        raise NotImplementedError
-
-    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
-        raise NotImplementedError
-
-    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
-        raise NotImplementedError
-
     def _middle(self) -> Float[Array, " dim"]:
         """A point from which no member is far."""
-        raise NotImplementedError
+        return jnp.zeros(self.dim)
 
-    @property
-    def _span(self) -> int:
-        """An upper bound on the dimension of the smallest affine space that holds the set."""
-        return self.dim
 
-    @property
-    def _choices(self) -> tuple[int, ...] | None:
-        """For a finite set, the range of each index that names a member; otherwise None."""
-        return None
+def structure(codebook: Set) -> Structure:
+    """What a set knows of its own form. That of a user's set is empty."""
+    return codebook._structure()
 
-    def _select(self, indices: Int[Array, "*batch factors"], dtype: Any) -> Array:
-        """The members of a finite set that these indices name."""
-        raise NotImplementedError
 
-    def _locate(self, x: Float[Array, "*batch dim"]) -> Int[Array, "*batch factors"]:
-        """The indices of the members of a finite set that are nearest to `x`."""
-        raise NotImplementedError
+def has_support(codebook: Set) -> bool:
+    """Whether `support` works."""
+    factors = structure(codebook).factors or ()
+    return supplies(codebook, Set.support) and all(map(has_support, factors))
 
-    def _combine(self, indices: Int[Array, " factors"], atoms: Float[Array, "dim d"]) -> Array:
-        """member @ atoms, for the member of a finite set that these indices name."""
-        return jnp.matmul(self._select(indices, atoms.dtype), atoms, precision="highest")
+
+def affine_dim(codebook: Set) -> int:
+    """An upper bound on the dimension of the smallest affine space that holds the set."""
+    form = structure(codebook)
+    if form.factors:
+        return sum(map(affine_dim, form.factors))
+    return codebook.dim - (form.total is not None)
+
+
+def nearest_to_zero(codebook: Set, dtype: DTypeLike) -> Float[Array, " dim"]:
+    """The member that stands in for a code where there is none."""
+    return codebook.project(jnp.zeros(codebook.dim, dtype))

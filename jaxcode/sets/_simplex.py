@@ -1,11 +1,9 @@
 """The simplex and the l1 ball, which share a projection."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -13,11 +11,11 @@ from jaxcode._arguments import whole
 from jaxcode._core import Scalar, divide, epsilon, norm, static
 from jaxcode.bounds._covering import maurey, volumetric
 from jaxcode.sets._balls import Centred
-from jaxcode.sets._constraints import Constraints
-from jaxcode.sets._set import Set
+from jaxcode.sets._set import Points, Set
+from jaxcode.sets._structure import Structure
 
 
-def _follow(
+def threshold_step(
     x: Float[Array, "*batch k"], level: Float[Array, "*batch 1"], total: Scalar
 ) -> Float[Array, "*batch 1"]:
     """A Newton step from any level towards the one at which max(x - level, 0) sums to `total`."""
@@ -40,7 +38,7 @@ def _onto_simplex(x: Float[Array, "*batch k"], total: Scalar) -> Float[Array, "*
     # to the root, dropping at least one entry with each step.
     def rise(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         step, level, _ = state
-        higher = jnp.maximum(level, _follow(fixed, level, 1.0))
+        higher = jnp.maximum(level, threshold_step(fixed, level, 1.0))
         return step + 1, higher, jnp.any(higher > level + epsilon(level) / 4)
 
     start = jnp.int32(0), jnp.full_like(fixed[..., :1], -1), jnp.bool_(True)
@@ -72,14 +70,10 @@ class Vertices(Set):
     def _middle(self) -> Float[Array, " dim"]:
         return jnp.full(self.dim, 1 / self.dim)
 
-    @property
-    def _span(self) -> int:
-        return self.dim - 1
-
-    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def support(self, v: Points) -> Float[Array, " *batch"]:
         return jnp.max(v, -1)
 
-    def _farthest(self, x: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def farthest(self, x: Points) -> Float[Array, " *batch"]:
         return norm(x - jax.nn.one_hot(jnp.argmin(x, -1), self.dim, dtype=x.dtype))
 
 
@@ -90,33 +84,20 @@ class Simplex(Vertices):
     [0.75, 0.25, 0.0]
     """
 
-    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+    def project(self, x: Points) -> Float[Array, "*batch dim"]:
         return _onto_simplex(x, 1.0)
 
-    def _constraints(self, dtype: Any) -> Constraints:
-        return Constraints.of(self.dim, 0, jnp.inf, dtype, total=1.0)
+    @property
+    def convex(self) -> bool:
+        return True
 
-    def _track(
-        self, x: Float[Array, "*batch dim"], level: Float[Array, "*batch 1"]
-    ) -> tuple[Float[Array, "*batch dim"], Float[Array, "*batch 1"]]:
-        # With a single Newton step, the level and the point can chase each other for ever.
-        level = _follow(x, _follow(x, level, 1.0), 1.0)
-        return jnp.maximum(x - level, 0), level
+    def _structure(self) -> Structure:
+        return Structure(low=0, total=1.0)
 
-    def _mend(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        total = jnp.sum(x, -1, keepdims=True)
-        return jnp.where(total > 0, x / total, 1 / self.dim)
-
-    def _centre(self, atoms: Float[Array, "dim d"]) -> tuple[Float[Array, "dim d"], Array]:
-        mean = jnp.mean(atoms, 0)
-        # A second pass removes the rounding of a large mean, which would pass for a direction.
-        rest = jnp.mean(atoms - mean[None], 0)
-        return lax.optimization_barrier(atoms - mean[None]) - rest[None], mean + rest
-
-    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         return _uniform_simplex(key, n, self.dim)
 
-    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+    def log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
         # The simplex lies within 1 of its centre, in a plane of dim - 1 dimensions.
         bound = jnp.minimum(volumetric(self.dim - 1, 1.0, eps), maurey(self.dim, 1.0, eps))
         return jnp.where(eps >= 1, 0, bound)
@@ -125,38 +106,23 @@ class Simplex(Vertices):
 class L1Ball(Centred):
     """{h : sum |h| <= radius}: the codebook of sparse coding."""
 
-    def _project(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+    def project(self, x: Points) -> Float[Array, "*batch dim"]:
         inside = jnp.sum(jnp.abs(x), -1, keepdims=True) <= self.radius
         return jnp.where(inside, x, jnp.sign(x) * _onto_simplex(jnp.abs(x), self.radius))
 
-    def _constraints(self, dtype: Any) -> Constraints:
-        # The entries' positive parts, their negative parts and a slack variable fill a simplex.
-        n = 2 * self.dim + 1
-        signs = np.repeat(np.int8([1, -1, 0]), [self.dim, self.dim, 1])  # type: ignore[arg-type]
-        simplex = Constraints.of(n, 0, jnp.inf, dtype, total=self.radius)
-        return simplex._replace(entries=np.arange(n) % self.dim, signs=signs)
+    def _structure(self) -> Structure:
+        return Structure(l1_radius=self.radius)
 
-    def _track(
-        self, x: Float[Array, "*batch dim"], level: Float[Array, "*batch 1"]
-    ) -> tuple[Float[Array, "*batch dim"], Float[Array, "*batch 1"]]:
-        for _ in range(2):
-            level = jnp.maximum(_follow(jnp.abs(x), level, self.radius), 0)
-        return x - jnp.clip(x, -level, level), level
-
-    def _mend(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        total = jnp.sum(jnp.abs(x), -1, keepdims=True)
-        return x * jnp.where(total > self.radius, self.radius / total, 1)
-
-    def _sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         size_key, sign_key = jax.random.split(key)
         sizes = _uniform_simplex(size_key, n, self.dim + 1)[:, 1:]
         return self.radius * sizes * jax.random.rademacher(sign_key, sizes.shape, sizes.dtype)
 
-    def _support(self, v: Float[Array, "*batch dim"]) -> Float[Array, " *batch"]:
+    def support(self, v: Points) -> Float[Array, " *batch"]:
         return self.radius * jnp.max(jnp.abs(v), -1)
 
-    def _log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
-        return jnp.minimum(super()._log_covering(eps), maurey(2 * self.dim, self.radius, eps))
+    def log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
+        return jnp.minimum(super().log_covering(eps), maurey(2 * self.dim, self.radius, eps))
 
 
 def _uniform_simplex(key: PRNGKeyArray, n: int, dim: int) -> Float[Array, "n dim"]:

@@ -1,8 +1,8 @@
 """Choose a solver from a scheme's structure."""
 
-from jaxcode._core import public
+from jaxcode._core import Scalar, public
 from jaxcode._scheme import Scheme, check_scheme
-from jaxcode.decoders import Blockwise
+from jaxcode.decoders._decoder import is_block_diagonal
 from jaxcode.solvers._finite.block_coordinate import BlockByBlock
 from jaxcode.solvers._finite.exhaustive import Exhaustive
 from jaxcode.solvers._linear.admm import ADMM
@@ -11,12 +11,12 @@ from jaxcode.solvers._linear.matching_pursuit import MatchingPursuit
 from jaxcode.solvers._local.bfgs import QuasiNewton
 from jaxcode.solvers._local.projected_gradient import ProjectedGradient
 from jaxcode.solvers._local.projected_newton import WIDEST_FOR_MATRICES
-from jaxcode.solvers._solver import Solver
+from jaxcode.solvers._solver import Rough, Solver, applies, stopping_slack
 
 _FINITE: tuple[Solver, ...] = Exhaustive(), BlockByBlock()
-_LINEAR = ClosedForm(), ADMM(), MatchingPursuit()
+_CLOSED_FORM, _PURSUIT = ClosedForm(), MatchingPursuit()
 # With more atoms than coordinates, the gap only shrinks like the root of the excess error.
-_OVERCOMPLETE = ClosedForm(), ADMM(tolerance=1e-2), MatchingPursuit()
+_ADMM, _OVERCOMPLETE_ADMM = ADMM(), ADMM(tolerance=1e-2)
 _LOCAL = QuasiNewton(), ProjectedGradient()
 
 
@@ -25,7 +25,7 @@ def default(scheme: Scheme) -> Solver:
     """The solver that `encode` uses for this scheme when it is given none.
 
     Args:
-        scheme: only its types and sizes matter.
+        scheme: only its structure and sizes matter.
 
     Returns:
         The first of these that applies.
@@ -41,18 +41,34 @@ def default(scheme: Scheme) -> Solver:
     QuasiNewton(max_steps=500, tolerance=0.0003, restarts=15)
     """
     check_scheme(scheme)
+    return default_with_admm(scheme)
+
+
+def default_with_admm(scheme: Scheme, **settings: Scalar) -> Solver:
+    """The default solver, with these settings if that is ADMM. The others need none."""
     dim = scheme.codebook.dim
-    finite = _FINITE[::-1] if isinstance(scheme.decoder, Blockwise) else _FINITE
-    linear = _OVERCOMPLETE if dim > scheme._width else _LINEAR
-    local = _LOCAL[dim > WIDEST_FOR_MATRICES]
-    return next(solver for solver in (*finite, *linear, local) if solver._applies(scheme))
+    admm = _OVERCOMPLETE_ADMM if dim > scheme.width else _ADMM
+    order = (
+        *(_FINITE[::-1] if is_block_diagonal(scheme.decoder) else _FINITE),
+        _CLOSED_FORM,
+        admm.replace(**settings) if settings else admm,
+        _PURSUIT,
+        _LOCAL[dim > WIDEST_FOR_MATRICES],
+    )
+    return next(solver for solver in order if applies(solver, scheme))
+
+
+def rough_default(scheme: Scheme, **settings: Scalar) -> Solver:
+    """The default solver with these settings and no checks, unless it is direct."""
+    solver = default(scheme)
+    return solver if stopping_slack(solver) is None else Rough(solver.replace(**settings))
 
 
 def chosen(scheme: Scheme, solver: Solver | None) -> Solver:
     """The user's solver, checked against the scheme, or else the default."""
     solver = default(scheme) if solver is None else solver
     if not isinstance(solver, Solver):
-        raise ValueError(f"solver must be an instance of one of jaxcode.solvers, not {solver!r}")
-    if objection := solver._objection(scheme):
+        raise ValueError(f"solver must be an instance of a jaxcode.solvers.Solver, not {solver!r}")
+    if objection := solver.objection(scheme):
         raise ValueError(objection)
     return solver

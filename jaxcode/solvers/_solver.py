@@ -1,103 +1,116 @@
-"""What every solver offers."""
+"""The protocol of a solver."""
 
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxcode._arguments import nonnegative, step_limit
 from jaxcode._core import Mask, Pytree, Scalar
 from jaxcode._scheme import Scheme
+from jaxcode.sets._codes import Codes
+from jaxcode.solvers._status import status_of
 
 _FEW_STEPS = 64
 
 
-class Solution(NamedTuple):
-    """A solver's answer for a chunk. It has no errors: `encode` computes those itself."""
+class BatchSpec(NamedTuple):
+    """What a solver's batches will be like.
 
-    codes: Float[Array, "rows k"] | Int[Array, "rows factors"]  # Indices, if it searched by them.
+    Attributes:
+        dtype: the type of their floats.
+        has_init, has_mask: whether they have an `init`, and a `mask`.
+    """
+
+    dtype: np.dtype
+    has_init: bool = False
+    has_mask: bool = False
+
+
+class Batch(NamedTuple):
+    """Some rows for a solver to encode.
+
+    Attributes:
+        rows: flat, and 0 where they were not observed.
+        wanted: which rows count. The others are padding or are not finite, and should cost no
+            steps, since their results are thrown away.
+        init: None, or a member of the codebook for each row; for a finite one, its indices.
+        mask: None, or a weight for each entry. Each row of it has the mean 1, or is all 0.
+    """
+
+    rows: Float[Array, "rows d"]
+    wanted: Bool[Array, " rows"]
+    init: Codes | None = None
+    mask: Mask = None
+
+    @property
+    def spec(self) -> BatchSpec:
+        """What `prepare` is told of batches like this one."""
+        return BatchSpec(self.rows.dtype, self.init is not None, self.mask is not None)
+
+
+class Solution(NamedTuple):
+    """A solver's answer for a batch. It has no errors, since `encode` computes those itself.
+
+    Attributes:
+        codes: a member of the codebook for each row; for a finite one, its indices will do.
+        status: a `Status` for each row.
+        steps: how many each row took.
+    """
+
+    codes: Codes
     status: Int[Array, " rows"]
     steps: Int[Array, " rows"]
 
+    @classmethod
+    def of(
+        cls, codes: Codes, converged: Bool[ArrayLike, "..."], steps: Int[ArrayLike, "..."]
+    ) -> Self:
+        """From whether each row passed a test on its real problem. One value may serve for all."""
+        status = status_of(jnp.broadcast_to(converged, len(codes)))
+        return cls(codes, status, jnp.broadcast_to(jnp.asarray(steps, jnp.int32), len(codes)))
 
-class Solver(Pytree):
-    """A method for minimising |z - f(h)|^2 over the codebook."""
 
-    def _objection(self, scheme: Scheme) -> str | None:
+class Solver(Pytree, ABC):
+    """A method for minimising |z - f(h)|^2 over the codebook.
+
+    A subclass declares its settings as a dataclass does, and supplies `prepare` and `solve`, which
+    run under `jit` and are not differentiated. No row's result may depend on another row.
+    `extend.check_solver` tests the result. For a descent, `extend.LocalSearch` is less work.
+    """
+
+    def objection(self, scheme: Scheme) -> str | None:
         """Why the method does not apply to this scheme, if it does not."""
         return None
 
-    def _applies(self, scheme: Scheme) -> bool:
-        return self._objection(scheme) is None
+    @abstractmethod
+    def prepare(self, scheme: Scheme, spec: BatchSpec) -> PyTree:
+        """The work that depends on the scheme alone, done once for all batches."""
 
-    def _for_masks(self) -> "Solver":
-        """The solver to use when each row weighs its entries in its own way."""
-        return self
+    @abstractmethod
+    def solve(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
+        """Encode a batch, given what `prepare` returned."""
 
-    def _width(self, scheme: Scheme) -> int:
-        """About how many numbers the method holds for each row of a chunk."""
-        return max(scheme._width, scheme.codebook.dim if scheme.codebook._choices is None else 1)
+    def finish(self, scheme: Scheme, prepared: Any, batch: Batch, found: Solution) -> Solution:
+        """Go on, by a slower and surer method, with the wanted rows: those left at `MAX_STEPS`.
 
-    def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> Any:
-        """The work that depends on the scheme alone, done once for all chunks.
-
-        `warm` says whether `_solve` will be given `init`.
-        """
-        raise NotImplementedError
-
-    def _solve(
-        self,
-        scheme: Scheme,
-        prepared: Any,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        wanted: Bool[Array, " rows"],
-        mask: Mask = None,
-    ) -> Solution:
-        """Encode a chunk. Rows that are `wanted` are finite, and `init` lies in the codebook.
-
-        Results for the other rows are thrown away, so they should cost no steps. A `mask` is
-        only given to the result of `_for_masks`. Each of its rows has the mean 1, or is all 0.
-        """
-        raise NotImplementedError
-
-    def _approach(self, *arguments: Any) -> Solution:
-        """`_solve`, without any work that only serves to check the result."""
-        return self._solve(*arguments)
-
-    def _finish(
-        self,
-        scheme: Scheme,
-        prepared: Any,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        wanted: Bool[Array, " rows"],
-        mask: Mask,
-        found: Solution,
-    ) -> Solution:
-        """Go on, by a slower and surer method, with the `wanted` rows: those left at `MAX_STEPS`.
-
-        Outside `jit`, it is only compiled once some row needs it.
+        It is only called for a codebook that is not finite. Outside `jit`, it is only compiled
+        once some row needs it.
         """
         return found
 
+    def numbers_per_row(self, scheme: Scheme) -> int:
+        """About how many numbers the method holds for each row, which sets the size of a batch."""
+        return max(scheme.width, scheme.codebook.dim if scheme.codebook.sizes is None else 1)
 
-class Rough(Solver):
-    """Another solver's first method alone, for codes that are only a start."""
+    def _solve_unchecked(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
+        """`solve`, without any work that only serves to check the result."""
+        return self.solve(scheme, prepared, batch)
 
-    solver: Solver
-
-    def _for_masks(self) -> Solver:
-        return Rough(self.solver._for_masks())
-
-    def _width(self, scheme: Scheme) -> int:
-        return self.solver._width(scheme)
-
-    def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> Any:
-        return self.solver._prepare(scheme, dtype, warm)
-
-    def _solve(self, *arguments: Any) -> Solution:
-        return self.solver._approach(*arguments)
+    def _stopping_slack(self) -> Scalar | None:
+        return None
 
 
 class Iterative(Solver):
@@ -107,11 +120,38 @@ class Iterative(Solver):
     tolerance: Scalar
 
     def __post_init__(self) -> None:
-        self._set(
-            max_steps=step_limit(self.max_steps), tolerance=nonnegative("tolerance", self.tolerance)
-        )
+        tolerance = nonnegative("tolerance", self.tolerance)
+        self._set(max_steps=step_limit(self.max_steps), tolerance=tolerance)
+
+    def _stopping_slack(self) -> Scalar:
+        return self.tolerance
+
+
+class Rough(Solver):
+    """Another solver's first method alone, for codes that are only a start."""
+
+    solver: Solver
+
+    def prepare(self, scheme: Scheme, spec: BatchSpec) -> PyTree:
+        return self.solver.prepare(scheme, spec)
+
+    def solve(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
+        return self.solver._solve_unchecked(scheme, prepared, batch)
+
+    def numbers_per_row(self, scheme: Scheme) -> int:
+        return self.solver.numbers_per_row(scheme)
+
+
+def applies(solver: Solver, scheme: Scheme) -> bool:
+    """Whether the solver has no objection to the scheme."""
+    return solver.objection(scheme) is None
+
+
+def stopping_slack(solver: Solver) -> Scalar | None:
+    """The share of the error by which two of a solver's stops may differ; None if it is direct."""
+    return solver._stopping_slack()
 
 
 def first_share(max_steps: Int[Array, ""] | int) -> Int[Array, ""]:
-    """The steps that `_solve` may take: half, so that `_finish` has some, unless they are few."""
+    """The steps that `solve` may take: half, so that `finish` has some, unless they are few."""
     return jnp.maximum(max_steps // 2, jnp.minimum(max_steps, _FEW_STEPS))

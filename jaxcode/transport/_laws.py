@@ -1,22 +1,24 @@
 """A scheme as a generative model: a law on its codebook, and that law's image under its decoder."""
 
+from abc import ABC, abstractmethod
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
-from jaxcode._core import Bracket, Pytree, public, static_kernel
-from jaxcode._encoding.encode import encode, mean_error
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import as_rows
-from jaxcode._scheme import Scheme, check_scheme, decode
-from jaxcode.solvers._solver import Solver
+from jaxcode._core import Bracket, Pytree, is_float, is_integer, public, static_kernel
+from jaxcode._encoding import decode_kept, encode, kept_codes, mean_error
+from jaxcode._rows import TrainingSet, as_rows, working_type
+from jaxcode._scheme import Scheme, rows_for
+from jaxcode.sets._codes import Codes, as_vectors
+from jaxcode.solvers import Solver
 from jaxcode.transport._mixture import Mixture, fit_mixture
 from jaxcode.transport._wasserstein import wasserstein
 
 
-class Law(Pytree):
+class Law(Pytree, ABC):
     """A law on a scheme's codebook, from which the scheme generates rows."""
 
     scheme: Scheme
@@ -31,7 +33,8 @@ class Law(Pytree):
         Returns:
             Independent members of the codebook, one per row.
         """
-        return _draw(self, as_key(key), whole("n", n, 0))
+        drawn = _draw(self, as_key(key), whole("n", n, 0))
+        return as_vectors(self.scheme.codebook, drawn, self._dtype)
 
     def sample(self, key: PRNGKeyArray | int, n: int) -> Float[Array, "n ..."]:
         """Generate new rows.
@@ -42,7 +45,8 @@ class Law(Pytree):
         Returns:
             Independent rows: the images of the codes that `sample_codes` gives for this key.
         """
-        return decode(self.scheme, self.sample_codes(key, n))
+        drawn = _draw(self, as_key(key), whole("n", n, 0))
+        return decode_kept(self.scheme, drawn, self._dtype)
 
     def distance(
         self,
@@ -61,11 +65,17 @@ class Law(Pytree):
         Returns:
             A `Bracket` on W2 between the two samples, not on the distance to the law itself.
         """
-        rows = as_rows(self.scheme._rows(data))
+        rows = as_rows(rows_for(self.scheme, data))
         return wasserstein(self.sample(key, len(rows)), rows, tolerance=tolerance)
 
-    def _draw(self, key: PRNGKeyArray, n: int) -> Float[Array, "n k"]:
-        raise NotImplementedError
+    @abstractmethod
+    def _draw(self, key: PRNGKeyArray, n: int) -> Codes:
+        """Codes as they are kept."""
+
+    @property
+    def _dtype(self) -> np.dtype:
+        """The type of the law's own floats, which come last among its leaves."""
+        return working_type([leaf for leaf in jax.tree.leaves(self) if is_float(leaf)][-1])
 
 
 class NearestLaw(Law):
@@ -83,21 +93,15 @@ class NearestLaw(Law):
     @property
     def codes(self) -> Float[Array, "atoms k"]:
         """The members of the codebook that have mass."""
-        return self._codes(self._atoms)
+        return as_vectors(self.scheme.codebook, self._atoms, self.risk.dtype)
 
     @property
     def rows(self) -> Float[Array, "atoms ..."]:
         """The images of `codes`."""
-        return decode(self.scheme, self.codes)
+        return decode_kept(self.scheme, self._atoms, self.risk.dtype)
 
-    def _codes(self, atoms: Array) -> Array:
-        codebook = self.scheme.codebook
-        return atoms if codebook._choices is None else codebook._select(atoms, self.risk.dtype)
-
-    def _draw(self, key: PRNGKeyArray, n: int) -> Float[Array, "n k"]:
-        return self._codes(
-            self._atoms[jax.random.choice(key, len(self.weights), (n,), p=self.weights)]
-        )
+    def _draw(self, key: PRNGKeyArray, n: int) -> Codes:
+        return self._atoms[jax.random.choice(key, len(self.weights), (n,), p=self.weights)]
 
 
 class SmoothLaw(Law):
@@ -149,17 +153,14 @@ def nearest_law(
     >>> round(float(bracket.estimate), 4)
     1.0
     """
-    check_scheme(scheme)
-    rows = TrainingSet.of(scheme._rows(data), weights)
+    rows = TrainingSet.of(rows_for(scheme, data), weights)
     encoding, used = encode(scheme, rows.rows, solver=solver), rows.shares > 0
     if not (fine := np.isfinite(encoding.errors) | ~used).all():
         raise ValueError(f"the decoder's output is not finite for row {np.argmin(fine)} of data")
-    if encoding.indices is None:
-        atoms, masses = np.asarray(encoding.codes)[used], rows.shares[used]
-    else:
-        indices = np.asarray(encoding.indices).reshape(len(used), -1)[used]
-        atoms, which = np.unique(indices, axis=0, return_inverse=True)
-        masses = np.bincount(which.ravel(), rows.shares[used])
+    atoms, masses = np.asarray(kept_codes(encoding))[used], rows.shares[used]
+    if is_integer(atoms):
+        atoms, which = np.unique(atoms, axis=0, return_inverse=True)
+        masses = np.bincount(which.ravel(), masses)
     risk = mean_error(encoding.errors, rows.shares)
     return NearestLaw(scheme, jnp.asarray(masses, risk.dtype), risk, jnp.asarray(atoms))
 
@@ -195,7 +196,7 @@ def smooth_law(
     key = as_key(key)
     components = None if components is None else whole("components", components)
     law = nearest_law(scheme, data, weights=weights, solver=solver)
-    if scheme.codebook._choices is not None:
+    if scheme.codebook.sizes is not None:
         return law
     if components is None:
         components = int(np.clip(len(law.weights) // (5 * scheme.codebook.dim + 5), 1, 32))

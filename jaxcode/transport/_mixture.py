@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxcode._arguments import generator
 from jaxcode._core import divide, kernel, magnitude
 from jaxcode._learning.alternating.seeding import seed_atoms
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._rows import TrainingSet
 
 _MOST_ENTRIES = 2**26
 

@@ -23,6 +23,7 @@ from jaxcode._core import (
     pairwise_sum,
     profile,
     public,
+    rounded_outwards,
     static_kernel,
 )
 from jaxcode._rows import (
@@ -137,7 +138,7 @@ def _narrowed(found: Bracket, dtype: np.dtype) -> Bracket:
     limits = np.finfo(dtype)
     held = found.upper == 0 or float(limits.tiny) <= found.upper <= float(limits.max)
     converged = found.converged and held
-    return Bracket._rounded(found.lower, found.upper, found.estimate, converged, dtype)
+    return rounded_outwards(found.lower, found.upper, found.estimate, converged, dtype)
 
 
 @static_kernel("summed", "p", "uniform")

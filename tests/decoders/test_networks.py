@@ -14,6 +14,7 @@ import jaxcode as jc
 from jaxcode import sets
 from jaxcode.decoders import ACTIVATIONS, MLP, Blockwise, Conv, ConvLayer, Linear, Norms, Shallow
 from jaxcode.decoders._budget import limits_of, project
+from jaxcode.decoders._norms import per_layer
 from tests.examples import assert_same_tree, normal
 
 
@@ -27,7 +28,7 @@ def single(step, extent, kernel, **options):
 
 
 def matrix_of(decoder):
-    return np.asarray(jax.jit(jax.vmap(decoder))(np.eye(decoder._code_dim, dtype="f")), float)
+    return np.asarray(jax.jit(jax.vmap(decoder))(np.eye(decoder.code_dim, dtype="f")), float)
 
 
 def random_layer(seed):
@@ -46,7 +47,7 @@ def test_a_convolution_is_flaxs_and_its_norms_bound_its_matrix(seed):
     decoder = single(step, extent, kernel)
     kind = linen.ConvTranspose if step.transposed else linen.Conv
     module = kind(step.channels, step.size, step.stride, use_bias=False)
-    units = np.eye(decoder._code_dim, dtype="f").reshape(-1, *decoder.grid)
+    units = np.eye(decoder.code_dim, dtype="f").reshape(-1, *decoder.grid)
     wanted = jax.jit(module.apply)({"params": decoder.layers[0]}, units)
     matrix = matrix_of(decoder)
     assert_allclose(matrix, wanted, atol=1e-6 * abs(kernel).max())
@@ -83,7 +84,7 @@ def test_pooling_and_upsampling_have_their_factors(settings, axes, factor):
     decoder = single(step, (5,) * axes, np.ones((1,) * (axes + 2), "f"))
     assert_allclose(decoder.gains, [factor])
     # The paper's Remark 4.2 gives max pooling the constant 1, which a spike refutes.
-    moves = np.vstack([np.eye(decoder._code_dim), np.ones(decoder._code_dim)]).astype("f")
+    moves = np.vstack([np.eye(decoder.code_dim), np.ones(decoder.code_dim)]).astype("f")
     outputs = np.asarray(jax.jit(jax.vmap(decoder))(moves)).reshape(len(moves), -1)
     stretch = np.max(np.linalg.norm(outputs, axis=1) / np.linalg.norm(moves, axis=1))
     assert (0.75 if factor == 1 else 0.999) * factor <= stretch <= decoder.lipschitz
@@ -194,7 +195,7 @@ def test_training_stays_in_its_class_and_saves(tmp_path):
     decoder = Conv(2, (9,), key=0, plan=plan, channels=4)
     scheme = jc.Scheme(sets.Ball(2), decoder, sets.Box(9))
     budget = Norms(l1=[20.0, None, None], spectral=[4, 2, 2], filters=[None, None, 1.5], bias=2.0)
-    limits, seen = budget._per_layer(3), []
+    limits, seen = per_layer(budget, 3), []
     result = jc.fit(scheme, rows, key=0, budget=budget, steps=600, callback=seen.append)
     for trained, kind in itertools.product([seen[0].scheme, result.scheme], limits):
         assert (getattr(trained.decoder.norms, kind) <= limits[kind]).all()

@@ -113,7 +113,7 @@ def test_equinox_statistics_and_settings_are_not_trained():
 
     model, state = eqx.nn.make_with_state(Model)(eqx.nn.BatchNorm(2, "rows", mode="batch"))
     decoder = from_function(lambda own, h: own[0].norm(h, own[1])[0], (model, state))
-    assert [leaf.shape for leaf in jax.tree.leaves(decoder._trainable)] == [(2,), (2,)]
+    assert [leaf.shape for leaf in jax.tree.leaves(decoder.trainable_weights())] == [(2,), (2,)]
     assert decoder.params[0].norm.inference and decoder.params[0].gain == 2
 
 

@@ -15,6 +15,7 @@ from jaxcode import sets, solvers
 from jaxcode._nearest import _screen, nearest, tabulate
 from jaxcode.decoders import Linear, from_function
 from jaxcode.solvers._linear.active_set import least_squares
+from jaxcode.solvers._linear.constraints import constraints_of
 from jaxcode.solvers._local.stationarity import stationary
 from tests.examples import CONVEX, network, normal
 from tests.examples import least_squares as scipy_least_squares
@@ -68,7 +69,7 @@ def test_the_active_set_method_alone(codebook):
 
     @jax.jit
     def solve(atoms, row):
-        limits = codebook._constraints(jnp.float32)
+        limits = constraints_of(codebook, jnp.float32)
         return least_squares(limits, atoms, row - start @ atoms, start, 100)
 
     for atoms in (normal(3, 6), normal(3, 6)[[0, 1, 0]], np.zeros((3, 6), np.float32)):

@@ -8,16 +8,16 @@ from jaxtyping import ArrayLike, Float
 from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.errors import measured_errors, worst_error
-from jaxcode._certificates.held_out.one_pass import measure_held_out
 from jaxcode._certificates.inputs import checked_domain, checked_rows
+from jaxcode._certificates.overlap import measure_held_out
 from jaxcode._certificates.rounding_allowance import past_solver
 from jaxcode._core import public, require_concrete, warn
 from jaxcode._rows import Rows, working_type
-from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._scheme import Scheme, rows_for, training_hashes
 from jaxcode.bounds._means import risk_bound
 from jaxcode.sets import Set
+from jaxcode.solvers import Solver
 from jaxcode.solvers._default import chosen
-from jaxcode.solvers._solver import Solver
 
 
 @public
@@ -59,8 +59,7 @@ def certify(
     >>> 1 / 48 < jc.certify(scheme, rows, domain=jc.sets.Box(1)).upper < 0.022
     True
     """
-    check_scheme(scheme)
-    rows = scheme._rows(held_out, "held_out")
+    rows = rows_for(scheme, held_out, "held_out")
     require_concrete("certify", rows, delta)
     domain, delta = scheme.domain if domain is None else domain, probability("delta", delta)
     # The check on the domain is loosest for the narrowest block, and a stream's only widen.
@@ -72,7 +71,7 @@ def certify(
         errors = measured_errors(scheme, block, "held_out", solver, first)
         return errors.measured, past_solver(errors.upper, errors.drift, chosen(scheme, solver))
 
-    measured, widened = measure_held_out(measure, 2, rows, None, scheme._training_hashes)
+    measured, widened = measure_held_out(measure, 2, rows, None, training_hashes(scheme))
     if domain is None or not len(measured):
         raise ValueError("held_out has no rows")
     worst = worst_error(scheme, domain, dtype)

@@ -2,29 +2,30 @@
 
 import fractions
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import probability
-from jaxcode._certificates.held_out.one_pass import measure_held_out
-from jaxcode._certificates.rounding_allowance import (
-    code_width,
-    compact_codes,
-    decode_with_drift,
-    is_lookup,
-    past_solver,
-    past_summation,
+from jaxcode._certificates.overlap import measure_held_out
+from jaxcode._certificates.rounding_allowance import decode_with_drift, past_solver, past_summation
+from jaxcode._core import (
+    Mask,
+    epsilon,
+    kernel,
+    masked,
+    norm,
+    public,
+    require_concrete,
+    squared_error,
 )
-from jaxcode._core import Mask, epsilon, kernel, masked, norm, public, require_concrete
-from jaxcode._encoding.encode import encode
-from jaxcode._encoding.operators import Operator
-from jaxcode._encoding.problem import Problem
-from jaxcode._rows import Rows, Stream, blocks, map_rows, working_type
-from jaxcode._rows.precision import cast_noise, is_narrowed
-from jaxcode._scheme import Scheme
+from jaxcode._encoding import Operator, Problem, decoding_width, encode, is_lookup, kept_codes
+from jaxcode._rows import Rows, blocks, is_narrowed, map_rows, own_count, read, working_type
+from jaxcode._scheme import Scheme, training_hashes
+from jaxcode.sets._codes import Codes, code_type
+from jaxcode.solvers import Solver
 from jaxcode.solvers._default import chosen
-from jaxcode.solvers._solver import Solver
 
 
 @public
@@ -75,13 +76,13 @@ def error_threshold(
             )
         return math.ceil((count + 1) * share) - 1
 
-    if not isinstance(problem.rows, Stream):
+    if own_count(problem.rows) is not None:
         rank(len(problem.rows))
 
     def measure(first: int, block: Rows, seen: Rows | None) -> list[np.ndarray]:
         return [_widened_errors(problem.scheme, block, solver, seen)]
 
-    training = scheme._training_hashes if operator is None else ()
+    training = training_hashes(scheme) if operator is None else ()
     (errors,) = measure_held_out(measure, 1, problem.rows, problem.mask, training)
     if not (finite := np.isfinite(errors)).all():
         raise ValueError(f"row {np.argmin(finite)} of held_out, or its error, is not finite")
@@ -95,14 +96,17 @@ def _widened_errors(
     encoding, dtype = encode(scheme, rows, solver=solver, mask=mask), working_type(rows)
     errors, drift = np.asarray(encoding.errors, np.float64), np.zeros(len(rows))
     if not is_lookup(scheme):
-        arrays = [compact_codes(encoding), mask]
-        moves = map_rows(_moves_chunk, scheme, arrays, dtype, code_width(scheme))
+        codes, shared = kept_codes(encoding), (scheme, np.zeros((), dtype))
+        types = code_type(codes, dtype), dtype
+        moves = map_rows(
+            _moves_chunk, shared, [codes, mask], types, decoding_width(scheme, types[0])
+        )
         last_digit, drift = (np.asarray(move, np.float64) for move in moves)
         errors = (np.sqrt(errors) + last_digit + drift) ** 2
     if is_narrowed(rows):
         # `encode` measures some rows as given and others as cast, and the batch decides which.
         errors = (np.sqrt(errors) + _cast_distances(rows, mask)) ** 2
-    errors = past_summation(errors, scheme._width, dtype)
+    errors = past_summation(errors, scheme.width, dtype)
     return past_solver(errors, drift, chosen(scheme, solver))
 
 
@@ -111,18 +115,18 @@ def _cast_distances(rows: Rows, mask: Rows | None) -> Float[np.ndarray, " rows"]
     squares = np.zeros(len(rows))
     for start, block in blocks(rows):
         own = slice(start, start + len(block))
+        given: Any = read(block, slice(None), np.float64)
+        weights: Any = None if mask is None else np.asarray(read(mask, own, np.float64))
         with np.errstate(all="ignore"):
-            noise = cast_noise(block)
-            if mask is not None:
-                noise = np.where(mask[own] > 0, noise * mask[own], 0)
-        squares[own] = noise.reshape(len(block), -1).sum(1)
+            squares[own] = squared_error(given - given.astype(np.float32), weights)
     return np.sqrt(squares)
 
 
 @kernel
 def _moves_chunk(
-    scheme: Scheme, count: Array, codes: Float[Array, "rows k"], mask: Mask
+    shared: tuple[Scheme, Array], count: Array, codes: Codes, mask: Mask
 ) -> tuple[Float[Array, " rows"], Float[Array, " rows"]]:
     """How far the output moves if each entry's last digit does, and if its sums are reordered."""
-    rows, drift = decode_with_drift(scheme, codes, mask)
+    scheme, zero = shared
+    rows, drift = decode_with_drift(scheme, codes, zero.dtype, mask)
     return epsilon(rows) * norm(masked(rows, mask)), drift

@@ -15,8 +15,8 @@ from jaxcode._certificates.training.uniform_bounds import by_centres, by_coverin
 from jaxcode._core import public
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
+from jaxcode.solvers import Solver
 from jaxcode.solvers._default import chosen
-from jaxcode.solvers._solver import Solver
 
 # Each gets an equal share of delta, whether or not it applies.
 METHODS = (by_subspace, by_compression, by_centres, by_description, by_covering)

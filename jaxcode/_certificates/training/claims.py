@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._certificates.errors import Errors, centre_of, measured_errors, worst_error
+from jaxcode._certificates.errors import Errors, measured_errors, worst_error
 from jaxcode._core import in_float64
 from jaxcode._rows import Rows, as_weights, sample_hashes, working_type
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, trained_on
 from jaxcode.sets import Set
-from jaxcode.solvers._solver import Solver
+from jaxcode.sets._domain import centre_of, domain_slack
+from jaxcode.solvers import Solver
+from jaxcode.solvers._solver import applies
 
 
 class Claim(NamedTuple):
@@ -52,7 +54,7 @@ class Setting:
         return measured_errors(scheme, self.rows, "train", self.solver_for(scheme))
 
     def solver_for(self, scheme: Scheme) -> Solver | None:
-        return self.solver if self.solver is not None and self.solver._applies(scheme) else None
+        return self.solver if self.solver is not None and applies(self.solver, scheme) else None
 
     def worst(self, scheme: Scheme) -> float:
         """A bound on every row's error. The starts came from the rows, so they play no part."""
@@ -62,7 +64,7 @@ class Setting:
         """A centre, and a radius that reaches every row. They depend on the domain alone."""
         centre = centre_of(self.domain)
         with in_float64(self.domain) as (domain,):
-            return centre, float(domain.farthest(centre) + 2 * domain._tolerance(self.dtype))
+            return centre, float(domain.farthest(centre) + domain_slack(domain, self.dtype))
 
     def projected(self, scheme: Scheme) -> Scheme:
         """The scheme with its outputs projected onto the domain, which no row of it loses by."""
@@ -70,6 +72,6 @@ class Setting:
 
     def marked(self, scheme: Scheme) -> Scheme:
         """The scheme, remembering that these rows helped to make it."""
-        return scheme._trained_on(
-            sample_hashes(self.rows, np.asarray(as_weights(None, self.n)), None)
+        return trained_on(
+            scheme, sample_hashes(self.rows, np.asarray(as_weights(None, self.n)), None)
         )

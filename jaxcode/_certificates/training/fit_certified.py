@@ -12,7 +12,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxcode._arguments import as_key, generator, probability, whole
+from jaxcode._arguments import as_key, probability, whole
 from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.inputs import checked_domain
 from jaxcode._certificates.training.certify import certificate_of
@@ -27,14 +27,13 @@ from jaxcode._certificates.training.description_length.quantisation import (
 from jaxcode._certificates.training.small_networks import small_networks
 from jaxcode._core import Scalar, public
 from jaxcode._learning.fit import fit_by_gradients
-from jaxcode._learning.gradient.trainer import random_access
+from jaxcode._learning.gradient.trainer import Options, random_access
 from jaxcode._learning.result import Fit
 from jaxcode._rows import as_rows, require_finite
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 from jaxcode.sets import Ball, Set
-from jaxcode.solvers._default import default
-from jaxcode.solvers._solver import Rough
+from jaxcode.solvers._default import rough_default
 
 _SAMPLE = 4096  # So few weights need no more rows, and each code then gets many steps.
 _COARSER = 1.5  # Codes and further training make up for some of the rounding.
@@ -87,13 +86,13 @@ def fit_certified(
 
     def fit(scheme: Scheme, optimizer: Any) -> Fit:
         # The risk is never read, and would take longer than the training.
-        options: Any = {"steps": steps, "progress": progress, "optimizer": optimizer, "at_once": 0}
-        return fit_by_gradients(scheme, data, key, generator(key), **options)
+        options = Options(optimizer, steps, progress=progress)
+        return fit_by_gradients(scheme, data, key, options, at_once=0)
 
     schemes = [_learn(scheme, setting, fit, steps) for scheme in _untrained(setting, k, key)]
     # Any code gives an upper bound. The last digits of each error, and the proof that it is
     # stationary, would take most of the time and lower the bound by little.
-    solver = Rough(default(schemes[0]).replace(tolerance=_TOLERANCE))
+    solver = rough_default(schemes[0], tolerance=_TOLERANCE)
     setting = dataclasses.replace(setting, solver=solver)
     if len(schemes) > 1:
         schemes.sort(key=lambda scheme: estimate(scheme, sample, setting))
@@ -146,15 +145,14 @@ class _Rounding(Decoder):
                 + lax.stop_gradient(jnp.round(weights / step) * step)
             )
 
-        weights = jax.tree.map(rounded, self.network._trainable, self.terms.grid)
-        return self.network._trained(weights)(code)
+        weights = jax.tree.map(rounded, self.network.trainable_weights(), self.terms.grid)
+        return self.network.with_weights(weights)(code)
 
-    @property
-    def _trainable(self) -> Any:
-        return self.network._trainable, self.terms
+    def trainable_weights(self) -> Any:
+        return self.network.trainable_weights(), self.terms
 
-    def _trained(self, trainable: Any) -> Self:
-        return self.replace(network=self.network._trained(trainable[0]), terms=trainable[1])
+    def with_weights(self, trainable: Any) -> Self:
+        return self.replace(network=self.network.with_weights(trainable[0]), terms=trainable[1])
 
 
 def _bits(weights: Any, grid: Any) -> Float[Array, ""]:

@@ -8,14 +8,15 @@ from jaxtyping import Array, Float
 
 from jaxcode._certificates.errors import Errors
 from jaxcode._certificates.training.claims import Claim, Setting
-from jaxcode._core import cast_floats, static_kernel
-from jaxcode._encoding.encode import encode
+from jaxcode._core import FORMULA_MARGIN, cast_floats, static_kernel
+from jaxcode._encoding import encode
 from jaxcode._rows import blocks, read
 from jaxcode._scheme import Scheme
 from jaxcode.bounds._means import risk_bound
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
 from jaxcode.solvers._finite.exhaustive import Exhaustive, decode_members
+from jaxcode.solvers._solver import applies
 
 
 def by_compression(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
@@ -24,7 +25,7 @@ def by_compression(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     Every set of s rows gets 1 / (s (s + 1) C(n, s)) of delta, so it does not matter how they were
     chosen. Half of that goes to the codebook that has the domain's centre as well.
     """
-    if not Exhaustive()._applies(scheme) or math.prod(scheme.codebook._choices or ()) >= setting.n:
+    if not applies(Exhaustive(), scheme) or math.prod(scheme.codebook.sizes or ()) >= setting.n:
         return
     members, n = np.asarray(members_of(scheme, setting.dtype)), setting.n
     if not np.isfinite(members).all():
@@ -32,9 +33,9 @@ def by_compression(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     chosen = np.unique(_nearest_rows(members, setting))
     size, points = len(chosen), np.asarray(read(setting.rows, chosen, setting.dtype))
     sets = math.fsum(math.log((n - place) / (place + 1)) for place in range(size))
-    surprise = sets * (1 + 1e-12) + math.log(2 * size * (size + 1) / setting.delta)
+    surprise = sets * FORMULA_MARGIN + math.log(2 * size * (size + 1) / setting.delta)
     for own in (points, np.vstack([setting.ball()[0].astype(setting.dtype), points])):
-        candidate = Scheme(Basis(len(own)), Linear(own), row_shape=scheme._shape or None)
+        candidate = Scheme(Basis(len(own)), Linear(own), row_shape=scheme.decoded_shape or None)
         errors = Errors(*np.delete(setting.errors(candidate), chosen, 1))
         upper = risk_bound(errors.upper, setting.worst(candidate), surprise)
         yield Claim(upper, errors.empirical, candidate, "sample compression")

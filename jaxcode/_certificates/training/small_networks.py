@@ -8,7 +8,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from jaxcode.decoders import MLP, Conv, ConvLayer
-from jaxcode.decoders._conv import doubling, spatial_axes
+from jaxcode.decoders._conv import doublings, spatial_axes
 
 _ROWS_PER_WEIGHT = 60
 
@@ -33,10 +33,7 @@ def small_networks(k: int, shape: tuple[int, ...], n: int, key: PRNGKeyArray) ->
 def _convolutional(k: int, shape: tuple[int, ...], budget: float, key: PRNGKeyArray) -> Conv:
     """The code is the coarsest grid, if it fits one, and each layer doubles the grid."""
     axes = spatial_axes(shape, None)
-    extent, layers = shape[:axes], list[ConvLayer]()
-    while not layers or math.prod(extent) > k:
-        layers.insert(0, doubling(extent, 1))
-        extent = layers[0]._needs(extent)
+    extent, layers = doublings(shape[:axes], k)
 
     def build(channels: int) -> Conv:
         plan: list[ConvLayer] = [layer.replace(channels=channels) for layer in layers[:-1]]

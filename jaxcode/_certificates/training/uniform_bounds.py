@@ -10,25 +10,28 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxcode import bounds
-from jaxcode._certificates.errors import reach_of
 from jaxcode._certificates.network_class import NetworkClass
 from jaxcode._certificates.training.claims import Claim, Setting
-from jaxcode._certificates.training.description_length.prefix_code import Unwritable, write
+from jaxcode._certificates.training.description_length.arithmetic_code import Unwritable
+from jaxcode._certificates.training.description_length.prefix_code import write
 from jaxcode._certificates.training.sample_compression import members_of
-from jaxcode._core import in_float64, static_kernel
+from jaxcode._core import FLOAT32_MARGIN, FLOAT64_MARGIN, LEAST_POSITIVE, in_float64, static_kernel
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
+from jaxcode.decoders._decoder import has_affine_form, is_built_in
 from jaxcode.sets import Ball, Basis
-from jaxcode.solvers._finite.exhaustive import Exhaustive
+from jaxcode.sets._domain import reach_of
+from jaxcode.sets._set import structure
+from jaxcode.solvers import Exhaustive
 from jaxcode.solvers._linear.reduction import affine_parts
+from jaxcode.solvers._solver import applies
 
 _OFFSETS = 16  # A subspace's distance from the centre is rounded up to a 16th of the radius.
-_MARGIN = 1 + 1e-9
 
 
 def by_subspace(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     """For a linear decoder on a ball, which is widened until it binds for no row of the domain."""
-    if not (type(scheme.codebook) is Ball and type(scheme.decoder) is Linear):
+    if not (structure(scheme.codebook).has_only("radius") and has_affine_form(scheme.decoder)):
         return
     weight, bias = (np.asarray(part, np.float64) for part in affine_parts(scheme))
     (centre, radius), k = setting.ball(), len(weight)
@@ -40,8 +43,10 @@ def by_subspace(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     if (level := max(1, math.ceil(_OFFSETS * distance / radius))) > _OFFSETS:
         return
     # A row's best code is no longer than its distance from the bias, over the least gain.
-    reach = (radius + np.linalg.norm(shift)) / gains[-1] * (1 + 1e-5)
-    flat = scheme.replace(codebook=Ball(k, max(float(scheme.codebook.radius), reach)), domain=None)
+    reach = (radius + np.linalg.norm(shift)) / gains[-1] * FLOAT32_MARGIN
+    flat = scheme.replace(
+        codebook=Ball(k, max(float(scheme.codebook.max_norm), reach)), domain=None
+    )
     errors, share = setting.errors(flat), setting.delta / (_OFFSETS * k * (k + 1))
     with in_float64():
         offset = radius * level / _OFFSETS
@@ -49,15 +54,15 @@ def by_subspace(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
             bounds.subspace_gap(n=setting.n, delta=share, radius=radius, k=k, offset=offset)
         )
     certified = flat if scheme.domain is None else setting.projected(flat)
-    upper = errors.with_rounding((errors.empirical + gap) * _MARGIN)
+    upper = errors.with_rounding((errors.empirical + gap) * FLOAT64_MARGIN)
     yield Claim(upper, errors.empirical, certified, "subspace")
 
 
 def by_centres(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     """For a finite codebook, whose members are pulled into the ball around the domain."""
-    if not Exhaustive()._applies(scheme):
+    if not applies(Exhaustive(), scheme):
         return
-    (centre, radius), k = setting.ball(), math.prod(scheme.codebook._choices or ())
+    (centre, radius), k = setting.ball(), math.prod(scheme.codebook.sizes or ())
     radius *= 1.001
     with in_float64():
         share = setting.delta / (k * (k + 1))
@@ -67,11 +72,11 @@ def by_centres(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     points = np.asarray(members_of(scheme, setting.dtype), np.float64)
     lengths = np.linalg.norm(points - centre, axis=1, keepdims=True)
     pulled = centre + (points - centre) * radius / 1.001 / np.maximum(lengths, radius)
-    points = np.where(lengths * _MARGIN > radius, pulled, points).astype(setting.dtype)
-    if (np.linalg.norm(points - centre, axis=1) * _MARGIN <= radius).all():
-        certified = Scheme(Basis(k), Linear(points), row_shape=scheme._shape or None)
+    points = np.where(lengths * FLOAT64_MARGIN > radius, pulled, points).astype(setting.dtype)
+    if (np.linalg.norm(points - centre, axis=1) * FLOAT64_MARGIN <= radius).all():
+        certified = Scheme(Basis(k), Linear(points), row_shape=scheme.decoded_shape or None)
         errors = setting.errors(certified)
-        upper = errors.with_rounding((errors.empirical + gap) * _MARGIN)
+        upper = errors.with_rounding((errors.empirical + gap) * FLOAT64_MARGIN)
         yield Claim(upper, errors.empirical, certified, "k-means")
 
 
@@ -81,10 +86,12 @@ def by_covering(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     The class is that of its architecture and its norms. The first is paid for by the bits of the
     scheme with all weights 0, and the second on a grid.
     """
-    if not (scheme.decoder._is_built_in and setting.domain.convex):
+    if not (is_built_in(scheme.decoder) and setting.domain.convex):
         return
-    scheme, weights = setting.projected(scheme), scheme.decoder._trainable
-    empty = scheme.replace(decoder=scheme.decoder._trained(jax.tree.map(np.zeros_like, weights)))
+    scheme, weights = setting.projected(scheme), scheme.decoder.trainable_weights()
+    empty = scheme.replace(
+        decoder=scheme.decoder.with_weights(jax.tree.map(np.zeros_like, weights))
+    )
     try:
         bits = len(write(empty, setting.domain, most=1000))
     except Unwritable:
@@ -93,7 +100,7 @@ def by_covering(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
         network, (diameter, _) = NetworkClass(wide, None), reach_of(wide.domain, setting.dtype)
         limits = network.limits("spectral")
         arguments = network.covering_arguments(limits, l1=False)
-    if (delta := setting.delta / 2 * limits.share * 2.0**-bits) < 1e-300 or diameter == 0:
+    if (delta := setting.delta / 2 * limits.share * 2.0**-bits) < LEAST_POSITIVE or diameter == 0:
         return
     shape = tuple(arguments.pop("widths")), tuple(arguments.pop("parameters")), arguments.pop("l1")
     sample = {"n": float(setting.n), "delta": delta, "diameter": diameter}
@@ -101,7 +108,9 @@ def by_covering(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     def upper(empirical: float) -> tuple[float, str]:
         with in_float64():
             chained, stepped = map(float, _by_covers(sample, empirical, arguments, shape))
-        return min((chained * _MARGIN, "chaining"), (stepped * _MARGIN, "one-step kl"))
+        return min(
+            (chained * FLOAT64_MARGIN, "chaining"), (stepped * FLOAT64_MARGIN, "one-step kl")
+        )
 
     if upper(0.0)[0] < setting.to_beat:
         errors = setting.errors(scheme)

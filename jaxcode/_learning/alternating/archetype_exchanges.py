@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxcode._encoding.encode import encode
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._encoding import encode
+from jaxcode._rows import TrainingSet
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Simplex

@@ -3,7 +3,8 @@
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._core import BLOCK_NUMBERS
+from jaxcode._rows import TrainingSet
 
 _DRAWS = 512  # Rows drawn by their error, on which a new centre's gain is estimated.
 _CANDIDATES = 128
@@ -79,7 +80,7 @@ def _merges(
 ) -> tuple[Float[np.ndarray, " k"], Int[np.ndarray, " k"], Float[np.ndarray, " k"]]:
     """For each cluster: Ward's cost of its best merge, the partner, and how far that one moves."""
     merges = []
-    for own in np.array_split(np.arange(len(centres)), -(-(len(centres) ** 2) // 2**22)):
+    for own in np.array_split(np.arange(len(centres)), -(-(len(centres) ** 2) // BLOCK_NUMBERS)):
         together = np.maximum(masses[own, None] + masses, np.finfo(float).tiny)
         pulls = np.where(held, 0, masses[own, None] / together)
         costs = masses[own, None] * (1 - pulls) * _squared_distances(centres[own], centres)

@@ -1,14 +1,14 @@
 """Atoms that stand for directions, as in NMF and dictionaries, and the repair of dead ones."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import divide, epsilon, norm, static
-from jaxcode._learning.alternating.least_squares import AtomRule, Sums
-from jaxcode._learning.statistics import Leaders
+from jaxcode._core import divide, epsilon, norm, normalised, static
+from jaxcode._learning.alternating.atom_rule import AtomRule, Sums
+from jaxcode._rows import Leaders
 from jaxcode.sets._balls import shrink
 
 _CANDIDATES = 16
@@ -38,7 +38,7 @@ class Directions(AtomRule):
 
     def settle(self, atoms: Float[Array, "k d"], held: Bool[Array, " k"]) -> Float[Array, "k d"]:
         atoms = jnp.maximum(atoms, 0) if self.nonnegative else atoms
-        return divide(atoms, norm(atoms)[:, None])
+        return normalised(atoms)
 
     def scout(
         self, rows: Float[Array, "rows d"], residuals: Float[Array, "rows d"], shares: Array
@@ -49,7 +49,7 @@ class Directions(AtomRule):
         return Leaders(worst.scores, jnp.stack([rows[places], residuals[places]], 1))
 
     def repair(
-        self, atoms: Float[Array, "k d"], held: Bool[Array, " k"], sums: Sums, leaders: Any
+        self, atoms: Float[Array, "k d"], held: Bool[Array, " k"], sums: Sums, leaders: Leaders
     ) -> tuple[Float[Array, "k d"], Bool[Array, " k"]]:
         """Replace atoms that no code uses, or that repeat another, by the rows that fit worst."""
         usage, order, lengths = jnp.diag(sums.gram), jnp.arange(len(atoms)), norm(atoms)

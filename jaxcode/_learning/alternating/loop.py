@@ -1,160 +1,103 @@
-"""The one loop behind the classical schemes: encode the rows, update the atoms, repeat."""
+"""Alternating minimisation: encode the rows and update the atoms, until the risk is level."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxcode._arguments import nonnegative, whole
-from jaxcode._core import Mask, Pytree, epsilon, kernel
-from jaxcode._learning.progress import Callback, Report, reporting
-from jaxcode._learning.statistics import Passes, Statistics
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows.precision import overflow_message
+from jaxcode._core import epsilon, kernel
+from jaxcode._learning.learner import Learner
+from jaxcode._learning.run import Round, Run
+from jaxcode._rows import Passes, TrainingBatch, TrainingSet
 from jaxcode._scheme import Scheme
 
 _REVIEW = 16  # One round in this many is thorough, to see whether the others fall short.
 _HEAT = 4  # Rounds in which rival starts show what they are worth.
-_RISEN = 1.01  # A run that levels off this far above its best goes back there, and works harder.
+RISEN = 1.01  # A run that levels off this far above its best goes back there, and works harder.
 _RETREATS = 2
+_FULL_PRICE_ROWS = 40_000  # A round on fewer is cheap, and worth taking for a smaller gain.
 
 
-class Method(Pytree):
-    """The atoms of a scheme in training, and the two halves of a round."""
+class Alternating(Learner):
+    """A learner that also finds its own codes and estimates its own risk, which saves passes."""
 
-    def observe(
-        self,
-        plan: Any,
-        rows: Float[Array, "rows d"],
-        shares: Float[Array, " rows"],
-        mask: Mask,
-        codes: Any,
-    ) -> tuple[Statistics, Any]:
-        """Encode a chunk from its codes of the last round; give its statistics and new codes."""
-        raise NotImplementedError
-
-    def plan(self) -> Any:
-        """The work that all chunks of a round share."""
+    def plan(self, state: Any) -> PyTree:
+        """The work that all batches of a round share."""
         return None
 
-    def first_codes(self, rows: int) -> Any:
-        """What `observe` is given in the first round."""
+    def first_memory(self, state: Any, rows: int) -> PyTree:
+        """What `encode` remembers of a batch before the first round."""
         return None
 
-    def update(self, statistics: Statistics) -> tuple[Self, Float[Array, ""], Float[Array, ""]]:
-        """Better atoms, an estimate of their risk, and the gain that is too small to see."""
-        raise NotImplementedError
+    @abstractmethod
+    def encode(
+        self, state: Any, plan: Any, batch: TrainingBatch, memory: Any
+    ) -> tuple[Any, PyTree]:
+        """The batch's codes, and what to remember of it for the next round."""
 
-    def thorough(self) -> Self | None:
-        """The method with no shortcuts in its next round, if it takes any."""
+    @abstractmethod
+    def advance(
+        self, state: Any, statistics: Any
+    ) -> tuple[Any, Float[Array, ""], Float[Array, ""]]:
+        """The next state, an estimate of its risk, and the gain that is too small to see."""
+
+    def update(self, state: Any, statistics: Any) -> PyTree:
+        return self.advance(state, statistics)[0]
+
+    def width(self, state: Any) -> int:
+        """How many numbers a round holds for each row."""
+        return len(state.atoms)
+
+    def thorough(self, state: Any) -> PyTree | None:
+        """The state with no shortcuts in its next round, if it takes any."""
         return None
 
-    def harder(self) -> Self:
-        """The method with more work in every round."""
-        return self
+    def harder(self, state: Any) -> PyTree:
+        """The state with more work in every round."""
+        return state
 
 
-@dataclasses.dataclass
-class Run:
-    """One call's settings and history, over all its stages."""
+def alternate(
+    run: Run,
+    learner: Alternating,
+    state: Any,
+    stages: Sequence[TrainingSet],
+    scheme: Callable[[Any], Scheme],
+    *,
+    offset: float = 0.0,
+    most: int | None = None,
+) -> Any:
+    """The best state, after training on each set of rows in turn until the risk there levels off.
 
-    tolerance: float
-    max_steps: int
-    callback: Callback | None = None
-    progress: bool | None = None
-    history: list[float] = dataclasses.field(default_factory=list)
-    estimate: float = np.inf  # The risk of what the last stage returned.
-    converged: bool = False
-    stopped: bool = False
-
-    def __post_init__(self) -> None:
-        self.tolerance = float(nonnegative("tolerance", self.tolerance))
-        self.max_steps = whole("max_steps", self.max_steps)
-
-    def alternate(
-        self,
-        method: Any,
-        stages: Sequence[TrainingSet],
-        scheme: Callable[[Any], Scheme],
-        *,
-        offset: float = 0.0,
-        most: int | None = None,
-    ) -> Any:
-        """Run `method` on each set of rows in turn, until its risk there levels off.
-
-        Args:
-            method: a `Method`.
-            stages: cheap stand-ins for the rows, if any, and then the rows.
-            scheme: the scheme that a method stands for, for the callback.
-            offset: the part of the risk that these rows leave out.
-            most: how many rounds the history may have by the end, if fewer than `max_steps`.
-        """
-        most = self.max_steps if most is None else most
-        with reporting(self.max_steps, self.callback, self.progress) as report:
-            for data in stages:
-                self.stopped = data.anywhere(self.stopped)
-                # A stand-in leaves a fifth of the rounds for the real rows.
-                limit = most if data is stages[-1] else 4 * most // 5
-                self.converged = False
-                if not self.stopped and len(self.history) < limit:
-                    rounds = _Rounds(method, data, alone=len(stages) == 1)
-                    method = self._stage(rounds, data, scheme, report, offset, limit)
-        return method
-
-    def _stage(
-        self,
-        rounds: "_Rounds",
-        data: TrainingSet,
-        scheme: Callable[[Any], Scheme],
-        report: Report,
-        offset: float,
-        limit: int,
-    ) -> Any:
-        # A cheap round is worth taking for a smaller gain. Momentum makes gains uneven, so they
-        # are judged over a few rounds, except when an earlier stage has left little to do.
-        tolerance = self.tolerance * float(np.clip(data.count / 40_000, 0.1, 1))
-        late = bool(self.history)
-        risks: list[float] = []
-        review, best, retreats = False, rounds.method, 0
-        while not (self.converged or self.stopped) and len(self.history) < limit:
-            risk, floor, thorough = rounds.take(review)
-            risks.append(risk + offset)
-            if not np.isfinite(risks[-1]):
-                raise ValueError(overflow_message(data.dtype))
-            self.history.append(risks[-1])
-            window, small = max(1 if late else 3, len(risks) // 8), tolerance * risks[-1] + floor
-            level = _gain(risks, window) <= small
-            best = rounds.method if risks[-1] <= min(risks) + small else best
-            self.converged = level and thorough
-            if self.converged and risks[-1] > _RISEN * min(risks) + floor and retreats < _RETREATS:
-                rounds.method, retreats = best.harder(), retreats + 1
-                risks, self.converged = [min(risks)], False
-            if review and _gain(risks, 1) > 2 * max(_gain(risks[:-1], 3), small):
-                rounds.method = rounds.method.harder()
-            rising = len(risks) > 2 and risks[-1] > risks[-2] > risks[-3]
-            review = level or rising or len(risks) % _REVIEW == 0 or (late and len(risks) == 1)
-            wish = report(len(self.history), risks[-1], lambda now=rounds.method: scheme(now))  # type: ignore[misc]
-            self.stopped = data.anywhere(wish)
-        self.estimate = min(risks)
-        return best
+    Args:
+        stages: cheap stand-ins for the rows, if any, and then the rows.
+        scheme: the user's scheme for a state, for the callback.
+        offset: the part of the risk that these rows leave out.
+        most: how many rounds the history may have by the end, if fewer than `max_steps`.
+    """
+    most = run.max_steps if most is None else most
+    for data in stages:
+        # A stand-in leaves a fifth of the rounds for the real rows.
+        limit = most if data is stages[-1] else 4 * most // 5
+        run.stopped, run.converged = data.anywhere(run.stopped), False
+        if not run.stopped and len(run.history) < limit:
+            stage = _Stage(learner, state, data, alone=len(stages) == 1)
+            tolerance = run.tolerance * float(np.clip(data.count / _FULL_PRICE_ROWS, 0.1, 1))
+            rounds = _rounds(stage, tolerance, offset, late=bool(run.history))
+            state = run.take(rounds, data, scheme, limit).best
+    return state
 
 
-def most_promising(methods: Sequence[Any], stages: Sequence[TrainingSet]) -> Any:
-    """Of several starts, the one that leads after a few rounds, as it is then."""
-
-    def heat(method: Any) -> tuple[float, Any]:
-        rounds = _Rounds(method, stages[0], alone=len(stages) == 1)
-        return [rounds.take(False)[0] for _ in range(_HEAT)][-1], rounds.method
-
-    return methods[0] if len(methods) == 1 else min(map(heat, methods), key=lambda end: end[0])[1]
-
-
-def _gain(risks: Sequence[float], window: int) -> float:
-    """By how much each of the last rounds lowered the least risk; infinite if there are too few."""
-    return (min(risks[:-window]) - min(risks)) / window if len(risks) > window else np.inf
+def after_rounds(
+    learner: Alternating, state: Any, stages: Sequence[TrainingSet], count: int = _HEAT
+) -> tuple[float, Any]:
+    """The risk and the state after a few rounds of the first stage, outside any history."""
+    stage = _Stage(learner, state, stages[0], alone=len(stages) == 1)
+    return [stage.take(review=False)[0] for _ in range(count)][-1], stage.state
 
 
 def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, ""]:
@@ -162,43 +105,84 @@ def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, "
     return jnp.maximum(error - gain, 256 * epsilon(error) * error)
 
 
-class _Rounds:
-    """A method at work on some rows. `alone` says that no other stage will run."""
+class _Stage:
+    """A learner at work on some rows. `alone` says that no other stage will run."""
 
-    def __init__(self, method: Any, data: TrainingSet, *, alone: bool) -> None:
-        self.method, self._passes = method, Passes(data, len(method.atoms))
+    def __init__(self, learner: Alternating, state: Any, data: TrainingSet, *, alone: bool) -> None:
+        self.learner, self.state = learner, state
+        self._passes = Passes(data, learner.width(state))
         # On one chunk, calls cost more than the work. But other stages could not share this kernel.
         self._chunk = self._passes.only_chunk if alone else None
-        self._codes = None if self._chunk is None else method.first_codes(len(self._chunk[0]))
+        self._first_memory = functools.partial(learner.first_memory, state)
+        self._memory = self._chunk and self._first_memory(len(self._chunk.rows))
 
     def take(self, review: bool) -> tuple[float, float, bool]:
         """One round: its risk, the gain that is too small to see, and whether it was thorough."""
-        careful = self.method.thorough()
-        method = careful if review and careful is not None else self.method
+        learner, careful = self.learner, self.learner.thorough(self.state)
+        state = careful if review and careful is not None else self.state
         if self._chunk is None:
-            statistics = self._passes.run(_observe, (method, _plan(method)), method.first_codes)
-            self.method, risk, floor = _update(method, statistics)
+            shared = learner, state, _plan(learner, state)
+            found = _advance(learner, state, self._passes.run(_observe, shared, self._first_memory))
         else:
-            (self.method, risk, floor), self._codes = _whole_round(method, self._chunk, self._codes)
+            found, self._memory = _whole_round(learner, state, self._chunk, self._memory)
+        self.state, risk, floor = found
         return float(risk), float(floor), review or careful is None
 
 
-@kernel
-def _whole_round(method: Method, chunk: tuple[Array, Array, Mask], codes: Any) -> Any:
-    statistics, codes = method.observe(method.plan(), *chunk, codes)
-    return method.update(statistics), codes
+def _rounds(stage: _Stage, tolerance: float, offset: float, *, late: bool) -> Iterator[Round]:
+    """Endless rounds. Only a thorough one can find that the risk has levelled off.
+
+    Momentum makes gains uneven, so they are judged over a few rounds, unless the stage comes `late`
+    and has little left to do.
+    """
+    risks: list[float] = []
+    review, retreats = False, 0
+    best = stage.state
+    while True:
+        risk, floor, thorough = stage.take(review)
+        risk += offset
+        risks.append(risk)
+        small = tolerance * risk + floor
+        level = _gain(risks, max(1 if late else 3, len(risks) // 8)) <= small
+        best = stage.state if risk <= min(risks) + small else best
+        converged = level and thorough
+        if converged and risk > RISEN * min(risks) + floor and retreats < _RETREATS:
+            stage.state = stage.learner.harder(best)
+            risks, converged = [min(risks)], False
+            retreats += 1
+        if review and _gain(risks, 1) > 2 * max(_gain(risks[:-1], 3), small):
+            stage.state = stage.learner.harder(stage.state)
+        rising = len(risks) > 2 and risks[-1] > risks[-2] > risks[-3]
+        review = level or rising or len(risks) % _REVIEW == 0 or (late and len(risks) == 1)
+        yield Round(risk, converged, stage.state, best)
+
+
+def _gain(risks: Sequence[float], window: int) -> float:
+    """By how much each of the last rounds lowered the least risk; infinite if there are too few."""
+    return (min(risks[:-window]) - min(risks)) / window if len(risks) > window else np.inf
+
+
+def _observe(
+    shared: tuple[Alternating, PyTree, PyTree], batch: TrainingBatch, memory: PyTree
+) -> tuple[PyTree, PyTree]:
+    learner, state, plan = shared
+    codes, memory = learner.encode(state, plan, batch, memory)
+    return learner.statistics(state, batch._replace(codes=codes)), memory
 
 
 @kernel
-def _plan(method: Method) -> Any:
-    return method.plan()
-
-
-def _observe(shared: tuple[Method, Any], rows: Array, shares: Array, mask: Mask, codes: Any) -> Any:
-    method, plan = shared
-    return method.observe(plan, rows, shares, mask, codes)
+def _whole_round(
+    learner: Alternating, state: PyTree, batch: TrainingBatch, memory: PyTree
+) -> PyTree:
+    statistics, memory = _observe((learner, state, learner.plan(state)), batch, memory)
+    return learner.advance(state, statistics), memory
 
 
 @kernel
-def _update(method: Method, statistics: Statistics) -> Any:
-    return method.update(statistics)
+def _plan(learner: Alternating, state: PyTree) -> PyTree:
+    return learner.plan(state)
+
+
+@kernel
+def _advance(learner: Alternating, state: PyTree, statistics: PyTree) -> PyTree:
+    return learner.advance(state, statistics)

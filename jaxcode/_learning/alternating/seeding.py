@@ -1,23 +1,31 @@
 """Starting atoms: the user's own, or rows chosen to lie far apart."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxcode._core import divide, magnitude, norm, static_kernel
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import as_array, as_rows, bucket, chunk_rows, read, require_finite, row_width
+from jaxcode._rows import (
+    TrainingSet,
+    as_array,
+    as_rows,
+    bucket,
+    chunk_rows,
+    read,
+    require_finite,
+    row_width,
+)
 
 _EXTREME_SAMPLE = 2048
 
 
 def given_atoms(
-    data: TrainingSet, k: int, init: Any, fixed: Any
+    data: TrainingSet, k: int, init: ArrayLike | None, fixed: ArrayLike | Sequence[int] | None
 ) -> tuple[Float[np.ndarray, "given d"], Bool[np.ndarray, " k"]]:
     """The first atoms, of which there may be fewer than k, and which of the k are held fixed."""
     atoms = np.zeros((0, data.width), data.dtype)

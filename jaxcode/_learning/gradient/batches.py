@@ -1,7 +1,7 @@
 """Bring the rows of a round of gradient steps to the device, or find them there."""
 
 import math
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from jaxcode._core import kernel
 from jaxcode._learning.gradient.descent import Batch, Descent, State, descend
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import Shards, bucket, on_host
+from jaxcode._rows import Shards, TrainingSet, bucket, on_host
+from jaxcode.sets._codes import Codes
 
 _descend = kernel(descend)
 
@@ -34,8 +34,7 @@ def sharded_round(
     descent: Descent, state: State, data: TrainingSet, codes: np.ndarray, batches: np.ndarray
 ) -> tuple[State, Array]:
     """The same round, with each device taking the rows of each batch that it holds already."""
-    rows = data.rows
-    assert isinstance(rows, Shards)
+    rows = cast(Shards, data.rows)
     parts, (owners, places) = rows.layout.parts, rows.locate(batches)
     mine = owners[None] == np.arange(parts)[:, None, None]
     # Room for a device's usual part of a batch, and four standard deviations more.
@@ -62,10 +61,12 @@ def sharded_round(
     return state, estimate
 
 
-def _on_each_device(shared: Any, rows: Array, places: Array, codes: Array, batches: Array) -> Any:
+def _on_each_device(
+    shared: tuple[Descent, State, Codes], rows: Array, places: Array, codes: Codes, batches: Array
+) -> tuple[tuple[State, Array], Codes]:
     descent, state, probes = shared
     # Padding must not read a real row: one with no weight may be large enough to overflow.
     own = jnp.where(places[:, None] >= 0, rows[places].reshape(len(places), -1), 0)
-    block = Batch(own.astype(codes.dtype), None, codes)
+    block = Batch(own.astype(descent.unit.dtype), None, codes)
     state, codes, estimate = descend(descent, state, block, batches, probes)
     return (state, estimate), codes

@@ -7,18 +7,32 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxcode._core import Mask, Pytree, cast_floats, choose, divide, entries, kernel, static
-from jaxcode._encoding.problem import relative, squared_error
+from jaxcode._core import (
+    Mask,
+    Pytree,
+    cast_floats,
+    choose,
+    divide,
+    entries,
+    is_integer,
+    kernel,
+    relative,
+    squared_error,
+    static,
+)
 from jaxcode._learning.gradient import relative_adam
 from jaxcode._nearest import nearest, tabulate
-from jaxcode._scheme import Scheme
-from jaxcode.decoders._budget import Limits, project
+from jaxcode._scheme import Scheme, decode_rows
+from jaxcode.decoders._budget import Limits, confine, project
 from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
-from jaxcode.solvers._finite.exhaustive import Exhaustive
+from jaxcode.sets._codes import Codes, as_vectors, compact
+from jaxcode.solvers import Exhaustive
 from jaxcode.solvers._local.projected_newton import Metric, as_metric, gauss_newton, newton_step
+from jaxcode.solvers._solver import Batch as SolverBatch
+from jaxcode.solvers._solver import applies
 
 ROUND = 20  # Steps between measurements of the decoder's curvature and sensitivity.
 _HOLD = 0.03  # The share of training for which codes wait until the decoder has adapted to them.
@@ -28,8 +42,8 @@ _REACH = 0.022  # The longest step of a code, as a share of the codebook's diame
 class State(NamedTuple):
     """All that training carries from one step to the next, apart from the codes."""
 
-    parameters: Any
-    optimizer: Any
+    parameters: PyTree
+    optimizer: PyTree
     curvature: Float[Array, "k k"]  # A running mean of the Gauss-Newton matrix.
     step: Int[Array, ""]
 
@@ -39,7 +53,7 @@ class Batch(NamedTuple):
 
     rows: Float[Array, "batch d"]
     mask: Mask
-    codes: Float[Array, "batch k"]
+    codes: Codes
     shares: Float[Array, " batch"] | None = None  # Of the whole batch, if devices divide it.
 
 
@@ -56,7 +70,7 @@ class Descent(Pytree):
     limits: Limits | None
     unit: Float[Array, ""]
     steps: Int[Array, ""]
-    optimizer: Any = static()
+    optimizer: optax.GradientTransformation | None = static()
     axes: tuple[str, ...] = static(default=())
 
     def __post_init__(self) -> None:
@@ -66,32 +80,47 @@ class Descent(Pytree):
     @property
     def exact(self) -> bool:
         """Whether codes are found by a search of a finite codebook, and take no steps."""
-        return Exhaustive()._applies(self.scheme)
+        return applies(Exhaustive(), self.scheme)
 
-    def at(self, parameters: Any) -> Scheme:
+    def at(self, parameters: PyTree) -> Scheme:
         """The scheme with these parameters, in the working type."""
         scheme = cast_floats(self.scheme, self.unit.dtype)
-        return scheme.replace(decoder=scheme.decoder._trained(parameters))
+        return scheme.replace(decoder=scheme.decoder.with_weights(parameters))
 
-    def recode(self, state: State, block: Batch, offered: Float[Array, "few k"]) -> Array:
+    def trained(self, parameters: PyTree, starts: Codes) -> Scheme:
+        """The user's scheme with these parameters, within its limits, and these codes as starts."""
+        decoder = self.scheme.decoder.with_weights(parameters)
+        decoder = decoder if self.limits is None else confine(decoder, self.limits)
+        return self.scheme.replace(decoder=decoder, starts=self._vectors(starts))
+
+    def _vectors(self, codes: Codes) -> Float[Array, "batch k"]:
+        return as_vectors(self.scheme.codebook, codes, self.unit.dtype)
+
+    def _like(self, old: Codes, new: Codes) -> Codes:
+        """New codes in the form of the old: `fit` keeps indices, and `training.State` vectors."""
+        return compact(self.scheme.codebook, new) if is_integer(old) else self._vectors(new)
+
+    def recode(self, state: State, block: Batch, offered: Codes) -> Codes:
         """Codes that short steps could not reach: the best of a finite set, or across a gap."""
         scheme, mask = self.at(state.parameters), relative(block.mask)
         if self.exact:
-            search, wanted = Exhaustive(), jnp.ones(len(block.rows), bool)
-            table = search._prepare(scheme, block.rows.dtype, False)
-            best = search._solve(scheme, table, block.rows, None, wanted, mask)
-            return scheme.codebook._select(best.codes, block.rows.dtype)
+            search, rows = (
+                Exhaustive(),
+                SolverBatch(block.rows, jnp.ones(len(block.rows), bool), None, mask),
+            )
+            best = search.solve(scheme, search.prepare(scheme, rows.spec), rows)
+            return self._like(block.codes, best.codes)
         if scheme.codebook.convex:
             return block.codes
-        table = tabulate(jax.vmap(scheme._row)(offered))
+        table = tabulate(decode_rows(scheme, offered, self.unit.dtype))
         found = nearest(table, block.rows, True, mask)
-        own = squared_error(block.rows - jax.vmap(scheme._row)(block.codes), mask)
+        own = squared_error(block.rows - decode_rows(scheme, block.codes, self.unit.dtype), mask)
         better = squared_error(block.rows - table.points[found], mask) < own
         return choose(better, offered[found], block.codes)
 
-    def measure(self, state: State, batch: Batch, probes: Float[Array, "batch k"]) -> State:
+    def measure(self, state: State, batch: Batch, probes: Codes) -> State:
         """Refresh the curvature and the optimizer's step sizes, at some typical codes."""
-        scheme = self.at(state.parameters)
+        scheme, probes = self.at(state.parameters), self._vectors(probes)
         if not self.exact:
             curvature = gauss_newton(scheme, probes[:8], self.unit)
             curvature = jnp.where(state.step == 0, curvature, (curvature + state.curvature) / 2)
@@ -123,7 +152,7 @@ class Descent(Pytree):
 
         One backward pass serves both the decoder and the codes. Codes keep no momentum.
         """
-        codes, square = batch.codes, self.unit**2
+        codes, square = self._vectors(batch.codes), self.unit**2
         differentiate = jax.value_and_grad(self._loss, (0, 1), has_aux=True)
         (value, errors), (gradient, slopes) = differentiate(state.parameters, codes, batch)
         done = (state.step.astype(codes.dtype) + 0.5) / self.steps.astype(codes.dtype)
@@ -154,12 +183,13 @@ class Descent(Pytree):
         parameters = optax.apply_updates(state.parameters, updates)
         if self.limits is not None:
             limits = cast_floats(self.limits, codes.dtype)
-            parameters = project(self.at(parameters).decoder, limits)._trainable
+            parameters = project(self.at(parameters).decoder, limits).trainable_weights()
+        codes = batch.codes if metric is None else self._like(batch.codes, codes)
         return State(parameters, memory, state.curvature, state.step + 1), codes, value
 
-    def _loss(self, parameters: Any, codes: Array, batch: Batch) -> tuple[Array, Array]:
+    def _loss(self, parameters: PyTree, codes: Array, batch: Batch) -> tuple[Array, Array]:
         parameters = _shared(self.axes, parameters) if self.axes else parameters
-        residuals = (_outputs(self.at(parameters), codes) - batch.rows) / self.unit
+        residuals = (_outputs(self.at(parameters), self._vectors(codes)) - batch.rows) / self.unit
         errors = squared_error(residuals, batch.mask)
         if batch.shares is None:
             return jnp.mean(errors), errors
@@ -168,7 +198,7 @@ class Descent(Pytree):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _shared(axes: tuple[str, ...], parameters: Any) -> Any:
+def _shared(axes: tuple[str, ...], parameters: PyTree) -> Any:
     """Parameters that every device uses, so that their gradient is the sum over devices."""
     return parameters
 
@@ -182,7 +212,10 @@ _shared.defvjp(
 def first_state(descent: Descent) -> State:
     """The state before any step."""
     dtype, dim = descent.unit.dtype, 1 if descent.exact else descent.scheme.codebook.dim
-    parameters, optimizer = cast_floats(descent.scheme.decoder._trainable, dtype), descent.optimizer
+    parameters, optimizer = (
+        cast_floats(descent.scheme.decoder.trainable_weights(), dtype),
+        descent.optimizer,
+    )
     memory = optimizer.init(parameters) if optimizer else relative_adam.init(parameters, dtype)
     return State(parameters, memory, jnp.zeros((dim, dim), dtype), jnp.int32(0))
 
@@ -192,17 +225,19 @@ def descend(
     state: State,
     block: Batch,
     batches: Int[Array, "round batch"],
-    probes: Float[Array, "batch k"],
-) -> tuple[State, Float[Array, "block k"], Float[Array, ""]]:
+    probes: Codes,
+) -> tuple[State, Codes, Float[Array, ""]]:
     """Take a step for each batch of the block's rows, until the steps run out. -1 is padding.
 
     Returns:
         The state, the block's codes, and the mean error of the batches in squared units.
     """
 
-    def batch(index: Any, codes: Array) -> Batch:
+    dtype = descent.unit.dtype
+
+    def batch(index: Array | int, codes: Array) -> Batch:
         which = batches[index]
-        shares = (which >= 0).astype(codes.dtype) / len(probes) if descent.axes else None
+        shares = (which >= 0).astype(dtype) / len(probes) if descent.axes else None
         return Batch(block.rows[which], entries(block.mask, which), codes[which], shares)
 
     def step(index: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
@@ -214,11 +249,11 @@ def descend(
     codes = descent.recode(state, block, probes)
     state = descent.measure(state, batch(0, codes), probes)
     metric, count = descent.metric(state), jnp.minimum(len(batches), descent.steps - state.step)
-    start = state, codes, jnp.zeros((), codes.dtype)
+    start = state, codes, jnp.zeros((), dtype)
     state, codes, total = lax.fori_loop(jnp.int32(0), count, step, start)
     # The last update has met no batch yet, so its parameters are checked here.
     check = sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(state.parameters))
-    return state, codes, total / count.astype(codes.dtype) + check
+    return state, codes, total / count.astype(dtype) + check
 
 
 def _outputs(scheme: Scheme, codes: Float[Array, "batch k"]) -> Float[Array, "batch d"]:
@@ -227,11 +262,11 @@ def _outputs(scheme: Scheme, codes: Float[Array, "batch k"]) -> Float[Array, "ba
     An output y that P clips would otherwise never return. The error's gradient becomes that of
     |y - z|^2 - |y - P y|^2, which is convex in y, at least the error, and 0 where that is.
     """
-    free = jax.vmap(scheme.replace(domain=None)._row)(codes)
+    free = jax.vmap(scheme.replace(domain=None).row)(codes)
     if scheme.domain is None:
         return free
     fixed = lax.stop_gradient(free)
-    return scheme.domain._project(fixed) + (free - fixed)
+    return scheme.domain.project(fixed) + (free - fixed)
 
 
 def _step_codes(
@@ -245,4 +280,4 @@ def _step_codes(
     targets, promised = jax.vmap(lambda h, g: newton_step(codebook, metric, h, g))(codes, gradients)
     # No step can gain more than the whole error; one that promises more is too long.
     moves = (targets - codes) * jnp.minimum(1, divide(errors, promised))[:, None]
-    return codebook._project(codes + shrink(moves, _REACH * codebook.diameter))
+    return codebook.project(codes + shrink(moves, _REACH * codebook.diameter))

@@ -8,15 +8,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._core import Mask, cast_floats, divide, is_traced, kernel
-from jaxcode._encoding.encode import encode
+from jaxcode._encoding import encode, kept_codes
 from jaxcode._learning.gradient.principal_codes import principal_placement
 from jaxcode._learning.principal_axes import Summary, moments
 from jaxcode._rows import Rows
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 from jaxcode.decoders._budget import Limits, confine
-from jaxcode.solvers._default import default
-from jaxcode.solvers._solver import Iterative, Rough
+from jaxcode.sets import Set
+from jaxcode.sets._codes import Codes, as_vectors
+from jaxcode.solvers._default import rough_default
+
+TRIAL_ROWS = 256  # Rows on which a decoder shows whether it has learned anything.
+_ROUGH_STEPS = 16  # Training moves the codes anyway.
 
 
 def open_training(
@@ -24,28 +28,27 @@ def open_training(
     rows: Rows,
     mask: Rows | None,
     summary: Summary,
-    trial: tuple[Rows, Any],
+    trial: tuple[Rows, Rows | None],
     key: PRNGKeyArray,
     limits: Limits | None,
     *,
     rescale: bool,
-) -> tuple[Scheme, Float[Array, "rows k"]]:
+) -> tuple[Scheme, Codes]:
     """The scheme to train from, and a code for each row. `trial` is a few rows and their mask.
 
     A decoder that has learned something keeps its own codes. For one that has not, they would be
     arbitrary, and principal scores are a far better layout to train towards.
     """
-    solver, decoder = default(scheme), cast_floats(scheme.decoder, summary.mean.dtype)
-    if isinstance(solver, Iterative):
-        solver = Rough(solver.replace(max_steps=16))
+    solver = rough_default(scheme, max_steps=_ROUGH_STEPS)
+    decoder = cast_floats(scheme.decoder, summary.mean.dtype)
 
     def keep() -> tuple[Decoder, Array]:
-        return decoder, encode(scheme, rows, solver=solver, mask=mask).codes
+        return decoder, kept_codes(encode(scheme, rows, solver=solver, mask=mask))
 
     def lay_out() -> tuple[Decoder, Array]:
         placement = principal_placement(scheme.codebook, summary, key)
-        codes, few = placement.codes(rows), placement.codes(trial[0])
-        return _in_units(decoder, summary, few) if rescale else decoder, codes
+        few = as_vectors(scheme.codebook, placement.codes(trial[0]), summary.mean.dtype)
+        return _in_units(decoder, summary, few) if rescale else decoder, placement.codes(rows)
 
     learned: Any = scheme.starts is not None
     if not learned:
@@ -64,12 +67,12 @@ def _in_units(decoder: Decoder, data: Summary, codes: Float[Array, "sample k"]) 
     """Bring an untrained decoder's outputs to the data's mean and a fifth of their spread."""
     outputs = moments(jax.vmap(decoder)(codes).reshape(len(codes), -1).astype(codes.dtype))
     gain = jnp.where(outputs.spread > 0, divide(data.spread, 5 * outputs.spread), 1)
-    return decoder._rescaled(gain, data.mean - gain * outputs.mean)
+    return decoder.rescaled(gain, data.mean - gain * outputs.mean)
 
 
 @kernel
 def _has_learned(
-    errors: Array, codes: Array, mask: Mask, spread: Array, codebook: Any
+    errors: Array, codes: Array, mask: Mask, spread: Array, codebook: Set
 ) -> Bool[Array, ""]:
     """Whether the scheme explains half of the variance, with more than a speck of its codebook."""
     # Filled entries add nothing to the spread, so only the size of the weights needs removing.

@@ -10,6 +10,7 @@ from jaxcode._core import divide, kernel
 from jaxcode._learning.principal_axes import Summary, rough_axes
 from jaxcode._rows import Rows, map_rows
 from jaxcode.sets import Set
+from jaxcode.sets._codes import Codes, compact
 
 # In spreads. A row with no weight is not in the summary, and may be large enough to overflow.
 _FAR = 1e6
@@ -24,7 +25,7 @@ class Placement(NamedTuple):
     axes: Float[Array, "d k"]
     centre: Float[Array, " k"]
 
-    def codes(self, rows: Rows) -> Float[Array, "rows k"]:
+    def codes(self, rows: Rows) -> Codes:
         return map_rows(_place, self, [rows], self.mean.dtype, max(self.axes.shape))
 
 
@@ -37,7 +38,7 @@ def principal_placement(codebook: Set, summary: Summary, key: PRNGKeyArray) -> P
     # Directions with next to no variance are not blown up into noise.
     axes = (axes / jnp.sqrt(jnp.maximum(variances, 1e-4))[None])[:, :k]
     axes = jnp.pad(axes, ((0, 0), (0, k - axes.shape[1])))
-    members = codebook._sample(members_key, 1024).astype(axes.dtype)
+    members = codebook.sample(members_key, 1024).astype(axes.dtype)
     scale = 0.42 * jnp.std(members, 0, keepdims=True)
     axes = divide(axes * scale, summary.spread)
     return Placement(codebook, summary.mean, _FAR * summary.spread, axes, jnp.mean(members, 0))
@@ -46,4 +47,5 @@ def principal_placement(codebook: Set, summary: Summary, key: PRNGKeyArray) -> P
 @kernel
 def _place(placement: Placement, count: Array, rows: Array) -> Array:
     codebook, mean, reach, axes, centre = placement
-    return codebook.project(jnp.clip(rows - mean[None], -reach, reach) @ axes + centre[None])
+    points = jnp.clip(rows - mean[None], -reach, reach) @ axes + centre[None]
+    return codebook.project(points) if codebook.sizes is None else compact(codebook, points)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxcode._core import divide, norm
 
@@ -23,7 +24,7 @@ class State(NamedTuple):
     sizes: Any  # The size of a full step in one entry.
 
 
-def init(parameters: Any, dtype: Any) -> State:
+def init(parameters: PyTree, dtype: DTypeLike) -> State:
     """The state before `calibrate`."""
     zeros = jax.tree.map(lambda _: jnp.zeros((), dtype), parameters)
     return State(_ADAM.init(parameters), jnp.full((), jnp.inf, dtype), zeros, zeros)
@@ -32,7 +33,7 @@ def init(parameters: Any, dtype: Any) -> State:
 def calibrate(
     state: State,
     outputs: Callable[[Any], Float[Array, "batch d"]],
-    parameters: Any,
+    parameters: PyTree,
     distance: Float[Array, ""],
     key: PRNGKeyArray,
 ) -> State:

@@ -9,26 +9,27 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+import optax
+from jaxtyping import ArrayLike, Int
 
 from jaxcode._arguments import whole
 from jaxcode._core import epsilon
 from jaxcode._learning.gradient.batches import host_round, sharded_round
 from jaxcode._learning.gradient.descent import ROUND, Descent, State, first_state
-from jaxcode._learning.gradient.validation import WORTHWHILE_GAIN, Score, hold_out
-from jaxcode._learning.principal_axes import Summary
+from jaxcode._learning.gradient.validation import WORTHWHILE_GAIN, Sample, Score, hold_out
+from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback, Report, reporting
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import Shards, Stream, as_source, bucket, chunk_rows
+from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
+from jaxcode._rows import Data, TrainingSet, as_source, bucket, chunk_rows, storage
 from jaxcode._scheme import Scheme, usual_starts
-from jaxcode.decoders._budget import Limits, confine
-from jaxcode.sets import Box, Set
+from jaxcode.decoders._budget import Limits
+from jaxcode.sets import Set
 from jaxcode.sets._domain import require_inside
+from jaxcode.sets._set import structure
 
 _PASSES = 5
 _LEAST_STEPS = 1500
@@ -37,25 +38,36 @@ _CHECK_AT = 0.8  # The share of a plan after which it is checked.
 _OUTPUT_ROUNDING = 4  # The roundings in a decoder's output, which no training removes.
 
 
-def random_access(data: Any, weights: Any, mask: Any) -> TrainingSet:
+class Options(NamedTuple):
+    """The arguments of `fit` that say how to train by gradients."""
+
+    optimizer: optax.GradientTransformation | None = None
+    steps: int | None = None
+    batch_size: int = 128
+    callback: Callback | None = None
+    progress: bool | None = None
+
+
+def random_access(data: Data, weights: ArrayLike | None, mask: ArrayLike | None) -> TrainingSet:
     """Training rows of which any can be read at any time."""
-    if isinstance(rows := as_source(data), Stream):
+    if not storage(rows := as_source(data)).random_access:
         raise ValueError(
-            "gradient training keeps a code per row and reads the rows in random order, so it "
-            "takes an array or a memory map, not batches"
+            "this training keeps a code per row and reads the rows in random order, so it takes "
+            "an array or a memory map, not batches; kmeans, pca and fit's learner= take those"
         )
     return TrainingSet.of(rows, weights, mask, spread=True)
 
 
 def require_in_domain(domain: Set, data: TrainingSet) -> None:
     """Raise if a row is outside. Of a row with gaps, only a box can tell."""
-    if data.mask is None or isinstance(domain, Box):
+    if data.mask is None or structure(domain).is_box:
         require_inside(domain, data.rows, "data")
 
 
-def usual_steps(count: int, batch: int) -> int:
-    """How many batches to train on by default."""
-    return max(_LEAST_STEPS, math.ceil(_PASSES * count / batch))
+def planned_steps(steps: int | None, count: int, batch: int) -> int:
+    """How many batches to train on: as the user asked, or else the usual number."""
+    usual = max(_LEAST_STEPS, math.ceil(_PASSES * count / batch))
+    return usual if steps is None else whole("steps", steps)
 
 
 @dataclasses.dataclass
@@ -71,7 +83,7 @@ class Candidate:
 
     descent: Descent
     state: State
-    codes: Float[np.ndarray, "rows k"]
+    codes: Any  # On the host, as they are kept.
     planned: int
     step: int = 0
     estimates: tuple[float, ...] = ()
@@ -88,60 +100,52 @@ class Trainer:
     """One call's rows, settings and history, over all the decoders that it trains.
 
     Codes stay on the host, and so do rows that are not sharded. Each round moves one block to the
-    device, so a step costs the same whatever the number of rows. `validate` says whether to hold
-    rows out, and `validate_far` whether the farthest rows are among them.
+    device, so a step costs the same whatever the number of rows.
 
     Attributes:
+        summary: a sample of the rows, and its moments.
         held: the rows that are held out until `finish`, if any.
         rest: the rows, with no weight on those.
         exact: whether the caller chose the number of steps.
         stopped: whether the callback asked for a stop. No more steps are taken then.
     """
 
-    def __init__(
-        self,
-        data: TrainingSet,
-        summary: Summary,
-        random: np.random.Generator,
-        *,
-        optimizer: Any,
-        steps: int | None,
-        batch_size: int,
-        validate: bool,
-        validate_far: bool = False,
-    ) -> None:
-        self.data, self._random, self._optimizer = data, random, optimizer
-        self._batch = min(whole("batch_size", batch_size), bucket(data.count))
+    def __init__(self, data: TrainingSet, random: np.random.Generator, options: Options) -> None:
+        self.data, self._random, self._options = data, random, options
+        self.summary = summarise(data, random)
+        self._batch = min(whole("batch_size", options.batch_size), bucket(data.count))
         self._round = max(1, min(ROUND, 16 * chunk_rows(data.width) // self._batch))
-        self.exact = steps is not None
-        self._steps = (
-            usual_steps(data.count, self._batch) if steps is None else whole("steps", steps)
-        )
-        mean, spread = (np.asarray(x).astype(float) for x in (summary.mean, summary.spread))
+        self.exact = options.steps is not None
+        self._steps = planned_steps(options.steps, data.count, self._batch)
+        mean, spread = (np.asarray(x).astype(float) for x in self.summary[1:])
         self._unit = float(spread) or float(np.abs(mean).max()) or 1.0
         rounding = _OUTPUT_ROUNDING * epsilon(data.dtype)
         self._negligible = float(rounding**2 * (mean @ mean + spread**2))
-        validate = validate and self._check_step(self._steps) > 0
-        centre = mean.astype(data.dtype) if validate_far else None
-        self.rest, self.held = hold_out(data, random, centre) if validate else (data, None)
+        self.rest: TrainingSet = data
+        self.held: Sample | None = None
         self._kept = self._starts = np.zeros(0, int)
-        self._orders = self.rest.stream(random, self._round * self._batch)
         self._history: list[float] = []
         self._taken = 0
-        self._report: Report
         self.stopped = False
 
     @contextlib.contextmanager
-    def watched(self, callback: Callback | None, progress: bool | None) -> Iterator[None]:
-        """Report the rounds that are taken inside this context."""
+    def training(self, *, validate: bool, far: bool = False) -> Iterator[None]:
+        """A context for all the steps, which are reported to the user.
+
+        `validate` says whether to hold rows out, and `far` whether the farthest are among them.
+        """
+        if validate and self._check_step(self._steps) > 0:
+            centre = np.asarray(self.summary.mean) if far else None
+            self.rest, self.held = hold_out(self.data, self._random, centre)
+        self._orders = self.rest.stream(self._random, self._round * self._batch)
         # Besides the longest plan, a second candidate may be trained as far as its first check.
         most = self._steps if self.exact else (_LONGEST_PLAN + 1) * self._steps
-        with reporting(most, callback, progress, planned=self._steps) as self._report:
+        watchers = self._options.callback, self._options.progress
+        with reporting(most, *watchers, planned=self._steps) as report:
+            self._report: Report = report
             yield
 
-    def begin(
-        self, scheme: Scheme, codes: Float[np.ndarray, "rows k"], limits: Limits | None = None
-    ) -> Candidate:
+    def begin(self, scheme: Scheme, codes: np.ndarray, limits: Limits | None = None) -> Candidate:
         """Train as far as the usual plan's check, from a code for every row."""
         data = self.data
         if not len(self._kept):
@@ -149,9 +153,10 @@ class Trainer:
             self._kept = np.unique(data.draw(self._random, starts))
             self._starts = self._without_held(self._kept)
         bare = scheme.replace(starts=None, row_shape=data.row_shape)
-        axes = data.rows.layout.axes if isinstance(data.rows, Shards) else ()
         unit, steps = jax.device_put((data.dtype.type(self._unit), np.int32(self._steps)))
-        descent = Descent(bare, limits, unit, steps, self._optimizer, axes)
+        descent = Descent(
+            bare, limits, unit, steps, self._options.optimizer, storage(data.rows).axes
+        )
         candidate = Candidate(descent, first_state(descent), np.array(codes), self._steps)
         for plan in (self._steps // 2, self._steps):
             self._train_and_check(candidate, self._check_step(plan))
@@ -189,7 +194,7 @@ class Trainer:
     def result(self, scheme: Scheme, converged: bool, at_once: int = MEASURED_AT_ONCE) -> Fit:
         """This scheme, with the history of all training."""
         converged = converged and not self.stopped
-        return Fit._of(scheme, self.data, self._history, converged, at_once=at_once)
+        return fit_of(scheme, self.data, self._history, converged, at_once=at_once)
 
     def _check_step(self, planned: int) -> int:
         return int(_CHECK_AT * planned) // self._round * self._round
@@ -205,9 +210,7 @@ class Trainer:
         if descent.axes:
             # A scheme belongs to no mesh, so that it can be used anywhere.
             parameters = jax.device_put(jax.device_get(parameters))
-        decoder = descent.scheme.decoder._trained(parameters)
-        decoder = decoder if descent.limits is None else confine(decoder, descent.limits)
-        return descent.scheme.replace(decoder=decoder, starts=candidate.codes[self._starts])
+        return descent.trained(parameters, candidate.codes[self._starts])
 
     def _train_and_check(self, candidate: Candidate, until: int) -> None:
         earlier, first = candidate.score, candidate.step == 0

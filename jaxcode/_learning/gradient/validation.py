@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcode._encoding.encode import encode
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._encoding import encode, kept_codes
+from jaxcode._rows import TrainingSet
 from jaxcode._scheme import Scheme
 
 MOST_ROWS = 256
@@ -61,11 +61,11 @@ class Sample(NamedTuple):
 
     def score(self, scheme: Scheme) -> tuple[Score, Float[np.ndarray, "rows k"]]:
         """The errors and codes of a fresh encoding."""
-        shape = len(self.rows), *scheme._shape
+        shape = len(self.rows), *scheme.decoded_shape
         mask = None if self.mask is None else self.mask.reshape(shape)
         found = encode(scheme, self.rows.reshape(shape), mask=mask)
         errors = np.asarray(found.errors).astype(float)
-        return Score(errors, self.shares / self.shares.sum()), np.asarray(found.codes)
+        return Score(errors, self.shares / self.shares.sum()), np.asarray(kept_codes(found))
 
 
 def hold_out(

@@ -1,6 +1,7 @@
 """Archetypal analysis."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from jaxcode._arguments import generator, whole
 from jaxcode._core import divide, public
 from jaxcode._learning.alternating.archetype_exchanges import exchanged
-from jaxcode._learning.alternating.least_squares import AtomRule, factorise
-from jaxcode._learning.alternating.loop import Run
+from jaxcode._learning.alternating.atom_rule import AtomRule
+from jaxcode._learning.alternating.least_squares import factorise
 from jaxcode._learning.alternating.seeding import extreme_atoms, given_atoms, seed_atoms
 from jaxcode._learning.centring import Origin, learn_centred
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
-from jaxcode._learning.statistics import Leaders
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._learning.run import Run
+from jaxcode._rows import Leaders, TrainingSet
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Simplex
@@ -38,7 +39,7 @@ def archetypes(
     key: PRNGKeyArray | int,
     weights: Float[ArrayLike, " rows"] | None = None,
     init: Float[ArrayLike, "given ..."] | None = None,
-    fixed: Any = None,
+    fixed: ArrayLike | Sequence[int] | None = None,
     tolerance: float = 5e-4,
     max_steps: int = 1000,
     callback: Callback | None = None,
@@ -152,7 +153,7 @@ class Hull(AtomRule):
         scores = self.pulls @ (rows - self.anchors[:1]).T
         return Leaders.of(jnp.where(shares[None] > 0, scores, -jnp.inf), rows, _FRESH)
 
-    def absorb(self, leaders: Any) -> Self:
+    def absorb(self, leaders: Leaders) -> Self:
         atoms = self.corners[:, 0] + jnp.einsum(
             "kc,kcd->kd", self.mixtures, self.corners - self.corners[:, :1]
         )

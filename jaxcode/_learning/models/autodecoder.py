@@ -2,27 +2,34 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
 from jaxcode._core import cast_floats, divide, kernel, public
 from jaxcode._learning.gradient.affine_network import can_carry
 from jaxcode._learning.gradient.principal_codes import principal_placement
-from jaxcode._learning.gradient.trainer import Candidate, Trainer, random_access, require_in_domain
+from jaxcode._learning.gradient.trainer import (
+    Candidate,
+    Options,
+    Trainer,
+    random_access,
+    require_in_domain,
+)
 from jaxcode._learning.models.pca_baseline import Baseline
-from jaxcode._learning.principal_axes import Summary, summarise
+from jaxcode._learning.principal_axes import Summary
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._rows import all_entries
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import MLP
-from jaxcode.sets import Ball, Box, Set
+from jaxcode.sets import Ball, Set
 from jaxcode.sets._domain import check_domain
+from jaxcode.sets._set import structure
 
 
 @public
@@ -36,7 +43,7 @@ def autodecoder(
     weights: Float[ArrayLike, " rows"] | None = None,
     mask: ArrayLike | None = None,
     activation: str = "gelu",
-    optimizer: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
     steps: int | None = None,
     batch_size: int = 128,
     callback: Callback | None = None,
@@ -79,10 +86,12 @@ def autodecoder(
         check_domain(domain, rows.width, convex=True)
         require_in_domain(domain, rows)
     random = generator(key)
-    summary = summarise(rows, random)
+    trainer = Trainer(rows, random, Options(optimizer, steps, batch_size, callback, progress))
+    summary = trainer.summary
     # A clipped output has no gradient outside the box, and a sigmoid always has one.
     # In a box far wider than the rows nothing is clipped, and a sigmoid would waste digits.
-    box = domain if isinstance(domain, Box) and domain.diameter < 100 * summary.spread else None
+    is_box = domain is not None and structure(domain).is_box
+    box = domain if domain and is_box and domain.diameter < 100 * summary.spread else None
     bias_key, code_key = jax.random.fold_in(key, 1), jax.random.fold_in(key, 2)
     network = MLP(
         [k, *hidden, rows.width],
@@ -92,17 +101,7 @@ def autodecoder(
     )
     scheme = Scheme(Ball(k), _adapt(network, box, summary, bias_key), domain)
     codes = principal_placement(scheme.codebook, summary, code_key).codes(rows.rows)
-    trainer = Trainer(
-        rows,
-        summary,
-        random,
-        optimizer=optimizer,
-        steps=steps,
-        batch_size=batch_size,
-        validate=True,
-        validate_far=True,
-    )
-    with trainer.watched(callback, progress):
+    with trainer.training(validate=True, far=True):
         candidate = trainer.begin(scheme, all_entries(codes, rows.rows))
         if trainer.stopped:
             return trainer.finish(candidate)
@@ -151,7 +150,7 @@ def _better_than_pca(
 
 
 @kernel
-def _adapt(network: MLP, box: Box | None, summary: Summary, key: PRNGKeyArray) -> MLP:
+def _adapt(network: MLP, box: Set | None, summary: Summary, key: PRNGKeyArray) -> MLP:
     """Give a new network the data's units, and make it start out near their mean."""
     dtype, width = summary.mean.dtype, len(summary.mean)
     network, box = cast_floats((network, box), dtype)
@@ -160,7 +159,7 @@ def _adapt(network: MLP, box: Box | None, summary: Summary, key: PRNGKeyArray) -
         shift, scale = summary.mean, jnp.full(width, typical)
         bias, gain = jnp.zeros(width, dtype), jnp.ones((), dtype)
     else:
-        shift, high = box._ends()
+        shift, high = (jnp.full(width, end) for end in structure(box)[:2])
         scale = high - shift
         # Saturating further than this would gain little, and leave no gradient.
         edge = jnp.clip(divide(typical, 30 * scale), 1e-6, 0.01)
@@ -171,7 +170,7 @@ def _adapt(network: MLP, box: Box | None, summary: Summary, key: PRNGKeyArray) -
     layers = []
     for depth, layer in enumerate(network.layers):
         # The first codes have a norm of about 0.4; the first layer brings its outputs to size 1.
-        weight = layer["kernel"] * (2.5 * math.sqrt(network._code_dim + 2) if depth == 0 else 1)
+        weight = layer["kernel"] * (2.5 * math.sqrt(network.widths[0] + 2) if depth == 0 else 1)
         if depth == len(network.layers) - 1:
             layers.append({"kernel": 0.1 * gain * weight, "bias": bias})
         else:

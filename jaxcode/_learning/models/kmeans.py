@@ -1,7 +1,7 @@
 """k-means."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,22 +9,23 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
-from jaxcode._core import divide, kernel, norm, public
-from jaxcode._encoding.encode import encode, mean_error
-from jaxcode._encoding.result import Encoding
+from jaxcode._core import SAMPLE_NUMBERS, kernel, normalised, public
+from jaxcode._encoding import Encoding, encode, mean_error
 from jaxcode._learning.alternating.centre_swaps import swapped
-from jaxcode._learning.alternating.lloyd import Lloyd
-from jaxcode._learning.alternating.loop import Run
+from jaxcode._learning.alternating.lloyd import Centres, Lloyd
+from jaxcode._learning.alternating.loop import alternate
 from jaxcode._learning.alternating.seeding import given_atoms, seed_atoms
 from jaxcode._learning.principal_axes import rough_axes, summarise
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
-from jaxcode._learning.training_set import TrainingSet
-from jaxcode._rows import all_entries, map_rows
-from jaxcode._rows.precision import offset_of
+from jaxcode._learning.run import Run
+from jaxcode._rows import TrainingSet, all_entries, map_rows, offset_of
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
+
+_SAMPLE_ROWS = 2**16  # Enough for most rounds, unless there are over a thousand centres.
+_directions = kernel(normalised)
 
 
 @public
@@ -36,7 +37,7 @@ def kmeans(
     weights: Float[ArrayLike, " rows"] | None = None,
     metric: str = "euclidean",
     init: Float[ArrayLike, "given ..."] | None = None,
-    fixed: Any = None,
+    fixed: ArrayLike | Sequence[int] | None = None,
     tolerance: float = 5e-4,
     max_steps: int = 300,
     callback: Callback | None = None,
@@ -95,7 +96,7 @@ def kmeans(
 
     spherical = metric == "cosine"
     centres, encoding = learn_centres(rows, given, held, generator(key), run, scheme, spherical)
-    return Fit._of(scheme(centres), rows, run.history, run.converged, encoding=encoding)
+    return run.result(scheme(centres), rows, encoding=encoding)
 
 
 def learn_centres(
@@ -123,11 +124,9 @@ def learn_centres(
         return moved(learn_centres(*centred, lambda now: scheme(moved(now)))[0]), None
     k = len(held)
 
-    def start(atoms: Any, spherical: bool) -> Lloyd:
-        normals = random.standard_normal(atoms.shape, data.dtype)
-        return Lloyd(atoms, held, normals, atoms, data.dtype.type(0), spherical)  # type: ignore[arg-type]
-
-    sample = data.sample(random, max(4 * k, min(max(2**16, 64 * k), 2**26 // data.width)))
+    sample = data.sample(
+        random, max(4 * k, min(max(_SAMPLE_ROWS, 64 * k), SAMPLE_NUMBERS // data.width))
+    )
     rank = min(96, data.width // 4)
     if spherical:
         sample = TrainingSet(
@@ -140,22 +139,25 @@ def learn_centres(
         scores = map_rows(_sketch, (summary.mean, axes), [sample.rows], data.dtype, data.width)
         small = TrainingSet(np.asarray(scores), sample.shares)
         mean, lift = np.asarray(summary.mean), np.asarray(axes).T
-        method = run.alternate(
-            start(seed_atoms(small, k, given[:, :rank], random), False),
+        sketched = alternate(
+            run,
+            Lloyd(),
+            Centres.at(seed_atoms(small, k, given[:, :rank], random), held, random),
             [small],
-            lambda method: scheme(mean + np.asarray(method.atoms) @ lift),
+            lambda now: scheme(mean + np.asarray(now.atoms) @ lift),
             offset=float(summary.spread) ** 2 * max(0, 1 - float(np.sum(variances))),
             most=4 * run.max_steps // 5,
         )
-        atoms, stages = mean + np.einsum("ks,sd->kd", method.atoms, lift), [data]
+        atoms, stages = mean + np.einsum("ks,sd->kd", sketched.atoms, lift), [data]
         atoms = _directions(atoms) if spherical else atoms
     else:
         atoms = seed_atoms(sample, k, given, random)
         stages = [sample, data] if 2 * len(sample.rows) < data.count else [data]
 
     def descend(atoms: Any, stages: list[TrainingSet]) -> _Clustering:
-        method = run.alternate(start(atoms, spherical), stages, lambda now: scheme(now.atoms))
-        return _Clustering.of(method.atoms, data, spherical)
+        start = Centres.at(atoms, held, random)
+        end = alternate(run, Lloyd(spherical), start, stages, lambda now: scheme(now.atoms))
+        return _Clustering.of(end.atoms, data, spherical)
 
     best = descend(atoms, stages)
     while run.converged and not run.stopped:
@@ -196,11 +198,6 @@ def _chords(centres: Float[np.ndarray, "k d"], rows: Float[np.ndarray, "rows d"]
     """The squared distance from each row's direction to the nearest centre of norm 1."""
     rows = rows.astype(np.float64)
     return np.maximum(2 - 2 * np.max(rows @ centres.T, 1) / np.linalg.norm(rows, axis=1), 0)
-
-
-@kernel
-def _directions(rows: Float[Array, "rows d"]) -> Float[Array, "rows d"]:
-    return divide(rows, norm(rows)[:, None])
 
 
 @kernel

@@ -1,6 +1,6 @@
 """Nonnegative matrix factorisation."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
@@ -9,11 +9,11 @@ from jaxcode._arguments import generator, whole
 from jaxcode._core import public
 from jaxcode._learning.alternating.directional_atoms import Directions
 from jaxcode._learning.alternating.least_squares import factorise
-from jaxcode._learning.alternating.loop import Run
 from jaxcode._learning.alternating.seeding import given_atoms, seed_atoms
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
-from jaxcode._learning.training_set import ROOM, TrainingSet
+from jaxcode._learning.run import Run
+from jaxcode._rows import ROOM, TrainingSet
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import NonnegativeBall
@@ -30,7 +30,7 @@ def nmf(
     weights: Float[ArrayLike, " rows"] | None = None,
     mask: ArrayLike | None = None,
     init: Float[ArrayLike, "given ..."] | None = None,
-    fixed: Any = None,
+    fixed: ArrayLike | Sequence[int] | None = None,
     tolerance: float = 1e-3,
     max_steps: int = 1000,
     callback: Callback | None = None,

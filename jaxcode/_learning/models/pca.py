@@ -1,5 +1,9 @@
 """Principal component analysis."""
 
+import functools
+import itertools
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,15 +11,14 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._core import kernel, public
-from jaxcode._learning.alternating.loop import Run
 from jaxcode._learning.centring import Origin, learn_centred
 from jaxcode._learning.principal_axes import rough_axes, signed, summarise
-from jaxcode._learning.progress import Callback, reporting
+from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
-from jaxcode._learning.statistics import Passes
+from jaxcode._learning.run import Round, Run
 from jaxcode._learning.subspace.masked_pca import refine_masked
 from jaxcode._learning.subspace.second_moments import Found, Frame, exact_pass, iteration_pass
-from jaxcode._learning.training_set import ROOM, TrainingSet
+from jaxcode._rows import ROOM, Passes, TrainingSet
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Ball
@@ -90,50 +93,55 @@ def principal_subspace(rows: TrainingSet, k: int, run: Run, radius: float | None
 
 def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None) -> Fit:
     count, width = len(rows.rows), rows.width
-    summary = summarise(rows, np.random.default_rng(0))
-    rank = k + max(16, k)
-    exact = count * width * min(count, width) <= _EXACT or 2 * rank >= min(count, width)
-    take_pass = exact_pass if exact else iteration_pass
-    frame = Frame(summary.mean, rows.dtype.type(float(summary.spread) or 1), None)
-    unit = float(frame.unit)
-    spans_rows = exact and width > count
-    if not exact:
-        frame = frame._replace(basis=rough_axes(summary, jax.random.key(0), rank)[0])
-    elif spans_rows:
-        frame = frame._replace(basis=_span(rows.read(slice(None)), summary.mean))
+    exact = count * width * min(count, width) <= _EXACT or 2 * _rank(k) >= min(count, width)
 
-    def scheme() -> Scheme:
+    def scheme(state: tuple[Frame, Found]) -> Scheme:
+        frame, found = state
         axes = np.ascontiguousarray(signed(found.basis[:, :k].T), rows.dtype)
-        reach = ROOM * unit * (found.reach or 1) if radius is None else radius
+        reach = ROOM * float(frame.unit) * (found.reach or 1) if radius is None else radius
         decoder = Linear(*jax.device_put((axes, frame.centre)))
         return Scheme(Ball(k, reach), decoder, row_shape=rows.row_shape)
 
-    passes = Passes(rows)
-    graded = False
     # With a mask these passes only find a start, and the refinement does the reporting.
-    refinement = Run(run.tolerance, run.max_steps, run.callback, run.progress)
-    watchers = (run.callback, run.progress) if rows.mask is None else (None, False)
-    with reporting(run.max_steps, *watchers) as report:
-        while not (run.converged or run.stopped) and len(run.history) < run.max_steps:
-            found = take_pass(passes, frame, k, graded)
-            if spans_rows and not (found.trusted or graded):
-                frame = frame._replace(basis=_precise_span(rows, frame.centre))
-                found = take_pass(passes, frame, k, graded)
-            # The first basis came from a sample, which may have missed several rows like the
-            # worst. So may a later one, as long as the rows that are offered become axes.
-            doubtful = not run.history or _took_offer(frame, found, k)
-            missed = 1 + 4 * count / len(summary.rows) if doubtful else 1
-            settled = found.excess <= run.tolerance * found.risk and missed * found.stray <= 1
-            run.converged = found.trusted and settled
-            run.history.append(found.risk * unit**2)
-            graded = graded or not found.trusted
-            centre = np.asarray(frame.centre) + unit * found.offset
-            frame = Frame(centre.astype(rows.dtype), frame.unit, found.basis.astype(rows.dtype))
-            run.stopped = rows.anywhere(report(len(run.history), run.history[-1], scheme))
+    first = run if rows.mask is None else Run(run.tolerance, run.max_steps, progress=False)
+    found = scheme(first.take(_passes(rows, k, run.tolerance, exact), rows, scheme).state)
     if rows.mask is not None:
-        return refine_masked(scheme(), rows, refinement)
-    at_once = count if exact else MEASURED_AT_ONCE
-    return Fit._of(scheme(), rows, run.history, run.converged, at_once=at_once)
+        return refine_masked(found, rows, run)
+    return run.result(found, rows, at_once=count if exact else MEASURED_AT_ONCE)
+
+
+def _rank(k: int) -> int:
+    """The size of the basis that is iterated. Spare axes speed up the first k."""
+    return k + max(16, k)
+
+
+def _passes(rows: TrainingSet, k: int, tolerance: float, exact: bool) -> Iterator[Round]:
+    """Endless passes, each in the basis that the last one found."""
+    count = len(rows.rows)
+    summary = summarise(rows, np.random.default_rng(0))
+    take_pass = functools.partial(exact_pass if exact else iteration_pass, Passes(rows))
+    frame = Frame(summary.mean, rows.dtype.type(float(summary.spread) or 1), None)
+    unit = float(frame.unit)
+    spans_rows = exact and rows.width > count
+    if not exact:
+        frame = frame._replace(basis=rough_axes(summary, jax.random.key(0), _rank(k))[0])
+    elif spans_rows:
+        frame = frame._replace(basis=_span(rows.read(slice(None)), summary.mean))
+    graded = False
+    for number in itertools.count():
+        found = take_pass(frame, k, graded)
+        if spans_rows and not (found.trusted or graded):
+            frame = frame._replace(basis=_precise_span(rows, frame.centre))
+            found = take_pass(frame, k, graded)
+        # The first basis came from a sample, which may have missed several rows like the
+        # worst. So may a later one, as long as the rows that are offered become axes.
+        doubtful = number == 0 or _took_offer(frame, found, k)
+        missed = 1 + 4 * count / len(summary.rows) if doubtful else 1
+        settled = found.excess <= tolerance * found.risk and missed * found.stray <= 1
+        graded = graded or not found.trusted
+        centre = np.asarray(frame.centre) + unit * found.offset
+        frame = Frame(centre.astype(rows.dtype), frame.unit, found.basis.astype(rows.dtype))
+        yield Round(found.risk * unit**2, found.trusted and settled, (frame, found))
 
 
 def _took_offer(frame: Frame, found: Found, k: int) -> bool:

@@ -7,15 +7,14 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._encoding.encode import encode
-from jaxcode._learning.alternating.loop import Run
+from jaxcode._encoding import encode
+from jaxcode._learning.alternating.least_squares import masks_fit
 from jaxcode._learning.gradient.affine_network import as_network
 from jaxcode._learning.gradient.validation import MOST_ROWS, Sample
 from jaxcode._learning.models.pca import principal_subspace
 from jaxcode._learning.result import MEASURED_AT_ONCE
-from jaxcode._learning.subspace.masked_pca import MOST_GRAM_ENTRIES
-from jaxcode._learning.training_set import ROOM, TrainingSet
-from jaxcode._rows import all_entries
+from jaxcode._learning.run import Run
+from jaxcode._rows import ROOM, TrainingSet, all_entries
 from jaxcode._scheme import Scheme, usual_starts
 from jaxcode.decoders import MLP
 from jaxcode.solvers._linear.reduction import affine_parts
@@ -37,7 +36,7 @@ class Baseline:
     ) -> None:
         self._data, self._k, self._random = data, k, random
         rank, rows = min(k, data.count, data.width), data
-        if (rank + 1) ** 2 * data.width > MOST_GRAM_ENTRIES:
+        if not masks_fit(data, rank + 1):
             rows = dataclasses.replace(data, mask=None)
         if rough and rows.mask is not None and len(data.rows) > MEASURED_AT_ONCE:
             rows = data.sample_with_far_rows(random, max(_MASKED_ROWS, rank))

@@ -1,5 +1,6 @@
 """Product quantization."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,12 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
 from jaxcode._core import public
-from jaxcode._learning.alternating.loop import Run
 from jaxcode._learning.alternating.seeding import given_atoms
 from jaxcode._learning.models.kmeans import learn_centres
 from jaxcode._learning.progress import Callback
-from jaxcode._learning.result import Fit
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._learning.result import Fit, fit_of
+from jaxcode._learning.run import Run
+from jaxcode._rows import TrainingSet
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Blockwise
 from jaxcode.decoders._blockwise import runs
@@ -28,7 +29,7 @@ def product_quantizer(
     key: PRNGKeyArray | int,
     weights: Float[ArrayLike, " rows"] | None = None,
     init: Float[ArrayLike, "given ..."] | None = None,
-    fixed: Any = None,
+    fixed: ArrayLike | Sequence[int] | None = None,
     tolerance: float = 1e-3,
     max_steps: int = 1000,
     callback: Callback | None = None,
@@ -85,6 +86,8 @@ def product_quantizer(
         if run.stopped:
             break
     rounds = max(len(run.history) for run in done)
-    history = sum(np.pad(run.history, (0, rounds - len(run.history)), "edge") for run in done)
+    history = np.sum(
+        [np.pad(run.history, (0, rounds - len(run.history)), "edge") for run in done], 0
+    )
     converged = len(done) == blocks and all(run.converged for run in done)
-    return Fit._of(scheme(atoms), rows, history, converged)
+    return fit_of(scheme(atoms), rows, history, converged)

@@ -5,27 +5,25 @@ ones. So the subspace is grown instead: each new group of axes is read off what 
 leave of the observed entries.
 """
 
-import itertools
-
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from jaxcode._core import epsilon
-from jaxcode._encoding.encode import encode, risk
-from jaxcode._learning.alternating.least_squares import AtomRule, factorise
-from jaxcode._learning.alternating.loop import Run
+from jaxcode._encoding import encode, risk
+from jaxcode._learning.alternating.atom_rule import AtomRule
+from jaxcode._learning.alternating.least_squares import factorise, require_room_for_masks
 from jaxcode._learning.principal_axes import sample_size, signed
-from jaxcode._learning.progress import reporting
 from jaxcode._learning.result import Fit
+from jaxcode._learning.run import Round, Run
 from jaxcode._learning.subspace.matrix_completion import (
+    Completion,
     Plane,
-    Round,
-    alternate,
+    complete,
     extended,
     residual_rows,
 )
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._rows import TrainingSet
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.solvers._linear.reduction import affine_parts
@@ -39,16 +37,12 @@ _SAMPLE_ROWS_PER_AXIS = 32
 _FEW_SAMPLES = 4  # Rows are few if they would make no more samples than this.
 _STEEP = 1e-3  # An axis or a risk below this share of the variance is too small for the device.
 _POWER_ITERATIONS = 4
-MOST_GRAM_ENTRIES = 2**28
 
 
 def refine_masked(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
     """Fit the observed entries alone. `filled` is the PCA of the rows with their gaps filled."""
     k, random = filled.codebook.dim, np.random.default_rng(0)
-    if (k + 1) ** 2 * data.width > MOST_GRAM_ENTRIES:
-        raise ValueError(
-            f"with a mask, k^2 times the {data.width} entries of a row may be at most 2^28"
-        )
+    require_room_for_masks(data, k + 1)
     size = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_AXIS * k)
     few = data.count <= _FEW_SAMPLES * size
     grown = _grow(filled, data if few else data.sample(random, size), random)
@@ -65,7 +59,7 @@ def refine_masked(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
     return _finish_on_device(start, data, run, random)
 
 
-def _grow(like: Scheme, data: TrainingSet, random: np.random.Generator) -> Round:
+def _grow(like: Scheme, data: TrainingSet, random: np.random.Generator) -> Completion:
     """A plane of `like`'s dimension, by a group of axes at a time."""
     k, radius = like.codebook.dim, float(like.codebook.max_norm)
     plane = Plane(np.zeros((0, data.width)), _plane_of(like).mean)
@@ -73,11 +67,8 @@ def _grow(like: Scheme, data: TrainingSet, random: np.random.Generator) -> Round
     while True:
         residuals = residual_rows(plane, few, radius)
         plane = extended(plane, _leading_group(residuals, k - len(plane.axes), random))
-        risks = []
-        for found in itertools.islice(alternate(plane, data, radius), _GROUP_ROUNDS):
-            risks.append(found.risk)
-            if _levelled_off(risks, found, _GROUP_TOLERANCE, data):
-                break
+        group = Run(_GROUP_TOLERANCE, _GROUP_ROUNDS, progress=False)
+        found = _complete(plane, like, data, group)
         if len(plane.axes) == k:
             return found
         plane = found.principal()
@@ -96,26 +87,21 @@ def _leading_group(
     return (basis @ turn).T[::-1][: min(alike, most)]
 
 
-def _levelled_off(risks: list[float], last: Round, tolerance: float, data: TrainingSet) -> bool:
-    rounding = epsilon(data.dtype) ** 2 * np.trace(last.code_covariance)
-    if len(risks) <= _WINDOW:
-        return False
-    return bool(risks[-1 - _WINDOW] - risks[-1] <= tolerance * risks[-1] + rounding)
+def _complete(plane: Plane, like: Scheme, data: TrainingSet, run: Run) -> Completion:
+    """Alternate on the host until the risk levels off."""
+
+    def judged(found: Completion) -> Round:
+        rounding = epsilon(data.dtype) ** 2 * np.trace(found.code_covariance)
+        earlier = run.history[-_WINDOW] if len(run.history) >= _WINDOW else np.inf
+        level = earlier - found.risk <= run.tolerance * found.risk + rounding
+        return Round(found.risk, bool(level), found)
+
+    rounds = map(judged, complete(plane, data, float(like.codebook.max_norm)))
+    return run.take(rounds, data, lambda found: _with_plane(like, found.principal(), data)).state
 
 
 def _finish_on_host(plane: Plane, like: Scheme, data: TrainingSet, run: Run) -> Fit:
-    rounds = alternate(plane, data, float(like.codebook.max_norm))
-
-    def scheme() -> Scheme:
-        return _with_plane(like, found.principal(), data)
-
-    with reporting(run.max_steps, run.callback, run.progress) as report:
-        while not (run.converged or run.stopped) and len(run.history) < run.max_steps:
-            found = next(rounds)
-            run.history.append(found.risk)
-            run.converged = _levelled_off(run.history, found, run.tolerance, data)
-            run.stopped = report(len(run.history), found.risk, scheme)
-    return Fit._of(scheme(), data, run.history, run.converged)
+    return run.result(_with_plane(like, _complete(plane, like, data, run).principal(), data), data)
 
 
 def _finish_on_device(
@@ -128,7 +114,7 @@ def _finish_on_device(
         scores = np.asarray(encode(scheme, data.rows, mask=data.mask).codes) @ lift.T
         mean = data.shares @ scores
         covariance = ((scores - mean).T * data.shares) @ (scores - mean)
-        found = Round(Plane(basis.T, bias), run.history[-1], mean, covariance)
+        found = Completion(Plane(basis.T, bias), run.history[-1], mean, covariance)
         return _with_plane(scheme, found.principal(), data)
 
     atoms = np.vstack(jax.device_get(affine_parts(start)))

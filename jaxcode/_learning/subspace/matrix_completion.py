@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._learning.training_set import TrainingSet
+from jaxcode._core import BLOCK_NUMBERS
+from jaxcode._rows import TrainingSet
 
 _RIDGE = 1e-13  # Added to a Gram matrix of unit diagonal, so that a singular one can be solved.
 _BOUNDARY_STEPS = 30  # Newton steps that bring a code to the ball's surface.
-_SOLVED_AT_ONCE = 2**22  # The most entries of Gram matrices that are unpacked at one time.
 _MOMENTUM_GROWTH = 1.2
 _MOST_MOMENTUM = 0.95
 
@@ -25,7 +25,7 @@ class Plane(NamedTuple):
     mean: Float[np.ndarray, " d"]
 
 
-class Round(NamedTuple):
+class Completion(NamedTuple):
     """A plane, its risk on the observed entries, and the moments of its codes."""
 
     plane: Plane
@@ -40,7 +40,7 @@ class Round(NamedTuple):
         return Plane(turn.T @ axes, mean + self.code_mean @ axes)
 
 
-def alternate(plane: Plane, data: TrainingSet, radius: float) -> Iterator[Round]:
+def complete(plane: Plane, data: TrainingSet, radius: float) -> Iterator[Completion]:
     """The best plane so far, after each pass over the rows.
 
     Each trial leads the last update along its own move, by more while the risk keeps falling.
@@ -72,7 +72,7 @@ def extended(plane: Plane, axes: Float[np.ndarray, "new d"]) -> Plane:
     return _orthonormal(np.vstack([plane.axes, axes]), plane.mean)
 
 
-def _sweep(plane: Plane, data: TrainingSet, radius: float) -> tuple[Round, Plane]:
+def _sweep(plane: Plane, data: TrainingSet, radius: float) -> tuple[Completion, Plane]:
     """Measure a plane, and find the best one for the same codes."""
     k, width = plane.axes.shape
     risk, moments = 0.0, np.zeros((k + 1, k + 1))
@@ -90,16 +90,16 @@ def _sweep(plane: Plane, data: TrainingSet, radius: float) -> tuple[Round, Plane
     covariance = moments[:-1, :-1] - np.outer(code_mean, code_mean)
     axes = plane.axes + moves[:-1]
     update = _orthonormal(axes, plane.mean + moves[-1] + code_mean @ axes)
-    return Round(plane, risk, code_mean, covariance), update
+    return Completion(plane, risk, code_mean, covariance), update
 
 
 def _encoded(plane: Plane, data: TrainingSet, radius: float) -> Iterator[tuple[np.ndarray, ...]]:
     """For each chunk: the rows' shares, the entries' weights, the best codes and the residuals."""
     squares = _packed_squares(plane.axes.T)
-    for rows, shares, mask in data.chunks(squares.shape[1]):
+    for rows, shares, mask, _ in data.chunks(squares.shape[1]):
         counted = shares > 0
         centred = np.asarray(rows)[counted] - plane.mean
-        shares, mask = shares[counted].astype(float), mask[counted].astype(float)
+        shares, mask = (np.asarray(own)[counted].astype(float) for own in (shares, mask))
         grams, pulls = mask @ squares, (mask * centred) @ plane.axes.T
         codes = _solve(grams, pulls)
         if (outside := np.linalg.norm(codes, axis=1) > radius).any():
@@ -124,7 +124,7 @@ def _solve(
 ) -> Float[np.ndarray, "n k"]:
     """Solve each set of normal equations, scaled to a unit diagonal."""
     count, k = pulls.shape
-    solutions, step = np.zeros_like(pulls), max(1, _SOLVED_AT_ONCE // max(k, 1) ** 2)
+    solutions, step = np.zeros_like(pulls), max(1, BLOCK_NUMBERS // max(k, 1) ** 2)
     for start in range(0, count, step):
         part = slice(start, start + step)
         matrices = _unpacked(grams[part], k)

@@ -14,8 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcode._core import epsilon
-from jaxcode._learning.statistics import Leaders, Passes, Statistics
-from jaxcode._rows.precision import overflow_message
+from jaxcode._rows import Leaders, Observer, Passes, TrainingBatch, overflow_message
 
 # A difference of sums is trusted if it is this many roundings of the sums: 0.1% in float32.
 _TRUSTED_RISK = 8192
@@ -178,7 +177,7 @@ def _equilibrated(
     return sizes, *_falling_eigenpairs(correlation)
 
 
-def _measure(passes: Passes, observe: Any, frame: Frame) -> tuple[Any, Leaders]:
+def _measure(passes: Passes, observe: Observer, frame: Frame) -> tuple[Any, Leaders]:
     statistics = jax.device_get(passes.run(observe, frame))
     sums, farthest = jax.tree.map(lambda x: np.asarray(x, np.float64), statistics)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves((sums, farthest))):
@@ -203,28 +202,31 @@ def _farthest(
 
 
 def _observe_scores(
-    frame: Frame, rows: Float[Array, "rows d"], shares: Float[Array, " rows"], *unused: Any
-) -> tuple[Statistics, None]:
+    frame: Frame, batch: TrainingBatch, memory: None
+) -> tuple[tuple[_Moments, Leaders], None]:
+    rows, shares = batch.rows, batch.shares
     centred, scores, squares = _scored(frame, rows, shares)
     gram = scores.T @ (shares[:, None] * scores)
     sums = _Moments(shares @ squares, shares @ centred, shares @ scores, gram)
-    return Statistics(sums, _farthest(squares, squares, centred)), None
+    return (sums, _farthest(squares, squares, centred)), None
 
 
 def _observe_image(
-    frame: Frame, rows: Float[Array, "rows d"], shares: Float[Array, " rows"], *unused: Any
-) -> tuple[Statistics, None]:
+    frame: Frame, batch: TrainingBatch, memory: None
+) -> tuple[tuple[_Moments, Leaders], None]:
+    rows, shares = batch.rows, batch.shares
     centred, scores, squares = _scored(frame, rows, shares)
     # A column of ones gets the mean from the same product.
     products = centred.T @ (shares[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1))
     sums = _Moments(shares @ squares, products[:, -1], shares @ scores, image=products[:, :-1])
     off_basis = shares * (squares * (1 - 64 * epsilon(rows)) - jnp.sum(scores**2, 1))
-    return Statistics(sums, _farthest(squares, off_basis, centred)), None
+    return (sums, _farthest(squares, off_basis, centred)), None
 
 
 def _observe_remainders(
-    frame: Frame, rows: Float[Array, "rows d"], shares: Float[Array, " rows"], *unused: Any
-) -> tuple[Statistics, None]:
+    frame: Frame, batch: TrainingBatch, memory: None
+) -> tuple[tuple[_Moments, Leaders], None]:
+    rows, shares = batch.rows, batch.shares
     assert frame.basis is not None
     centred, scores, squares = _scored(frame, rows, shares)
     remainders = centred - scores @ frame.basis.T
@@ -238,4 +240,4 @@ def _observe_remainders(
         image=remainders.T @ weighted,
         remainder=jnp.sum(off_basis),
     )
-    return Statistics(sums, _farthest(squares, off_basis, remainders)), None
+    return (sums, _farthest(squares, off_basis, remainders)), None

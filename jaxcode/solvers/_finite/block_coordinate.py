@@ -1,27 +1,27 @@
 """Products of finite codebooks, one factor at a time."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jaxcode._core import Mask, Scalar, choose, masked
+from jaxcode._core import LoopState, Scalar, choose, squared_error
 from jaxcode._nearest import Table, nearest, tabulate
 from jaxcode._scheme import Scheme
-from jaxcode.decoders import Blockwise
-from jaxcode.sets import Product
+from jaxcode.decoders._blockwise import has_factor_per_block, split_runs
+from jaxcode.decoders._decoder import diagonal_blocks, is_block_diagonal
+from jaxcode.sets import Set
+from jaxcode.sets._codes import combine, factor_atoms
+from jaxcode.sets._set import structure
 from jaxcode.solvers._linear.reduction import affine_parts, not_linear
-from jaxcode.solvers._solver import Iterative, Solution
-from jaxcode.solvers._status import status_of
+from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution
 
 
 class BlockByBlock(Iterative):
     """For a product of finite sets: the best member of each factor in turn, given the others.
 
     This is block coordinate descent, or iterated conditional modes. Where the factors decode to
-    separate coordinates one sweep is exact. A `Blockwise` decoder says so by its type, and each
+    separate coordinates one sweep is exact. A `Blockwise` decoder says so, and each
     factor then reads only its own coordinates. With a `Linear` decoder the sweeps repeat, and if
     the factors overlap they end at a local minimum.
 
@@ -36,51 +36,32 @@ class BlockByBlock(Iterative):
     max_steps: int = 100
     tolerance: Scalar = 0.0
 
-    def _objection(self, scheme: Scheme) -> str | None:
-        codebook, decoder = scheme.codebook, scheme.decoder
-        if not isinstance(codebook, Product) or any(
-            len(factor._choices or ()) != 1 for factor in codebook.sets
-        ):
-            return f"BlockByBlock needs a Product of Basis or Finite sets, not {codebook}"
-        if isinstance(decoder, Blockwise) and scheme.domain is None and decoder._follows(codebook):
+    def objection(self, scheme: Scheme) -> str | None:
+        factors = structure(scheme.codebook).factors
+        if not factors or any(len(factor.sizes or ()) != 1 for factor in factors):
+            return f"BlockByBlock needs a Product of Basis or Finite sets, not {scheme.codebook}"
+        if scheme.domain is None and has_factor_per_block(scheme.decoder, scheme.codebook):
             return None
         return not_linear(self, scheme)
 
-    def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> Table:
-        codebook, decoder = scheme.codebook, scheme.decoder
-        assert isinstance(codebook, Product)
-        if isinstance(decoder, Blockwise):
-            parts = list(decoder._split(decoder.atoms))
-        else:
-            parts = [part.T for _, part in codebook._split(affine_parts(scheme)[0].T)]
-        sizes = codebook._choices or ()
-        # Factors are padded to one size with points that are never found.
-        tables = []
-        for factor, size, atoms in zip(codebook.sets, sizes, parts, strict=True):
-            points = jax.vmap(factor._combine, (0, None))(jnp.arange(size)[:, None], atoms)
-            tables.append(
-                jnp.pad(points, ((0, max(sizes) - size), (0, 0)), constant_values=jnp.nan)
-            )
-        return jax.vmap(tabulate)(jnp.stack(tables))
+    def prepare(self, scheme: Scheme, spec: BatchSpec) -> Table:
+        factors, sizes = structure(scheme.codebook).factors or (), scheme.codebook.sizes or ()
+        blocks = diagonal_blocks(scheme.decoder)
+        parts = factor_atoms(factors, affine_parts(scheme)[0]) if blocks is None else list(blocks)
 
-    def _solve(
-        self,
-        scheme: Scheme,
-        prepared: Table,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        wanted: Bool[Array, " rows"],
-        mask: Mask = None,
-    ) -> Solution:
-        steps = jnp.zeros(len(rows), jnp.int32)
-        if isinstance(scheme.decoder, Blockwise):
-            split = scheme.decoder._split
-            pairs = prepared, split(rows), None if mask is None else split(mask)
-            return Solution(
-                lax.map(lambda pair: nearest(pair[0], pair[1], wanted, pair[2]), pairs).T,
-                steps,
-                steps + 1,
-            )
+        def padded_points(factor: Set, size: int, atoms: Array) -> Float[Array, "most run"]:
+            """A factor's decoded members, and then points that are never found."""
+            points = jax.vmap(combine, (None, 0, None))(factor, jnp.arange(size)[:, None], atoms)
+            return jnp.pad(points, ((0, max(sizes) - size), (0, 0)), constant_values=jnp.nan)
+
+        return jax.vmap(tabulate)(jnp.stack(list(map(padded_points, factors, sizes, parts))))
+
+    def solve(self, scheme: Scheme, prepared: Table, batch: Batch) -> Solution:
+        rows, wanted, init, mask = batch
+        if is_block_diagonal(scheme.decoder):
+            runs = jax.tree.map(lambda own: split_runs(own, len(prepared.points)), (rows, mask))
+            found = lax.map(lambda own: nearest(own[0], own[1], wanted, own[2]), (prepared, *runs))
+            return Solution.of(found.T, converged=True, steps=1)
 
         def visit(residual: Array, factor: tuple[Table, Array]) -> tuple[Array, Array]:
             table, index = factor
@@ -88,29 +69,29 @@ class BlockByBlock(Iterative):
             index = nearest(table, residual, wanted, mask)
             return residual - table.points[index], index
 
-        def sweep(state: Any) -> Any:
+        def sweep(state: LoopState) -> LoopState:
             going, steps, error, residual, indices = state
             moved, found = lax.scan(visit, residual, (prepared, indices.T))
-            lower = jnp.sum(masked(moved, mask) ** 2, 1)
+            lower = squared_error(moved, mask)
             better = going & ((lower < error) | (indices[:, 0] < 0))
-            more = (
-                better & (error - lower > self.tolerance * lower) & jnp.any(indices != found.T, 1)
-            )
+            changed = jnp.any(indices != found.T, 1)
+            more = better & changed & (error - lower > self.tolerance * lower)
             kept = choose(better, (lower, moved, found.T), (error, residual, indices))
             return more, steps + going, *kept
 
-        # Before its first visit, a factor stands at the mean of its members, marked by -1.
-        residual = rows - affine_parts(scheme)[1][None]
+        weight, bias = affine_parts(scheme)
+        residual = rows - bias[None]
         if init is None:
+            # Before its first visit, a factor stands at the mean of its members, marked by -1.
             indices = jnp.full((len(rows), len(prepared.points)), -1, jnp.int32)
             residual -= jnp.sum(prepared.mean, 0, keepdims=True)
         else:
-            indices = scheme.codebook._locate(init)
-            residual -= init @ affine_parts(scheme)[0]
-        error = jnp.sum(masked(residual, mask) ** 2, 1) + (jnp.inf if init is None else 0)
+            indices = init
+            residual -= jax.vmap(combine, (None, 0, None))(scheme.codebook, init, weight)
+        error = squared_error(residual, mask) + (jnp.inf if init is None else 0)
         going, steps, _, _, indices = lax.while_loop(
             lambda state: jnp.any(state[0] & (state[1] < self.max_steps)),
             sweep,
-            (wanted, steps, error, residual, indices),
+            (wanted, jnp.zeros(len(rows), jnp.int32), error, residual, indices),
         )
-        return Solution(jnp.maximum(indices, 0), status_of(~going), steps)
+        return Solution.of(jnp.maximum(indices, 0), ~going, steps)

@@ -13,7 +13,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import choose, divide, epsilon, magnitude, norm
-from jaxcode.sets._constraints import Constraints, Groups
+from jaxcode.solvers._linear.constraints import Constraints, Groups
 
 _DEPENDENT = 6  # An atom within this many eps of the span of others is taken to lie in it.
 _NEGLIGIBLE = 1e-6  # A share of the error.

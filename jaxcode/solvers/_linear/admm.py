@@ -1,19 +1,22 @@
 """A linear decoder on any convex set."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Mask, Scalar, choose, divide, epsilon, profile
+from jaxcode._core import Scalar, choose, divide, epsilon, profile
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
+from jaxcode.sets._codes import as_vectors
+from jaxcode.sets._set import has_support, nearest_to_zero
+from jaxcode.solvers._linear.constraints import constraints_of
+from jaxcode.solvers._linear.inexact_projection import mend, track
 from jaxcode.solvers._linear.masked_rows import Reducing
-from jaxcode.solvers._linear.reduction import Reduction, not_linear, reduce
+from jaxcode.solvers._linear.reduction import Reduction, not_linear
 from jaxcode.solvers._pool import on_busy_slots, run_pool
-from jaxcode.solvers._solver import Solution, first_share
-from jaxcode.solvers._status import status_of
+from jaxcode.solvers._solver import Batch, Solution, first_share
 
 BURST = 8  # Steps between measurements of the gap.
 _RELAXATION = 1.7
@@ -24,7 +27,7 @@ _TRUSTED = 10  # The decomposition's rounding may cost this many tolerances, at 
 
 class _Slots(NamedTuple):
     total: Float[Array, "slots k"]  # The code plus the multiplier over the penalty.
-    level: Float[Array, "slots 1"]  # For the codebook's `_track`.
+    level: Float[Array, "slots 1"]  # For `track`.
     penalty: Float[Array, "slots 1"]
     best: Float[Array, "slots k"]
     best_error: Float[Array, " slots"]
@@ -55,27 +58,20 @@ class ADMM(Reducing):
     max_steps: int = 3000
     tolerance: Scalar = 1e-4
 
-    def _objection(self, scheme: Scheme) -> str | None:
+    def objection(self, scheme: Scheme) -> str | None:
         if not scheme.codebook.convex:
             return f"ADMM needs a convex codebook, not {scheme.codebook}"
+        if not has_support(scheme.codebook):
+            return f"ADMM needs the method `support`, which {scheme.codebook} does not have"
         return not_linear(self, scheme)
 
-    def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> Reduction:
-        return reduce(scheme)
-
-    def _solve(
-        self,
-        scheme: Scheme,
-        prepared: Reduction,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        wanted: Bool[Array, " rows"],
-        mask: Mask = None,
-    ) -> Solution:
-        codebook, left, gains = scheme.codebook, prepared.left, prepared.gains[None]
+    def _solve_unmasked(self, scheme: Scheme, prepared: Reduction, batch: Batch) -> Solution:
+        codebook, rows = scheme.codebook, batch.rows
+        left, gains = prepared.left, prepared.gains[None]
+        init = None if batch.init is None else as_vectors(codebook, batch.init, rows.dtype)
         targets, rest = prepared.targets(rows)
         penalty = _first_penalty(prepared, warm=init is not None)
-        first = scheme._origin(rows.dtype)[None] if init is None else init
+        first = nearest_to_zero(scheme.codebook, rows.dtype)[None] if init is None else init
         residuals = targets - gains * (first @ left)
         if init is None:
             # A least-squares code that lies in the codebook is the answer, if it is unique.
@@ -85,9 +81,9 @@ class ADMM(Reducing):
             # An optimal start is a fixed point with this multiplier.
             totals = init + (gains * residuals) @ left.T / penalty
         errors, levels = jnp.sum(residuals**2, 1), jnp.zeros_like(rows[:, :1])
-        levels = lax.fori_loop(0, 2, lambda _, level: codebook._track(totals, level)[1], levels)
+        levels = lax.fori_loop(0, 2, lambda _, level: track(codebook, totals, level)[1], levels)
 
-        limit = self._own_steps(len(prepared.gains))
+        limit = self._own_steps(codebook, prepared)
 
         def begin(row: Array) -> _Slots:
             best = jnp.broadcast_to(first, (len(row), len(left))) if init is None else first[row]
@@ -109,14 +105,16 @@ class ADMM(Reducing):
 
         budget = profile().admm_rows
         size = len(rows) if budget is None else budget.count(codebook.dim, least=16)
-        codes, errors, settled, steps = run_pool(begin, advance, finish, wanted, size)
+        codes, errors, settled, steps = run_pool(begin, advance, finish, batch.wanted, size)
         share = _TRUSTED * self.tolerance
         settled &= prepared.vouches(codebook, codes, targets, errors + rest, share)
-        return Solution(codes, status_of(settled), steps)
+        return Solution.of(codes, settled, steps)
 
-    def _own_steps(self, rank: int) -> Int[Array, ""]:
+    def _own_steps(self, codebook: Set, reduction: Reduction) -> Int[Array, ""]:
         """The steps after which the finish takes over: about when it becomes the cheaper."""
-        return jnp.minimum(first_share(self.max_steps), 8 * BURST + BURST * (rank // 2))
+        if constraints_of(codebook, reduction.gains.dtype) is None:  # There is no finish.
+            return jnp.asarray(self.max_steps)
+        return jnp.minimum(first_share(self.max_steps), BURST * (8 + len(reduction.gains) // 2))
 
     def _burst(
         self,
@@ -132,7 +130,7 @@ class ADMM(Reducing):
         response = gains / (gains**2 + penalty)
 
         def step(total: Array, level: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-            code, level = codebook._track(total, level)
+            code, level = track(codebook, total, level)
             residual = targets - gains * ((2 * code - total) @ left)
             push = (response * residual) @ left.T
             return (total + _RELAXATION * (code - total + push), level), (code, residual, push)
@@ -144,8 +142,8 @@ class ADMM(Reducing):
         free_residual = residual * penalty / (gains**2 + penalty)
         lower = _tangent_bound(codebook, free, free_residual, penalty * push)
 
-        rough, level = codebook._track(total, level)
-        code, dual = codebook._mend(rough), total - rough
+        rough, level = track(codebook, total, level)
+        code, dual = mend(codebook, rough), total - rough
         residual = targets - gains * (code @ left)
         error = jnp.sum(residual**2, 1)
         if len(left) <= len(reduction.right):
@@ -198,7 +196,7 @@ def _tangent_bound(
     Cauchy-Schwarz turns that into a bound on the residual at h.
     """
     error = jnp.sum(residual**2, 1)
-    product = error + jnp.sum(pull * point, 1) - codebook._support(pull)
+    product = error + jnp.sum(pull * point, 1) - codebook.support(pull)
     return divide(jnp.maximum(product, 0), error) * product
 
 
@@ -218,5 +216,5 @@ def _curvature_gap(
     gains = reduction.gains[None]
     slopes = jnp.abs(gains * residual - normal @ reduction.left)
     curved = jnp.where(gains > 0, divide(slopes, gains) ** 2, jnp.inf)
-    slack = codebook._support(normal) - jnp.sum(normal * code, 1)
+    slack = codebook.support(normal) - jnp.sum(normal * code, 1)
     return 2 * slack + jnp.sum(jnp.minimum(curved, 2 * slopes * codebook.diameter), 1)

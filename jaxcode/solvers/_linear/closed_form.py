@@ -1,19 +1,18 @@
 """A linear decoder on a ball, in closed form."""
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Mask, Scalar, divide, epsilon, norm
+from jaxcode._core import Scalar, divide, epsilon, norm
 from jaxcode._scheme import Scheme
-from jaxcode.sets import Ball
+from jaxcode.sets._set import structure
 from jaxcode.solvers._linear.masked_rows import Reducing
-from jaxcode.solvers._linear.reduction import Reduction, not_linear, reduce
-from jaxcode.solvers._solver import Solution
-from jaxcode.solvers._status import status_of
+from jaxcode.solvers._linear.reduction import Reduction, not_linear
+from jaxcode.solvers._solver import Batch, Solution
 
 _TRUSTED = 1e-3  # The share of the error that the decomposition's rounding may cost.
 
@@ -37,55 +36,48 @@ class ClosedForm(Reducing):
     max_steps: int = 100
     tolerance: Scalar = 0.0
 
-    def _objection(self, scheme: Scheme) -> str | None:
-        if not isinstance(scheme.codebook, Ball):
+    def objection(self, scheme: Scheme) -> str | None:
+        if not structure(scheme.codebook).has_only("radius"):
             return f"ClosedForm needs a Ball as its codebook, not {scheme.codebook}"
         return not_linear(self, scheme)
 
-    def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> Reduction:
-        return reduce(scheme)
-
-    def _solve(
-        self,
-        scheme: Scheme,
-        prepared: Reduction,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        wanted: Bool[Array, " rows"],
-        mask: Mask = None,
-    ) -> Solution:
-        targets, rest = prepared.targets(rows)
-        solve = jax.vmap(self._in_ball, (None, 0, None))
+    def _solve_unmasked(self, scheme: Scheme, prepared: Reduction, batch: Batch) -> Solution:
+        targets, rest = prepared.targets(batch.rows)
+        solve = jax.vmap(functools.partial(trust_region_step, self), (None, 0, None))
         scores, settled, steps = solve(prepared.gains, targets, scheme.codebook.max_norm)
-        codes = scheme.codebook._project(scores @ prepared.left.T)
+        codes = scheme.codebook.project(scores @ prepared.left.T)
         errors = jnp.sum((targets - prepared.gains[None] * scores) ** 2, 1) + rest
         settled &= prepared.vouches(scheme.codebook, codes, targets, errors, _TRUSTED)
-        return Solution(codes, status_of(settled), steps)
+        return Solution.of(codes, settled, steps)
 
-    def _in_ball(
-        self, gains: Float[Array, " rank"], target: Float[Array, " rank"], radius: Scalar
-    ) -> tuple[Float[Array, " rank"], Bool[Array, ""], Int[Array, ""]]:
-        """Minimise |target - gains * x| over |x| <= radius.
 
-        The solution is x = gains * target / (gains^2 + ridge). 1 / |x| is concave and increasing
-        in the ridge, so Newton's method rises from 0 to the ridge at which |x| is the radius.
-        """
-        limit = radius * (1 + self.tolerance + 8 * epsilon(target))
+def trust_region_step(
+    settings: ClosedForm,
+    gains: Float[Array, " rank"],
+    target: Float[Array, " rank"],
+    radius: Scalar,
+) -> tuple[Float[Array, " rank"], Bool[Array, ""], Int[Array, ""]]:
+    """Minimise |target - gains * x| over |x| <= radius.
 
-        def solution(ridge: Array) -> Array:
-            return divide(gains * target, gains**2 + ridge)
+    The solution is x = gains * target / (gains^2 + ridge). 1 / |x| is concave and increasing
+    in the ridge, so Newton's method rises from 0 to the ridge at which |x| is the radius.
+    """
+    limit = radius * (1 + settings.tolerance + 8 * epsilon(target))
 
-        def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            count, ridge, x = state
-            length = norm(x)
-            slope = jnp.sum(divide((x / length) ** 2, gains**2 + ridge))
-            ridge += (length / radius - 1) / slope
-            return count + 1, ridge, solution(ridge)
+    def solution(ridge: Array) -> Array:
+        return divide(gains * target, gains**2 + ridge)
 
-        zero = jnp.zeros((), target.dtype)
-        steps, _, x = lax.while_loop(
-            lambda state: (norm(state[2]) > limit) & (state[0] < self.max_steps),
-            step,
-            (jnp.int32(0), zero, solution(zero)),
-        )
-        return x, norm(x) <= limit, steps
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, ridge, x = state
+        length = norm(x)
+        slope = jnp.sum(divide((x / length) ** 2, gains**2 + ridge))
+        ridge += (length / radius - 1) / slope
+        return count + 1, ridge, solution(ridge)
+
+    zero = jnp.zeros((), target.dtype)
+    steps, _, x = lax.while_loop(
+        lambda state: (norm(state[2]) > limit) & (state[0] < settings.max_steps),
+        step,
+        (jnp.int32(0), zero, solution(zero)),
+    )
+    return x, norm(x) <= limit, steps

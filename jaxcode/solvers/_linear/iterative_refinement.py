@@ -1,19 +1,28 @@
 """The finish for a linear decoder: the active-set method, on the real atoms and residuals."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxcode._core import Mask, choose, divide, entries, epsilon, magnitude, masked, norm, profile
+from jaxcode._core import (
+    LoopState,
+    Mask,
+    choose,
+    divide,
+    entries,
+    epsilon,
+    magnitude,
+    masked,
+    norm,
+    profile,
+)
 from jaxcode._scheme import Scheme
-from jaxcode.sets._constraints import Constraints
 from jaxcode.solvers._linear.active_set import least_squares
+from jaxcode.solvers._linear.constraints import Constraints
 from jaxcode.solvers._linear.reduction import affine_parts
 from jaxcode.solvers._pool import on_wanted_rows, slots_for
-from jaxcode.solvers._solver import Solution
+from jaxcode.solvers._solver import Batch, Solution
 from jaxcode.solvers._status import status_of
 
 _SPOILT = 0.01  # A pass is repeated if the rounding of its move is this share of the residual.
@@ -23,10 +32,8 @@ _LEADING_BITS = 7  # Sums of 256 products of such numbers fit float32's 24 bits.
 def refine(
     scheme: Scheme,
     limits: Constraints,
-    rows: Float[Array, "rows d"],
-    mask: Mask,
+    batch: Batch,
     found: Solution,
-    wanted: Bool[Array, " rows"],
     max_steps: Int[Array, ""] | int,
 ) -> Solution:
     """Take each wanted row from the code that was found to the best one.
@@ -34,6 +41,7 @@ def refine(
     A pass solves for the change of code, so its rounding is in proportion to that change. After a
     long move, iterative refinement runs another from the new residual.
     """
+    rows, wanted, _, mask = batch
     weight, bias = affine_parts(scheme)
     shared = orthonormalise(weight) if mask is None else None
 
@@ -44,7 +52,7 @@ def refine(
     def one(row: Array, mask: Mask, code: Array, steps: Array) -> Solution:
         basis, atoms = shared or orthonormalise(masked(weight, entries(mask, None)))
 
-        def another_pass(state: Any) -> Any:
+        def another_pass(state: LoopState) -> LoopState:
             code, residual, steps, _, _ = state
             target = residual if basis is None else residual @ basis
             solved = least_squares(limits, atoms, target, code, max_steps - steps)

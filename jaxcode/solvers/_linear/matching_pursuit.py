@@ -1,6 +1,6 @@
 """Orthogonal matching pursuit."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import (
-    Mask,
     Scalar,
     argmin,
     choose,
@@ -19,13 +18,13 @@ from jaxcode._core import (
 )
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme
-from jaxcode.sets import SparseBall
+from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
-from jaxcode.solvers._linear.closed_form import ClosedForm
-from jaxcode.solvers._linear.masked_rows import Reducing
+from jaxcode.sets._set import structure
+from jaxcode.solvers._linear.closed_form import ClosedForm, trust_region_step
+from jaxcode.solvers._linear.masked_rows import ReducedRow, Reducing
 from jaxcode.solvers._linear.reduction import affine_parts, decompose, not_linear
-from jaxcode.solvers._solver import Solution
-from jaxcode.solvers._status import status_of
+from jaxcode.solvers._solver import Batch, Solution
 
 
 class _Atoms(NamedTuple):
@@ -63,16 +62,16 @@ class MatchingPursuit(Reducing):
     max_steps: int = 1000
     tolerance: Scalar = 1e-6
 
-    def _objection(self, scheme: Scheme) -> str | None:
-        if not isinstance(scheme.codebook, SparseBall):
+    def objection(self, scheme: Scheme) -> str | None:
+        if not structure(scheme.codebook).has_only("radius", "nonzeros"):
             return f"MatchingPursuit needs a SparseBall as its codebook, not {scheme.codebook}"
         return not_linear(self, scheme)
 
-    def _width(self, scheme: Scheme) -> int:
+    def numbers_per_row(self, scheme: Scheme) -> int:
         # Padding costs as much as a row does here, so chunks are kept short.
-        return max(scheme._width, 4 * scheme.codebook.dim)
+        return max(scheme.width, 4 * scheme.codebook.dim)
 
-    def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> _Atoms:
+    def _decompose(self, scheme: Scheme, origin: ReducedRow | None = None) -> _Atoms:
         weight, bias = affine_parts(scheme)
         unit = magnitude(weight)
         atoms, span = weight / unit, None
@@ -82,21 +81,12 @@ class MatchingPursuit(Reducing):
         lengths = norm(atoms)
         return _Atoms(divide(atoms, lengths[:, None]), lengths, span, bias, unit)
 
-    def _solve(
-        self,
-        scheme: Scheme,
-        prepared: _Atoms,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        wanted: Bool[Array, " rows"],
-        mask: Mask = None,
-    ) -> Solution:
-        codebook = scheme.codebook
-        assert isinstance(codebook, SparseBall)
+    def _solve_unmasked(self, scheme: Scheme, prepared: _Atoms, batch: Batch) -> Solution:
+        codebook, (rows, wanted, init, _) = scheme.codebook, batch
         targets = (rows - prepared.origin[None]) / prepared.unit
         targets = targets if prepared.span is None else targets @ prepared.span
         targets = choose(wanted, targets, jnp.zeros((), rows.dtype))
-        width = 4 * max(codebook.dim, codebook.nonzeros * targets.shape[1])
+        width = 4 * max(codebook.dim, _most_nonzeros(codebook) * targets.shape[1])
         found = in_blocks(lambda block: self._pursue(codebook, prepared, block), targets, width)
         if init is None:
             return found
@@ -104,13 +94,11 @@ class MatchingPursuit(Reducing):
         given, own = (jnp.sum((targets - h @ atoms) ** 2, 1) for h in (init, found.codes))
         return found._replace(codes=choose(given < own, init, found.codes))
 
-    def _pursue(
-        self, codebook: SparseBall, atoms: _Atoms, targets: Float[Array, "rows rank"]
-    ) -> Solution:
+    def _pursue(self, codebook: Set, atoms: _Atoms, targets: Float[Array, "rows rank"]) -> Solution:
         (count, rank), rounding = targets.shape, 16 * epsilon(targets)
-        most = min(codebook.nonzeros, rank)
+        most = min(_most_nonzeros(codebook), rank)
         floor = rounding**2 * jnp.sum(targets**2, 1)
-        reaches = codebook.radius * atoms.lengths
+        reaches = codebook.max_norm * atoms.lengths
 
         def add(step: Array, now: _Pursuit) -> _Pursuit:
             index = lax.cond(step == 0, _first_atom, _next_atom, now.residual, atoms, reaches)
@@ -146,20 +134,29 @@ class MatchingPursuit(Reducing):
         def within_radius(triangle: Array, scores: Array) -> Array:
             parts = decompose(triangle, jnp.zeros_like(scores))
             target = scores @ parts.right / parts.unit
-            return parts.left @ ClosedForm()._in_ball(parts.gains, target, codebook.radius)[0]
+            return (
+                parts.left
+                @ trust_region_step(ClosedForm(), parts.gains, target, codebook.max_norm)[0]
+            )
 
-        outside = norm(values) > codebook.radius
+        outside = norm(values) > codebook.max_norm
         values = lax.cond(
             jnp.any(outside),
             lambda: choose(
-                outside, shrink(jax.vmap(within_radius)(triangle, scores), codebook.radius), values
+                outside,
+                shrink(jax.vmap(within_radius)(triangle, scores), codebook.max_norm),
+                values,
             ),
             lambda: values,
         )
         codes = jnp.zeros((count, codebook.dim), targets.dtype)
         codes = codes.at[jnp.arange(count)[:, None], chosen].set(values, mode="drop")
         steps = jnp.sum(chosen < codebook.dim, 1, dtype=jnp.int32)
-        return Solution(codes, status_of((steps == most) | (steps < self.max_steps)), steps)
+        return Solution.of(codes, (steps == most) | (steps < self.max_steps), steps)
+
+
+def _most_nonzeros(codebook: Set) -> int:
+    return structure(codebook).nonzeros or codebook.dim
 
 
 def _next_atom(

@@ -8,8 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcode._core import Scalar, epsilon, magnitude, norm
 from jaxcode._scheme import Scheme
-from jaxcode.decoders import Blockwise, Linear
+from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
 from jaxcode.sets import Set
+from jaxcode.sets._codes import factor_atoms
+from jaxcode.sets._set import affine_dim, structure
 
 _BLUR = 4  # The decomposition is that of atoms within this many eps of the largest gain.
 _EVEN = 0.1  # With no gain under this, a finish would not lessen the rounding of an exact fit.
@@ -70,7 +72,7 @@ class Reduction(NamedTuple):
         and the true best code g by at most 2 |residual| |(h - g) E|. The codebook's diameter bounds
         |h - g|, and so does the root of the excess error over the weakest gain.
         """
-        span = codebook._span
+        span = affine_dim(codebook)
         least = self.gains[max(min(span, len(self.gains)), 1) - 1]
         weakest = least if span <= len(self.gains) else 0
         level = (2 * self.blur) ** 2 <= share * weakest**2
@@ -83,35 +85,50 @@ class Reduction(NamedTuple):
 
 def is_linear(scheme: Scheme) -> bool:
     """Whether the scheme is an affine map. Projection onto a domain would bend it."""
-    return type(scheme.decoder) is Linear and scheme.domain is None
+    return scheme.domain is None and has_affine_form(scheme.decoder)
 
 
 def is_affine(scheme: Scheme) -> bool:
     """As `is_linear`, but the matrix may also be stored in blocks."""
-    return type(scheme.decoder) in (Linear, Blockwise) and scheme.domain is None
+    return is_linear(scheme) or (scheme.domain is None and is_block_diagonal(scheme.decoder))
 
 
 def not_linear(solver: object, scheme: Scheme) -> str | None:
     """The objection of a solver that needs an affine map, if the scheme is not one."""
-    if is_linear(scheme):
-        return None
-    return f"{type(solver).__name__} needs a Linear decoder and a scheme without a domain"
+    needs = "a Linear decoder, or one with an affine_form, and a scheme without a domain"
+    return None if is_linear(scheme) else f"{type(solver).__name__} needs {needs}"
 
 
 def affine_parts(scheme: Scheme) -> tuple[Float[Array, "k d"], Float[Array, " d"]]:
     """A linear scheme's atoms and bias."""
-    decoder = scheme.decoder
-    assert isinstance(decoder, Linear)
-    bias = jnp.zeros_like(decoder.weight[0]) if decoder.bias is None else decoder.bias
-    return decoder.weight, bias
+    form = scheme.decoder.affine_form()
+    assert form is not None
+    return form
 
 
 def reduce(scheme: Scheme) -> Reduction:
     """Decompose a linear scheme."""
     weight, bias = affine_parts(scheme)
-    atoms, common = scheme.codebook._centre(weight)
+    atoms, common = centred_atoms(scheme.codebook, weight)
     reduction = decompose(atoms, bias + common)
     return reduction._replace(lengths=norm(weight) / reduction.unit)
+
+
+def centred_atoms(
+    codebook: Set, atoms: Float[Array, "k d"]
+) -> tuple[Float[Array, "k d"], Float[Array, " d"]]:
+    """Smaller atoms and a row c, such that h @ atoms = h @ smaller + c for every member h."""
+    form = structure(codebook)
+    if form.factors:
+        pairs = map(centred_atoms, form.factors, factor_atoms(form.factors, atoms))
+        smaller, common = zip(*pairs, strict=True)
+        return jnp.concatenate(smaller), jnp.stack(common).sum(0)
+    if not form.is_simplex:
+        return atoms, jnp.zeros_like(atoms[0])
+    mean = jnp.mean(atoms, 0)
+    # A second pass removes the rounding of a large mean, which would pass for a direction.
+    rest = jnp.mean(atoms - mean[None], 0)
+    return lax.optimization_barrier(atoms - mean[None]) - rest[None], mean + rest
 
 
 def decompose(atoms: Float[Array, "k d"], origin: Float[Array, " d"]) -> Reduction:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import choose, divide
+from jaxcode._core import divide
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
-from jaxcode.solvers._local.loop import LocalSearch, Point, backtrack
+from jaxcode.solvers._local.loop import LocalSearch
 from jaxcode.solvers._local.projected_newton import Metric, as_metric, gauss_newton, newton_step
+from jaxcode.solvers._local.search import Search, backtrack
 
 _WIDEST = 512
 # On a network's plateaus, steps gain little for a while, and no local test shows what lies beyond.
@@ -41,7 +42,7 @@ class QuasiNewton(LocalSearch):
         Nocedal and Wright (2006), Numerical Optimization, procedure 18.2.
     """
 
-    def _objection(self, scheme: Scheme) -> str | None:
+    def objection(self, scheme: Scheme) -> str | None:
         if scheme.codebook.dim > _WIDEST:
             return (
                 f"QuasiNewton takes codes of at most {_WIDEST} entries, not "
@@ -49,25 +50,25 @@ class QuasiNewton(LocalSearch):
             )
         return None
 
-    def _study(self, scheme: Scheme, codes: Float[Array, "probes k"], unit: Array) -> Metric:
+    def study(self, scheme: Scheme, codes: Float[Array, "probes k"], unit: Array) -> Metric:
         return as_metric(gauss_newton(scheme, codes, unit))
 
-    def _begin(self, study: Metric, code: Float[Array, " k"]) -> _Memory:
+    def start(self, study: Metric, code: Float[Array, " k"]) -> _Memory:
         return _Memory(study, jnp.ones((), code.dtype))
 
-    def _step(
-        self, codebook: Set, memory: _Memory, point: Point, trial: Point, step: Array, slack: Array
+    def step(
+        self, codebook: Set, memory: _Memory, search: Search
     ) -> tuple[_Memory, Float[Array, " k"], Bool[Array, ""]]:
-        accepted = trial.error < point.error
-        best = choose(accepted, trial, point)
+        point, trial, step, slack = search
+        accepted, best = search.accepted, search.best
         moved = jnp.where(jnp.isfinite(trial.error), trial.code - point.code, 0)
         metric = _update(memory.metric, moved, trial.gradient - point.gradient)
         # The update has shortened a rejected step already, so the parabola's factor is eased.
-        shorter = memory.length * 1.5 * backtrack(point, trial)
+        shorter = memory.length * 1.5 * backtrack(search)
         length = jnp.where(accepted | (step == 0), 1, shorter)
 
         target, promised = newton_step(codebook, metric, best.code, best.gradient)
-        code = codebook._project(best.code + length * (target - best.code))
+        code = codebook.project(best.code + length * (target - best.code))
         least = _PLATEAU * slack
         slow = (point.error - best.error <= 4 * least) & (step > 0)
         settled = (slow & (length * promised <= least)) | (promised <= 0)

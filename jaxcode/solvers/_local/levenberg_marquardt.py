@@ -20,8 +20,8 @@ from jaxcode._core import (
     norm,
 )
 from jaxcode._scheme import Scheme
-from jaxcode.sets._constraints import Constraints
 from jaxcode.solvers._linear.active_set import least_squares
+from jaxcode.solvers._linear.constraints import Constraints, constraints_of
 from jaxcode.solvers._linear.iterative_refinement import orthonormalise, tableau_size
 from jaxcode.solvers._local.projected_newton import (
     WIDEST_FOR_MATRICES,
@@ -31,7 +31,7 @@ from jaxcode.solvers._local.projected_newton import (
 )
 from jaxcode.solvers._local.stationarity import rounding
 from jaxcode.solvers._pool import run_pool, slots_for
-from jaxcode.solvers._solver import Solution
+from jaxcode.solvers._solver import Batch, Solution
 from jaxcode.solvers._status import status_of
 
 _FIRST_DAMPING = 1e-2
@@ -75,13 +75,12 @@ class _Slot(NamedTuple):
 def exact_constraints(scheme: Scheme, dtype: jnp.dtype) -> Constraints | None:
     """The codebook's constraints, if steps can be solved exactly, from the whole Jacobian."""
     small = scheme.codebook.dim <= WIDEST_FOR_MATRICES
-    return scheme.codebook._constraints(dtype) if small else None
+    return constraints_of(scheme.codebook, dtype) if small else None
 
 
 def levenberg_marquardt(
     scheme: Scheme,
-    rows: Float[Array, "rows d"],
-    mask: Mask,
+    batch: Batch,
     starts: Float[Array, "rows searches k"],
     isotropic: Bool[Array, " searches"],
     budgets: Int[Array, "rows searches"],
@@ -93,6 +92,7 @@ def levenberg_marquardt(
     steps fail however much they are damped. Damping is in proportion to the length of each
     derivative, as Marquardt has it, or where `isotropic` the same for all, as Levenberg has it.
     """
+    rows, mask = batch.rows, batch.mask
     count, searches, k = starts.shape
     limits = exact_constraints(scheme, rows.dtype)
     starts, budgets = starts.reshape(-1, k), budgets.reshape(-1)
@@ -110,7 +110,7 @@ def levenberg_marquardt(
     def finish(slots: _Slot) -> tuple[Solution, Array]:
         return Solution(slots.code, status_of(slots.settled), slots.steps), slots.distance
 
-    width = scheme._width
+    width = scheme.width
     held = _PROBES * (k + width) if limits is None else 2 * k * width + tableau_size(limits, k)
     results = run_pool(jax.vmap(begin), jax.vmap(advance), finish, budgets > 0, slots_for(held))
     return jax.tree.map(lambda x: x.reshape(count, searches, *x.shape[1:]), results)
@@ -129,7 +129,7 @@ def _iterate(
     """Try the undamped step, the damped one, and that one corrected for the valley's bend."""
 
     def residual_at(code: Array) -> Array:
-        return masked(row - scheme._row(code), mask)
+        return masked(row - scheme.row(code), mask)
 
     code, residual = slot.code, residual_at(slot.code)
     distance = norm(residual)
@@ -200,7 +200,7 @@ def _factored(
 
 def _matrix_free(scheme: Scheme, code: Float[Array, " k"], mask: Mask, busy: Array) -> _Model:
     """Steps along the active face of any codebook, by conjugate gradients."""
-    output, pull, push = derivatives(lambda code: masked(scheme._row(code), mask), code)
+    output, pull, push = derivatives(lambda code: masked(scheme.row(code), mask), code)
     probes = jax.random.normal(jax.random.key(0), (_PROBES, len(output)), output.dtype)
     lengths = norm(jax.vmap(pull)(probes).T) / _PROBES**0.5  # Hutchinson's estimate.
     unit, most = magnitude(lengths), jnp.where(busy, min(4 * len(code), _CG_STEPS), 0)

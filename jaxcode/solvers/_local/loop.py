@@ -1,37 +1,35 @@
 """The loop that local searches share: starts, restarts, the step cap and non-finite values."""
 
+from abc import abstractmethod
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcode._arguments import whole
-from jaxcode._core import Mask, Scalar, choose, entries, epsilon, masked, profile, static
+from jaxcode._core import Scalar, choose, entries, epsilon, profile, squared_error, static
 from jaxcode._nearest import Table, tabulate
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, start_codes
+from jaxcode.decoders._decoder import has_layers
 from jaxcode.sets import Set
+from jaxcode.sets._codes import as_vectors
+from jaxcode.sets._set import has_support, nearest_to_zero
 from jaxcode.solvers._local.levenberg_marquardt import exact_constraints, levenberg_marquardt
 from jaxcode.solvers._local.projected_newton import WIDEST_FOR_MATRICES
+from jaxcode.solvers._local.search import Point, Search
 from jaxcode.solvers._local.starts import corrected, linear_inverse, nearest_starts
 from jaxcode.solvers._local.stationarity import stationary
 from jaxcode.solvers._pool import on_busy_slots, run_pool
-from jaxcode.solvers._solver import Iterative, Solution, first_share
+from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution, first_share
 from jaxcode.solvers._status import Status, status_of
 
 _PROBES = 16  # Starts decoded to learn the decoder's scale and curvature.
 _CHECKED = 20  # The row's own curvature may still promise this many tolerances.
 _CLOSELY = 0.01  # A formula's, only this many: near a saddle, it promises little for a while.
+_ESTIMATED = 2  # A descent only estimates how far above the minimum it stops: so many tolerances.
 _FEW_CONSTANTS = 4  # For each output: as many as a curve's abscissae and coefficients might take.
-
-
-class Point(NamedTuple):
-    """A member of the codebook, with its error and gradient in the search's own unit."""
-
-    code: Float[Array, " k"]
-    error: Float[Array, ""]
-    gradient: Float[Array, " k"]
 
 
 class _Prepared(NamedTuple):
@@ -39,13 +37,13 @@ class _Prepared(NamedTuple):
     table: Table | None  # The decoded starts, unless every search begins at `init`.
     inverse: Float[Array, "d k"] | None  # A linear map from changes of row to changes of code.
     unit: Float[Array, ""]  # Residuals are measured in it, so that no product overflows.
-    method: Any
+    study: PyTree
 
 
 class _Slot(NamedTuple):
     trial: Float[Array, " k"]  # The code to evaluate next.
     point: Point  # The best of this search.
-    memory: Any
+    memory: PyTree
     first_error: Float[Array, ""]
     step: Int[Array, ""]
     search: Int[Array, ""]
@@ -54,10 +52,17 @@ class _Slot(NamedTuple):
 
 
 class LocalSearch(Iterative):
-    """A descent from the nearest start. A subclass supplies the step; each costs one gradient.
+    """A descent from the nearest start. A subclass supplies `start` and `step`, for one row.
 
-    The descent never decides that a row has converged. Its end is tested in the row's own
-    curvature, and Levenberg-Marquardt steps go on from wherever that promises more.
+    Each step costs one gradient. The descent never decides that a row has converged. Its end is
+    tested in the row's own curvature, and Levenberg-Marquardt steps go on from wherever that
+    promises more.
+
+    Attributes:
+        max_steps: the most steps in one search.
+        tolerance: the share of the error that makes a `Search`'s slack. A row has converged once
+            its own Gauss-Newton model promises less than twenty times this share.
+        restarts: how many further searches to run from other starts, keeping the best.
     """
 
     max_steps: int = 500
@@ -68,64 +73,57 @@ class LocalSearch(Iterative):
         super().__post_init__()
         self._set(restarts=whole("restarts", self.restarts, 0))
 
-    def _width(self, scheme: Scheme) -> int:
+    def numbers_per_row(self, scheme: Scheme) -> int:
         # Only the pool holds much per row, and it idles at the end of every chunk.
-        return max(scheme._width, scheme.codebook.dim) // 4
+        return max(scheme.width, scheme.codebook.dim) // 4
 
-    def _study(self, scheme: Scheme, codes: Float[Array, "probes k"], unit: Array) -> Any:
-        """What the method wants to know of the decoder, from a few typical codes."""
+    def study(
+        self, scheme: Scheme, codes: Float[Array, "probes k"], unit: Float[Array, ""]
+    ) -> PyTree:
+        """What all searches should know of the decoder, from a few typical codes; by default, None.
+
+        Residuals are divided by `unit` before they are squared.
+        """
         return None
 
-    def _begin(self, study: Any, code: Float[Array, " k"]) -> Any:
-        """The method's memory at the start of a search."""
-        raise NotImplementedError
+    @abstractmethod
+    def start(self, study: Any, code: Float[Array, " k"]) -> PyTree:
+        """The method's memory at the start of a search from this code."""
 
-    def _step(
-        self, codebook: Set, memory: Any, point: Point, trial: Point, step: Array, slack: Array
-    ) -> tuple[Any, Float[Array, " k"], Bool[Array, ""]]:
-        """Learn from `trial`; return the memory, the next code to try, and whether to stop.
+    @abstractmethod
+    def step(
+        self, codebook: Set, memory: Any, search: Search
+    ) -> tuple[PyTree, Float[Array, " k"], Bool[Array, ""]]:
+        """Learn from the trial. Return the memory, the next member to try, and whether to stop."""
 
-        `point` was the best before `trial`, which replaces it if its error is lower. A trial that
-        failed has an infinite error. At step 0 both are the start. A gain of `slack` is negligible.
-        """
-        raise NotImplementedError
+    def _stopping_slack(self) -> Scalar:
+        return _ESTIMATED * self.tolerance
 
-    def _prepare(self, scheme: Scheme, dtype: Any, warm: bool) -> _Prepared:
-        starts = scheme._start_codes(dtype, max(_PROBES, self.restarts + 1))
+    def prepare(self, scheme: Scheme, spec: BatchSpec) -> _Prepared:
+        starts = start_codes(scheme, spec.dtype, max(_PROBES, self.restarts + 1))
         probes = starts[:: len(starts) // _PROBES][:_PROBES]
-        unit = tabulate(jax.vmap(scheme._row)(probes)).unit
-        table = None if warm and not self.restarts else tabulate(jax.vmap(scheme._row)(starts))
-        worthwhile = not warm and len(starts) > 4 * scheme.codebook.dim
+        unit = tabulate(jax.vmap(scheme.row)(probes)).unit
+        table = (
+            None if spec.has_init and not self.restarts else tabulate(jax.vmap(scheme.row)(starts))
+        )
+        worthwhile = not spec.has_init and len(starts) > 4 * scheme.codebook.dim
         inverse = linear_inverse(starts, table) if table is not None and worthwhile else None
-        return _Prepared(starts, table, inverse, unit, self._study(scheme, probes, unit))
+        return _Prepared(starts, table, inverse, unit, self.study(scheme, probes, unit))
 
-    def _solve(
-        self,
-        scheme: Scheme,
-        prepared: _Prepared,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        wanted: Bool[Array, " rows"],
-        mask: Mask = None,
-    ) -> Solution:
-        found = self._approach(scheme, prepared, rows, init, wanted, mask)
-        codebook, ran = scheme.codebook, wanted & (found.status <= int(Status.MAX_STEPS))
-        if codebook._choices is not None:
+    def solve(self, scheme: Scheme, prepared: _Prepared, batch: Batch) -> Solution:
+        found = self._solve_unchecked(scheme, prepared, batch)
+        codebook, ran = scheme.codebook, batch.wanted & (found.status <= int(Status.MAX_STEPS))
+        if codebook.sizes is not None:
             return found
         passed = jnp.zeros_like(ran)
-        if codebook.convex and codebook.dim <= WIDEST_FOR_MATRICES and not _is_formula(scheme):
-            passed = stationary(scheme, rows, mask, found.codes, ran, _CHECKED * self.tolerance)
+        testable = codebook.convex and has_support(codebook) and codebook.dim <= WIDEST_FOR_MATRICES
+        if testable and not _is_formula(scheme):
+            share = _CHECKED * self.tolerance
+            passed = stationary(scheme, batch.rows, batch.mask, found.codes, ran, share)
         return found._replace(status=jnp.where(ran, status_of(passed), found.status))
 
-    def _finish(
-        self,
-        scheme: Scheme,
-        prepared: _Prepared,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        wanted: Bool[Array, " rows"],
-        mask: Mask,
-        found: Solution,
+    def finish(
+        self, scheme: Scheme, prepared: _Prepared, batch: Batch, found: Solution
     ) -> Solution:
         starts, share = found.codes[:, None], _CHECKED * self.tolerance
         budgets = self.max_steps - jnp.minimum(found.steps, first_share(self.max_steps))[:, None]
@@ -133,31 +131,28 @@ class LocalSearch(Iterative):
         if _is_formula(scheme):
             # Its curvature varies too much for an average, which may have led the descent into
             # another basin. It is cheap, so each start is searched again with both dampings.
-            again = jnp.repeat(self._starts(scheme, prepared, rows, init, mask), 2, 1)
+            again = jnp.repeat(self._starts(scheme, prepared, batch), 2, 1)
             starts, share = jnp.concatenate([starts, again], 1), _CLOSELY * self.tolerance
             afresh = jnp.full(again.shape[:2], self.max_steps, budgets.dtype)
             budgets = jnp.concatenate([budgets, afresh], 1)
             isotropic = np.arange(starts.shape[1]) % 2 == 1
-        budgets = jnp.where(wanted[:, None], budgets, 0)
+        budgets = jnp.where(batch.wanted[:, None], budgets, 0)
         ends, distances = levenberg_marquardt(
-            scheme, rows, mask, starts, jnp.asarray(isotropic), budgets, share
+            scheme, batch, starts, jnp.asarray(isotropic), budgets, share
         )
         ends = ends._replace(steps=ends.steps.at[:, 0].add(found.steps))
         # Of searches that end alike, one that converged speaks for the row.
         distances *= jnp.where(ends.status == int(Status.CONVERGED), 1, 1 + share)
         distances = jnp.where((budgets > 0) & jnp.isfinite(distances), distances, jnp.inf)
-        best = jnp.arange(len(rows)), jnp.argmin(distances, 1)
+        best = jnp.arange(len(starts)), jnp.argmin(distances, 1)
         return choose(jnp.isfinite(distances[best]), jax.tree.map(lambda x: x[best], ends), found)
 
     def _starts(
-        self,
-        scheme: Scheme,
-        prepared: _Prepared,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        mask: Mask,
+        self, scheme: Scheme, prepared: _Prepared, batch: Batch
     ) -> Float[Array, "rows searches k"]:
         """Where each of a row's searches begins."""
+        rows, _, init, mask = batch
+        init = None if init is None else as_vectors(scheme.codebook, init, rows.dtype)
         table = prepared.table
         if table is None:
             assert init is not None
@@ -169,29 +164,21 @@ class LocalSearch(Iterative):
             init = corrected(scheme, starts[:, 0], decoded, rows, prepared.inverse, mask)
         return starts if init is None else starts.at[:, 0].set(init)
 
-    def _approach(
-        self,
-        scheme: Scheme,
-        prepared: _Prepared,
-        rows: Float[Array, "rows d"],
-        init: Float[Array, "rows k"] | None,
-        wanted: Bool[Array, " rows"],
-        mask: Mask = None,
-    ) -> Solution:
-        searches, starts = self.restarts + 1, self._starts(scheme, prepared, rows, init, mask)
+    def _solve_unchecked(self, scheme: Scheme, prepared: _Prepared, batch: Batch) -> Solution:
+        rows, wanted, _, mask = batch
+        searches, starts = self.restarts + 1, self._starts(scheme, prepared, batch)
         # Rounding the decoder's output leaves about this much error in a row that fits exactly.
-        noise = jnp.sum(masked(epsilon(rows) * rows / prepared.unit, mask) ** 2, 1)
+        noise = squared_error(epsilon(rows) * rows / prepared.unit, mask)
 
         def begin(row: Array) -> _Slot:
             zero, infinity = jnp.int32(0), jnp.array(jnp.inf, rows.dtype)
             code = starts[row, 0]
-            point, memory = Point(code, infinity, code), self._begin(prepared.method, code)
+            point, memory = Point(code, infinity, code), self.start(prepared.study, code)
             best = Solution(code, jnp.int32(Status.NONFINITE_ERROR), zero)
             return _Slot(code, point, memory, infinity, zero, zero, best, infinity)
 
         def error(code: Array, row: Array) -> Array:
-            residual = (scheme._row(code) - rows[row]) / prepared.unit
-            return jnp.sum(masked(residual, entries(mask, row)) ** 2)
+            return squared_error((scheme.row(code) - rows[row]) / prepared.unit, entries(mask, row))
 
         def evaluate(row: Array, code: Array) -> Point:
             return Point(code, *jax.value_and_grad(error)(code, row))
@@ -202,7 +189,7 @@ class LocalSearch(Iterative):
                 return slot, ended
             following = slot.search + 1
             code = starts[row, jnp.minimum(following, self.restarts)]
-            memory = self._begin(prepared.method, code)
+            memory = self.start(prepared.study, code)
             again = slot._replace(trial=code, memory=memory, step=jnp.int32(0), search=following)
             return choose(ended, again, slot), ended & (exact | (following == searches))
 
@@ -225,7 +212,8 @@ class LocalSearch(Iterative):
         first_error = jnp.where(first, trial.error, slot.first_error)
 
         slack = (self.tolerance + epsilon(noise)) * point.error
-        memory, code, settled = self._step(codebook, slot.memory, before, trial, slot.step, slack)
+        search = Search(before, trial, slot.step, slack)
+        memory, code, settled = self.step(codebook, slot.memory, search)
         failed = first & ~finite
         settled |= point.error <= noise
         ended = failed | settled | (slot.step >= first_share(self.max_steps))
@@ -241,16 +229,11 @@ class LocalSearch(Iterative):
 
 def _is_formula(scheme: Scheme) -> bool:
     """Whether the decoder is like a fitted curve, with few constants, and not like a network."""
-    k, width = scheme.codebook.dim, scheme._width
-    if scheme.decoder._is_built_in or exact_constraints(scheme, jnp.float32) is None:
+    k, width = scheme.codebook.dim, scheme.width
+    if has_layers(scheme.decoder) or exact_constraints(scheme, jnp.float32) is None:
         return False
-    program = jax.make_jaxpr(lambda code: scheme.decoder(code))(scheme._origin(jnp.float32))
+    program = jax.make_jaxpr(lambda code: scheme.decoder(code))(
+        nearest_to_zero(scheme.codebook, jnp.float32)
+    )
     constants = sum(np.size(constant) for constant in program.consts)
     return constants <= _FEW_CONSTANTS * width + min(k * width, 1024)
-
-
-def backtrack(point: Point, trial: Point) -> Float[Array, ""]:
-    """The factor by which to shorten a rejected step: where a parabola through it is least."""
-    slope = point.gradient @ (trial.code - point.code)
-    least = -slope / (2 * (trial.error - point.error - slope))
-    return jnp.clip(jnp.nan_to_num(least, nan=0.5), 0.1, 0.5)

@@ -1,13 +1,14 @@
 """Accelerated projected gradient descent."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Scalar, choose, divide, epsilon, norm
+from jaxcode._core import Scalar, divide, epsilon, norm
 from jaxcode.sets import Set
-from jaxcode.solvers._local.loop import LocalSearch, Point, backtrack
+from jaxcode.solvers._local.loop import LocalSearch
+from jaxcode.solvers._local.search import Search, backtrack
 
 _WINDOW = 16
 
@@ -41,16 +42,16 @@ class ProjectedGradient(LocalSearch):
     max_steps: int = 2000
     tolerance: Scalar = 1e-4
 
-    def _begin(self, study: Any, code: Float[Array, " k"]) -> _Memory:
+    def start(self, study: None, code: Float[Array, " k"]) -> _Memory:
         return _Memory(
             jnp.zeros((), code.dtype), jnp.int32(0), code, jnp.full((), jnp.inf, code.dtype)
         )
 
-    def _step(
-        self, codebook: Set, memory: _Memory, point: Point, trial: Point, step: Array, slack: Array
+    def step(
+        self, codebook: Set, memory: _Memory, search: Search
     ) -> tuple[_Memory, Float[Array, " k"], Bool[Array, ""]]:
-        accepted = trial.error < point.error
-        best = choose(accepted, trial, point)
+        point, trial, step, slack = search
+        accepted, best = search.accepted, search.best
         slope = norm(best.gradient)
 
         # The first size would reach an error of 0 along a parabola. After that it grows gently,
@@ -58,15 +59,15 @@ class ProjectedGradient(LocalSearch):
         moved = trial.code - point.code
         secant = divide(moved @ moved, moved @ (trial.gradient - point.gradient))
         grown = memory.size * jnp.where((memory.run == 0) & (secant > 4 * memory.size), 2, 1.1)
-        shrunk = memory.size * jnp.where(memory.run > 1, 0.6, backtrack(point, trial))
+        shrunk = memory.size * jnp.where(memory.run > 1, 0.6, backtrack(search))
         size = jnp.where(accepted, grown, shrunk)
         size = jnp.where(step == 0, divide(divide(2 * best.error, slope), slope), size)
         size = jnp.minimum(size, divide(1e3 * codebook.max_norm, slope))
 
         run = jnp.where(accepted, memory.run + 1, 0)
-        anchor = codebook._project(best.code - size * best.gradient)
+        anchor = codebook.project(best.code - size * best.gradient)
         momentum = (jnp.maximum(run - 1, 0) / (run + 2)).astype(size.dtype)
-        code = codebook._project(anchor + momentum * (anchor - memory.anchor))
+        code = codebook.project(anchor + momentum * (anchor - memory.anchor))
 
         stuck = jnp.all(jnp.abs(anchor - best.code) <= epsilon(size) * jnp.abs(best.code))
         review = step % _WINDOW == 0

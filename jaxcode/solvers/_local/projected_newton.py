@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core import divide, epsilon
+from jaxcode._core import BLOCK_NUMBERS, divide, epsilon
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 
@@ -50,7 +50,7 @@ def linearise(
     scheme: Scheme, code: Float[Array, " k"]
 ) -> tuple[Float[Array, " d"], Float[Array, "k d"]]:
     """The decoder's output and its Jacobian."""
-    row, _, push = derivatives(scheme._row, code)
+    row, _, push = derivatives(scheme.row, code)
     return row, jax.vmap(push)(jnp.eye(len(code), dtype=code.dtype))
 
 
@@ -63,7 +63,7 @@ def gauss_newton(
         jacobian = linearise(scheme, code)[1] / unit
         return jnp.nan_to_num(2 * jacobian @ jacobian.T, posinf=0, neginf=0)
 
-    size = max(1, 2**22 // (codes.shape[1] * scheme._width))
+    size = max(1, BLOCK_NUMBERS // (codes.shape[1] * scheme.width))
     return jnp.mean(lax.map(square, codes, batch_size=min(size, len(codes))), 0)
 
 
@@ -117,7 +117,7 @@ def face_step(
     def model(x: Array) -> Array:
         return (x - code) @ (gradient + times(x - code) / 2)
 
-    corner, along = jax.linearize(codebook._project, code - gradient / stiffness)
+    corner, along = jax.linearize(codebook.project, code - gradient / stiffness)
     slope = gradient + times(corner - code)
     value = (corner - code) @ (gradient + slope) / 2
 
@@ -133,7 +133,7 @@ def face_step(
 
     def shorten(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         length, _, _ = state
-        candidate = codebook._project(corner + length * direction)
+        candidate = codebook.project(corner + length * direction)
         lower = model(candidate) <= value
         return length / 3, jnp.where(lower, candidate, corner), lower
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core import Mask, argmin, choose, magnitude, masked
+from jaxcode._core import Mask, argmin, choose, magnitude, squared_error
 from jaxcode._nearest import Table, scores
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme
@@ -54,7 +54,9 @@ def corrected(
     mask: Mask,
 ) -> Float[Array, "rows k"]:
     """Move each code by the linear inverse of its residual, where that lowers its error."""
-    residuals = masked(rows - decoded, mask)
-    guesses = scheme.codebook._project(codes + masked(residuals, mask) @ inverse)
-    errors = jnp.sum(masked(rows - jax.vmap(scheme._row)(guesses), mask) ** 2, 1)
-    return choose(errors < jnp.sum(residuals**2, 1), guesses, codes)
+    residuals = rows - decoded
+    guesses = scheme.codebook.project(
+        codes + (residuals if mask is None else mask * residuals) @ inverse
+    )
+    errors = jax.vmap(scheme.error)(guesses, rows, mask)
+    return choose(errors < squared_error(residuals, mask), guesses, codes)

@@ -24,7 +24,7 @@ def stationary(
         test = jax.vmap(_promises_little, (None, 0, 0, 0, None))
         return test(scheme, rows[which], entries(mask, which), codes[which], share)
 
-    tangents = profile().tangents.count(scheme._width)
+    tangents = profile().tangents.count(scheme.width)
     slots = max(1, tangents // scheme.codebook.dim)
     return on_wanted_rows(block, wanted, slots, jnp.zeros_like(wanted))
 
@@ -52,8 +52,8 @@ def _promises_little(
     gram, pull = jacobian @ jacobian.T / unit / unit, jacobian @ residual / unit
     metric, stiffness = as_metric(gram), jnp.maximum(jnp.trace(gram), jnp.finfo(row.dtype).tiny)
     beyond = code + pull / stiffness
-    normal = (beyond - codebook._project(beyond)) * stiffness
-    slack = codebook._support(normal) - normal @ code
+    normal = (beyond - codebook.project(beyond)) * stiffness
+    slack = codebook.support(normal) - normal @ code
     promised = 2 * slack + (pull - normal) @ metric.inverse @ (pull - normal)
 
     # The Gram matrix counts only if its ridge is small beside its least eigenvalue.

@@ -7,31 +7,36 @@ import jax
 import numpy as np
 
 from jaxcode._certificates.training.claims import Claim, Setting
-from jaxcode._certificates.training.description_length.prefix_code import Unwritable, write
+from jaxcode._certificates.training.description_length.arithmetic_code import Unwritable
+from jaxcode._certificates.training.description_length.prefix_code import write
 from jaxcode._certificates.training.description_length.quantisation import (
     grid_steps,
     price_of_a_bit,
     quantised,
     rough_bits,
 )
-from jaxcode._encoding.encode import encode
+from jaxcode._encoding import encode, kept_codes
 from jaxcode._scheme import Scheme
 from jaxcode.bounds._means import risk_bound
-from jaxcode.solvers._finite.block_coordinate import BlockByBlock
+from jaxcode.decoders._decoder import is_built_in
+from jaxcode.sets._codes import as_vectors
+from jaxcode.solvers import BlockByBlock
 from jaxcode.solvers._linear.reduction import is_linear
+from jaxcode.solvers._solver import applies
 
-_TRIAL = 1024
+_TRIAL = 1024  # Rows on which the quantisations are compared.
+_PROBES = 64  # Codes at which the weights' sensitivities are measured.
 _FACTORS = (0.5, 1.0, 2.0, 4.0)
 
 
 def by_description(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     """Try a few quantisations on some rows, and certify the best. Its bits pay for the choice."""
-    if not scheme.decoder._is_built_in:
+    if not is_built_in(scheme.decoder):
         return
     # A linear scheme's solvers are worth more than a projection, unless it has one already.
     scheme = (
         scheme
-        if is_linear(scheme) or BlockByBlock()._applies(scheme)
+        if is_linear(scheme) or applies(BlockByBlock(), scheme)
         else setting.projected(scheme)
     )
     sample = np.asarray(setting.rows)[:: -(-setting.n // _TRIAL)]
@@ -39,7 +44,11 @@ def by_description(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     price = price_of_a_bit(setting.worst(scheme), float(found.errors.mean()), setting.n)
     if not (math.isfinite(price) and price > 0):
         return
-    steps = grid_steps(scheme.replace(starts=None), found.codes[:64], price)
+    steps = grid_steps(
+        scheme.replace(starts=None),
+        as_vectors(scheme.codebook, kept_codes(found)[:_PROBES], setting.dtype),
+        price,
+    )
     decoders = [scheme.decoder, *(quantised(scheme.decoder, steps, own) for own in _FACTORS)]
     trials = [estimate(scheme.replace(decoder=own), sample, setting) for own in decoders]
     best = int(np.argmin(trials))

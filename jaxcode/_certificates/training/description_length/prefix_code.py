@@ -14,16 +14,17 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcode import decoders
-from jaxcode._certificates.errors import centre_of
 from jaxcode._certificates.training.description_length.arithmetic_code import (
     Coder,
     Reader,
     Unwritable,
     Writer,
 )
+from jaxcode._core import from_fields
 from jaxcode._registry import CLASSES
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
+from jaxcode.sets._domain import centre_of
 
 _WORDS = (None, True, False, "kernel", "bias", "max", "average", *decoders.ACTIVATIONS)
 _KINDS = ("word", "int", "tuple", "class", "array", "dict", "float", "domain", "centre")
@@ -106,14 +107,14 @@ class _Grammar:
     def _class(self, place: Any, value: Any) -> Any:
         kind = CLASSES[self.coder.natural(place, CLASSES.index(type(value)) if self.writing else 0)]
         fields = {}
-        for field in kind._fields():
+        for field in dataclasses.fields(kind):
             own = getattr(value, field.name, None)
             usual: Any = field.default
             same = type(own) is type(usual) and own == usual
             if usual is dataclasses.MISSING or not self.coder.bit((field.name, "usual"), same):
                 usual = self.value(field.name, own)
             fields[field.name] = usual
-        return value if self.writing else kind._from_fields(**fields)
+        return value if self.writing else from_fields(kind, fields)
 
     def _array(self, place: Any, value: Any) -> Any:
         array = np.asarray(value if self.writing else np.float32(0))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core import cast_floats, kernel
+from jaxcode._core import LEAST_POSITIVE, cast_floats, kernel
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 
@@ -19,7 +19,7 @@ def price_of_a_bit(worst: float, empirical: float, n: int) -> float:
 
 
 def grid_steps(scheme: Scheme, codes: Float[Array, "probes k"], price: float) -> Any:
-    """A step for each array of the decoder's `_trainable`.
+    """A step for each array of the decoder's trainable weights.
 
     Rounding to a step s adds about sensitivity * s^2 / 12 to the error for each weight, and saves
     log2(s) bits. The sum of the two is least where s^2 = 6 price / (sensitivity log 2).
@@ -27,10 +27,10 @@ def grid_steps(scheme: Scheme, codes: Float[Array, "probes k"], price: float) ->
 
     def step(sensitivity: Any, weights: Any) -> float:
         largest = float(np.abs(weights).max()) or 1.0
-        best = math.sqrt(6 * price / math.log(2) / max(float(sensitivity), 1e-300))
+        best = math.sqrt(6 * price / math.log(2) / max(float(sensitivity), LEAST_POSITIVE))
         return float(np.clip(best, largest / 2**16, 1.5 * largest))
 
-    return jax.tree.map(step, _sensitivities(scheme, codes), scheme.decoder._trainable)
+    return jax.tree.map(step, _sensitivities(scheme, codes), scheme.decoder.trainable_weights())
 
 
 @kernel
@@ -39,9 +39,9 @@ def _sensitivities(scheme: Scheme, codes: Float[Array, "probes k"]) -> Any:
     scheme = cast_floats(scheme, codes.dtype)
 
     def outputs(parameters: Any) -> Array:
-        return jax.vmap(scheme.replace(decoder=scheme.decoder._trained(parameters))._row)(codes)
+        return jax.vmap(scheme.replace(decoder=scheme.decoder.with_weights(parameters)).row)(codes)
 
-    rows, pullback = jax.vjp(outputs, scheme.decoder._trainable)
+    rows, pullback = jax.vjp(outputs, scheme.decoder.trainable_weights())
     signs = jax.random.rademacher(jax.random.key(0), (8, *rows.shape), rows.dtype)
     (pulled,) = jax.lax.map(pullback, signs)
     return jax.tree.map(lambda own: jnp.mean(own**2) / len(codes), pulled)
@@ -60,7 +60,7 @@ def quantised(decoder: Decoder, steps: Any, factor: float = 1.0) -> Decoder:
         step, weights = short(factor * step), np.asarray(weights)
         return (np.round(weights.astype(np.float64) / step) * step + 0.0).astype(weights.dtype)
 
-    return decoder._trained(jax.tree.map(rounded, decoder._trainable, steps))
+    return decoder.with_weights(jax.tree.map(rounded, decoder.trainable_weights(), steps))
 
 
 def rough_bits(tree: Any) -> float:

@@ -1,13 +1,17 @@
 """A convex set as bounds, fixed sums and balls: the form that an active-set method needs."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import Scalar, divide, epsilon, norm
+from jaxcode.sets import Set
+from jaxcode.sets._set import structure
+from jaxcode.sets._structure import Structure
 
 
 class Groups(NamedTuple):
@@ -17,7 +21,7 @@ class Groups(NamedTuple):
     sizes: Float[Array, " groups"]
 
     @classmethod
-    def of(cls, n: int, size: Scalar | None, dtype: Any) -> "Groups":
+    def of(cls, n: int, size: Scalar | None, dtype: DTypeLike) -> "Groups":
         """One group of all n variables, or no group if there is no size."""
         sizes = jnp.asarray([] if size is None else [size], dtype)
         return cls(np.ones((len(sizes), n), bool), sizes)
@@ -57,19 +61,13 @@ class Constraints(NamedTuple):
     balls: Groups
 
     @classmethod
-    def of(
-        cls,
-        n: int,
-        low: Any,
-        high: Any,
-        dtype: Any,
-        *,
-        total: Scalar | None = None,
-        radius: Scalar | None = None,
-    ) -> "Constraints":
+    def of(cls, n: int, form: Structure, dtype: DTypeLike) -> "Constraints":
         """Constraints on the n entries of the code itself."""
-        low, high = (jnp.broadcast_to(jnp.asarray(end, dtype), (n,)) for end in (low, high))
-        groups = Groups.of(n, total, dtype), Groups.of(n, radius, dtype)
+        low, high = (
+            jnp.broadcast_to(jnp.asarray(open_end if end is None else end, dtype), (n,))
+            for end, open_end in ((form.low, -jnp.inf), (form.high, jnp.inf))
+        )
+        groups = Groups.of(n, form.total, dtype), Groups.of(n, form.radius, dtype)
         return cls(np.arange(n), np.ones(n, np.int8), low, high, *groups)
 
     @classmethod
@@ -112,3 +110,19 @@ class Constraints(NamedTuple):
         outside = lengths > self.balls.sizes * (1 + 2 * epsilon(x))
         x *= self.sums.spread(jnp.where(drifted, divide(self.sums.sizes, totals), 1), 1)
         return x * self.balls.spread(jnp.where(outside, divide(self.balls.sizes, lengths), 1), 1)
+
+
+def constraints_of(codebook: Set, dtype: DTypeLike) -> Constraints | None:
+    """The set as bounds, sums and balls, if it is convex and knows that it has that form."""
+    form, dim = structure(codebook), codebook.dim
+    if form.factors:
+        parts = [own for factor in form.factors if (own := constraints_of(factor, dtype))]
+        return Constraints.joined(parts) if len(parts) == len(form.factors) else None
+    if form.has_only() or not codebook.convex:
+        return None
+    if form.l1_radius is not None:
+        # The entries' positive parts, their negative parts and a slack variable fill a simplex.
+        signs = np.repeat(np.array([1, -1, 0], np.int8), [dim, dim, 1])
+        simplex = Constraints.of(len(signs), Structure(low=0, total=form.l1_radius), dtype)
+        return simplex._replace(entries=np.arange(len(signs)) % dim, signs=signs)
+    return Constraints.of(dim, form, dtype)

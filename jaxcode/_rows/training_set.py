@@ -3,39 +3,43 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxcode._core import is_traced
-from jaxcode._rows import (
-    Filled,
-    Layout,
-    Rows,
-    Shards,
-    Source,
-    Stream,
-    as_array,
-    as_mask,
-    as_source,
-    chunk_rows,
-    chunks,
-    each_row,
-    read,
-    repeated,
-    require_finite,
-    row_shape,
-    row_width,
-    shares_of,
-    working_type,
-)
+from jaxcode._core import Mask, is_traced
+from jaxcode._rows.checks import each_row, require_finite
+from jaxcode._rows.chunks import chunk_rows, chunks, read
+from jaxcode._rows.inputs import Data, Rows, as_array, row_shape, row_width, working_type
+from jaxcode._rows.intake import as_source, shares_of
+from jaxcode._rows.masks import Filled, as_mask, repeated
 from jaxcode._rows.precision import harmful_noise
+from jaxcode._rows.shards import Shards, spread_out
+from jaxcode._rows.source import is_array, storage
+from jaxcode._rows.stream import Stream
 
 # A default radius is this many times what the training rows need.
 ROOM = 10
+_MANY_ROWS = 2**20  # Shuffling more than this for a small draw would be most of the work.
 _FAR = 32  # A row is far if its part of the variance is that of this many rows of a sample.
+
+
+class TrainingBatch(NamedTuple):
+    """Some training rows, for a learner to sum over.
+
+    Attributes:
+        rows: flat and finite. An entry that was not observed holds its column's mean.
+        shares: each row's part of the risk. They sum to 1 over all batches, and are 0 for padding.
+        mask: None, or a weight for each entry.
+        codes: each row's code in the present scheme; for a finite codebook, `Encoding.indices`.
+    """
+
+    rows: Float[Array, "rows d"]
+    shares: Float[Array, " rows"]
+    mask: Mask
+    codes: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +54,12 @@ class TrainingSet:
 
     @classmethod
     def of(
-        cls, data: Any, weights: Any, mask: Any = None, *, spread: bool = False
+        cls,
+        data: Data,
+        weights: ArrayLike | None,
+        mask: ArrayLike | None = None,
+        *,
+        spread: bool = False,
     ) -> "TrainingSet":
         """Check what the user passed. `spread` says whether batches and shards are welcome."""
         rows = as_source(data)
@@ -60,19 +69,17 @@ class TrainingSet:
                 "for a training step that runs inside them, see jaxcode.training"
             )
         spans = isinstance(rows, jax.Array) and not rows.is_fully_addressable
-        if (isinstance(rows, Source) or spans) and (mask is not None or not spread):
+        if (spans or not is_array(rows)) and (mask is not None or not spread):
             what = "training with a mask" if spread else "this function"
             raise ValueError(f"{what} takes one array, not batches or shards")
         if isinstance(rows, Stream):
             rows.require_passes()
-        if spread and mask is None and (layout := Layout.of(rows)) is not None:
-            rows = Shards.of(rows, layout)
         if mask is None:
+            rows = spread_out(rows) if spread else rows
             mark = require_finite(rows)
             return cls(rows, np.asarray(shares_of(weights, rows)), mark)
-        mask = repeated(
-            as_mask(np.asarray(as_array(mask, "mask")), len(rows), row_shape(rows)), len(rows)
-        )
+        mask = as_mask(np.asarray(as_array(mask, "mask")), len(rows), row_shape(rows))
+        mask = repeated(mask, len(rows))
         shares = np.asarray(shares_of(weights, rows))
         filled = Filled(rows, mask, shares)
         return cls(filled, shares, require_finite(filled), mask, harmful_noise(rows, mask))
@@ -117,19 +124,18 @@ class TrainingSet:
         """The weights of those rows' entries, if there is a mask."""
         return None if self.mask is None else np.asarray(read(self.mask, which, self.dtype, size))
 
-    def chunks(self, width: int = 0) -> Iterator[tuple[Any, Float[np.ndarray, " size"], Any]]:
+    def chunks(self, width: int = 0) -> Iterator[TrainingBatch]:
         """Padded chunks of rows, shares and mask, for work of `width` numbers per row."""
         most = chunk_rows(max(self.width, width))
-        for first, block in (
-            self.rows.blocks() if isinstance(self.rows, Stream) else [(0, self.rows)]
-        ):
+        source = storage(self.rows)
+        for first, block in [(0, self.rows)] if source.random_access else source.blocks():
             for which, size in chunks(len(block), most):
                 shares = np.zeros(size, self.dtype)
                 shares[: which.stop - which.start] = self.shares[first:][which]
                 rows = read(block, which, self.dtype, size)
                 if self.count < len(self.shares):  # Squaring an idle row might overflow.
                     rows = np.where(shares[:, None] > 0, rows, 0)
-                yield rows, shares, self.read_mask(which, size)
+                yield TrainingBatch(rows, shares, self.read_mask(which, size))  # type: ignore[arg-type]
 
     def each(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """One value per row, from a NumPy function of flat rows."""
@@ -137,11 +143,7 @@ class TrainingSet:
 
     def anywhere(self, flag: bool) -> bool:
         """Whether any process that holds the rows says so."""
-        return (
-            bool(self.rows.total(np.array([float(flag)])).any())
-            if isinstance(self.rows, Shards)
-            else flag
-        )
+        return bool(storage(self.rows).total(np.array([float(flag)])).any())
 
     def require(self, holds: Callable[[np.ndarray], Any], complaint: str) -> None:
         """Raise, naming the first row for which a condition fails."""
@@ -157,11 +159,9 @@ class TrainingSet:
         """At most `size` rows that stand for all of them."""
         if len(self.rows) <= size:
             # Batches and shards are gathered, since a sample is read many times over.
-            return (
-                TrainingSet(self.read(slice(None)), self.shares, 0, self.mask)
-                if isinstance(self.rows, Source)
-                else self
-            )
+            if is_array(self.rows):
+                return self
+            return TrainingSet(self.read(slice(None)), self.shares, 0, self.mask)
         if self.count <= size:
             which = np.flatnonzero(self.shares)
             return TrainingSet(self.read(which), self.shares[which], 0, self.read_mask(which))
@@ -190,7 +190,7 @@ class TrainingSet:
 
     def draw(self, random: np.random.Generator, size: int) -> Int[np.ndarray, " size"]:
         """`size` row numbers in random order, each as often as its share says, to within 1."""
-        if self.weights is None and len(self.shares) > max(2**20, 64 * size):
+        if self.weights is None and len(self.shares) > max(_MANY_ROWS, 64 * size):
             return random.choice(len(self.shares), size, replace=False)
         order = random.permutation(np.flatnonzero(self.shares))
         edges = np.cumsum(self.shares[order])

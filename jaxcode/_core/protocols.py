@@ -1,0 +1,28 @@
+"""Which of a protocol's optional members an object supplies."""
+
+from collections.abc import Callable, Iterable
+
+
+def is_own(definition: object) -> bool:
+    """Whether a class or a function is jaxcode's, and not a user's."""
+    return definition.__module__.startswith("jaxcode.")
+
+
+def definer(cls: type, name: str) -> type:
+    """The class from which `cls` has this member."""
+    return next(base for base in cls.__mro__ if name in vars(base))
+
+
+def supplies(value: object, default: Callable[..., object]) -> bool:
+    """Whether an object has a method of its own in place of its protocol's `default`."""
+    return getattr(type(value), default.__name__) is not default
+
+
+def drop_stale_members(cls: type, protocol: type, defining: str, derived: Iterable[str]) -> None:
+    """If a user overrides the `defining` method, drop what a built-in class derived from its own.
+
+    A subclass of `Linear` with another `__call__`, for one, no longer has that affine form.
+    """
+    for name in () if is_own(definer(cls, defining)) else derived:
+        if is_own(definer(cls, name)):
+            setattr(cls, name, vars(protocol)[name])

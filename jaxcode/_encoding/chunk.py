@@ -1,0 +1,125 @@
+"""One chunk's way through a solver: faulty rows are set aside, and errors are computed afresh."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jaxcode._core import (
+    Mask,
+    cast_floats,
+    choose,
+    epsilon,
+    finite_rows,
+    is_integer,
+    is_own,
+    is_traced,
+    kernel,
+    observed,
+    relative,
+    squared_error,
+    static_kernel,
+    supplies,
+)
+from jaxcode._scheme import Scheme, decode_rows
+from jaxcode.sets import Set
+from jaxcode.sets._codes import Codes, compact
+from jaxcode.sets._set import nearest_to_zero
+from jaxcode.solvers import Solver
+from jaxcode.solvers._solver import Batch, BatchSpec, Solution
+from jaxcode.solvers._status import Status
+
+# The cast moves a row by under eps |z| / 2, so an error above this many squares of eps |z| is true
+# to 1%.
+_SHARP = 1e4
+Shared: TypeAlias = tuple[Scheme, Solver, PyTree]  # The last is what the solver prepared.
+
+
+class Chunk(NamedTuple):
+    solution: Any  # A `Solution`, unless only the errors are wanted.
+    errors: Float[Array, " rows"]
+    blurred: Bool[Array, " rows"]  # Whether a cast to the working type could have spoilt the error.
+
+
+@static_kernel("spec")
+def prepare(scheme: Scheme, solver: Solver, spec: BatchSpec) -> PyTree:
+    """The solver's work that all chunks share."""
+    # Without the barrier, XLA folds a scheme that the caller's jit closed over, very slowly.
+    fixed = lax.stop_gradient(cast_floats((scheme, solver), spec.dtype))
+    scheme, solver = lax.optimization_barrier(fixed)
+    return solver.prepare(scheme, spec)
+
+
+def encode_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
+    """Solve for the rows, `init` and mask, and finish if any row needs that."""
+    first = _solve_chunk(shared, count, *arrays, None)
+    scheme, solver, _ = shared
+    if scheme.codebook.sizes is not None or not supplies(solver, Solver.finish):
+        return first
+    if is_traced(first) or np.any(jax.device_get(first.solution.status) == Status.MAX_STEPS):
+        return _solve_chunk(shared, count, *arrays, first.solution)
+    return first
+
+
+def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
+    """The errors alone, so that `risk` keeps no codes and shares `encode`'s compilations."""
+    return encode_chunk(shared, count, *arrays)._replace(solution=None)
+
+
+@kernel
+def _solve_chunk(
+    shared: Shared,
+    count: Int[Array, ""],
+    rows: Float[Array, "rows d"],
+    init: Codes | None,
+    mask: Mask,
+    found: Solution | None,
+) -> Chunk:
+    """Solve a chunk, or finish what was `found`."""
+    scheme, solver = cast_floats(shared[:2], rows.dtype)
+    fixed, solver, prepared, init, found = lax.stop_gradient(
+        (scheme, solver, shared[2], init, found)
+    )
+    codebook = fixed.codebook
+    origin = nearest_to_zero(codebook, rows.dtype)[None]
+    fault = jnp.zeros(len(rows), jnp.int32)
+    if init is not None:
+        fault = jnp.where(finite_rows(init), fault, int(Status.NONFINITE_INIT))
+        init = _feasible(codebook, init if is_integer(init) else choose(fault == 0, init, origin))
+    rows, mask, usable = observed(rows, mask)
+    fault = jnp.where(usable, fault, int(Status.NONFINITE_ROW))
+    wanted = (fault == 0) & (jnp.arange(len(rows)) < count)
+    batch = lax.stop_gradient(Batch(rows, wanted, init, relative(mask)))
+
+    if found is None:
+        codes, status, steps = solver.solve(fixed, prepared, batch)
+    else:
+        unfinished = batch._replace(wanted=wanted & (found.status == int(Status.MAX_STEPS)))
+        codes, status, steps = solver.finish(fixed, prepared, unfinished, found)
+    if not is_own(type(solver)):  # Whatever a user's solver gives, the code must be a member.
+        codes = _feasible(codebook, cast_floats(codes, rows.dtype))
+    codes = choose(wanted, compact(codebook, codes), compact(codebook, origin))
+    codes = checkpoint_name(codes, "solution")
+
+    # A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN.
+    decoded = decode_rows(
+        scheme, choose(wanted, codes, codes[jnp.argmax(wanted)][None]), rows.dtype
+    )
+    errors = squared_error(jnp.where(wanted[:, None], rows - decoded, 0), mask)
+    status = jnp.where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
+    codes = codes[:, 0] if is_integer(codes) and codes.shape[1] == 1 else codes
+    solution = Solution(codes, jnp.where(wanted, status, fault), jnp.where(wanted, steps, 0))
+    blurred = errors < _SHARP * squared_error(epsilon(rows) * batch.rows, mask)
+    # Padding is all zeros, which is no fault, so that `jax_debug_nans` sees only real ones.
+    return Chunk(solution, jnp.where(fault == 0, errors, jnp.nan), blurred & wanted)
+
+
+def _feasible(codebook: Set, codes: Codes) -> Codes:
+    """The members nearest to these points, or to these indices, as they are kept."""
+    if codebook.sizes is None:
+        return codebook.project(codes)
+    return jnp.clip(compact(codebook, codes), 0, jnp.array([codebook.sizes], jnp.int32) - 1)

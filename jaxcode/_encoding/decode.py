@@ -1,0 +1,105 @@
+"""`decode`: rows from codes, or from a finite codebook's indices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxcode._core import cast_floats, is_integer, kernel, public
+from jaxcode._encoding.result import Encoding
+from jaxcode._rows import as_array, map_rows, working_type
+from jaxcode._scheme import Scheme, check_scheme, decode_rows
+from jaxcode.decoders._blockwise import picks_one_atom_per_block
+from jaxcode.decoders._decoder import has_affine_form, is_built_in
+from jaxcode.sets import Set
+from jaxcode.sets._codes import Codes, as_indices, code_type, in_range
+from jaxcode.sets._set import structure
+
+
+@public
+def decode(
+    scheme: Scheme,
+    codes: Float[ArrayLike, "*batch k"] | Encoding | None = None,
+    *,
+    indices: Int[ArrayLike, "..."] | None = None,
+) -> Float[Array, "..."]:
+    """The row f(h) for each code h on the last axis, projected onto the scheme's domain.
+
+    Args:
+        scheme: the decoder and its domain.
+        codes: of shape (*batch, k), which are not projected onto the codebook; or an `Encoding`.
+        indices: in place of `codes`, members of a finite codebook as `Encoding.indices` names
+            them. No one-hot code is built. Under `jit`, an index out of range gives a row of NaN.
+
+    Returns:
+        An array of shape (*batch, *row_shape).
+
+    >>> import jaxcode as jc
+    >>> scheme = jc.Scheme(jc.sets.Ball(1), jc.decoders.Linear([[2.0, 4.0]]), jc.sets.Box(2))
+    >>> jc.decode(scheme, [[0.125], [0.5]]).tolist()
+    [[0.25, 0.5], [1.0, 1.0]]
+    >>> centres = jc.Scheme(jc.sets.Basis(2), jc.decoders.Linear([[3.0], [7.0]]))
+    >>> jc.decode(centres, indices=[1, 1, 0]).tolist()
+    [[7.0], [7.0], [3.0]]
+    """
+    check_scheme(scheme)
+    if (codes is None) == (indices is None):
+        raise ValueError("decode takes either codes or indices")
+    typed = jax.tree.leaves(scheme.decoder)
+    if isinstance(codes, Encoding):
+        typed, indices = [codes.errors], codes.indices
+        codes = codes.codes if indices is None else None
+    if codes is not None:
+        array = _as_codes(scheme.codebook, codes)
+        return _decode(scheme, array, working_type(array), working_type(array))
+    dtype = np.result_type(np.float32, *(working_type(x) for x in typed if hasattr(x, "dtype")))
+    return decode_kept(scheme, as_indices(scheme.codebook, indices, "indices"), dtype)
+
+
+def decode_kept(scheme: Scheme, codes: Codes, dtype: DTypeLike) -> Float[Array, "..."]:
+    """`decode`, for codes as they are kept."""
+    return _decode(scheme, codes, code_type(codes, dtype), dtype)
+
+
+def _decode(scheme: Scheme, codes: Codes, read_as: DTypeLike, dtype: DTypeLike) -> Array:
+    shared = scheme.replace(starts=None), np.zeros((), dtype)
+    flat = codes.reshape(-1, codes.shape[-1])
+    rows = map_rows(_decode_chunk, shared, [flat], read_as, decoding_width(scheme, read_as))
+    return rows.reshape(codes.shape[:-1] + scheme.decoded_shape)
+
+
+def decoding_width(scheme: Scheme, read_as: DTypeLike) -> int:
+    """How many numbers decoding holds for each row, from codes of this type."""
+    builds_no_codes = np.issubdtype(read_as, np.integer) and is_lookup(scheme)
+    return max(scheme.width, 1 if builds_no_codes else scheme.codebook.dim)
+
+
+def is_lookup(scheme: Scheme) -> bool:
+    """Whether decoding reads a table and sums nothing, so that every batch shape agrees."""
+    codebook, decoder = scheme.codebook, scheme.decoder
+    if not is_built_in(decoder) or not (scheme.domain is None or structure(scheme.domain).is_box):
+        return False
+    one_atom = has_affine_form(decoder) and structure(codebook).is_one_hot
+    return one_atom or picks_one_atom_per_block(decoder, codebook)
+
+
+def _as_codes(codebook: Set, codes: ArrayLike) -> Float[Array, "*batch k"]:
+    if hasattr(type(codes), "codes"):
+        raise ValueError(f"codes must be an array, not {type(codes).__name__}; pass its .codes")
+    array = as_array(codes, "codes")
+    if array.shape[-1:] != (codebook.dim,):
+        hint = "; pass indices as indices=" if codebook.sizes and is_integer(array) else ""
+        raise ValueError(
+            f"codes must have a last axis of {codebook.dim}, not shape {array.shape}{hint}"
+        )
+    return array
+
+
+@kernel
+def _decode_chunk(shared: tuple[Scheme, Array], count: Array, codes: Codes) -> Array:
+    scheme, zero = shared
+    rows = decode_rows(cast_floats(scheme, zero.dtype), codes, zero.dtype)
+    if is_integer(codes):
+        rows = jnp.where(in_range(scheme.codebook, codes)[:, None], rows, jnp.nan)
+    return rows.reshape(len(codes), *scheme.decoded_shape)

@@ -1,0 +1,193 @@
+"""Run a kernel over any number of rows, whether they are an array, batches or shards.
+
+`map_rows` keeps a result for each row, and `reduction.Passes` keeps their sum.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PyTree
+
+from jaxcode._core import is_traced, is_tracing, warn
+from jaxcode._rows.checks import blocks
+from jaxcode._rows.chunks import chunk_at, chunk_rows, chunks, overlapping_chunks, read
+from jaxcode._rows.inputs import Rows, working_type
+from jaxcode._rows.intake import all_entries
+from jaxcode._rows.layout import Layout, on_host
+from jaxcode._rows.masks import repeated
+from jaxcode._rows.shards import Shards, spread_out
+from jaxcode._rows.source import is_array, storage
+from jaxcode._rows.stream import Stream
+
+T = TypeVar("T")
+
+
+def map_rows(
+    function: Callable[..., T],
+    shared: PyTree,
+    arrays: Sequence[Rows | None],
+    dtype: DTypeLike | tuple[DTypeLike, ...],
+    width: int,
+) -> T:
+    """Apply `function(shared, count, *chunks)` and join its results, which have one entry per row.
+
+    Chunks are flat, and all but their first `count` rows are padding. `dtype` is their type, or one
+    for each array. `width` is how many numbers the function holds per row. Outside `jit` the loop
+    runs on the host, so that only a chunk is ever cast or moved to the device; inside, the same
+    function is scanned.
+
+    The first array decides the route. If it is sharded, each device scans its own part. If it is a
+    `Stream` or `Shards`, the others may have a single row, which serves for all.
+    """
+    first, others = arrays[0], arrays[1:]
+    types = tuple(
+        np.dtype(own) for own in (dtype if isinstance(dtype, tuple) else [dtype] * len(arrays))
+    )
+    scan = _Scan(function, types, chunk_rows(width))
+    parts: list[Any]
+    if isinstance(first, Stream):
+        return map_blocks(
+            lambda *block: map_rows(function, shared, block, dtype, width), shared, first, others
+        )
+    if isinstance(first, Shards):
+        parts = [
+            None if own is None else first.alike(repeated(own, len(first.numbers)))
+            for own in others
+        ]
+        return jax.tree.map(first.mine, first.layout.apply(scan, shared, first.array, *parts)[1])
+    assert first is not None
+    count = len(first)
+    arrays = [first, *(repeated(other, count) for other in others)]
+    if (layout := Layout.of(first)) is not None:
+        return layout.apply(scan, shared, *arrays)[1]
+    if is_traced((shared, arrays)) or is_tracing():
+        return scan(shared, *arrays)[1]
+
+    joined: Any = None
+
+    def collect(which: slice, result: T) -> None:
+        nonlocal joined
+        if joined is None:
+            joined = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), result)
+        for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
+            whole[which] = np.asarray(part)[: which.stop - which.start]
+
+    running: list[tuple[slice, T]] = []
+    for which, size in chunks(count, scan.most):
+        pairs = zip(arrays, types, strict=True)
+        parts = [None if array is None else read(array, which, own, size) for array, own in pairs]
+        running.append((which, function(shared, np.int32(which.stop - which.start), *parts)))
+        if len(running) == 2:  # One chunk computes while the next is read.
+            collect(*running.pop(0))
+    collect(*running.pop())
+    return jax.device_put(joined)
+
+
+def map_blocks(
+    function: Callable[..., T], shared: PyTree, rows: Rows, others: Sequence[Rows | None]
+) -> T:
+    """`function(rows, *others)`; for a stream, joined over its blocks. It may use `shared`."""
+    if storage(rows).random_access:
+        return function(rows, *others)
+    if is_traced((shared, others)) or is_tracing():
+        raise ValueError("a source of batches is read outside jit, vmap and grad; pass one batch")
+    dtype, results = working_type(rows), []
+    for _, block, *parts in _aligned(blocks(rows), others):
+        if working_type(block).itemsize > dtype.itemsize:
+            warn(
+                f"the first batch set the working type to {dtype}, so later ones of "
+                f"{block.dtype} lose digits; give all batches one type",
+            )
+        results.append(jax.device_get(function(block, *parts)))
+    return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *results)
+
+
+def gather_on_host(
+    function: Callable[[int, Rows, Rows | None], Sequence[np.ndarray]],
+    columns: int,
+    rows: Rows,
+    mask: Rows | None,
+) -> Float[np.ndarray, "columns rows"]:
+    """Some figures for the rows of every process, in one pass, so that an iterator will do.
+
+    `function` is given the number of an array's first row, that array of rows, and their mask.
+    """
+    source: Any = spread_out(rows)
+    mask = None if mask is None else on_host(mask)
+    if source is not rows and mask is not None and len(mask) > 1:
+        mask = mask[source.numbers]
+    parts = [np.zeros((0, columns))]
+    with storage(source).together():
+        for first, block, seen in _aligned(
+            [(0, rows)] if is_array(source) else source.blocks(), [mask]
+        ):
+            if len(block):
+                parts.append(np.column_stack(function(first, block, seen)))
+    return all_entries(np.concatenate(parts), source).T
+
+
+def _aligned(
+    numbered: Iterable[tuple[int, Rows]], others: Sequence[Rows | None]
+) -> Iterator[tuple[Any, ...]]:
+    """Each block after its number, and then its part of the others. One row may serve for all."""
+    lengths = {len(own) for own in others if own is not None} - {1}
+    end = 0
+    for first, block in numbered:
+        start, end = end, end + len(block)
+        if any(length < end for length in lengths):
+            break
+        parts = (own if own is None or len(own) == 1 else own[start:end] for own in others)
+        yield first, block, *(repeated(part, len(block)) for part in parts)
+    if lengths - {end}:
+        raise ValueError(f"a mask or init must have an entry for each row, but has {min(lengths)}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scan:
+    """`map_rows` inside a trace, or on one device of a mesh. Equal ones share a compilation."""
+
+    function: Callable[..., Any]
+    types: tuple[np.dtype, ...]
+    most: int
+
+    def __call__(self, shared: PyTree, *arrays: Any) -> tuple[None, PyTree]:
+        count = len(arrays[0])
+        # Without the barrier, XLA folds whatever the caller's jit closed over, very slowly.
+        shared, whole = lax.optimization_barrier(
+            (shared, list(map(_on_device, arrays, self.types)))
+        )
+        starts, size = overlapping_chunks(count, self.most)
+        if count == 0:
+            whole = jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), whole)
+
+        def apply(start: Array) -> PyTree:
+            pairs = zip(whole, self.types, strict=True)
+            cut = (None if x is None else chunk_at(x, start, size, own) for x, own in pairs)
+            return self.function(shared, jnp.int32(size), *cut)
+
+        if len(starts) == 1:
+            return None, jax.tree.map(lambda x: x[:count], apply(jnp.int32(0)))
+
+        def join(x: Array) -> Array:
+            head = x[:-1].reshape((len(starts) - 1) * size, *x.shape[2:])
+            return jnp.concatenate([head, x[-1, len(starts) * size - count :]])
+
+        # A gradient recomputes all but the codes, so that it holds one chunk of activations.
+        policy = jax.checkpoint_policies.save_only_these_names("solution")
+        return None, jax.tree.map(join, lax.map(jax.checkpoint(apply, policy=policy), starts))
+
+
+def _on_device(array: Rows | None, dtype: np.dtype) -> Array | None:
+    if not isinstance(array, np.ndarray):
+        return array
+    if len(array) > 1 and array.strides[0] == 0:
+        return jnp.broadcast_to(cast(Array, _on_device(array[:1], dtype)), array.shape)
+    # JAX would wrap 64-bit integers into 32 bits.
+    wide = array.itemsize > 4 or not array.dtype.isnative
+    return jnp.asarray(array.astype(dtype) if wide else array)

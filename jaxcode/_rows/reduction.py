@@ -1,0 +1,122 @@
+"""Reduce the rows to a few statistics, a chunk at a time, on whichever devices hold them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxcode._core import CACHE_NUMBERS, argmin, choose, kernel, static_kernel
+from jaxcode._rows.chunks import chunk_at, chunk_rows, overlapping_chunks
+from jaxcode._rows.shards import Shards
+from jaxcode._rows.source import storage
+from jaxcode._rows.training_set import TrainingBatch, TrainingSet
+
+# From what is shared, a chunk and that chunk's memory: its statistics and its new memory.
+Observer: TypeAlias = Callable[[Any, TrainingBatch, Any], tuple[PyTree, PyTree]]
+
+
+class Leaders(NamedTuple):
+    """The row with the highest score in each of some contests. A pass sums all but these."""
+
+    scores: Float[Array, " *contests"]
+    rows: Float[Array, "*contests d"]
+
+    @classmethod
+    def of(
+        cls, scores: Float[Array, "*kinds rows"], rows: Float[Array, "rows d"], groups: int
+    ) -> "Leaders":
+        """Hold a contest for each kind of score in each of `groups` runs of the rows."""
+        padding = [(0, 0)] * (scores.ndim - 1) + [(0, -len(rows) % groups)]
+        dealt = jnp.pad(scores, padding, constant_values=-jnp.inf)
+        dealt = dealt.reshape(*scores.shape[:-1], -1, groups).swapaxes(-1, -2)
+        places = argmin(-dealt) * groups + jnp.broadcast_to(jnp.arange(groups), dealt.shape[:-1])
+        return cls(jnp.max(dealt, -1), rows[places])
+
+
+class Passes:
+    """Repeated passes over the same rows, for work of `width` numbers per row."""
+
+    def __init__(self, data: TrainingSet, width: int = 0) -> None:
+        self._data, self._width = data, width
+        self._memory: dict[int, PyTree] = {}
+        self._resident: Any = None  # What stays on the device between passes.
+        if isinstance(rows := data.rows, Shards):
+            self._resident = rows.padded(data.shares.astype(data.dtype))
+        elif width and rows.size <= CACHE_NUMBERS and storage(rows).random_access:
+            self._resident = jax.device_put(list(data.chunks(width)))
+
+    @property
+    def only_chunk(self) -> TrainingBatch | None:
+        """All the rows, if they are one chunk on the device."""
+        single = isinstance(self._resident, list) and len(self._resident) == 1
+        return self._resident[0] if single else None
+
+    def run(
+        self, observe: Observer, shared: PyTree, first: Callable[[int], PyTree] = lambda size: None
+    ) -> PyTree:
+        """One pass. `first(size)` is a chunk's memory before its first; sharded rows keep none."""
+        if isinstance(rows := self._data.rows, Shards):
+            most = chunk_rows(max(self._data.width, self._width))
+            own = _OnEachDevice(observe, most, rows.axes)
+            return jax.device_get(rows.layout.apply(own, shared, rows.array, self._resident)[0])
+        total = None
+        for place, chunk in enumerate(self._resident or self._data.chunks(self._width)):
+            last = self._memory[place] if place in self._memory else first(len(chunk.rows))
+            part, self._memory[place] = _call(observe, shared, chunk, last)
+            # Waiting for the chunk before keeps at most two of them in memory.
+            total = merge(jax.block_until_ready(total), part) if place else part
+        return total
+
+
+@static_kernel("observe")
+def _call(observe: Observer, shared: PyTree, chunk: TrainingBatch, memory: PyTree) -> PyTree:
+    return observe(shared, chunk, memory)
+
+
+def _each(
+    on_sums: Callable[..., Array], on_leaders: Callable[..., Leaders], *trees: PyTree
+) -> PyTree:
+    def apply(*parts: Any) -> Array | Leaders:
+        return on_leaders(*parts) if isinstance(parts[0], Leaders) else on_sums(*parts)
+
+    return jax.tree.map(apply, *trees, is_leaf=lambda node: isinstance(node, Leaders))
+
+
+@kernel
+def merge(first: PyTree, second: PyTree) -> PyTree:
+    """The statistics of two sets of rows together."""
+    return _each(jnp.add, lambda a, b: choose(a.scores >= b.scores, a, b), first, second)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnEachDevice:
+    """A pass over one device's rows. Only its statistics leave the device."""
+
+    observe: Observer
+    most: int
+    axes: tuple[str, ...]
+
+    def __call__(self, shared: PyTree, rows: Array, shares: Array) -> tuple[PyTree, None]:
+        starts, size = overlapping_chunks(len(rows), self.most)
+
+        def part(piece: Int[Array, ""]) -> PyTree:
+            own, weights = (chunk_at(x, starts[piece], size, shares.dtype) for x in (rows, shares))
+            unseen = starts[piece] + jnp.arange(size) >= piece * size
+            chunk = TrainingBatch(own, jnp.where(unseen, weights[:, 0], 0), None)
+            return self.observe(shared, chunk, None)[0]
+
+        def overall(leaders: Leaders) -> Leaders:
+            scores, winners = lax.all_gather(leaders, self.axes)
+            best = jnp.argmax(scores, 0, keepdims=True)[..., None]
+            return Leaders(jnp.max(scores, 0), jnp.take_along_axis(winners, best, 0)[0])
+
+        shapes = jax.eval_shape(part, np.int32(0))
+        zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+        total = _each(jnp.asarray, lambda own: own._replace(scores=own.scores - jnp.inf), zeros)
+        total = lax.fori_loop(0, len(starts), lambda piece, total: merge(total, part(piece)), total)
+        return _each(lambda own: lax.psum(own, self.axes), overall, total), None

@@ -1,0 +1,51 @@
+"""What the contract checks share: their verdicts, and rows to try a scheme on."""
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Float, PyTree
+
+from jaxcode._encoding import decode
+from jaxcode._rows import as_rows, read
+from jaxcode._scheme import Scheme, check_scheme, rows_for
+
+PROBES = 64  # Points, codes or rows in a check.
+ROUNDING = 1e-4  # The share of a quantity's size that a check puts down to float32.
+_NOISE = 0.3  # In standard deviations of the decoded rows.
+
+
+def require(holds: Bool[ArrayLike, "..."], owner: object, breach: str) -> None:
+    """Raise, with the words that complete a sentence about `owner`, unless all entries hold."""
+    if not np.all(holds):
+        raise AssertionError(f"{type(owner).__name__} breaks its contract: {breach}")
+
+
+def agree(first: PyTree, second: PyTree, share: float = ROUNDING) -> bool:
+    """Whether each pair of arrays has one shape, and differs by at most this share of its size."""
+
+    def close(a: ArrayLike, b: ArrayLike) -> bool:
+        x, y = np.asarray(a, float), np.asarray(b, float)
+        return x.shape == y.shape and bool(np.all(abs(x - y) <= share * abs(y).max(initial=0)))
+
+    return all(jax.tree.leaves(jax.tree.map(close, first, second)))
+
+
+def require_instance(value: object, protocol: type) -> None:
+    """Raise unless `value` follows the protocol, and can be an argument of a jitted function."""
+    if not isinstance(value, protocol):
+        raise ValueError(
+            f"expected an instance of a subclass of {protocol.__name__}, not {value!r}"
+        )
+    for path, leaf in jax.tree.leaves_with_path(value):
+        breach = f"{jax.tree_util.keystr(path)} is not a number or an array, so it must be static()"
+        require(isinstance(leaf, int | float) or hasattr(leaf, "dtype"), value, breach)
+
+
+def trial_rows(scheme: Scheme, data: ArrayLike | None) -> Float[np.ndarray, "rows d"]:
+    """The user's rows, flat; or else noisy outputs of the scheme, within its domain."""
+    if data is not None:
+        return np.asarray(read(as_rows(rows_for(scheme, data)), slice(None), np.float32))
+    check_scheme(scheme)
+    rows = np.reshape(decode(scheme, scheme.codebook.sample(1, PROBES)), (PROBES, -1))
+    noise = _NOISE * (rows.std(0).mean() or 1) * np.random.default_rng(0).normal(size=rows.shape)
+    rows = (rows + noise).astype(np.float32)
+    return rows if scheme.domain is None else np.asarray(scheme.domain.project(rows))

@@ -1,0 +1,41 @@
+"""ADMM's stand-in for the projection of a slowly moving point, which is exact once it rests.
+
+A simplex and an l1 ball project by soft thresholding, at a level that takes a search to find. Here
+the level is carried from step to step instead. Any other set is projected exactly.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxcode.sets import Set
+from jaxcode.sets._set import structure
+from jaxcode.sets._simplex import threshold_step
+
+# With a single Newton step, the level and the point can chase each other for ever.
+_NEWTON_STEPS = 2
+
+
+def track(
+    codebook: Set, x: Float[Array, "rows k"], level: Float[Array, "rows 1"]
+) -> tuple[Float[Array, "rows k"], Float[Array, "rows 1"]]:
+    """About the projection, and the level for the next call. A first level is 0."""
+    form = structure(codebook)
+    if form.is_simplex:
+        for _ in range(_NEWTON_STEPS):
+            level = threshold_step(x, level, 1.0)
+        return jnp.maximum(x - level, 0), level
+    if form.l1_radius is not None:
+        for _ in range(_NEWTON_STEPS):
+            level = jnp.maximum(threshold_step(jnp.abs(x), level, form.l1_radius), 0)
+        return x - jnp.clip(x, -level, level), level
+    return codebook.project(x), level
+
+
+def mend(codebook: Set, x: Float[Array, "rows k"]) -> Float[Array, "rows k"]:
+    """A member close to a result of `track`."""
+    form, total = structure(codebook), jnp.sum(jnp.abs(x), 1, keepdims=True)
+    if form.is_simplex:
+        return jnp.where(total > 0, x / total, 1 / codebook.dim)
+    if form.l1_radius is not None:
+        return x * jnp.where(total > form.l1_radius, form.l1_radius / total, 1)
+    return x
