@@ -1,4 +1,4 @@
-"""A coding scheme: its objective, its starts, and the rows that it takes and was trained on."""
+"""A coding scheme, and what other packages ask of one: its rows, its starts and its form."""
 
 import copy
 import functools
@@ -33,6 +33,7 @@ from jaxcode._rows import (
     same_shape,
 )
 from jaxcode.decoders import Decoder
+from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
@@ -202,3 +203,20 @@ def trained_on(scheme: Scheme, *samples: Hashes) -> Scheme:
     marked = copy.copy(scheme)
     marked._set(_training_hashes=tuple(newest_first.values())[:_REMEMBERED_FITS][::-1])
     return marked
+
+
+def is_linear(scheme: Scheme) -> bool:
+    """Whether the scheme is an affine map. Projection onto a domain would bend it."""
+    return scheme.domain is None and has_affine_form(scheme.decoder)
+
+
+def is_affine(scheme: Scheme) -> bool:
+    """As `is_linear`, but the matrix may also be stored in blocks."""
+    return is_linear(scheme) or (scheme.domain is None and is_block_diagonal(scheme.decoder))
+
+
+def affine_parts(scheme: Scheme) -> tuple[Float[Array, "k d"], Float[Array, " d"]]:
+    """A linear scheme's atoms and bias."""
+    form = scheme.decoder.affine_form()
+    assert form is not None
+    return form

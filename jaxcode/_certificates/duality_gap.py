@@ -11,9 +11,8 @@ from jaxcode._certificates.inputs import checked_rows
 from jaxcode._core import Bracket, epsilon, in_float64, kernel, norm, normalised, public
 from jaxcode._encoding import Encoding, encode
 from jaxcode._rows import blocks, map_rows, working_type
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.solvers._default import default_with_admm
-from jaxcode.solvers._linear.reduction import affine_parts, is_linear
 
 
 @public

@@ -15,7 +15,7 @@ _TEXT_TYPES = str, str | None, "str", "str | None"
 Node = TypeVar("Node", bound="Pytree")
 
 
-def static(*, default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = ...) -> Any:
     """Declare a field that is part of a pytree's structure, such as a size or a function.
 
     Its value must be hashable. `jit` leaves it as it is, and compiles again for a new one. A field
@@ -27,6 +27,7 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
     Returns:
         A dataclass field, as in `dim: int = static()`.
     """
+    default = dataclasses.MISSING if default is ... else default
     return dataclasses.field(default=default, metadata={"static": True})
 
 

@@ -21,8 +21,8 @@ from jaxcode._rows import (
     variances,
     warn_of_cast,
 )
+from jaxcode._scheme import affine_parts, is_linear
 from jaxcode.decoders import Linear
-from jaxcode.solvers._linear.reduction import affine_parts, is_linear
 from jaxcode.solvers._solver import Solution
 
 

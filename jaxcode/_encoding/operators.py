@@ -11,12 +11,11 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
 from jaxcode._core import Fixed, Pytree, cast_floats, kernel, static
-from jaxcode._scheme import Scheme, member_row
+from jaxcode._scheme import Scheme, is_affine, member_row
 from jaxcode.decoders import Decoder, Linear
 from jaxcode.decoders._blockwise import split_runs
 from jaxcode.decoders._decoder import diagonal_blocks
 from jaxcode.sets import Set
-from jaxcode.solvers._linear.reduction import is_affine
 
 Operator: TypeAlias = Float[ArrayLike, "d m"] | Callable[[Array], Array]
 

@@ -14,12 +14,11 @@ from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.run import Run
 from jaxcode._rows import TrainingSet, all_entries, as_mask, is_array, row_shape, storage
-from jaxcode._scheme import Scheme, rows_for, trained_on, training_hashes
+from jaxcode._scheme import Scheme, is_linear, rows_for, trained_on, training_hashes
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import Limits, limits_of
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._set import structure
-from jaxcode.solvers._linear.reduction import is_linear
 
 _TOLERANCE = 5e-4  # Rounds end once they lower the risk by less than this share.
 _MOST_ROUNDS = 1000

@@ -20,13 +20,12 @@ from jaxcode._core import (
 )
 from jaxcode._encoding import risk
 from jaxcode._rows import TrainingSet, as_array
-from jaxcode._scheme import Scheme, check_scheme, rows_for
+from jaxcode._scheme import Scheme, check_scheme, is_affine, rows_for
 from jaxcode.decoders._decoder import has_layers
 from jaxcode.rate_distortion._search import Search
 from jaxcode.rate_distortion._spectrum import centred, principal, water_filling
 from jaxcode.sets._set import affine_dim
 from jaxcode.solvers import Solver
-from jaxcode.solvers._linear.reduction import is_affine
 
 
 class Floor(NamedTuple):

@@ -137,3 +137,15 @@ def test_training_in_float64(x64):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_fit_passes_through_jax_without_encoding_its_rows(monkeypatch):
+    rows = normal(9000, 6)
+    fits = [jc.fit(network(), rows, key=key, steps=20) for key in (0, 1)]
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxcode._learning.result.risk", None)
+        moved = jax.jit(lambda fit: fit)(jax.device_get(fits[0]))
+        assert "measured when read" in repr(moved)
+    assert moved.risk == fits[0].risk == jc.risk(fits[0].scheme, rows)
+    risks = [fit.risk for fit in fits]
+    assert_allclose(jax.tree.map(lambda *both: np.stack(both), *fits).risk, risks)

@@ -16,14 +16,13 @@ from jaxcode._certificates.training.description_length.arithmetic_code import Un
 from jaxcode._certificates.training.description_length.prefix_code import write
 from jaxcode._certificates.training.sample_compression import members_of
 from jaxcode._core import FLOAT32_MARGIN, FLOAT64_MARGIN, LEAST_POSITIVE, in_float64, static_kernel
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.decoders._decoder import has_affine_form, is_built_in
 from jaxcode.sets import Ball, Basis
 from jaxcode.sets._domain import reach_of
 from jaxcode.sets._set import structure
 from jaxcode.solvers import Exhaustive
-from jaxcode.solvers._linear.reduction import affine_parts
 from jaxcode.solvers._solver import applies
 
 _OFFSETS = 16  # A subspace's distance from the centre is rounded up to a 16th of the radius.

@@ -15,7 +15,7 @@ from jaxcode._learning.alternating.loop import Alternating, after_rounds, altern
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._rows import Leaders, TrainingBatch, TrainingSet
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, as_vectors, compact
@@ -23,7 +23,7 @@ from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers import default
 from jaxcode.solvers._default import default_with_admm
 from jaxcode.solvers._linear.admm import BURST
-from jaxcode.solvers._linear.reduction import affine_parts, centred_atoms
+from jaxcode.solvers._linear.reduction import centred_atoms
 from jaxcode.solvers._solver import Batch, BatchSpec, Rough, Solution
 
 _SWEEPS = 3  # Over the atoms, for each unit of effort.

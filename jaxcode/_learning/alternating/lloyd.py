@@ -13,10 +13,9 @@ from jaxcode._core import argmin, divide, epsilon, magnitude, norm, normalised, 
 from jaxcode._learning.alternating.loop import Alternating, remaining
 from jaxcode._nearest import Table, nearest, tabulate
 from jaxcode._rows import TrainingBatch, in_blocks
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
-from jaxcode.solvers._linear.reduction import affine_parts
 
 
 class _Sums(NamedTuple):

@@ -20,10 +20,9 @@ from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._rows import Leaders, TrainingSet
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import Simplex
-from jaxcode.solvers._linear.reduction import affine_parts
 
 _CORNERS = 32
 _FRESH = 4

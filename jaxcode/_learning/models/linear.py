@@ -9,10 +9,9 @@ from jaxcode._learning.models.kmeans import learn_centres
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._rows import TrainingSet
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets._set import structure
-from jaxcode.solvers._linear.reduction import affine_parts
 
 
 def fit_linear(scheme: Scheme, data: TrainingSet, random: np.random.Generator, run: Run) -> Fit:

@@ -14,10 +14,9 @@ from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._rows import ROOM, TrainingSet
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import NonnegativeBall
-from jaxcode.solvers._linear.reduction import affine_parts
 
 
 @public

@@ -19,10 +19,9 @@ from jaxcode._learning.run import Round, Run
 from jaxcode._learning.subspace.masked_pca import refine_masked
 from jaxcode._learning.subspace.second_moments import Found, Frame, exact_pass, iteration_pass
 from jaxcode._rows import ROOM, Passes, TrainingSet
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import Ball
-from jaxcode.solvers._linear.reduction import affine_parts
 
 _EXACT = 2**32  # The most multiplications to spend on a basis for all of the rows' span.
 

@@ -15,9 +15,8 @@ from jaxcode._learning.models.pca import principal_subspace
 from jaxcode._learning.result import MEASURED_AT_ONCE
 from jaxcode._learning.run import Run
 from jaxcode._rows import ROOM, TrainingSet, all_entries
-from jaxcode._scheme import Scheme, usual_starts
+from jaxcode._scheme import Scheme, affine_parts, usual_starts
 from jaxcode.decoders import MLP
-from jaxcode.solvers._linear.reduction import affine_parts
 
 _TOLERANCE = 1e-3
 _MAX_STEPS = 100

@@ -24,9 +24,8 @@ from jaxcode._learning.subspace.matrix_completion import (
     residual_rows,
 )
 from jaxcode._rows import TrainingSet
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
-from jaxcode.solvers._linear.reduction import affine_parts
 
 _GROUP_RANGE = 4  # Axes are added together if their variances are within this factor.
 _GROUP_TOLERANCE = 0.05  # Earlier groups need only be fitted well enough to uncover the next.

@@ -7,13 +7,13 @@ from jaxtyping import Array, Float
 
 from jaxcode._core import LoopState, Scalar, choose, squared_error
 from jaxcode._nearest import Table, nearest, tabulate
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders._blockwise import has_factor_per_block, split_runs
 from jaxcode.decoders._decoder import diagonal_blocks, is_block_diagonal
 from jaxcode.sets import Set
 from jaxcode.sets._codes import combine, factor_atoms
 from jaxcode.sets._set import structure
-from jaxcode.solvers._linear.reduction import affine_parts, not_linear
+from jaxcode.solvers._linear.reduction import not_linear
 from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution
 
 

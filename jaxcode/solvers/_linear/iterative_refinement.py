@@ -17,10 +17,9 @@ from jaxcode._core import (
     norm,
     profile,
 )
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.solvers._linear.active_set import least_squares
 from jaxcode.solvers._linear.constraints import Constraints
-from jaxcode.solvers._linear.reduction import affine_parts
 from jaxcode.solvers._pool import on_wanted_rows, slots_for
 from jaxcode.solvers._solver import Batch, Solution
 from jaxcode.solvers._status import status_of

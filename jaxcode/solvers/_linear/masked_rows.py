@@ -10,12 +10,12 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxcode._core import CACHE_NUMBERS, choose, divide, epsilon
 from jaxcode._rows import in_blocks
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets._set import affine_dim
 from jaxcode.solvers._linear.constraints import constraints_of
 from jaxcode.solvers._linear.iterative_refinement import refine
-from jaxcode.solvers._linear.reduction import Reduction, affine_parts, reduce
+from jaxcode.solvers._linear.reduction import Reduction, reduce
 from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution
 
 # A Gram matrix serves where its condition number, and that of the unmasked atoms, is under this.

@@ -17,13 +17,13 @@ from jaxcode._core import (
     norm,
 )
 from jaxcode._rows import in_blocks
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
 from jaxcode.sets._set import structure
 from jaxcode.solvers._linear.closed_form import ClosedForm, trust_region_step
 from jaxcode.solvers._linear.masked_rows import ReducedRow, Reducing
-from jaxcode.solvers._linear.reduction import affine_parts, decompose, not_linear
+from jaxcode.solvers._linear.reduction import decompose, not_linear
 from jaxcode.solvers._solver import Batch, Solution
 
 

@@ -7,8 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxcode._core import Scalar, epsilon, magnitude, norm
-from jaxcode._scheme import Scheme
-from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
+from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.sets import Set
 from jaxcode.sets._codes import factor_atoms
 from jaxcode.sets._set import affine_dim, structure
@@ -83,27 +82,10 @@ class Reduction(NamedTuple):
         return level & (shift <= share * errors + 4 * rounding)
 
 
-def is_linear(scheme: Scheme) -> bool:
-    """Whether the scheme is an affine map. Projection onto a domain would bend it."""
-    return scheme.domain is None and has_affine_form(scheme.decoder)
-
-
-def is_affine(scheme: Scheme) -> bool:
-    """As `is_linear`, but the matrix may also be stored in blocks."""
-    return is_linear(scheme) or (scheme.domain is None and is_block_diagonal(scheme.decoder))
-
-
 def not_linear(solver: object, scheme: Scheme) -> str | None:
     """The objection of a solver that needs an affine map, if the scheme is not one."""
     needs = "a Linear decoder, or one with an affine_form, and a scheme without a domain"
     return None if is_linear(scheme) else f"{type(solver).__name__} needs {needs}"
-
-
-def affine_parts(scheme: Scheme) -> tuple[Float[Array, "k d"], Float[Array, " d"]]:
-    """A linear scheme's atoms and bias."""
-    form = scheme.decoder.affine_form()
-    assert form is not None
-    return form
 
 
 def reduce(scheme: Scheme) -> Reduction:

@@ -16,12 +16,11 @@ from jaxcode._certificates.training.description_length.quantisation import (
     rough_bits,
 )
 from jaxcode._encoding import encode, kept_codes
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, is_linear
 from jaxcode.bounds._means import risk_bound
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._codes import as_vectors
 from jaxcode.solvers import BlockByBlock
-from jaxcode.solvers._linear.reduction import is_linear
 from jaxcode.solvers._solver import applies
 
 _TRIAL = 1024  # Rows on which the quantisations are compared.
