@@ -10,7 +10,7 @@ import jaxcode as jc
 from jaxcode import sets
 from jaxcode._learning.gradient import trainer
 from jaxcode.decoders import MLP, from_function
-from tests.examples import affine, assert_same_tree
+from tests.examples import affine, assert_same_tree, network, normal
 
 
 def arc(count):
