@@ -9,11 +9,12 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
-from jaxcode._core import divide, kernel, magnitude
+from jaxcode._core import SAMPLE_NUMBERS, divide, kernel, magnitude
 from jaxcode._learning.alternating.seeding import seed_atoms
 from jaxcode._rows import TrainingSet
 
-_MOST_ENTRIES = 2**26
+_MOST_STEPS = 100
+_LEAST_GAIN = 1e-3  # In nats per row. A step that gains less is the last.
 
 
 class Mixture(NamedTuple):
@@ -43,10 +44,11 @@ def fit_mixture(
     key: PRNGKeyArray,
 ) -> Mixture:
     """Fit from k-means++ seeds, on a sample if there are very many points."""
-    k, random = points.shape[1], generator(key)
-    if components * k * k > _MOST_ENTRIES:
+    k = points.shape[1]
+    random = generator(key)
+    if components * k * k > SAMPLE_NUMBERS:
         raise ValueError(
-            f"{components} covariances of {k} x {k} have more than {_MOST_ENTRIES} entries; "
+            f"{components} covariances of {k} x {k} have more than {SAMPLE_NUMBERS} entries; "
             "ask for fewer components"
         )
     data = TrainingSet.of(points, shares).sample(random, max(2**15, 50 * k * components))
@@ -55,16 +57,22 @@ def fit_mixture(
 
 
 @kernel
-def _maximise(points: Array, shares: Array, seeds: Float[Array, "components k"]) -> Mixture:
+def _maximise(
+    points: Float[Array, "rows k"],
+    shares: Float[Array, " rows"],
+    seeds: Float[Array, "components k"],
+) -> Mixture:
+    components, k = seeds.shape
     centre = (shares @ points)[None]
-    points, seeds, k = points - centre, seeds - centre, points.shape[1]
+    points, seeds = points - centre, seeds - centre
     labels = jnp.argmin(lax.map(lambda seed: jnp.sum((points - seed[None]) ** 2, 1), seeds), 0)
     unit = magnitude(points, 0)
     points /= unit
     # Each covariance is given a small share of the whole one, so that none collapses to a point.
     whole = (points.T * shares[None]) @ points
-    prior, floor = jnp.sum(shares**2) * whole / len(seeds) ** (2 / k), jnp.diag(jnp.diag(whole))
-    floor = 1e-5 * floor + 1e-12 * jnp.eye(k, dtype=points.dtype)
+    prior = jnp.sum(shares**2) * whole / components ** (2 / k)
+    # These ridges are above float32's rounding, and the second is for entries that never vary.
+    floor = 1e-5 * jnp.diag(jnp.diag(whole)) + 1e-12 * jnp.eye(k, dtype=points.dtype)
 
     def component(claims: Float[Array, " rows"]) -> tuple[Mixture, Array]:
         masses = claims * shares
@@ -82,15 +90,18 @@ def _maximise(points: Array, shares: Array, seeds: Float[Array, "components k"])
         heights = -jnp.sum((centred @ inverse.T) ** 2, 1) / 2 - jnp.sum(jnp.log(jnp.diag(root)))
         return Mixture(weight, mean, root), jnp.log(weight) + heights
 
+    def is_rising(state: tuple[Array, Array, Array, Array]) -> Array:
+        count, _, _, gain = state
+        return (count < _MOST_STEPS) & (gain > _LEAST_GAIN)
+
     def step(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         count, claims, score, _ = state
         logs = lax.map(lambda own: component(own)[1], claims)
         higher = shares @ jax.nn.logsumexp(logs, 0)
         return count + 1, jax.nn.softmax(logs, 0), higher, higher - score
 
-    claims = jax.nn.one_hot(labels, len(seeds), dtype=points.dtype).T
+    claims = jax.nn.one_hot(labels, components, dtype=points.dtype).T
     never = jnp.inf + 0 * unit[0, 0]
-    start = jnp.int32(0), claims, -never, never
-    claims = lax.while_loop(lambda state: (state[0] < 100) & (state[3] > 1e-3), step, start)[1]
+    _, claims, _, _ = lax.while_loop(is_rising, step, (jnp.int32(0), claims, -never, never))
     weights, means, roots = lax.map(lambda own: component(own)[0], claims)
     return Mixture(weights, centre + unit * means, unit.T[None] * roots)

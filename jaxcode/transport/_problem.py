@@ -1,12 +1,15 @@
 """Two weighted clouds in their own units, and plans between them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import epsilon
+
+Orders: TypeAlias = tuple[Int[Array, " n"], Int[Array, " m"]]  # A permutation of each cloud.
+_PART_NUMBERS = 2**20  # The coordinates of one part of a plan, which should stay in cache.
 
 
 class Cloud(NamedTuple):
@@ -27,6 +30,9 @@ class Plan(NamedTuple):
     targets: Int[Array, " pairs"]
     masses: Float[Array, " pairs"]
 
+    def gaps(self, x: Cloud, y: Cloud) -> Float[Array, "pairs d"]:
+        return x.points[self.sources] - y.points[self.targets]
+
 
 class Outcome(NamedTuple):
     """Bounds on W_p in the clouds' units, a guess between them, and the plan behind the upper."""
@@ -38,19 +44,23 @@ class Outcome(NamedTuple):
     vanishes: Bool[Array, ""]  # Whether the plan's own cost is no more than rounding.
 
 
-def pair_off(first: Float[Array, " n"], second: Float[Array, " m"]) -> Plan:
-    """Pair off two lists of masses in order, given their running totals."""
+def pair_off(first: Float[Array, " n"], second: Float[Array, " m"], orders: Orders) -> Plan:
+    """Pair off two clouds' masses in these orders, given their running totals in them."""
     sides = (jnp.arange(len(first) + len(second)) < len(first)).astype(jnp.int32)
     cuts, sides = lax.sort_key_val(jnp.concatenate([first, second]), sides)
     sources = jnp.cumsum(sides, dtype=jnp.int32) - sides
     targets = jnp.arange(len(cuts), dtype=jnp.int32) - sources
     masses = jnp.diff(jnp.minimum(cuts, jnp.minimum(first[-1], second[-1])), prepend=0)
-    return Plan(jnp.minimum(sources, len(first) - 1), jnp.minimum(targets, len(second) - 1), masses)
+    return Plan(
+        orders[0][jnp.minimum(sources, len(first) - 1)],
+        orders[1][jnp.minimum(targets, len(second) - 1)],
+        masses,
+    )
 
 
 def in_parts(plan: Plan, width: int) -> Plan:
     """The plan cut into parts to scan over, whose points of this width fit in a cache."""
-    size = min(len(plan.masses), max(256, 2**20 // width))
+    size = min(len(plan.masses), max(256, _PART_NUMBERS // width))
     return Plan(*(jnp.pad(own, (0, -len(own) % size)).reshape(-1, size) for own in plan))
 
 
@@ -75,7 +85,7 @@ def power(squares: Array, p: int) -> Array:
 def scramble(values: Array, seed: Array | int) -> Array:
     """Whole numbers that look random, and take far less to compile than a JAX generator."""
     x = values.astype(jnp.uint32) + jnp.asarray(seed, jnp.uint32) * jnp.uint32(0x9E3779B9)
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # Those of MurmurHash3's finaliser.
         x = (x ^ (x >> 16)) * jnp.uint32(multiplier)
     return x ^ (x >> 15)
 

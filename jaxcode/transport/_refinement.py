@@ -1,12 +1,12 @@
 """Narrow the bracket: sweep all pairs, iterate on the useful few, round, and repeat."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcode._core import choose, divide, epsilon, norm, pairwise_sum
 from jaxcode._rows import in_blocks
@@ -20,12 +20,12 @@ from jaxcode.transport._problem import (
     scramble,
     uniform,
 )
-from jaxcode.transport._rounding import nearby_order, pair_along, remeasure, round_plan
-from jaxcode.transport._sparse import Pairs, balance, each, least_by_row
+from jaxcode.transport._rounding import Rounded, nearby_order, pair_along, remeasure, round_plan
+from jaxcode.transport._sparse import Pairs, balance, least_by_row
 from jaxcode.transport._sweep import FAR, GROUPS, Partners, sweep
 
 _KEPT = 8  # Partners that a point keeps from one round to the next.
-_SAMPLE = 512
+_SAMPLE = 512  # Points of each cloud that give the first potentials and the typical cost.
 _BULK_REACH = 100  # A spread of more than this many typical costs is due to a few far points.
 
 
@@ -41,104 +41,110 @@ class _State(NamedTuple):
     blur: Float[Array, ""]  # The reduced cost of Sinkhorn's masses, which a lower epsilon cuts.
     patch: Float[Array, ""]  # That of the mass out of place, which more iterations cut.
     lower: Float[Array, ""]
-    upper: Float[Array, ""]
-    cost: Float[Array, ""]  # That of the best plan, with no margins.
-    plan: Plan
-    unplaced: Float[Array, ""]
+    best: Rounded
 
 
 def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps: Array) -> Outcome:
     """Bracket W_p, for masses that are within the relative `slack` of the true ones."""
-    a, b, order = x.masses, y.masses, nearby_order(x, y)
+    a, b = x.masses, y.masses
+    order = nearby_order(x, y)
     spread = a @ power(x.squares, p) + b @ power(y.squares, p)
+    # An epsilon under this would be lost in the costs' rounding.
     finest = epsilon(a) * spread + math.sqrt(jnp.finfo(a.dtype).tiny)
 
     def narrow(state: _State) -> Bool[Array, ""]:
-        return state.lower >= state.upper * (1 - tolerance * 0.999) ** p
-
-    def as_partners(plan: Plan, squares: Array) -> tuple[Partners, Partners]:
-        return _as_partners(
-            plan, jnp.where((a[plan.sources] > 0) & (b[plan.targets] > 0), squares, FAR), len(a)
-        )
+        # The aim is just inside the tolerance, since the ends are rounded outwards afterwards.
+        return state.lower >= state.best.upper * (1 - tolerance * 0.999) ** p
 
     def settled(state: _State) -> Bool[Array, ""]:
         # Margins for rounding may leave nothing that further rounds could gain.
-        spent = state.cost - state.lower <= 0.1 * (state.upper - state.cost)
+        spent = state.best.cost - state.lower <= 0.1 * (state.best.upper - state.best.cost)
         return (state.round > 0) & (narrow(state) | spent) | jnp.isnan(spread)
 
     def improve(state: _State, found: tuple[Partners, Partners], violated: Array) -> _State:
         partners = [_merge(*both) for both in zip(state.kept, found, strict=True)]
         indices, squares = (Pairs(*parts) for parts in zip(*partners, strict=True))
-        costs = each(lambda own: power(own, p), squares)
+        costs = jax.tree.map(lambda own: power(own, p), squares)
 
         def reduced(f: Array, g: Array) -> Pairs:
-            return each(lambda cost, f, g: cost - f - g, costs, *indices.ends(f, g))
-
-        def transform(f: Array, g: Array) -> tuple[Array, Array]:
-            f = jnp.where(a > 0, least_by_row(indices, reduced(0 * f, g)), 0)
-            return f, jnp.where(b > 0, least_by_row(indices.turned, reduced(f, 0 * g).turned), 0)
+            return jax.tree.map(lambda cost, f, g: cost - f - g, costs, *indices.ends(f, g))
 
         first, last, goal = _schedule(state, violated, p * tolerance * state.lower, finest)
         moved, masses = balance(indices, reduced(*state.potentials), a, b, first, last, goal)
-        f, g = state.potentials[0] + moved.f, state.potentials[1] + moved.g
+        f, g = jax.tree.map(jnp.add, state.potentials, (moved.f, moved.g))
         # A common shift changes nothing but the potentials' rounding.
         shift = (a @ f - b @ g) / 2
         f, g = f - shift, g + shift
-        kept, feasible = tuple(map(_heaviest, partners, masses)), transform(f, g)
+        # Two c-transforms, over the pairs in hand.
+        low_f = jnp.where(a > 0, least_by_row(indices, reduced(0 * f, g)), 0)
+        low_g = jnp.where(b > 0, least_by_row(indices.turned, reduced(low_f, 0 * g).turned), 0)
 
-        ends = indices.ends(*(jnp.arange(len(own), dtype=jnp.int32) for own in (a, b)))
-        plan = Plan(ends[0].flat(), ends[1].flat(), masses.flat())
-        plan, lengths, upper, unplaced = round_plan(x, y, plan, squares.flat(), order, p, slack)
-        prices = power(lengths, p)
-        patching = as_partners(*jax.tree.map(lambda own: own[-len(a) - len(b) :], (plan, lengths)))
-        kept = _stack(kept, patching)
-        excess = plan.masses * (prices - feasible[0][plan.sources] - feasible[1][plan.targets])
-        blur, patch = (jnp.sum(part) for part in jnp.split(excess, [len(excess) - len(a) - len(b)]))
-        best = choose(
-            upper < state.upper, (upper, plan.masses @ prices, plan, unplaced), state[-4:]
+        sources, targets = indices.ends(*(jnp.arange(len(own), dtype=jnp.int32) for own in (a, b)))
+        plan = Plan(sources.flat(), targets.flat(), masses.flat())
+        rounded, lengths = round_plan(x, y, plan, squares.flat(), order, p, slack)
+        plan = rounded.plan
+        patching, patched = jax.tree.map(lambda own: own[-len(a) - len(b) :], (plan, lengths))
+        kept = _stack(
+            tuple(map(_heaviest, partners, masses)), _as_partners(patching, patched, a, b)
         )
-        progress = last, moved.error, blur, patch, state.lower
-        return _State(state.round, (f, g), feasible, kept, *progress, *best)
-
-    def search(state: _State) -> tuple[_State, tuple[Partners, Partners], Array]:
-        f, g = state.feasible
-        lowered, found = sweep(x, y, f, g, p, state.epsilon, state.round)
-        terms = jnp.concatenate([a * lowered[0], b * lowered[1]])
-        margin = (slack + (len(terms).bit_length() + 4) * epsilon(a) / 2) * jnp.sum(jnp.abs(terms))
-        lower = jnp.fmax(state.lower, pairwise_sum(terms) - margin)
-        return state._replace(lower=lower), found, a @ (f - lowered[0]) + b @ (g - lowered[1])
+        excess = plan.masses * (power(lengths, p) - low_f[plan.sources] - low_g[plan.targets])
+        blur, patch = (jnp.sum(part) for part in jnp.split(excess, [len(excess) - len(a) - len(b)]))
+        return state._replace(
+            potentials=(f, g),
+            feasible=(low_f, low_g),
+            kept=kept,
+            epsilon=last,
+            error=moved.error,
+            blur=blur,
+            patch=patch,
+            best=choose(rounded.upper < state.best.upper, rounded, state.best),
+        )
 
     def step(state: _State) -> _State:
-        state, found, violated = search(state)
+        f, g = state.feasible
+        (low_f, low_g), found = sweep(x, y, f, g, p, state.epsilon, state.round)
+        terms = jnp.concatenate([a * low_f, b * low_g])
+        margin = (slack + (len(terms).bit_length() + 4) * epsilon(a) / 2) * jnp.sum(jnp.abs(terms))
+        state = state._replace(lower=jnp.fmax(state.lower, pairwise_sum(terms) - margin))
+        violated = a @ (f - low_f) + b @ (g - low_g)
         state = lax.cond(settled(state), lambda same, *_: same, improve, state, found, violated)
         return state._replace(round=state.round + 1)
 
-    f, g, first = _first_potentials(x, y, p, finest)
+    samples = _sample(x, 0), _sample(y, 1)
+    f, g, first = _first_potentials(x, y, *samples, p, finest)
     zero = jnp.zeros_like(spread)
-    kept = _stack((_nobody(a), _nobody(b)), as_partners(*pair_along(order, x, y)))
-    counts = (min(GROUPS, len(other)) + _KEPT + 2 for other in (b, a))
-    pairs = sum(count * len(own) for count, own in zip(counts, (a, b), strict=True))
+    nobody = Partners.empty(_KEPT, a), Partners.empty(_KEPT, b)
+    # Beside those found and those kept, a point has a pair from the last patch and from the new.
+    pairs = sum((min(GROUPS, len(other)) + _KEPT + 2) * len(own) for own, other in ((a, b), (b, a)))
     plan = Plan(*(jnp.zeros(pairs, dtype) for dtype in (jnp.int32, jnp.int32, a.dtype)))
-    progress = (first, zero, zero, zero, _between_means(x, y, slack) ** p)
-    best = (zero + jnp.inf, zero, plan, zero)
-    state = _State(jnp.int32(0), (f, g), (f, g), kept, *progress, *best)
+    state = _State(
+        round=jnp.int32(0),
+        potentials=(f, g),
+        feasible=(f, g),
+        kept=_stack(nobody, _as_partners(*pair_along(order, x, y), a, b)),
+        epsilon=first,
+        error=zero,
+        blur=zero,
+        patch=zero,
+        lower=_between_means(x, y, slack) ** p,
+        best=Rounded(plan, cost=zero, upper=zero + jnp.inf, unplaced=zero),
+    )
     state = lax.while_loop(lambda now: ~settled(now) & (now.round < max_steps), step, state)
-    lower, upper = root(state.lower, p), root(state.upper, p)
+    lower, upper = root(state.lower, p), root(state.best.upper, p)
     # A narrow bracket has its middle as the estimate. In a wide one the plan is the better guess.
     cost, again = lax.cond(
         narrow(state) & (lower > 0),
-        lambda: ((state.lower + state.cost) / 2, upper),
-        lambda: remeasure(x, y, state.plan, state.unplaced, p),
+        lambda: ((state.lower + state.best.cost) / 2, upper),
+        lambda: remeasure(x, y, state.best, p),
     )
     # A few far points raise `finest`, and a distance is not 0 for being small beside theirs.
-    bulk = _BULK_REACH * epsilon(a) * _typical_cost(x, y, p)
+    bulk = _BULK_REACH * epsilon(a) * _typical_cost(*samples, p)
     vanishes = cost <= 8 * jnp.fmin(finest, bulk)
-    return Outcome(lower, jnp.minimum(upper, again), root(cost, p), state.plan, vanishes)
+    return Outcome(lower, jnp.minimum(upper, again), root(cost, p), state.best.plan, vanishes)
 
 
-def _typical_cost(x: Cloud, y: Cloud, p: int) -> Float[Array, ""]:
+def _typical_cost(u: Float[Array, "n d"], v: Float[Array, "m d"], p: int) -> Float[Array, ""]:
     """The median cost among some pairs of distinct points, or NaN if there are none."""
-    u, v = _sample(x, 0), _sample(y, 1)
     partners = scramble(jnp.arange(len(u)), 0) % len(v)
     squares = jnp.sum((u - v[partners]) ** 2, 1)
     middle = jnp.maximum(jnp.sum(squares > 0) - 1, 0) // 2
@@ -153,11 +159,14 @@ def _sample(cloud: Cloud, seed: int) -> Float[Array, "sample d"]:
     return cloud.points[jnp.minimum(jnp.searchsorted(totals, marks), len(totals) - 1)]
 
 
-def _as_partners(plan: Plan, squares: Array, sources: int) -> tuple[Partners, Partners]:
+def _as_partners(
+    plan: Plan, squares: Float[Array, " n+m"], a: Float[Array, " n"], b: Float[Array, " m"]
+) -> tuple[Partners, Partners]:
     """Pairs from `pair_along`, each of which is the last of its x or the last of its y."""
+    squares = jnp.where((a[plan.sources] > 0) & (b[plan.targets] > 0), squares, FAR)
     steps = jnp.arange(len(squares), dtype=jnp.int32)
-    by_row = jnp.zeros(sources, jnp.int32).at[plan.sources].max(steps)[None]
-    by_column = jnp.zeros(len(steps) - sources, jnp.int32).at[plan.targets].max(steps)[None]
+    by_row = jnp.zeros(len(a), jnp.int32).at[plan.sources].max(steps)[None]
+    by_column = jnp.zeros(len(b), jnp.int32).at[plan.targets].max(steps)[None]
     return (
         Partners(plan.targets[by_row], squares[by_row]),
         Partners(plan.sources[by_column], squares[by_column]),
@@ -174,7 +183,11 @@ def _between_means(x: Cloud, y: Cloud, slack: Array) -> Float[Array, ""]:
 
 
 def _schedule(state: _State, violated: Array, allowed: Array, finest: Array) -> tuple[Array, ...]:
-    """This round's first and last epsilon, and how much mass may stay out of place."""
+    """This round's first and last epsilon, and how much mass may stay out of place.
+
+    The factors share the `allowed` gap among its three parts. They set the speed, and no bound
+    rests on them.
+    """
     opening = state.round == 0
     # A lower epsilon slows the iterations, so it waits until blur is most of the gap.
     blurred = state.blur > jnp.maximum(0.4 * allowed, jnp.maximum(violated / 2, 2 * state.patch))
@@ -187,18 +200,13 @@ def _schedule(state: _State, violated: Array, allowed: Array, finest: Array) -> 
     return first, last, jnp.clip(goal, 4 * epsilon(goal), 1e-2)
 
 
-def _nobody(masses: Array) -> Partners:
-    shape = _KEPT, len(masses)
-    return Partners(jnp.zeros(shape, jnp.int32), jnp.full(shape, FAR, masses.dtype))
-
-
 def _merge(kept: Partners, found: Partners) -> Partners:
     known = (found.indices[:, None] == kept.indices[None]) & (kept.squares[None] < FAR)
     fresh = found._replace(squares=jnp.where(known.any(1), FAR, found.squares))
     return _stack(kept, fresh)
 
 
-def _stack(first: Any, second: Any) -> Any:
+def _stack(first: PyTree[Array], second: PyTree[Array]) -> PyTree[Array]:
     return jax.tree.map(lambda *both: jnp.concatenate(both), first, second)
 
 
@@ -207,14 +215,15 @@ def _heaviest(partners: Partners, masses: Float[Array, "slots n"]) -> Partners:
     return jax.tree.map(lambda own: jnp.take_along_axis(own, slots, 0), partners)
 
 
-def _first_potentials(x: Cloud, y: Cloud, p: int, finest: Array) -> tuple[Array, Array, Array]:
-    """Smooth potentials from a sample of each cloud, extended to all points, and their epsilon."""
+def _first_potentials(
+    x: Cloud, y: Cloud, u: Float[Array, "few d"], v: Float[Array, "some d"], p: int, finest: Array
+) -> tuple[Float[Array, " n"], Float[Array, " m"], Float[Array, ""]]:
+    """Smooth potentials from the samples u and v, extended to all points, and their epsilon."""
 
     def costs(u: Array, v: Array) -> Array:
         squares = jnp.sum(u**2, 1)[:, None] + jnp.sum(v**2, 1)[None] - 2 * u @ v.T
         return power(jnp.maximum(squares, 0), p)
 
-    u, v = _sample(x, 0), _sample(y, 1)
     matrix = costs(u, v)
     # What a row or a column has in common does not affect the plan.
     spread = jnp.std(matrix - matrix.mean(0, keepdims=True) - matrix.mean(1, keepdims=True))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxcode._core import divide, epsilon, pairwise_sum, widen
 from jaxcode.transport._problem import (
     Cloud,
+    Orders,
     Plan,
     in_parts,
     pair_off,
@@ -20,19 +21,20 @@ from jaxcode.transport._problem import (
     uniform,
 )
 
-_SKETCH = 8
+_SKETCH = 8  # Wider points are ordered by a random projection to this many dimensions.
+_SUM_DEPTH = 64  # A pairwise sum of any length rounds each term fewer times than this.
 
 
 class Rounded(NamedTuple):
     """A plan with marginals just under the true ones, and what it proves."""
 
     plan: Plan  # Its last n + m pairs are the patch, which pairs off what Sinkhorn's masses missed.
-    squares: Float[Array, " pairs"]
+    cost: Float[Array, ""]  # The plan's own, with no margins.
     upper: Float[Array, ""]  # On the least cost.
     unplaced: Float[Array, ""]  # The part of that which is for mass outside the plan.
 
 
-def nearby_order(x: Cloud, y: Cloud) -> tuple[Int[Array, " n"], Int[Array, " m"]]:
+def nearby_order(x: Cloud, y: Cloud) -> Orders:
     """An order for each cloud, along one tree of cuts. Neighbours in it are near in space."""
     points = jnp.concatenate([x.points, y.points])
     count, width = points.shape
@@ -40,7 +42,7 @@ def nearby_order(x: Cloud, y: Cloud) -> tuple[Int[Array, " n"], Int[Array, " m"]
         points = points @ (uniform(width * _SKETCH, 0, points) - 0.5).reshape(width, _SKETCH)
     levels = max(1, math.floor(math.log2(count)))
 
-    def cut(level: Array, cells: Array) -> Array:
+    def cut(level: Array, cells: Int[Array, " n+m"]) -> Array:
         def mean(values: Array) -> Array:
             sums = jax.ops.segment_sum(
                 jnp.pad(values, ((0, 0), (0, 1)), constant_values=1), cells, 2**levels
@@ -54,21 +56,25 @@ def nearby_order(x: Cloud, y: Cloud) -> tuple[Int[Array, " n"], Int[Array, " m"]
         return 2 * cells + (scores > 0)
 
     cells = lax.fori_loop(0, levels, cut, jnp.zeros(count, jnp.int32))
-    return jnp.argsort(cells[: len(x.points)]).astype("int32"), jnp.argsort(
-        cells[len(x.points) :]
-    ).astype("int32")
+    of_x, of_y = jnp.split(cells, [len(x.points)])
+    return jnp.argsort(of_x).astype("int32"), jnp.argsort(of_y).astype("int32")
 
 
-def pair_along(order: tuple[Array, Array], x: Cloud, y: Cloud) -> tuple[Plan, Float[Array, " n+m"]]:
+def pair_along(order: Orders, x: Cloud, y: Cloud) -> tuple[Plan, Float[Array, " n+m"]]:
     """Pair off the clouds' masses in this order. Also gives the pairs' squared distances."""
-    plan = pair_off(jnp.cumsum(x.masses[order[0]]), jnp.cumsum(y.masses[order[1]]))
-    plan = Plan(order[0][plan.sources], order[1][plan.targets], plan.masses)
-    return plan, jnp.sum((x.points[plan.sources] - y.points[plan.targets]) ** 2, 1)
+    plan = pair_off(jnp.cumsum(x.masses[order[0]]), jnp.cumsum(y.masses[order[1]]), order)
+    return plan, jnp.sum(plan.gaps(x, y) ** 2, 1)
 
 
 def round_plan(
-    x: Cloud, y: Cloud, plan: Plan, squares: Array, order: tuple[Array, Array], p: int, slack: Array
-) -> Rounded:
+    x: Cloud,
+    y: Cloud,
+    plan: Plan,
+    squares: Float[Array, " pairs"],
+    order: Orders,
+    p: int,
+    slack: Array,
+) -> tuple[Rounded, Float[Array, " pairs+n+m"]]:
     """Shrink the plan under the marginals, and pair off what is missing along `order`.
 
     Rounding still leaves masses u and v unplaced. Any coupling of those costs at most
@@ -77,7 +83,11 @@ def round_plan(
     Args:
         squares: lower bounds on the pairs' squared distances, from a sweep.
         slack: how far the masses may be from the true ones, relatively.
+
+    Returns:
+        The rounded plan, and `squares` followed by those of its patch.
     """
+    # Every term of a marginal adds to its rounding, so negligible masses are left to the patch.
     capacity = jnp.minimum(x.masses[plan.sources], y.masses[plan.targets])
     plan = plan._replace(masses=jnp.where(plan.masses > 1e-5 * capacity, plan.masses, 0))
     plan, missing = _shrink(plan, x, y, slack)
@@ -92,22 +102,23 @@ def round_plan(
     ]
     terms = jnp.concatenate([plan.masses * power(squares + margins, p), *unplaced])
     upper, rest = (
-        widen(pairwise_sum(part), x.points.shape[1] + 64) for part in (terms, terms[len(squares) :])
+        widen(pairwise_sum(part), x.points.shape[1] + _SUM_DEPTH)
+        for part in (terms, terms[len(squares) :])
     )
-    return Rounded(plan, squares, upper, rest)
+    return Rounded(plan, plan.masses @ power(squares, p), upper, rest), squares
 
 
-def remeasure(x: Cloud, y: Cloud, plan: Plan, unplaced: Array, p: int) -> tuple[Array, Array]:
+def remeasure(x: Cloud, y: Cloud, rounded: Rounded, p: int) -> tuple[Array, Array]:
     """A plan's own cost and a bound on W_p, from differences, which do not cancel."""
 
     def costs(part: Plan) -> Array:
-        squares = jnp.sum((x.points[part.sources] - y.points[part.targets]) ** 2, 1)
+        squares = jnp.sum(part.gaps(x, y) ** 2, 1)
         return part.masses * power(squares + x.points.shape[1] * jnp.finfo(squares.dtype).tiny, p)
 
-    cost = pairwise_sum(lax.map(costs, in_parts(plan, x.points.shape[1])).ravel())
+    cost = pairwise_sum(lax.map(costs, in_parts(rounded.plan, x.points.shape[1])).ravel())
     # Centring moved each point by at most eps times its size.
     moved = epsilon(cost) * sum(root(own.masses @ power(own.squares, p), p) for own in (x, y))
-    return cost, root(widen(cost + unplaced, x.points.shape[1] + 64), p) + moved
+    return cost, root(widen(cost + rounded.unplaced, x.points.shape[1] + _SUM_DEPTH), p) + moved
 
 
 def _shrink(plan: Plan, x: Cloud, y: Cloud, slack: Array) -> tuple[Plan, list[Array]]:
@@ -128,8 +139,12 @@ def _shrink(plan: Plan, x: Cloud, y: Cloud, slack: Array) -> tuple[Plan, list[Ar
 
 
 def _marginal(
-    masses: Array, own: Array, other: Array, count: int, others: int
-) -> tuple[Array, Array]:
+    masses: Float[Array, " pairs"],
+    own: Int[Array, " pairs"],
+    other: Int[Array, " pairs"],
+    count: int,
+    others: int,
+) -> tuple[Float[Array, " count"], Float[Array, " count"]]:
     """Each point's mass, and a bound on its relative rounding, with three more operations."""
     # A point with thousands of partners sums them in several lanes, which round less.
     lanes = max(1, math.isqrt(others // count))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from jaxcode._core import choose
 
@@ -17,17 +17,17 @@ with warnings.catch_warnings():  # ott imports JAXopt, which announces its own r
     from ott.solvers.linear.acceleration import Momentum
     from ott.solvers.linear.sinkhorn import Sinkhorn
 
-_BURST = 16
-_MOST = 40  # Bursts between sweeps.
-_RELAXATION = 1.85
+_BURST = 16  # Iterations between absorptions of the scalings into the potentials.
+_MOST_BURSTS = 40  # Between sweeps.
+_RELAXATION = 1.85  # 1 is the plain iteration, and from 2 up it would not converge.
 _WIDEST = 1e8  # The most that one burst may scale a point's mass by.
 
 
 class Pairs(NamedTuple):
     """A number for each partner of each x, and one for each partner of each y."""
 
-    by_row: Any
-    by_column: Any
+    by_row: Shaped[Array, "row_slots n"]
+    by_column: Shaped[Array, "column_slots m"]
 
     def ends(self, f: Array, g: Array) -> tuple["Pairs", "Pairs"]:
         """For pairs of indices: the value of f at each pair's x, and that of g at its y."""
@@ -48,11 +48,6 @@ def _at(values: Array, indices: Array) -> Array:
     return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def each(function: Any, *pairs: Pairs) -> Pairs:
-    """Apply a function pair by pair."""
-    return Pairs(*(function(*parts) for parts in zip(*pairs, strict=True)))
-
-
 def least_by_row(indices: Pairs, values: Pairs) -> Float[Array, " n"]:
     """For each x, the least value among its pairs."""
     return jnp.min(values.by_row, 0).at[indices.by_column].min(values.by_column)
@@ -71,10 +66,10 @@ class _Sparse(Geometry):
         return self.kernel.by_row.shape[1], self.kernel.by_column.shape[1]
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> jnp.dtype:
         return self.kernel.by_row.dtype
 
-    def apply_kernel(self, vec: Array, eps: Any = None, axis: int = 0) -> Array:
+    def apply_kernel(self, vec: Array, eps: float | None = None, axis: int = 0) -> Array:
         indices, kernel = (x if axis == 1 else x.turned for x in (self.indices, self.kernel))
         own = jnp.sum(kernel.by_row * _at(vec, indices.by_row), 0)
         return own.at[indices.by_column].add(
@@ -82,17 +77,17 @@ class _Sparse(Geometry):
         )
 
     def update_scaling(
-        self, scaling: Array, marginal: Array, iteration: Any = None, axis: int = 0
+        self, scaling: Array, marginal: Array, iteration: Array | None = None, axis: int = 0
     ) -> Array:
         # If the pairs cannot carry the masses, the scalings would grow without end.
         reached = self.apply_kernel(scaling, axis=axis)
         return jnp.where(marginal > 0, jnp.clip(marginal / reached, 1 / _WIDEST, _WIDEST), 1)
 
-    def tree_flatten(self) -> tuple[Any, None]:
+    def tree_flatten(self) -> tuple[tuple[Pairs, Pairs], None]:
         return (self.indices, self.kernel), None
 
     @classmethod
-    def tree_unflatten(cls, structure: None, children: Any) -> "_Sparse":
+    def tree_unflatten(cls, structure: None, children: tuple[Pairs, Pairs]) -> "_Sparse":
         return cls(*children)
 
 
@@ -111,8 +106,9 @@ class _Burst(Sinkhorn):
     """A fixed number of iterations. ott rebuilds solvers, and would drop a plain momentum."""
 
     def __init__(self, **settings: Any) -> None:
-        counts = dict.fromkeys(("inner_iterations", "min_iterations", "max_iterations"), _BURST)
-        super().__init__(lse_mode=False, **counts)
+        super().__init__(
+            lse_mode=False, inner_iterations=_BURST, min_iterations=_BURST, max_iterations=_BURST
+        )
         self.momentum = _Relaxed(value=_RELAXATION, inner_iterations=_BURST)
 
 
@@ -128,7 +124,13 @@ class Balanced(NamedTuple):
 
 
 def balance(
-    indices: Pairs, reduced: Pairs, a: Array, b: Array, first: Array, last: Array, goal: Array
+    indices: Pairs,
+    reduced: Pairs,
+    a: Float[Array, " n"],
+    b: Float[Array, " m"],
+    first: Array,
+    last: Array,
+    goal: Array,
 ) -> tuple[Balanced, Pairs]:
     """Scale the masses min(a, b) exp(-reduced / epsilon) of the pairs towards the marginals.
 
@@ -136,13 +138,13 @@ def balance(
     After each burst the scalings are absorbed into the potentials, so they never overflow. The
     potentials keep momentum from burst to burst, which carries mass over long distances sooner.
     """
-    capacity = each(jnp.minimum, *indices.ends(a, b))
+    capacity = jax.tree.map(jnp.minimum, *indices.ends(a, b))
 
     def masses(f: Array, g: Array, epsilon: Array) -> Pairs:
         def mass(most: Array, cost: Array, f: Array, g: Array) -> Array:
-            return most * jnp.exp(jnp.minimum((f + g - cost) / epsilon, 30))
+            return most * jnp.exp(jnp.minimum((f + g - cost) / epsilon, 30))  # Far from overflow.
 
-        return each(mass, capacity, reduced, *indices.ends(f, g))
+        return jax.tree.map(mass, capacity, reduced, *indices.ends(f, g))
 
     def burst(now: Balanced) -> Balanced:
         epsilon = jnp.maximum(last, first * 0.6**now.bursts)
@@ -158,7 +160,8 @@ def balance(
         overshot = (now.run > 1) & (a @ df + b @ dg < 0) & (error > 2 * now.error)
         return choose(overshot, now._replace(run=0 * run, bursts=new.bursts), new)
 
-    zero, f, g = jnp.zeros_like(first), jnp.zeros_like(a), jnp.zeros_like(b)
+    zero = jnp.zeros_like(first)
+    f, g = jnp.zeros_like(a), jnp.zeros_like(b)
     start = Balanced(f, g, (f, g), zero, zero, zero + jnp.inf)
-    end = lax.while_loop(lambda now: (now.bursts < _MOST) & (now.error > goal), burst, start)
+    end = lax.while_loop(lambda now: (now.bursts < _MOST_BURSTS) & (now.error > goal), burst, start)
     return end, masses(end.f, end.g, last)

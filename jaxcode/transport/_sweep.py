@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from jaxcode._core import choose, profile
 from jaxcode.transport._problem import Cloud, power, product_rounding, scramble, uniform
 
-FAR = 1e30
-GROUPS = 16
+FAR = 1e30  # It stands for infinity. Unlike that, it keeps differences finite.
+GROUPS = 16  # The partners that one sweep finds for each point.
 
 
 class Partners(NamedTuple):
@@ -20,6 +20,11 @@ class Partners(NamedTuple):
 
     indices: Int[Array, "slots n"]
     squares: Float[Array, "slots n"]  # Lower bounds on squared distances; FAR in an empty slot.
+
+    @classmethod
+    def empty(cls, slots: int, masses: Float[Array, " n"]) -> "Partners":
+        shape = slots, len(masses)
+        return cls(jnp.zeros(shape, jnp.int32), jnp.full(shape, FAR, masses.dtype))
 
 
 class _Side(NamedTuple):
@@ -41,16 +46,24 @@ class _Found(NamedTuple):
 
     @classmethod
     def nothing(cls, side: _Side, groups: int) -> "_Found":
-        far = jnp.full((groups, len(side.masses)), FAR, side.masses.dtype)
-        return cls(far[0], far / 2, Partners(jnp.zeros(far.shape, jnp.int32), far))
+        nobody = Partners.empty(groups, side.masses)
+        return cls(nobody.squares[0], nobody.squares / 2, nobody)
 
     def joined(self, other: "_Found") -> "_Found":
-        best = choose(other.scores < self.scores, other[1:], self[1:])
-        return _Found(jnp.minimum(self.least, other.least), *best)
+        scores, partners = choose(
+            other.scores < self.scores, (other.scores, other.partners), (self.scores, self.partners)
+        )
+        return _Found(jnp.minimum(self.least, other.least), scores, partners)
 
 
 def sweep(
-    x: Cloud, y: Cloud, f: Array, g: Array, p: int, noise: Array, seed: Array
+    x: Cloud,
+    y: Cloud,
+    f: Float[Array, " n"],
+    g: Float[Array, " m"],
+    p: int,
+    noise: Array,
+    seed: Array,
 ) -> tuple[tuple[Array, Array], tuple[Partners, Partners]]:
     """Potentials under f and g whose sum never exceeds the cost, and each point's best partners.
 
@@ -74,7 +87,7 @@ def sweep(
         return jnp.maximum(own + other - 2 * products, 0)
 
     def visit(
-        row: _Side, column: _Side, by_row: _Found, by_column: _Found
+        row: _Side, by_row: _Found, column: _Side, by_column: _Found
     ) -> tuple[_Found, _Found]:
         products = row.points @ column.points.T
         costs = power(squares(row.squares[:, None], column.squares[None], products), p)
@@ -98,20 +111,30 @@ def sweep(
         return by_row, by_column.joined(_Found(least, best, Partners(row.indices[i], near)))
 
     def band(by_columns: _Found, row: _Side) -> tuple[_Found, _Found]:
-        start, others = _Found.nothing(row, wide), (columns, by_columns)
-        return lax.scan(lambda own, x: visit(row, x[0], own, x[1]), start, others)[::-1]
+        by_row, by_columns = lax.scan(
+            lambda own, other: visit(row, own, *other),
+            _Found.nothing(row, wide),
+            (columns, by_columns),
+        )
+        return by_columns, by_row
 
     start = jax.vmap(lambda column: _Found.nothing(column, deep))(columns)
     by_columns, by_rows = lax.scan(band, start, rows)
-    lowered, partners = [], []
-    for found, places, old in ((by_rows, row_places, f), (by_columns, column_places, g)):
-        lowered.append(jnp.minimum(old, found.least.ravel()[places]))
-        lists = (own.swapaxes(0, 1).reshape(own.shape[1], -1) for own in found.partners)
-        partners.append(Partners(*(own[:, places] for own in lists)))
-    return (lowered[0], lowered[1]), (partners[0], partners[1])
+    f = jnp.minimum(f, by_rows.least.ravel()[row_places])
+    g = jnp.minimum(g, by_columns.least.ravel()[column_places])
+    return (f, g), (_collect(by_rows, row_places), _collect(by_columns, column_places))
 
 
-def _deal(cloud: Cloud, potential: Array, seed: Array) -> tuple[_Side, Int[Array, " n"]]:
+def _collect(tiles: _Found, places: Int[Array, " n"]) -> Partners:
+    """The partners that were found in all tiles, in the cloud's own order."""
+    return jax.tree.map(
+        lambda own: own.swapaxes(0, 1).reshape(own.shape[1], -1)[:, places], tiles.partners
+    )
+
+
+def _deal(
+    cloud: Cloud, potential: Float[Array, " n"], seed: Array
+) -> tuple[_Side, Int[Array, " n"]]:
     """The cloud in tiles, and the place of each of its points there."""
     count = len(potential)
     tiles = math.ceil(count / profile().tile_points)
@@ -129,4 +152,5 @@ def _deal(cloud: Cloud, potential: Array, seed: Array) -> tuple[_Side, Int[Array
 
 
 def _tag(scores: Array, integer: type, low: int, high: int) -> Array:
+    """The number that the scores hold in their bits from `low` up to `high`."""
     return ((lax.bitcast_convert_type(scores, integer) & (2**high - 1)) >> low).astype(jnp.int32)

@@ -1,13 +1,12 @@
 """`wasserstein`: its arguments, its units and its gradient."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxcode._arguments import nonnegative, step_limit, whole
 from jaxcode._core import (
@@ -92,8 +91,8 @@ def wasserstein(
     tolerance = nonnegative("tolerance", tolerance)
     dtype = np.result_type(*map(working_type, clouds))
     max_steps = step_limit(max_steps if is_traced(max_steps) else whole("max_steps", max_steps))
-    given, masses = {"x": x_weights, "y": y_weights}, []
-    for cloud, (name, weights) in zip(clouds, given.items(), strict=True):
+    masses = []
+    for name, cloud, weights in zip("xy", clouds, (x_weights, y_weights), strict=True):
         if not is_traced(cloud):
             require_finite(cloud, name)
         weights = as_array(weights, name).astype(dtype) if is_traced(weights) else weights
@@ -103,12 +102,11 @@ def wasserstein(
     traced = is_traced((points, masses, tolerance, max_steps))
     uniform = x_weights is y_weights is None
     concrete = not traced and not is_tracing()
-    settings = is_traced(masses), tolerance, max_steps, int(p), uniform
 
     def solve(inner: np.dtype, centred: bool) -> tuple[Bracket, Bool[Array, ""]]:
         moved = _centred(points, masses, inner) if centred else points
         arrays = [array.astype(inner, copy=False) for array in (*moved, *masses)]
-        return _bracket(*arrays, centred, *settings)
+        return _bracket(*arrays, centred, is_traced(masses), tolerance, max_steps, int(p), uniform)
 
     if concrete and points[0].shape[1] == 1:
         with in_float64():  # On a line, the rounding of the running totals is all of the width.
@@ -125,7 +123,9 @@ def wasserstein(
     return bracket
 
 
-def _centred(points: list[Any], masses: list[Any], dtype: np.dtype) -> list[np.ndarray]:
+def _centred(
+    points: list[Array | np.ndarray], masses: list[Array | np.ndarray], dtype: np.dtype
+) -> list[np.ndarray]:
     """The clouds less their common mean, which is subtracted in float64."""
     clouds = [np.asarray(cloud) for cloud in points]
     pairs = zip(masses, clouds, strict=True)
@@ -191,20 +191,23 @@ def _bracket(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _following(p: int, value: Array, x: Array, y: Array, clouds: Any, plan: Plan) -> Array:
+def _following(
+    p: int, value: Array, x: Array, y: Array, clouds: tuple[Cloud, Cloud], plan: Plan
+) -> Array:
     """`value`, with the derivative that the plan's own W_p has in x and y."""
     return value
 
 
 @_following.defjvp
-def _following_jvp(p: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _following_jvp(p: int, primals: PyTree[Array], tangents: PyTree[Array]) -> tuple[Array, Array]:
     value, _, _, (x, y), plan = primals
 
-    def pull(sums: tuple[Array, Array, Array], part: Plan) -> tuple[Any, None]:
-        gaps = x.points[part.sources] - y.points[part.targets]
+    def pull(sums: tuple[Array, Array, Array], part: Plan) -> tuple[PyTree[Array], None]:
+        on_x, on_y, cost = sums
+        gaps = part.gaps(x, y)
         forces = part.masses[:, None] * (gaps if p == 2 else divide(gaps, norm(gaps)[:, None]))
-        on_x, on_y = sums[0].at[part.sources].add(forces), sums[1].at[part.targets].add(-forces)
-        return (on_x, on_y, sums[2] + jnp.sum(forces * gaps)), None
+        on_x, on_y = on_x.at[part.sources].add(forces), on_y.at[part.targets].add(-forces)
+        return (on_x, on_y, cost + jnp.sum(forces * gaps)), None
 
     start = jnp.zeros_like(x.points), jnp.zeros_like(y.points), jnp.zeros_like(value)
     on_x, on_y, cost = lax.scan(pull, start, in_parts(plan, x.points.shape[1]))[0]
