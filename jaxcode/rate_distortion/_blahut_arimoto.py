@@ -12,6 +12,8 @@ from jaxcode._arguments import float_array, nonnegative, step_limit
 from jaxcode._core import Pytree, Scalar, choose, divide, epsilon, is_traced, kernel, public
 from jaxcode._rows import as_weights
 
+_FORBIDDEN = 1e30  # An infinite cost. Unlike infinity, it keeps differences finite.
+
 
 class Channel(Pytree):
     """A channel from source symbols to reproductions, close to the best for its distortion.
@@ -89,12 +91,18 @@ def blahut_arimoto(
 
 
 @kernel
-def _solve(law: Array, table: Array, beta: Array, tolerance: Array, max_steps: Array) -> Channel:
+def _solve(
+    law: Float[Array, " symbols"],
+    table: Float[Array, "symbols reproductions"],
+    beta: Array,
+    tolerance: Array,
+    max_steps: Array,
+) -> Channel:
     law, table, beta, tolerance = lax.stop_gradient((law, table, beta, tolerance))
     beta = jnp.where(beta >= 0, beta, jnp.nan).astype(table.dtype)
     least = jnp.where(law == 0, 0, jnp.min(table, 1))
     excess = jnp.where(law[:, None] == 0, 0, table - least[:, None])
-    costs = jnp.where(jnp.isinf(excess), 1e30, jnp.minimum(beta * excess, 1e30))
+    costs = jnp.where(jnp.isinf(excess), _FORBIDDEN, jnp.minimum(beta * excess, _FORBIDDEN))
     excess = jnp.minimum(excess, jnp.finfo(excess.dtype).max / 2)
     constant = law @ excess
     allowed = tolerance * jnp.minimum(1, beta * jnp.min(constant))
@@ -121,8 +129,8 @@ def _solve(law: Array, table: Array, beta: Array, tolerance: Array, max_steps: A
     # A reproduction under this mass changes nothing, and from there it can return quickly.
     floor = jnp.log(epsilon(law) * jnp.min(jnp.where(law > 0, law, 1))) - 5
     # One reproduction alone is the answer for every beta up to some size, and at 0 too.
-    single = jnp.where(jnp.arange(len(constant)) == jnp.argmin(constant), 0, -jnp.inf)
-    single, flat = single.astype(law.dtype), jax.nn.log_softmax(0 * constant)
+    single = jnp.full_like(law, -jnp.inf, shape=constant.shape).at[jnp.argmin(constant)].set(0)
+    flat = jax.nn.log_softmax(0 * constant)
     start = _Search(flat, 0 * flat, 0 * beta, single, observe(single)[2], jnp.int32(0))
     end = lax.while_loop(
         lambda now: (now.best_gap > allowed) & (now.steps < max_steps), step, start

@@ -15,33 +15,34 @@ from jaxcode._core import kernel
 from jaxcode.rate_distortion._particles import Source, squared_distances
 
 BATCH = 512  # Cells measured at a time.
-PART = 1024
+PART = 1024  # The most rows that `on_the_rows` compares with each other.
+_MOST_CELLS = 2**16  # Each costs a pass over the rows. Stopping sooner only loosens the bound.
 
 
 def highest_peak(
-    source: Source, prices: Array, beta: float, slack: float, most: int
+    source: Source, prices: Float[Array, "blocks size"], beta: float, slack: float
 ) -> tuple[float, Float[np.ndarray, "peaks d"]]:
     """A bound on log sup phi, by branch and bound, and places where it is high, the highest first.
 
     phi is greatest at some y in the rows' hull, where its gradient is 0. Since log phi + beta |.|^2
     is convex, log phi(y) <= log phi(c) + beta |c - y|^2 for every c. So a cell whose centre is too
     low cannot hold y. The others are halved until they are within `slack` of the best centre, or
-    until `most` centres have been tried.
+    until `_MOST_CELLS` centres have been tried.
     """
     rows = np.asarray(source.rows)[np.asarray(source.shares) > 0]
     centres, half = (rows.max(0) + rows.min(0))[None] / 2, np.ptp(rows, axis=0) / 2
-    best, bound, tried = -np.inf, -np.inf, 0
+    best = bound = -np.inf
     places, scores = centres[:0], np.zeros(0)
     while True:
         padded = np.resize(centres, (-(-len(centres) // BATCH), BATCH, len(half)))
-        parts = [_heights(source, prices, beta, batch) for batch in padded]
-        heights, tried = np.concatenate(parts)[: len(centres)], tried + len(centres)
-        best, ceilings = max(best, heights.max()), heights + beta * (half @ half)
-        open_cells = ceilings > best + slack
-        if tried + 2 * open_cells.sum() > most:
-            open_cells[:] = False
-        bound = ceilings[~open_cells].max(initial=bound)
+        heights = np.concatenate([_heights(source, prices, beta, batch) for batch in padded])
+        heights = heights[: len(centres)]
         places, scores = np.concatenate([places, centres]), np.concatenate([scores, heights])
+        best = max(best, heights.max())
+        ceilings = heights + beta * (half @ half)
+        open_cells = ceilings > best + slack
+        open_cells &= len(scores) + 2 * open_cells.sum() <= _MOST_CELLS
+        bound = ceilings[~open_cells].max(initial=bound)
         if not open_cells.any():
             order = np.argsort(-scores)[: 8 * BATCH]
             return float(bound), places[order[scores[order] > slack]]
@@ -62,7 +63,11 @@ def _heights(source: Source, prices: Array, beta: Array, places: Float[Array, "m
 
 
 def on_the_rows(
-    rows: np.ndarray, shares: np.ndarray, beta: float, rate: float, random: np.random.Generator
+    rows: Float[np.ndarray, "n d"],
+    shares: Float[np.ndarray, " n"],
+    beta: float,
+    rate: float,
+    random: np.random.Generator,
 ) -> float:
     """A lower bound on D(rate) in any dimension, from channels that only give the rows themselves.
 
@@ -87,6 +92,7 @@ def _restricted(rows: Float[Array, "n d"], shares: Float[Array, " n"], beta: Arr
     weights = jnp.exp(-beta * squared_distances(rows, rows)) + 1e-30  # More only lowers the bound.
     rough, law = weights.astype(jnp.float32), shares.astype(jnp.float32)
 
+    # Any positive marginal gives a bound, so these Blahut-Arimoto steps may be rough and long.
     def step(_: int, marginal: Array) -> Array:
         gains = rough @ (law / (rough @ marginal))
         marginal = marginal * gains * jnp.sqrt(jnp.clip(gains, 0.5, 2))

@@ -1,44 +1,45 @@
 """Narrow a bracket on D(rate) by moving reproduction points."""
 
-import dataclasses
 import math
 import sys
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from jaxcode._arguments import nonnegative, whole
-from jaxcode._core import cast_floats, in_float64
+from jaxcode._core import FORMULA_MARGIN, cast_floats, in_float64
 from jaxcode._learning.alternating.seeding import seed_atoms
 from jaxcode._rows import TrainingSet
 from jaxcode.rate_distortion._duals import BATCH, PART, highest_peak, on_the_rows
-from jaxcode.rate_distortion._particles import Particles, Source, descend, settle
+from jaxcode.rate_distortion._particles import Observed, Particles, Source, descend, settle
 from jaxcode.rate_distortion._spectrum import principal, water_filling
 
 _SEARCHED = 4  # The most dimensions in which all of space is searched for the lower end.
-_MOST_POINTS = 2048
-_ROUND = 40
+_MOST_POINTS = 2048  # A step's time grows with the number of reproduction points.
+_ROUND = 40  # Steps between two measurements of the bracket.
+_ENTROPY_MARGIN = 1 + 1e-13  # For the rounding of a sum of positive float64 terms.
 
 
-@dataclasses.dataclass
 class Search:
     """The settings of a search. Points move in the working type; bounds are taken in float64."""
 
-    dtype: np.dtype
-    random: np.random.Generator
-    tolerance: float
-    max_steps: int
+    def __init__(
+        self, dtype: np.dtype, random: np.random.Generator, tolerance: float, max_steps: int
+    ) -> None:
+        self.dtype = dtype
+        self.random = random
+        self.tolerance = float(nonnegative("tolerance", tolerance))
+        self.max_steps = whole("max_steps", max_steps)
 
-    def __post_init__(self) -> None:
-        self.tolerance = float(nonnegative("tolerance", self.tolerance))
-        self.max_steps = whole("max_steps", self.max_steps)
-
-    def bracket(self, rows: np.ndarray, shares: np.ndarray, rate: float) -> tuple[float, float]:
+    def bracket(
+        self, rows: Float[np.ndarray, "n d"], shares: Float[np.ndarray, " n"], rate: float
+    ) -> tuple[float, float]:
         """Bounds on D(rate), for centred float64 rows with positive shares."""
         unit = float(np.abs(rows).max())
         rows, shares = _distinct(rows, shares)
         entropy = float(-shares @ np.log(shares)) if len(shares) > 1 else 0.0
-        if rate >= entropy * (1 + 1e-13):
+        if rate >= entropy * _ENTROPY_MARGIN:
             return 0.0, 0.0
         rows /= unit
         variances, axes = principal(rows, shares)
@@ -57,6 +58,7 @@ class Search:
             if lower < upper * 0.75 and rate < math.log(PART):
                 with in_float64():
                     lower = max(lower, on_the_rows(rows, shares, beta, rate, self.random))
+        # Squared distances round in proportion to the variance, and sums to their own size.
         margin = 1e-14 * (rows.shape[1] + 100) * total + 1e-9 * upper
         lower, upper = float(lower - margin) * unit * unit, float(upper + margin) * unit * unit
         # The ends stay on their own sides of the truth where the squares leave float64's range.
@@ -65,16 +67,18 @@ class Search:
 
     def _narrow(
         self,
-        rows: np.ndarray,
-        shares: np.ndarray,
+        rows: Float[np.ndarray, "n d"],
+        shares: Float[np.ndarray, " n"],
         rate: float,
         entropy: float,
-        variances: np.ndarray,
+        variances: Float[np.ndarray, " rank"],
     ) -> tuple[float, float, float]:
         """Move points until the bracket is narrow, or stops narrowing. Also gives the last beta."""
+        # About 16 times as many points as a codebook of this rate has.
         count = min(len(rows), _MOST_POINTS, 2 ** math.ceil(math.log2(16) + rate / math.log(2)))
         count = max(count, min(len(rows), 64))
-        exact, searched = Source.of(rows, shares, max(count, BATCH)), rows.shape[1] <= _SEARCHED
+        exact = Source.of(rows, shares, max(count, BATCH))
+        searched = rows.shape[1] <= _SEARCHED
         rough = jax.device_put(cast_floats(exact, self.dtype))
         # Seeds that ignore the shares reach the outlying rows, which the lower end depends on.
         evenly = TrainingSet(rows.astype(self.dtype), np.full(len(rows), 1 / len(rows)))
@@ -82,18 +86,21 @@ class Search:
         gaussian, level = water_filling(variances, rate)
         particles = Particles(points, np.zeros(count), 1 / (2 * max(level, 1e-12)))  # type: ignore[arg-type]
 
-        total, goal = float(variances.sum()), min(rate, math.log(count))
-        lower, upper, stalls = 0.0, min(gaussian, total * (1 - rate / entropy)), -1
+        total = float(variances.sum())
+        goal = min(rate, math.log(count))
+        lower, upper = 0.0, min(gaussian, total * (1 - rate / entropy))
+        stalls = -1  # Rounds in a row that barely narrowed the bracket. The first is not counted.
         for start in range(0, self.max_steps, _ROUND):
             steps = np.int32(min(_ROUND, self.max_steps - start))
             moved = descend(rough, cast_floats(particles, self.dtype), self.dtype.type(goal), steps)
             with in_float64(exact, moved) as (source, moved):
                 particles, seen, prices = jax.device_get(settle(source, moved, np.float64(goal)))
-                beta, before = float(particles.beta), upper - lower
-                upper = min(upper, _shared_time(rate, seen.rate, seen.distortion, total, entropy))
+                beta = float(particles.beta)
+                before = upper - lower
+                upper = min(upper, _shared_time(rate, seen, total, entropy))
                 if searched:
                     slack = max(self.tolerance / 3, 1e-4) * beta * upper
-                    peak, places = highest_peak(source, prices, beta, slack, 2**16)
+                    peak, places = highest_peak(source, prices, beta, slack)
                     lower = max(lower, (float(np.sum(exact.shares * prices)) - peak - rate) / beta)
                     particles = _reseed(particles, places)
             stalls = 0 if upper - lower < before * 0.98 else stalls + 1
@@ -103,7 +110,7 @@ class Search:
         return lower, upper, beta
 
 
-def _reseed(particles: Particles, places: np.ndarray) -> Particles:
+def _reseed(particles: Particles, places: Float[np.ndarray, "peaks d"]) -> Particles:
     """Merge the points that add least, and move them to places where a point would gain most."""
     points, masses = np.array(particles.points), np.exp(particles.logs)
     apart = float(particles.beta) * np.sum((points[:, None] - points[None]) ** 2, 2)
@@ -120,21 +127,22 @@ def _reseed(particles: Particles, places: np.ndarray) -> Particles:
     return Particles(points, np.log(masses), particles.beta)  # type: ignore[arg-type]
 
 
-def _distinct(rows: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _distinct(
+    rows: Float[np.ndarray, "n d"], shares: Float[np.ndarray, " n"]
+) -> tuple[np.ndarray, np.ndarray]:
     """A copy with equal rows merged."""
     whole_rows = np.ascontiguousarray(rows).view(np.dtype((np.void, rows[0].nbytes)))[:, 0]
     _, first, which = np.unique(whole_rows, return_index=True, return_inverse=True)
     return rows[first], np.bincount(which, shares)
 
 
-def _shared_time(
-    rate: float, spent: float, distortion: float, total: float, entropy: float
-) -> float:
+def _shared_time(rate: float, seen: Observed, total: float, entropy: float) -> float:
     """A distortion at `rate`, from using a channel part of the time.
 
     The rest of the time goes to the mean, at no rate, or to the row itself, at its entropy.
     """
-    spent, distortion = float(spent) * (1 + 1e-12) + 1e-14, float(distortion)
+    # The absolute margin is for a rate near 0, which is a difference of larger terms.
+    spent, distortion = float(seen.rate) * FORMULA_MARGIN + 1e-14, float(seen.distortion)
     if spent >= rate:
         return distortion + (1 - rate / spent) * (total - distortion)
-    return distortion * min(1.0, 1 - (rate - spent) / (entropy * (1 + 1e-13) - spent))
+    return distortion * min(1.0, 1 - (rate - spent) / (entropy * _ENTROPY_MARGIN - spent))

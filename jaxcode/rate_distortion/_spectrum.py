@@ -22,6 +22,7 @@ def principal(
     if len(rows) < rows.shape[1]:
         _, values, axes = np.linalg.svd(np.sqrt(shares)[:, None] * rows, full_matrices=False)
         return values**2, axes.T
+    # Blocks of rows keep the weighted copy small.
     blocks = (slice(start, start + 4096) for start in range(0, len(rows), 4096))
     variances, axes = np.linalg.eigh(sum((rows[i].T * shares[i]) @ rows[i] for i in blocks))
     return np.maximum(variances[::-1], 0), axes[:, ::-1]
