@@ -62,7 +62,9 @@ def _ball(eps: ArrayLike, dim: ArrayLike, radius: ArrayLike) -> list[Array]:
     ratio, width = jnp.broadcast_arrays(
         logs.of("radius", radius, NONNEGATIVE), logs.of("eps", eps, POSITIVE)
     )
-    count, ratio = own.result(own.of("dim", dim, at_least(1))), logs.raised(ratio - width)
+    count = own.result(own.of("dim", dim, at_least(1)))
+    ratio = logs.raised(ratio - width)
+    # Numbers that both underflow or overflow compare equal, so their logarithms must agree too.
     equal = jnp.equal(*jnp.broadcast_arrays(jnp.asarray(radius, float), jnp.asarray(eps, float)))
     count, ratio, equal = jnp.broadcast_arrays(count, ratio, equal & (ratio < 1e-2))
     return [count, ratio, jnp.where(equal, 0, ratio) + 0 * count]

@@ -1,20 +1,20 @@
 """An upper sum for the entropy integral."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._core import widen
 
-LogCovering: TypeAlias = Callable[[Float[Array, ""]], Any]
+LogCovering: TypeAlias = Callable[[Float[Array, ""]], ArrayLike]
 
-_OCTAVES = 120
-_CELLS = 2048
+_OCTAVES = 120  # Of the coarse grid. Its least radius, 2^-120, is still a normal float32.
+_CELLS = 2048  # Of the fine grid.
 _FAINT = 2.0**-30  # Radii under this share of the top add no gradient.
 
 
@@ -25,7 +25,6 @@ def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Arra
     at its left end. Cells of one octave find where the integrand changes by enough to matter,
     and a fine geometric grid replaces them there.
     """
-    require_function(log_covering)
 
     def mean(top: Array, cap: Array) -> Array:
         def height(places: Array) -> Array:
@@ -36,7 +35,8 @@ def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Arra
 
         edges = jnp.asarray(0.5 ** np.arange(_OCTAVES + 1), top.dtype)
         heights = height(edges)
-        cells, below = edges[1:] * heights[1:], edges[-1] * cap
+        cells = edges[1:] * heights[1:]
+        below = edges[-1] * cap
         doubts = lax.stop_gradient(cells - edges[1:] * heights[:-1])
         matters = doubts > 2e-5 * lax.stop_gradient(jnp.sum(cells) + below)
         octaves = jnp.arange(_OCTAVES, dtype=top.dtype)
@@ -48,30 +48,24 @@ def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Arra
         lefts = jnp.exp(
             -np.log(2).item() * first - step * jnp.arange(1, _CELLS + 1, dtype=top.dtype)
         )
+        # The 512 further terms are for the coarse cells and the rounding of the grid itself.
         return widen(coarse + jnp.expm1(step) * jnp.sum(lefts * height(lefts)), _CELLS + 512)
 
     # Sample sizes that share a diameter share its coarse grid.
-    shape = jnp.broadcast_shapes(top.shape, cap.shape)
-    if not shape:
-        return mean(top, cap)
-    tops = jnp.broadcast_to(top, shape).ravel() if top.ndim else top
-    caps = jnp.broadcast_to(cap, shape).ravel()
-    return jax.vmap(mean, (0 if top.ndim else None, 0))(tops, caps).reshape(shape)
-
-
-def require_function(log_covering: Any) -> None:
-    """Raise unless `log_covering` can be called."""
-    if not callable(log_covering):
-        raise ValueError(f"log_covering must be a function of the radius, not {log_covering!r}")
+    if top.ndim:
+        top, cap = jnp.broadcast_arrays(top, cap)
+    return jnp.vectorize(mean)(top, cap)
 
 
 def at_radii(
-    log_covering: LogCovering, top: Array, places: Float[Array, " radii"], most: Any = np.inf
+    log_covering: LogCovering, top: Array, places: Float[Array, " radii"], most: ArrayLike = np.inf
 ) -> Float[Array, " radii"]:
     """`log_covering` at `top * places`, and infinity wherever the float type gives out.
 
     No derivative is taken at faint radii or at values from `most` up, where it may overflow.
     """
+    if not callable(log_covering):
+        raise ValueError(f"log_covering must be a function of the radius, not {log_covering!r}")
 
     def evaluate(radii: Array) -> Array:
         try:
@@ -82,7 +76,8 @@ def at_radii(
             raise ValueError("log_covering must give one number for one radius")
         return jnp.asarray(logs, top.dtype)
 
-    radii, faint = top * places, places < _FAINT
+    radii = top * places
+    faint = places < _FAINT
     logs = lax.stop_gradient(evaluate(radii))
     lost = (radii < jnp.finfo(top.dtype).tiny) | jnp.isinf(radii) | (faint & jnp.isnan(logs))
     idle = lost | faint | (logs >= most) | (logs <= 0)

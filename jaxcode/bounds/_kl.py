@@ -1,16 +1,23 @@
 """Bounds on a risk from the relative entropy of two coins."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core import divide, epsilon, kernel, public, widen
+from jaxcode._core import choose, divide, epsilon, kernel, public, widen
 from jaxcode.bounds._logs import LIMIT, NONNEGATIVE, POSITIVE, PROBABILITY, Logs, Range, at_least
 
-_SHARE = Range(lambda p: (p >= 0) & (p <= 1), "between 0 and 1")
+_RANGES = {
+    "n": at_least(1),
+    "size": at_least(1),
+    "bits": NONNEGATIVE,
+    "empirical": NONNEGATIVE,
+    "diameter": POSITIVE,
+    "worst": POSITIVE,
+    "p": Range(lambda p: (p >= 0) & (p <= 1), "between 0 and 1"),
+    "c": LIMIT,
+}
 
 
 @public
@@ -27,7 +34,7 @@ def kl_inverse(p: ArrayLike, c: ArrayLike) -> Float[Array, "..."]:
     >>> round(float(kl_inverse(0.0, 0.1)), 4)  # 1 - exp(-0.1)
     0.0952
     """
-    return invert_kl(*jnp.broadcast_arrays(value_of("p", p, _SHARE), value_of("c", c, LIMIT)))
+    return invert_kl(*jnp.broadcast_arrays(_checked("p", p), _checked("c", c)))
 
 
 @public
@@ -58,8 +65,8 @@ def description_length(
     >>> round(float(description_length(n=10_000, delta=0.05, empirical=20.0, worst=784.0)), 1)
     23.2
     """
-    n, surprise, empirical, worst, bits = jnp.broadcast_arrays(
-        *_sample(n, delta, empirical, worst), value_of("bits", bits, NONNEGATIVE)
+    n, surprise, empirical, worst, bits = sample_values(
+        n, delta, empirical=empirical, worst=worst, bits=bits
     )
     return _risk(empirical, worst, (bits * jnp.log(2.0) + surprise) / n)
 
@@ -88,8 +95,8 @@ def sample_compression(
         - Littlestone and Warmuth (1986), Relating data compression and learnability.
         - Hoeffding (1963), Probability inequalities for sums of bounded random variables.
     """
-    n, surprise, empirical, worst, size = jnp.broadcast_arrays(
-        *_sample(n, delta, empirical, worst), value_of("size", size, at_least(1))
+    n, surprise, empirical, worst, size = sample_values(
+        n, delta, empirical=empirical, worst=worst, size=size
     )
     # There are at most (e n / size)^size sets, and each size gets 1 / (size (size + 1)) of delta.
     rest = jnp.maximum(n - size - epsilon(n) * (n + size), 0)
@@ -101,20 +108,20 @@ def sample_compression(
     )
 
 
-def value_of(name: str, value: Any, allowed: Range) -> Array:
-    """A checked argument as a float. One that is traced and outside its range becomes NaN."""
-    valid = ~jnp.isnan(Logs().of(name, value, allowed))
-    return jnp.asarray(float(value) if type(value) is int else value, float) * jnp.where(
-        valid, 1, jnp.nan
+def sample_values(n: ArrayLike, delta: ArrayLike, **others: ArrayLike) -> list[Array]:
+    """n, log(1 / delta) and the other arguments, checked and broadcast together."""
+    return jnp.broadcast_arrays(
+        _checked("n", n),
+        -Logs().of("delta", delta, PROBABILITY),
+        *(_checked(name, value) for name, value in others.items()),
     )
 
 
-def _sample(n: Any, delta: Any, empirical: Any, worst: Any) -> tuple[Array, ...]:
-    return (
-        value_of("n", n, at_least(1)),
-        -Logs().of("delta", delta, PROBABILITY),
-        value_of("empirical", empirical, NONNEGATIVE),
-        value_of("worst", worst, POSITIVE),
+def _checked(name: str, value: ArrayLike) -> Array:
+    """An argument as a float. One that is traced and outside its range becomes NaN."""
+    valid = ~jnp.isnan(Logs().of(name, value, _RANGES[name]))
+    return jnp.asarray(float(value) if type(value) is int else value, float) * jnp.where(
+        valid, 1, jnp.nan
     )
 
 
@@ -135,12 +142,13 @@ def invert_kl(p: Array, c: Array) -> Array:
         return (gap >= 1 - p) | (rise * (1 - 8 * epsilon(p)) - fall * (1 + 8 * epsilon(p)) > c)
 
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])
-        far = too_far(middle)
-        return jnp.where(far, ends[0], middle), jnp.where(far, middle, ends[1])
+        low, high = ends
+        middle = jnp.sqrt(low) * jnp.sqrt(high)
+        return choose(too_far(middle), (low, middle), (middle, high))
 
     tiny = jnp.finfo(p.dtype).tiny
-    gap = lax.fori_loop(0, 64, halve, (jnp.full_like(p, tiny), jnp.ones_like(p)))[1]
+    # Each step halves the range of log(gap), and 64 bring that of float64 down to its rounding.
+    _, gap = lax.fori_loop(0, 64, halve, (jnp.full_like(p, tiny), jnp.ones_like(p)))
     return jnp.where(jnp.isnan(p + c), jnp.nan, jnp.minimum(widen(p + gap), 1))
 
 
@@ -150,6 +158,7 @@ def _invert_kl_jvp(
 ) -> tuple[Array, Array]:
     # kl(p || q) stays equal to c. At p = 0 the slope in p is infinite, and is taken at eps.
     p, q = primals[0], invert_kl(*primals)
-    by_c, low = divide(q * (1 - q), q - p), jnp.maximum(p, epsilon(p) * q)
+    by_c = divide(q * (1 - q), q - p)
+    low = jnp.maximum(p, epsilon(p) * q)
     odds = jnp.where(by_c > 0, jnp.log(q / low) + jnp.log1p(-low) - jnp.log1p(-q), 0)
     return q, by_c * odds * tangents[0] + by_c * tangents[1]

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._core import epsilon, is_traced
 from jaxcode._rows import as_array
 
 LOG_ZERO = -1e30  # Unlike -inf, it keeps sums and gradients finite.
+LOG_NOTHING = LOG_ZERO / 8  # A logarithm under this is a `LOG_ZERO`, after roots and factors.
 
 
 class Range(NamedTuple):
@@ -37,7 +38,7 @@ def safe_log(x: Array) -> Array:
     return jnp.where(x <= 0, LOG_ZERO, jnp.log(jnp.where(x <= 0, 1, x)))
 
 
-def log_sum(*logs: Any) -> Array:
+def log_sum(*logs: ArrayLike) -> Array:
     """The logarithm of a sum of terms, from theirs."""
     return jax.nn.logsumexp(jnp.stack(jnp.broadcast_arrays(*logs)), 0)
 
@@ -52,13 +53,17 @@ class Logs:
     def __init__(self) -> None:
         self._sizes: list[Array] = []
 
-    def of(self, name: str, value: Any, allowed: Range, *, less: float = 0) -> Float[Array, "..."]:
+    def of(
+        self, name: str, value: ArrayLike, allowed: Range, *, less: float = 0
+    ) -> Float[Array, "..."]:
         """log(value - less), for a value of any shape."""
         logs = self._take(name, value, allowed, less)
         self._sizes.append(_size(logs))
         return logs
 
-    def per_layer(self, name: str, value: Any, allowed: Range, depth: int) -> Float[Array, " l"]:
+    def per_layer(
+        self, name: str, value: ArrayLike, allowed: Range, depth: int
+    ) -> Float[Array, " l"]:
         """The logarithms of one number for each layer, or of one for all."""
         logs = self._take(name, value, allowed, 0)
         if logs.shape not in ((), (depth,)):
@@ -69,12 +74,14 @@ class Logs:
         self._sizes.append(jnp.sum(_size(logs)))
         return logs
 
-    def sample(self, n: Any, delta: Any, diameter: Any) -> tuple[Array, Array, Array]:
-        """The logarithms of the three arguments that most bounds take."""
+    def sample(
+        self, n: ArrayLike, delta: ArrayLike, width: ArrayLike, name: str = "diameter"
+    ) -> tuple[Array, Array, Array]:
+        """The logarithms of the three arguments that most bounds take. `name` is the third's."""
         return (
             self.of("n", n, at_least(1)),
             self.of("delta", delta, PROBABILITY),
-            self.of("diameter", diameter, NONNEGATIVE),
+            self.of(name, width, NONNEGATIVE),
         )
 
     def raised(self, logarithm: Array) -> Array:
@@ -85,7 +92,7 @@ class Logs:
     def result(self, logarithm: Array, log: bool = False) -> Array:
         """The bound with this logarithm, or that logarithm, raised past its rounding."""
         logarithm = self.raised(logarithm)
-        zero = logarithm < LOG_ZERO / 8
+        zero = logarithm < LOG_NOTHING
         if log:
             return jnp.where(zero, -jnp.inf, logarithm)
         # What is too small for the float type is rounded up.
@@ -95,7 +102,7 @@ class Logs:
         return jnp.where(zero, 0, jnp.where(huge, jnp.inf, value))
 
     @staticmethod
-    def _take(name: str, value: Any, allowed: Range, less: float) -> Array:
+    def _take(name: str, value: ArrayLike, allowed: Range, less: float) -> Array:
         array = as_array(float(value) if type(value) is int else value, name)
         if is_traced(array):
             array = array.astype(float)
@@ -108,7 +115,7 @@ class Logs:
             return jnp.asarray(np.maximum(np.log(array - less), LOG_ZERO), float)
 
 
-def whole_numbers(name: str, values: Any, least: int) -> Sequence[int]:
+def whole_numbers(name: str, values: Sequence[int] | np.ndarray, least: int) -> Sequence[int]:
     """A list of at least `least` positive ints, such as a network's widths."""
     if is_traced(values):
         raise ValueError(f"{name} is a shape, so it cannot be traced")

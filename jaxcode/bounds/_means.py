@@ -5,7 +5,10 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-_STAKES = 16
+from jaxcode._core import FLOAT32_MARGIN
+
+_STAKES = 16  # Their average wealth is within log(16) nats of that of the best of them.
+_TERM_ROUNDING = 1e-12  # What each loss may add to the rounding of the log wealth.
 
 
 def risk_bound(errors: Float[np.ndarray, " m"], worst: float, surprise: float) -> float:
@@ -13,7 +16,7 @@ def risk_bound(errors: Float[np.ndarray, " m"], worst: float, surprise: float) -
     if not 0 < worst < math.inf:
         return worst
     # The margin is for rounding in the errors.
-    return worst * min(1.0, betting_bound(np.minimum(errors / worst, 1), surprise) * (1 + 1e-5))
+    return worst * min(1.0, betting_bound(np.minimum(errors / worst, 1), surprise) * FLOAT32_MARGIN)
 
 
 def betting_bound(losses: Float[np.ndarray, " m"], surprise: float) -> float:
@@ -28,9 +31,8 @@ def betting_bound(losses: Float[np.ndarray, " m"], surprise: float) -> float:
     # The best stake is near sqrt(2 log(1 / delta) / (m variance)), and the variance is at most
     # 1 / 4. The grid depends on m and delta alone.
     odds = np.geomspace(min(1.0, math.sqrt(2 * surprise / len(losses))), 1e4, _STAKES)
-    groups = (odds / (1 + odds)).reshape(
-        _STAKES if len(losses) > 4096 else 1, -1
-    )  # To fit a cache.
+    # Many losses are taken one stake at a time, to fit a cache.
+    groups = (odds / (1 + odds)).reshape(_STAKES if len(losses) > 4096 else 1, -1)
 
     def log_wealth(mean: float) -> float:
         gains = (mean - losses) / (1 - mean)
@@ -41,8 +43,8 @@ def betting_bound(losses: Float[np.ndarray, " m"], surprise: float) -> float:
     low, high = float(np.mean(losses)), 1.0
     while high - low > 1e-7 * high:
         middle = (low + high) / 2
-        # The margin covers the rounding of the sums; `high` is always on the safe side.
-        if log_wealth(middle) >= surprise + 1e-12 * len(losses):
+        # `high` is always on the safe side, so the search may stop anywhere.
+        if log_wealth(middle) >= surprise + _TERM_ROUNDING * len(losses):
             high = middle
         else:
             low = middle

@@ -3,16 +3,24 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxcode._core import epsilon, kernel, public, widen
+from jaxcode._core import choose, epsilon, kernel, public, widen
 from jaxcode.bounds._covering import maurey
-from jaxcode.bounds._logs import LIMIT, LOG_ZERO, NONNEGATIVE, POSITIVE, Logs, whole_numbers
+from jaxcode.bounds._logs import (
+    LIMIT,
+    LOG_NOTHING,
+    LOG_ZERO,
+    NONNEGATIVE,
+    POSITIVE,
+    Logs,
+    whole_numbers,
+)
 
 
 class Blocks(NamedTuple):
@@ -62,7 +70,7 @@ def network_covering(
     >>> [round(bound) for bound in network_covering([0.1, 8.5], **shape).tolist()]
     [61, 0]
     """
-    widths, logs = whole_numbers("widths", widths, 2), Logs()
+    widths = whole_numbers("widths", widths, 2)
     depth = len(widths) - 1
     if parameters is None:
         parameters = [(a * b, b) for a, b in itertools.pairwise(widths)]
@@ -71,6 +79,7 @@ def network_covering(
     if len(parameters) != depth or any(jnp.shape(jnp.array(pair)) != (2,) for pair in parameters):
         raise ValueError(f"parameters must hold a pair of counts for each of {depth} layers")
     sizes = whole_numbers("parameters", [pair[side] for side in (0, 1) for pair in parameters], 2)
+    logs, own = Logs(), Logs()  # The radii and eps round apart.
     if (reach := logs.of("code_norm", code_norm, NONNEGATIVE)).ndim:
         raise ValueError("code_norm must be one number; for several, use jax.vmap")
     radii = _log_radii(
@@ -83,15 +92,19 @@ def network_covering(
     )
     sparse = jnp.array([bool(l1)] * depth + [False] * depth)
     blocks = Blocks(logs.raised(radii), jnp.array([float(size) for size in sizes]), sparse)
-    own = Logs()
     return _cover(blocks, -own.raised(-own.of("eps", eps, POSITIVE)))
 
 
 @kernel
 def _log_radii(
-    reach: Array, norms: Array, slopes: Array, biases: Array, at_zero: Array, limits: Array
+    reach: Float[Array, ""],
+    norms: Float[Array, " layers"],
+    slopes: Float[Array, " layers"],
+    biases: Float[Array, " layers"],
+    at_zero: Float[Array, " layers"],
+    limits: Float[Array, " layers"],
 ) -> Float[Array, " blocks"]:
-    def forward(reach: Array, layer: Any) -> tuple[Array, Array]:
+    def forward(reach: Array, layer: tuple[Array, ...]) -> tuple[Array, Array]:
         norm, slope, bias, zero, limit = layer
         after = jnp.logaddexp(zero, slope + jnp.logaddexp(norm + reach, bias))
         return jnp.minimum(after, limit), reach
@@ -114,8 +127,9 @@ def _cover(blocks: Blocks, log_eps: Float[Array, "..."]) -> Float[Array, "..."]:
 
 def _splits(blocks: Blocks, ratios: Float[Array, " blocks"]) -> Float[Array, "splits blocks"]:
     """The logarithms of some ways to share out eps. Any way gives a bound."""
-    ratios, sizes = lax.stop_gradient(ratios), jnp.log(blocks.sizes)
-    present = ratios > LOG_ZERO / 8
+    ratios = lax.stop_gradient(ratios)
+    sizes = jnp.log(blocks.sizes)
+    present = ratios > LOG_NOTHING
 
     def volumetric(level: Array) -> Array:
         # Where the slopes of p log(1 + 2 D / e) agree, e = sqrt(D^2 + 2 p D t) - D for some t.
@@ -125,9 +139,9 @@ def _splits(blocks: Blocks, ratios: Float[Array, " blocks"]) -> Float[Array, "sp
         return jnp.where(present, jnp.minimum(shares, ratios), LOG_ZERO)
 
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        over = jax.nn.logsumexp(volumetric(middle)) > 0
-        return jnp.where(over, ends[0], middle), jnp.where(over, middle, ends[1])
+        low, high = ends
+        middle = (low + high) / 2
+        return choose(jax.nn.logsumexp(volumetric(middle)) > 0, (low, middle), (middle, high))
 
     low = -jax.nn.logsumexp(sizes)  # As e <= p t, this spends no more than eps.
     best = volumetric(lax.fori_loop(0, 20, halve, (low, jnp.full_like(low, 3)))[1])
@@ -142,9 +156,11 @@ def _splits(blocks: Blocks, ratios: Float[Array, " blocks"]) -> Float[Array, "sp
     return shares - 8 * epsilon(shares) * (len(sizes) + jnp.abs(shares))
 
 
-def _cost(blocks: Blocks, ratios: Float[Array, " blocks"], shares: Array) -> Float[Array, ""]:
+def _cost(
+    blocks: Blocks, ratios: Float[Array, " blocks"], shares: Float[Array, " blocks"]
+) -> Float[Array, ""]:
     """The sum of the blocks' log covering numbers, each at its share of the radius."""
-    absent = ratios <= LOG_ZERO / 8
+    absent = ratios <= LOG_NOTHING
     ratios = jnp.where(absent, 0, ratios - shares)
     dense = blocks.sizes * jnp.logaddexp(0, math.log(2) + ratios)
     thin = maurey(2 * blocks.sizes, jnp.exp(lax.stop_gradient(ratios)), 1.0)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxcode._arguments import nonnegative
 from jaxcode._core import in_float64, public, require_concrete
 
-_MOST = 1e30
+_MOST_ROWS = 1e30
 
 
 @public
@@ -35,7 +35,8 @@ def rows_needed(bound: Callable[..., Any], target: float, **arguments: Any) -> i
     require_concrete("rows_needed", target, arguments)
     if "n" in arguments:
         raise ValueError("rows_needed finds n itself, so it takes none")
-    target, low, high = float(nonnegative("target", target)), 1.0, _MOST
+    target = float(nonnegative("target", target))
+    low, high = 1.0, _MOST_ROWS
     with in_float64():
         while True:
             sizes = np.clip(np.round(np.geomspace(low, high, 128)), low, high)
@@ -44,7 +45,7 @@ def rows_needed(bound: Callable[..., Any], target: float, **arguments: Any) -> i
                 return math.ceil(low)
             if over[-1] == len(sizes) - 1:
                 raise ValueError(
-                    f"no n reaches {target}: with {_MOST:g} rows the bound is {values[-1]:.6g}"
+                    f"no n reaches {target}: with {_MOST_ROWS:g} rows the bound is {values[-1]:.6g}"
                 )
             low, high = sizes[over[-1]], sizes[over[-1] + 1]
             if high - low <= max(1, 1e-12 * high):

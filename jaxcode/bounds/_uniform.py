@@ -8,21 +8,14 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._core import public, widen
-from jaxcode.bounds._entropy import LogCovering, at_radii, require_function
-from jaxcode.bounds._kl import invert_kl, value_of
-from jaxcode.bounds._logs import (
-    NONNEGATIVE,
-    POSITIVE,
-    PROBABILITY,
-    Logs,
-    at_least,
-    log_sum,
-    safe_log,
-)
+from jaxcode.bounds._entropy import LogCovering, at_radii
+from jaxcode.bounds._kl import invert_kl, sample_values
+from jaxcode.bounds._logs import NONNEGATIVE, Logs, at_least, log_sum, safe_log
 
 # Radii, as shares of the diameter. They are fixed in advance.
 _LINKS = 2.0 ** (-np.arange(201) / 4)
 _CHOICES = 2.0 ** (-np.arange(64) / 2)
+_ROUNDED_TERMS = 256  # For the links of a chain, or a root taken through its logarithm.
 
 
 @public
@@ -54,14 +47,14 @@ def uniform_gap(
     >>> round(float(uniform_gap(n=10_000, delta=0.05, diameter=2.0, log_covering=square)), 2)
     0.13
     """
-    require_function(log_covering)
 
     def gap(n: Array, surprise: Array, diameter: Array) -> Array:
         radii = jnp.asarray(_LINKS, n.dtype)
         # A class within the domain is covered by one member at its diameter.
         logs = jnp.minimum(at_radii(log_covering, diameter, radii), 4 * n).at[0].set(0)
         spreads = jnp.where(logs <= 0, 0, jnp.sqrt(2 * jnp.where(logs <= 0, 1, logs) / n))
-        lengths, finer = jnp.minimum(2 * radii, 1), jnp.arange(len(radii))
+        lengths = jnp.minimum(2 * radii, 1)
+        finer = jnp.arange(len(radii))
 
         def extend(best: Array, level: Array) -> tuple[Array, None]:
             through = jnp.where(finer < level, best + lengths * spreads[level], jnp.inf)
@@ -70,10 +63,10 @@ def uniform_gap(
         chains = lax.scan(extend, 0 * radii, finer[1:])[0] + jnp.sqrt(surprise / (2 * n))
         single = jnp.sqrt((logs + surprise) / (2 * n))
         return _square(diameter) * widen(
-            jnp.minimum(jnp.min(4 * radii + jnp.minimum(chains, single)), 1), 256
+            jnp.minimum(jnp.min(4 * radii + jnp.minimum(chains, single)), 1), _ROUNDED_TERMS
         )
 
-    return jnp.vectorize(gap)(*jnp.broadcast_arrays(*_sample(n, delta, diameter)))
+    return jnp.vectorize(gap)(*sample_values(n, delta, diameter=diameter))
 
 
 @public
@@ -101,18 +94,17 @@ def one_step(
     References:
         Hoeffding (1963), Probability inequalities for sums of bounded random variables.
     """
-    require_function(log_covering)
 
     def risk(n: Array, surprise: Array, diameter: Array, empirical: Array) -> Array:
         radii = jnp.asarray(_CHOICES, n.dtype)
         logs = at_radii(log_covering, diameter, radii) + surprise + math.log(len(radii))
         root = jnp.exp(safe_log(empirical) / 2) / diameter
-        near = jnp.minimum(widen((root + radii) ** 2, 256), 1)
+        near = jnp.minimum(widen((root + radii) ** 2, _ROUNDED_TERMS), 1)
+        # Long before 1e3 nats, the inverse has reached 1.
         roots = radii + jnp.sqrt(invert_kl(near, widen(jnp.minimum(logs / n, 1e3))))
         return _square(diameter) * widen(jnp.minimum(jnp.min(roots), 1) ** 2)
 
-    empirical = value_of("empirical", empirical, NONNEGATIVE)
-    return jnp.vectorize(risk)(*jnp.broadcast_arrays(*_sample(n, delta, diameter), empirical))
+    return jnp.vectorize(risk)(*sample_values(n, delta, diameter=diameter, empirical=empirical))
 
 
 @public
@@ -142,7 +134,9 @@ def subspace_gap(
     """
     logs = Logs()
     size, level, reach, count, shift = jnp.broadcast_arrays(
-        *_linear(logs, n, delta, radius, k), logs.of("offset", offset, NONNEGATIVE)
+        *logs.sample(n, delta, radius, "radius"),
+        logs.of("k", k, at_least(1)),
+        logs.of("offset", offset, NONNEGATIVE),
     )
     chance = 2 * jnp.logaddexp(reach, shift) + safe_log(-level / 2) / 2
     return logs.result(
@@ -173,7 +167,9 @@ def kmeans_gap(
         - McDiarmid (1989), On the method of bounded differences.
     """
     logs = Logs()
-    size, level, reach, count = jnp.broadcast_arrays(*_linear(logs, n, delta, radius, k))
+    size, level, reach, count = jnp.broadcast_arrays(
+        *logs.sample(n, delta, radius, "radius"), logs.of("k", k, at_least(1))
+    )
     terms = log_sum(math.log(5) + count, math.log(4) + safe_log(-level / 2) / 2)
     return logs.result(2 * reach + terms - size / 2)
 
@@ -181,19 +177,3 @@ def kmeans_gap(
 def _square(diameter: Array) -> Array:
     """The square, rounded up to where a small share of it is still not 0."""
     return jnp.maximum(diameter**2, float(jnp.finfo(diameter.dtype).tiny) * 2.0**50)
-
-
-def _sample(n: ArrayLike, delta: ArrayLike, diameter: ArrayLike) -> tuple[Array, Array, Array]:
-    surprise = -Logs().of("delta", delta, PROBABILITY)
-    return value_of("n", n, at_least(1)), surprise, value_of("diameter", diameter, POSITIVE)
-
-
-def _linear(
-    logs: Logs, n: ArrayLike, delta: ArrayLike, radius: ArrayLike, k: ArrayLike
-) -> list[Array]:
-    return [
-        logs.of("n", n, at_least(1)),
-        logs.of("delta", delta, PROBABILITY),
-        logs.of("radius", radius, NONNEGATIVE),
-        logs.of("k", k, at_least(1)),
-    ]

@@ -13,7 +13,7 @@ raises a `ValueError`, or gives NaN if it is traced.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -195,11 +195,10 @@ def wide_net(
     >>> [round(gap) for gap in wide_net(n=[6e4, 6e8], delta=0.05, diameter=28.0, **net).tolist()]
     [2935, 54]
     """
-    logs, widths = Logs(), whole_numbers("widths", widths, 2)
-    common = _common(logs, n, delta, diameter, code_norm)
-    factors = _factors(logs, norms, lipschitz, len(widths) - 1)
-    radius = math.log(len(factors)) + common.reach + jnp.sum(factors)
-    return logs.result(_by_maurey(common, radius, widths), log)
+    widths = whole_numbers("widths", widths, 2)
+    net = _Network(n, delta, diameter, code_norm, norms, lipschitz, len(widths) - 1)
+    radius = math.log(len(net.factors)) + net.reach + jnp.sum(net.factors)
+    return net.by_maurey(radius, widths, log)
 
 
 @public
@@ -230,11 +229,10 @@ def deep_net(
     References:
         Lee and Raginsky (2018), Learning finite-dimensional coding schemes, arXiv:1812.09658.
     """
-    logs, widths = Logs(), whole_numbers("widths", widths, 2)
-    common = _common(logs, n, delta, diameter, code_norm)
-    factors = _factors(logs, norms, lipschitz, len(widths) - 1)
+    widths = whole_numbers("widths", widths, 2)
+    net = _Network(n, delta, diameter, code_norm, norms, lipschitz, len(widths) - 1)
     count = sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
-    return logs.result(_by_volume(logs, common, factors, count), log)
+    return net.by_volume(count, log)
 
 
 @public
@@ -269,14 +267,13 @@ def conv_net(
     References:
         Lee and Raginsky (2018), Learning finite-dimensional coding schemes, arXiv:1812.09658.
     """
-    logs, channels = Logs(), whole_numbers("channels", channels, 2)
+    channels = whole_numbers("channels", channels, 2)
     if not hasattr(filters, "__len__") or len(filters) != len(channels) - 1:
         raise ValueError(f"filters must hold a shape for each of {len(channels) - 1} layers")
     taps = [math.prod(whole_numbers("each filter", np.atleast_1d(own), 1)) for own in filters]
-    common = _common(logs, n, delta, diameter, code_norm)
+    net = _Network(n, delta, diameter, code_norm, norms, lipschitz, len(taps))
     count = sum(own * a * b for own, (a, b) in zip(taps, itertools.pairwise(channels), strict=True))
-    factors = _factors(logs, norms, lipschitz, len(taps))
-    return logs.result(_by_volume(logs, common, factors, count), log)
+    return net.by_volume(count, log)
 
 
 @public
@@ -306,13 +303,12 @@ def bounded_net(
     References:
         Lee and Raginsky (2018), Learning finite-dimensional coding schemes, arXiv:1812.09658.
     """
-    logs, widths = Logs(), whole_numbers("widths", widths, 2)
-    common = _common(logs, n, delta, diameter, code_norm)
-    factors = _factors(logs, norms, lipschitz, len(widths) - 1)
-    reaches = logs.per_layer("output_norms", output_norms, LIMIT, len(factors))
-    onward = jax.lax.cumsum(factors, reverse=True)
-    radius = log_sum(common.reach + onward[0], *(reaches[:-1] + onward[1:]))
-    return logs.result(_by_maurey(common, radius, widths), log)
+    widths = whole_numbers("widths", widths, 2)
+    net = _Network(n, delta, diameter, code_norm, norms, lipschitz, len(widths) - 1)
+    reaches = net.logs.per_layer("output_norms", output_norms, LIMIT, len(net.factors))
+    onward = jax.lax.cumsum(net.factors, reverse=True)
+    radius = log_sum(net.reach + onward[0], *(reaches[:-1] + onward[1:]))
+    return net.by_maurey(radius, widths, log)
 
 
 @public
@@ -367,24 +363,46 @@ def excess_risk(
     return logs.result(log_sum(jnp.minimum(whole + _LOG2, sharper), slack), log)
 
 
-class _Common(NamedTuple):
-    """The logarithms of n, delta, the diameter and the code norm."""
+class _Network:
+    """The arguments that the theorems on networks share, as logarithms, and their two formulas."""
 
-    size: Array
-    level: Array
-    width: Array
-    reach: Array
+    def __init__(
+        self,
+        n: ArrayLike,
+        delta: ArrayLike,
+        diameter: ArrayLike,
+        code_norm: ArrayLike,
+        norms: Float[ArrayLike, " layers"],
+        lipschitz: Float[ArrayLike, " layers"],
+        depth: int,
+    ) -> None:
+        self.logs = Logs()
+        reach = self.logs.of("code_norm", code_norm, NONNEGATIVE)
+        self.size, level, self.width, self.reach = jnp.broadcast_arrays(
+            *self.logs.sample(n, delta, diameter), reach
+        )
+        self.confidence = _confidence(self.size, _LOG2 - level, self.width)
+        slopes = self.logs.per_layer("lipschitz", lipschitz, NONNEGATIVE, depth)
+        # Each layer's Lipschitz constant.
+        self.factors = slopes + self.logs.per_layer("norms", norms, NONNEGATIVE, depth)
 
+    def by_maurey(self, radius: Array, widths: Sequence[int], log: bool) -> Array:
+        """Theorems 4.1 and 4.5, which differ in the logarithm `radius` of the class's size."""
+        size, width = self.size, self.width
+        spread = sum(math.log(2 * a * b + 1) for a, b in itertools.pairwise(widths))
+        first = math.log(48 * math.sqrt(2 * spread)) + safe_log(size) - size / 2 + width + radius
+        return self.logs.result(
+            log_sum(first, math.log(8) + 2 * width - size / 2, self.confidence), log
+        )
 
-def _common(logs: Logs, n: Any, delta: Any, diameter: Any, code_norm: Any) -> _Common:
-    reach = logs.of("code_norm", code_norm, NONNEGATIVE)
-    return _Common(*jnp.broadcast_arrays(*logs.sample(n, delta, diameter), reach))
-
-
-def _factors(logs: Logs, norms: Any, lipschitz: Any, depth: int) -> Float[Array, " layers"]:
-    """The logarithm of each layer's Lipschitz constant."""
-    slopes = logs.per_layer("lipschitz", lipschitz, NONNEGATIVE, depth)
-    return slopes + logs.per_layer("norms", norms, NONNEGATIVE, depth)
+    def by_volume(self, count: int, log: bool) -> Array:
+        """Theorems 4.2 to 4.4, for `count` weights."""
+        # The root is steep at 0, so its argument is raised too.
+        terms = self.logs.raised(
+            math.log(3 * len(self.factors)) + self.size / 2 + self.reach + jnp.sum(self.factors)
+        )
+        first = 2 * self.width + (math.log(2 * count) - self.size + safe_log(terms)) / 2
+        return self.logs.result(log_sum(first, self.confidence, math.log(4) - self.size / 2), log)
 
 
 def _confidence(size: Array, surprise: Array, width: Array) -> Array:
@@ -396,20 +414,3 @@ def _log_integral(size: Array, width: Array, log_covering: LogCovering) -> Array
     # The best a is where the integrand passes sqrt(n) / 6, so the infimum just caps it there.
     mean = capped_mean(log_covering, jnp.exp(width - _LOG2), jnp.exp(size / 2) / 6)
     return jnp.broadcast_to(width, mean.shape) - _LOG2 + safe_log(mean)
-
-
-def _by_maurey(common: _Common, radius: Array, widths: Sequence[int]) -> Array:
-    size, level, width, _ = common
-    spread = sum(math.log(2 * a * b + 1) for a, b in itertools.pairwise(widths))
-    first = math.log(48 * math.sqrt(2 * spread)) + safe_log(size) - size / 2 + width + radius
-    return log_sum(
-        first, math.log(8) + 2 * width - size / 2, _confidence(size, _LOG2 - level, width)
-    )
-
-
-def _by_volume(logs: Logs, common: _Common, factors: Array, count: int) -> Array:
-    size, level, width, reach = common
-    # The root is steep at 0, so its argument is raised too.
-    terms = logs.raised(math.log(3 * len(factors)) + size / 2 + reach + jnp.sum(factors))
-    first = 2 * width + (math.log(2 * count) - size + safe_log(terms)) / 2
-    return log_sum(first, _confidence(size, _LOG2 - level, width), math.log(4) - size / 2)
