@@ -1,6 +1,6 @@
 """Nearest-point search by matrix products, exact in spite of their cancellation."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,18 +46,23 @@ def _trimmed(
 ) -> Float[Array, " d"]:
     """The mean of the nearer points, for as long as it is much nearer to them than the last."""
 
-    def trim(state: Any) -> Any:
+    def is_moving(state: tuple[Array, Array, Array, Array]) -> Array:
+        trims, displaced, _, _ = state
+        return displaced & (trims < _TRIMS)
+
+    def trim(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         trims, _, kept, centre = state
         centred = jnp.where(kept, points - centre[None], 0)
         unit = magnitude(centred)
         squares = jnp.sum((centred / unit) ** 2, 1, keepdims=True)
+        # The two thresholds decide only how many rows are doubtful, never which point is found.
         kept &= squares <= 1.5 * _mean(squares, kept)[None]
         nearer = _mean(points, kept)
         displaced = jnp.sum(((nearer - centre) / unit) ** 2) > 0.6 * _mean(squares, kept)[0]
         return trims + 1, displaced, kept, jnp.where(displaced, nearer, centre)
 
-    first = jnp.int32(0), jnp.bool_(True), kept, mean
-    return lax.while_loop(lambda state: state[1] & (state[0] < _TRIMS), trim, first)[3]
+    *_, centre = lax.while_loop(is_moving, trim, (jnp.int32(0), jnp.bool_(True), kept, mean))
+    return centre
 
 
 def _repeats(points: Float[Array, "m d"]) -> Bool[Array, " m"]:
@@ -101,20 +106,19 @@ def nearest(
     doubtful &= wanted
     size = min(len(rows), profile().doubtful_rows)
 
-    def settle(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        done, queue, indices = state
-        which = lax.dynamic_slice_in_dim(queue, done, size)
+    def settle(batch: Array, indices: Array, queue: Array) -> Array:
+        which = lax.dynamic_slice_in_dim(queue, batch * size, size)
         exact = jax.vmap(lambda row, own: _compare(table, row, own))(
             rows[which], entries(mask, which)
         )
-        return done + size, queue, indices.at[which].set(exact, mode="drop")
+        return indices.at[which].set(exact, mode="drop")
 
     def settle_all() -> Array:
         (queue,) = jnp.nonzero(doubtful, size=len(rows), fill_value=len(rows))
-        return lax.while_loop(lambda s: s[0] < total, settle, (jnp.int32(0), queue, indices))[2]
+        batches = -(-jnp.sum(doubtful) // size)
+        return lax.fori_loop(0, batches, lambda batch, now: settle(batch, now, queue), indices)
 
-    total = jnp.sum(doubtful)
-    return lax.cond(total > 0, settle_all, lambda: indices)
+    return lax.cond(jnp.any(doubtful), settle_all, lambda: indices)
 
 
 def _screen(
@@ -129,7 +133,8 @@ def _screen(
     size = 2 * square + jnp.maximum(square + 2 * least, 0)
     margin = (4 + width**0.5 / 2) * epsilon(rows) * size
     close = values <= (least + margin)[:, None]
-    # One sum gives both the index of a lone close point and whether it is alone.
+    # One sum gives both the index of a lone close point and whether it is alone. Under
+    # this count, float32 holds the sum of two tags exactly.
     tags = jnp.arange(count, 2 * count, dtype=jnp.float32 if count < 2**22 else jnp.int32)
     total = jnp.sum(jnp.where(close, tags[None], 0), 1)
     doubtful = (total < count) | (total >= 2 * count)

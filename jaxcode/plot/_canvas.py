@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
 
 from jaxcode._arguments import whole
 
@@ -13,7 +13,7 @@ Axes: TypeAlias = Any  # matplotlib's, which is not imported until something is 
 Shape: TypeAlias = Sequence[int] | None
 Extent: TypeAlias = tuple[float, float, float, float]  # Left, right, bottom and top.
 
-_MISSING = 0.45, 0.65, 0.85, 1.0
+_MISSING = 0.45, 0.65, 0.85, 1.0  # Light blue, as red, green, blue and alpha.
 
 
 def axes_for(ax: Axes | None, size: tuple[float, float] = (5.5, 3.5)) -> Axes:
@@ -31,7 +31,7 @@ def axes_for(ax: Axes | None, size: tuple[float, float] = (5.5, 3.5)) -> Axes:
     return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
-def drawable(rows: Any, row_shape: Shape) -> Float[np.ndarray, "rows ..."]:
+def drawable(rows: Float[ArrayLike, "rows ..."], row_shape: Shape) -> Float[np.ndarray, "rows ..."]:
     """The rows as curves (d,), grey images (height, width) or colour ones."""
     array = np.array(rows, float)
     shape = array.shape[1:]
@@ -48,7 +48,9 @@ def drawable(rows: Any, row_shape: Shape) -> Float[np.ndarray, "rows ..."]:
     return array.reshape(len(array), *shape)
 
 
-def wrapped(rows: np.ndarray, columns: int) -> Float[np.ndarray, "lines columns ..."]:
+def wrapped(
+    rows: Float[np.ndarray, "rows ..."], columns: int
+) -> Float[np.ndarray, "lines columns ..."]:
     """The rows in lines of equal length, with NaN in the places that are left over."""
     spare = np.full((-len(rows) % columns, *rows.shape[1:]), np.nan)
     return np.concatenate([rows, spare]).reshape(-1, columns, *rows.shape[1:])
@@ -73,6 +75,7 @@ def draw_grid(
     """
     lines, columns = cells.shape[:2]
     tall = cells.shape[2] / cells.shape[3] if cells.ndim > 3 else 0.6
+    # A cell's width in inches, which shrinks to keep the grid within 10 either way.
     side = min(0.7 if cells.ndim > 3 else 2.0, 10 / max(columns, lines * tall))
     ax = axes_for(ax, (columns * side + 1.2, lines * side * tall + 0.5))
     seen = cells[np.isfinite(cells)] if np.isfinite(cells).any() else np.zeros(1)
@@ -92,7 +95,12 @@ def draw_grid(
     return ax
 
 
-def _images(ax: Axes, levels: np.ndarray, extent: Extent, colours: str) -> None:
+def _images(
+    ax: Axes,
+    levels: Float[np.ndarray, "lines columns height width ..."],
+    extent: Extent,
+    colours: str,
+) -> None:
     from matplotlib import colormaps
 
     grey = levels.ndim == 4
@@ -103,15 +111,17 @@ def _images(ax: Axes, levels: np.ndarray, extent: Extent, colours: str) -> None:
     pixels[missing] = _MISSING
     pixels[missing.all((2, 3))] = 0
     gap = -(-max(levels.shape[2:4]) // 16)
-    tiles = np.pad(pixels, [(0, 0)] * 2 + [(gap // 2, gap - gap // 2)] * 2 + [(0, 0)]).swapaxes(
-        1, 2
-    )
-    sheet = tiles.reshape(math.prod(tiles.shape[:2]), -1, 4)
+    tiles = np.pad(pixels, [(0, 0)] * 2 + [(gap // 2, gap - gap // 2)] * 2 + [(0, 0)])
+    sheet = tiles.swapaxes(1, 2).reshape(len(tiles) * tiles.shape[2], -1, 4)
     ax.imshow(sheet, extent=extent, aspect="auto", interpolation="nearest")
 
 
-def _curves(ax: Axes, levels: np.ndarray, extent: Extent, colour: str) -> None:
-    (lines, columns, width), (left, right, bottom, top) = levels.shape, extent
+def _curves(
+    ax: Axes, levels: Float[np.ndarray, "lines columns width"], extent: Extent, colour: str
+) -> None:
+    lines, columns, width = levels.shape
+    left, right, bottom, top = extent
+    # A curve keeps 6% of its cell clear at each side, and 8% above and below.
     across = np.arange(columns)[:, None] + np.linspace(0.06, 0.94, width)
     down = np.arange(lines)[:, None, None] + 0.92 - 0.84 * levels
     x = np.broadcast_to(left + across * (right - left) / columns, levels.shape)

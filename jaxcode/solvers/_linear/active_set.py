@@ -109,7 +109,8 @@ def least_squares(
             step = divide(face.solve(scores), sizes) * reach
             return step.at[keepers].add(-limits.sums.split(step).sum(1))
 
-        step, ridges, excess = step_for(face.scores), now.ridges, jnp.zeros(1, x.dtype)
+        step = step_for(face.scores)
+        ridges, excess = now.ridges, jnp.zeros(1, x.dtype)
         if len(ridges):
             ridges, shift, excess = _fit_balls(limits.balls, face, sizes, ridges, x + step, reach)
             step -= jnp.where(jnp.max(jnp.abs(excess)) <= _NEAR, step_for(shift), 0)
@@ -137,18 +138,35 @@ def least_squares(
         stalls = jnp.where(gained, 0, now.stalls + (arrived & ~jnp.any(stuck)))
         optimal = (arrived & ~enters & (mismatch <= _NEAR**2)) | (stalls >= _PATIENCE)
         best, least = choose(error < now.best_error, (moved, error), (now.best, now.best_error))
-        optimal |= is_exact(best, least)
-        entering = entering.astype(jnp.int32)
-        idle, steps = jnp.where(gained, 0, now.idle + 1), now.steps + 1
-        return _State(moved, ridges, entering, barred, best, least, stalls, idle, steps, optimal)
+        return _State(
+            x=moved,
+            ridges=ridges,
+            entering=entering.astype(jnp.int32),
+            barred=barred,
+            best=best,
+            best_error=least,
+            stalls=stalls,
+            idle=jnp.where(gained, 0, now.idle + 1),
+            steps=now.steps + 1,
+            optimal=optimal | is_exact(best, least),
+        )
 
     def is_going(now: _State) -> Array:
         return ~now.optimal & (now.steps < max_steps) & (now.idle < len(start) + _PATIENCE**2)
 
-    error, zero = jnp.sum(residual**2), jnp.int32(0)
+    error = jnp.sum(residual**2)
     ridges, barred = jnp.zeros_like(limits.balls.sizes), numbers < 0
     first = _State(
-        start, ridges, zero - 1, barred, start, error, zero, zero, zero, is_exact(start, error)
+        x=start,
+        ridges=ridges,
+        entering=jnp.int32(-1),
+        barred=barred,
+        best=start,
+        best_error=error,
+        stalls=jnp.int32(0),
+        idle=jnp.int32(0),
+        steps=jnp.int32(0),
+        optimal=is_exact(start, error),
     )
     last = lax.while_loop(is_going, iterate, first)
     change = residual - residual_at(last.best)
@@ -173,6 +191,10 @@ def _factor(
     def squares(tableau: Array, waiting: Array) -> Array:
         return jnp.where(waiting, jnp.sum(tableau[:n] ** 2, 1), 0)
 
+    def has_pivot(state: Any) -> Array:
+        place, _, sizes, _, _ = state
+        return (place < rank) & (jnp.max(sizes) > least)
+
     def eliminate(state: Any) -> Any:
         place, tableau, sizes, pivots, upper = state
         sound = (sizes >= _THRESHOLD**2 * jnp.max(sizes)) & (sizes > least)
@@ -186,9 +208,7 @@ def _factor(
     tableau = jnp.concatenate([atoms, target[None]])
     unused = jnp.full(rank, n, jnp.int32), jnp.zeros((rank, n + 1), atoms.dtype)
     _, tableau, _, pivots, upper = lax.while_loop(
-        lambda state: (state[0] < rank) & (jnp.max(state[2]) > least),
-        eliminate,
-        (jnp.int32(0), tableau, squares(tableau, free), *unused),
+        has_pivot, eliminate, (jnp.int32(0), tableau, squares(tableau, free), *unused)
     )
     triangle = jnp.where((pivots < n)[None], upper[:, pivots], jnp.eye(rank, dtype=atoms.dtype))
     return _Face(tableau[:n], tableau[n], pivots, triangle, upper[:, n])
