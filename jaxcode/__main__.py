@@ -49,12 +49,16 @@ def _read(path: Path) -> Rows:
 def _run(options: argparse.Namespace) -> None:
     if options.data is None:
         name = "UCI digits (Alpaydin and Kaynak, CC BY 4.0)"
-        rows, ends = as_rows(jc.datasets.digits()), options.range or (0, 1)
+        rows = as_rows(jc.datasets.digits())
+        ends = options.range or (0, 1)
     else:
-        name, rows, ends = str(options.data), _read(options.data), options.range
+        name = str(options.data)
+        rows = _read(options.data)
+        ends = options.range
     width = row_width(rows)
     k = max(1, min(8, width // 2)) if options.k is None else whole("k", options.k)
-    delta, seed = probability("delta", options.delta), whole("seed", options.seed, 0)
+    delta = probability("delta", options.delta)
+    seed = whole("seed", options.seed, 0)
     held = max(1, len(rows) // 5)
     if k > min(width, len(rows) - held):
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, UInt32
 
 from jaxcode._core import Scalar, is_integer, is_traced
 from jaxcode._rows import as_array, working_type
@@ -32,7 +32,7 @@ def step_limit(value: Any) -> Any:
     return value if is_traced(value) else min(whole("max_steps", value, 0), 2**31 - 2)
 
 
-def nonnegative(name: str, value: Any) -> Scalar:
+def nonnegative(name: str, value: Scalar) -> Scalar:
     """`value` as a Python float, which takes on the float type of whatever it meets."""
     array = as_array(value, name)
     if array.ndim:
@@ -44,7 +44,7 @@ def nonnegative(name: str, value: Any) -> Scalar:
     return float(array)
 
 
-def probability(name: str, value: Any) -> float:
+def probability(name: str, value: ArrayLike) -> float:
     """`value` as a float strictly between 0 and 1."""
     array = as_array(value, name)
     if array.ndim or not 0 < float(array) < 1:
@@ -52,7 +52,7 @@ def probability(name: str, value: Any) -> float:
     return float(array)
 
 
-def float_array(name: str, value: Any, *, finite: bool = True) -> Array:
+def float_array(name: str, value: object, *, finite: bool = True) -> Array:
     """`value` as floats that no later change to the caller's array can reach."""
     array = as_array(value, name)
     if is_traced(array):
@@ -97,6 +97,6 @@ def _seeded(seed: int) -> PRNGKeyArray:
     return _wrapped(np.random.SeedSequence([int(seed < 0), abs(seed)]).generate_state(2))
 
 
-def generator(key: Any) -> np.random.Generator:
+def generator(key: PRNGKeyArray | int) -> np.random.Generator:
     """A host generator that the key determines, for choosing which rows to read."""
     return np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))

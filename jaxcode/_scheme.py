@@ -138,7 +138,7 @@ def usual_starts(width: int) -> int:
     return min(1024, max(16, CACHE_NUMBERS // width))
 
 
-def check_scheme(scheme: Any) -> None:
+def check_scheme(scheme: object) -> None:
     """Raise unless `scheme` is a `Scheme`."""
     if not isinstance(scheme, Scheme):
         hint = "; pass its .scheme" if hasattr(scheme, "scheme") else ""

@@ -147,9 +147,11 @@ class SchemeTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         """The function that trains, and the arguments that the user chose for it."""
         learner: Callable[..., jc.Fit]
         if isinstance(self.scheme, jc.Scheme):
-            learner, arguments = jc.fit, dict[str, Any](scheme=self.scheme)
+            learner = jc.fit
+            arguments = dict[str, Any](scheme=self.scheme)
         elif self.scheme in _NAMES:
-            learner, arguments = getattr(jc, self.scheme), {"k": self.n_components}
+            learner = getattr(jc, self.scheme)
+            arguments = {"k": self.n_components}
         else:
             raise ValueError(f"scheme must be a Scheme or one of {_NAMES}, not {self.scheme!r}")
         arguments |= dict(self.options or {})
@@ -195,7 +197,7 @@ def _precision(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(True) if profile().has_float64 else in_float64()
 
 
-def _is_double(leaf: Any) -> bool:
+def _is_double(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and leaf.dtype == np.float64
 
 

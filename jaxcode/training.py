@@ -113,7 +113,8 @@ def init(
     scheme, rows, given = _flat(scheme, data, mask)
     if not (is_traced((rows, given)) or is_tracing()):
         require_finite(observed(rows, given)[0])
-    count, key = len(rows), as_key(key)
+    count = len(rows)
+    key = as_key(key)
     size = min(whole("batch_size", batch_size), count)
     steps = planned_steps(steps, count, size)
     limits = None if budget is None else limits_of(budget, scheme.decoder)
@@ -192,7 +193,8 @@ def _flat(
 @kernel
 def _batch(state: State) -> Int[Array, " batch_size"]:
     # The shuffled rows form a lane for each place in a batch, and each pass turns the lanes.
-    count, size = len(state.codes), state.batch_size
+    count = len(state.codes)
+    size = state.batch_size
     length = -(-count // size)
     key = jax.random.fold_in(as_key(state._key), state.step // length + 2)
     places = (state.step + jax.random.randint(key, (size,), 0, length, jnp.int32)) % length

@@ -91,7 +91,8 @@ def _traverse(points: Float[Array, "members codes d"], radii: Array) -> Covering
 
     So the members that were added from beyond r are more than r apart, and cover within r.
     """
-    unit, finest = magnitude(points - points[:1]), jnp.nanmin(radii, initial=jnp.inf)
+    unit = magnitude(points - points[:1])
+    finest = jnp.nanmin(radii, initial=jnp.inf)
 
     def add(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, distances, gaps = state

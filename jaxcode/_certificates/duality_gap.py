@@ -60,10 +60,12 @@ def certify_encoding(
     if not isinstance(encoding, Encoding) or encoding.errors.shape != (len(rows),):
         raise ValueError(f"encoding must be the result of encode for these {len(rows)} rows")
     errors = errors_of_codes(scheme, rows, encoding)
-    upper, eps = errors.exact.copy(), epsilon(working_type(rows))
+    upper = errors.exact.copy()
+    eps = epsilon(working_type(rows))
     lower, floor = np.zeros((2, len(rows)))
     for start, block in blocks(rows):
-        own, flat = slice(start, start + len(block)), block.reshape(len(block), -1).astype(float)
+        own = slice(start, start + len(block))
+        flat = block.reshape(len(block), -1).astype(float)
         codes = _codes(encoding, own)
         with in_float64(scheme) as (wide,):
             margin = _rounding(wide, flat)

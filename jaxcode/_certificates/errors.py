@@ -131,7 +131,8 @@ def errors_of_codes(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
     codes = np.asarray(kept_codes(encoding))
     dtype = working_type(rows)
     width = decoding_width(scheme, code_type(codes, dtype))
-    bare, parts = scheme.replace(starts=None), []
+    bare = scheme.replace(starts=None)
+    parts = []
     for start, block in blocks(rows):
         own = codes[start : start + len(block)]
         shared = bare, np.zeros((), dtype)

@@ -1,22 +1,21 @@
 """The checks that every certificate makes before it computes anything."""
 
-from typing import Any
-
 from jaxcode._arguments import probability
 from jaxcode._core import require_concrete
-from jaxcode._rows import Rows, as_rows, require_finite
+from jaxcode._rows import Data, Rows, as_rows, require_finite
 from jaxcode._scheme import Scheme, check_scheme, rows_for
 from jaxcode.sets import Set
 from jaxcode.sets._domain import check_domain, require_inside
 
 
 def checked_rows(
-    scheme: Scheme, data: Any, name: str, delta: Any, first: int = 0
+    scheme: Scheme, data: Data, name: str, delta: float, first: int = 0
 ) -> tuple[Rows, float]:
     """Finite rows that suit the scheme, and delta. `first` is the number of row 0."""
     check_scheme(scheme)
     require_concrete("a certificate", scheme, delta)
-    rows, delta = as_rows(rows_for(scheme, data, name), name), probability("delta", delta)
+    rows = as_rows(rows_for(scheme, data, name), name)
+    delta = probability("delta", delta)
     require_finite(rows, name, first)
     return rows, delta
 

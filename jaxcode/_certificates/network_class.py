@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jaxcode._core import FLOAT64_MARGIN
 from jaxcode._scheme import Scheme
+from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import limits_of
 from jaxcode.decoders._norms import KINDS, Layer, per_layer
 
@@ -31,7 +32,7 @@ class Limits:
 class NetworkClass:
     """A scheme's layers and norms. Build it from a float64 scheme, with x64 on."""
 
-    def __init__(self, scheme: Scheme, budget: Any) -> None:
+    def __init__(self, scheme: Scheme, budget: Norms | None) -> None:
         self.layers: Sequence[Layer] = scheme.decoder.as_layers()
         self.measured = per_layer(scheme.decoder.norms, len(self.layers))
         self.gains = [float(gain) for gain in scheme.decoder.gains]

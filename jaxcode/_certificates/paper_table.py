@@ -148,7 +148,8 @@ def paper_bounds(
         )
         if wide.domain is not None:
             diameter, moment = reach_of(wide.domain, working_type(rows))
-            sample, trivial = {"n": len(rows), "delta": delta, "diameter": diameter}, diameter**2
+            sample = {"n": len(rows), "delta": delta, "diameter": diameter}
+            trivial = diameter**2
             for name in _THEOREMS:
                 if name == "wasserstein_rate":
                     lines[name] = _for_all_decoders(sample, wide.width, moment)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree, Shaped
 
 from jaxcode._core.entry import note_trace
 
@@ -36,12 +36,12 @@ def static_kernel(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]
     return lambda function: kernel(function, static_argnames=names)
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     """Whether any leaf belongs to a running JAX transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def require_concrete(job: str, *arguments: Any) -> None:
+def require_concrete(job: str, *arguments: PyTree) -> None:
     """Raise if any argument belongs to a running JAX transformation."""
     if is_traced(arguments):
         raise ValueError(f"{job} runs outside jit, vmap and grad, but an argument is traced")
@@ -57,7 +57,7 @@ def _probe() -> Array:
     return jnp.zeros(())
 
 
-def is_float(leaf: Any) -> bool:
+def is_float(leaf: object) -> bool:
     """Whether a leaf is a Python float or an array of floats."""
     return isinstance(leaf, float) or (
         hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
@@ -89,17 +89,17 @@ def entries(array: Any, which: Any) -> Any:
     return None if array is None else array[which]
 
 
-def epsilon(x: Any) -> float:
+def epsilon(x: ArrayLike | DTypeLike) -> float:
     """The spacing of floats of `x`'s type at 1."""
     return float(jnp.finfo(jnp.result_type(x)).eps)
 
 
-def widen(bound: Any, terms: int = 0) -> Array:
+def widen(bound: ArrayLike, terms: int = 0) -> Array:
     """Raise a nonnegative bound past the rounding of a few operations and a sum of `terms`."""
     return jnp.asarray(bound) * (1 + (8 + terms / 2) * epsilon(bound))
 
 
-def divide(numerator: Any, denominator: Any) -> Array:
+def divide(numerator: ArrayLike, denominator: Array | Scalar) -> Array:
     """The quotient where the denominator is positive, and 0 elsewhere."""
     positive = denominator > 0
     return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
@@ -134,7 +134,7 @@ def argmin(x: Float[Array, "*batch m"]) -> Int[Array, " *batch"]:
 
 
 @contextlib.contextmanager
-def in_float64(*trees: Any) -> Iterator[Any]:
+def in_float64(*trees: PyTree) -> Iterator[Any]:
     """Give float64 copies on the CPU, since not every accelerator has float64."""
     host = jax.device_get(trees)
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):

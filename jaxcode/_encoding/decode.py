@@ -48,7 +48,8 @@ def decode(
         raise ValueError("decode takes either codes or indices")
     typed = jax.tree.leaves(scheme.decoder)
     if isinstance(codes, Encoding):
-        typed, indices = [codes.errors], codes.indices
+        typed = [codes.errors]
+        indices = codes.indices
         codes = codes.codes if indices is None else None
     if codes is not None:
         array = _as_codes(scheme.codebook, codes)

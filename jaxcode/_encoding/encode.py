@@ -149,7 +149,10 @@ def mean_error(
 
 
 def _run(
-    chunk_kernel: Callable[..., Chunk], problem: Problem, solver: Solver | None, init: Any
+    chunk_kernel: Callable[..., Chunk],
+    problem: Problem,
+    solver: Solver | None,
+    init: ArrayLike | None,
 ) -> tuple[Any, Float[Array, " rows"]]:
     """The solution, if the kernel keeps it, and the errors of the rows as they were given."""
     scheme, rows, mask = problem
@@ -180,7 +183,8 @@ def _run(
 
 def _checked_init(problem: Problem, init: ArrayLike) -> tuple[Rows, DTypeLike | None]:
     """The codes to start from, and their type if they are indices. Integers may be codes too."""
-    codebook, count = problem.scheme.codebook, own_count(problem.rows)
+    codebook = problem.scheme.codebook
+    count = own_count(problem.rows)
     codes = as_array(init, "init")
     are_vectors = codes.shape[1:] == (codebook.dim,)
     named = codebook.sizes and is_integer(codes) and not are_vectors

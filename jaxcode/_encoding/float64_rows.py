@@ -41,13 +41,16 @@ def remeasure(
     scheme, rows, mask = problem
     mask = repeated(mask, len(rows))
     spread = variances(glimpse(rows, mask))
-    inner, origin = scheme, np.zeros(1)
+    inner = scheme
+    origin = np.zeros(1)
     if is_linear(scheme):
         weight, bias = affine_parts(scheme)
-        inner, origin = scheme.replace(decoder=Linear(weight, 0 * bias)), np.asarray(bias)
+        inner = scheme.replace(decoder=Linear(weight, 0 * bias))
+        origin = np.asarray(bias)
 
     solution, true = jax.tree.map(np.array, (solution, errors))
-    noise, numbers = 0.0, np.flatnonzero(blurred)
+    noise = 0.0
+    numbers = np.flatnonzero(blurred)
     size = block_rows((max(scheme.width, scheme.codebook.dim),))
     for which in np.array_split(numbers, -(-len(numbers) // size)):
         given: Any = read(rows, which, np.float64)

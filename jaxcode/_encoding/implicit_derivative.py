@@ -1,11 +1,9 @@
 """The derivative of the best code, by the implicit function theorem."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxcode._core import (
     Mask,
@@ -27,7 +25,8 @@ from jaxcode.solvers._status import Status
 
 def with_derivative(problem: Problem, solution: Solution) -> Float[Array, "rows k"]:
     """The solution's codes. Unless they are differentiated, this adds no work."""
-    scheme, k = problem.scheme.replace(starts=None), problem.scheme.codebook.dim
+    scheme = problem.scheme.replace(starts=None)
+    k = problem.scheme.codebook.dim
     arrays = [problem.rows, solution.codes, solution.status, problem.mask]
     width = k * max(k, scheme.width) // 4
     return map_rows(_attach_chunk, scheme, arrays, working_type(problem.rows), width)
@@ -37,7 +36,8 @@ def with_derivative(problem: Problem, solution: Solution) -> Float[Array, "rows 
 def _attach_chunk(
     scheme: Scheme, count: Array, rows: Array, codes: Array, status: Array, mask: Mask
 ) -> Float[Array, "rows k"]:
-    scheme, found = cast_floats(scheme, rows.dtype), status[:, 0] <= int(Status.MAX_STEPS)
+    scheme = cast_floats(scheme, rows.dtype)
+    found = status[:, 0] <= int(Status.MAX_STEPS)
     rows, mask, _ = observed(rows, mask)
     # A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN.
     safe = choose(found, codes, codes[jnp.argmax(found)][None])
@@ -56,7 +56,7 @@ def _following(
 
 
 @_following.defjvp
-def _following_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _following_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     _, gradients, safe, scheme, rows, mask = lax.stop_gradient(primals)
     with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
         responses = jax.vmap(_response, (0, 0, None, 0, 0))(safe, gradients, scheme, rows, mask)

@@ -27,7 +27,8 @@ class Problem(NamedTuple):
     ) -> "Problem":
         check_scheme(scheme)
         if operator is not None:
-            data, name = as_source(data, name, empty=True), f"{name} (measurements)"
+            data = as_source(data, name, empty=True)
+            name = f"{name} (measurements)"
             scheme = measuring(scheme, operator, working_type(data))
         rows = rows_for(scheme, data, name, empty=True)
         mask = None if mask is None else as_mask(mask, own_count(rows), row_shape(rows))

@@ -1,7 +1,6 @@
 """The protocol of a learner."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
@@ -26,13 +25,13 @@ class Learner(Pytree, ABC):
         """The first state, from the scheme that `fit` was given and a sample of the flat rows."""
 
     @abstractmethod
-    def statistics(self, state: Any, batch: TrainingBatch) -> PyTree:
+    def statistics(self, state: PyTree, batch: TrainingBatch) -> PyTree:
         """Any pytree of sums over the batch, in which each row is weighted by its share."""
 
     @abstractmethod
-    def update(self, state: Any, statistics: Any) -> PyTree:
+    def update(self, state: PyTree, statistics: PyTree) -> PyTree:
         """The next state, from the statistics of all the rows."""
 
     @abstractmethod
-    def scheme(self, state: Any) -> Scheme:
+    def scheme(self, state: PyTree) -> Scheme:
         """The scheme that a state stands for."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._learning.progress import Callback, reporting
@@ -19,8 +20,8 @@ class Round(NamedTuple):
 
     risk: float
     converged: bool
-    state: Any
-    best: Any = None  # The state to keep, for a method whose risk may rise.
+    state: PyTree
+    best: PyTree = None  # The state to keep, for a method whose risk may rise.
 
 
 @dataclasses.dataclass

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxcode._core import profile
 from jaxcode._rows.inputs import Rows, row_width
@@ -40,7 +40,7 @@ def chunks(count: int, most: int) -> Iterator[tuple[slice, int]]:
         yield slice(start, min(start + size, count)), size
 
 
-def in_blocks(function: Callable[[Any], T], rows: Any, width: int) -> T:
+def in_blocks(function: Callable[[Any], T], rows: PyTree, width: int) -> T:
     """Apply `function` to blocks of rows, few enough that `width` numbers each stay in cache.
 
     `rows` is an array, or a pytree of arrays with an entry for each row.

@@ -97,7 +97,8 @@ def map_blocks(
         return function(rows, *others)
     if is_traced((shared, others)) or is_tracing():
         raise ValueError("a source of batches is read outside jit, vmap and grad; pass one batch")
-    dtype, results = working_type(rows), []
+    dtype = working_type(rows)
+    results = []
     for _, block, *parts in _aligned(blocks(rows), others):
         if working_type(block).itemsize > dtype.itemsize:
             warn(
@@ -139,7 +140,8 @@ def _aligned(
     lengths = {len(own) for own in others if own is not None} - {1}
     end = 0
     for first, block in numbered:
-        start, end = end, end + len(block)
+        start = end
+        end = end + len(block)
         if any(length < end for length in lengths):
             break
         parts = (own if own is None or len(own) == 1 else own[start:end] for own in others)

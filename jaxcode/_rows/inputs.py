@@ -18,7 +18,7 @@ Data: TypeAlias = ArrayLike | Iterable[ArrayLike] | Callable[[], Iterable[ArrayL
 Rows: TypeAlias = Shaped[Array | np.ndarray, "rows ..."] | Any  # Or a `Source`.
 
 
-def as_array(value: Any, name: str) -> Any:
+def as_array(value: object, name: str) -> Any:
     """`value` as a NumPy or JAX array of real numbers."""
     if not is_array(value):
         raise ValueError(f"{name} must be one array here, not batches or shards")
@@ -51,7 +51,7 @@ def as_array(value: Any, name: str) -> Any:
     return array
 
 
-def as_rows(data: Any, name: str = "data", *, empty: bool = False) -> Rows:
+def as_rows(data: object, name: str = "data", *, empty: bool = False) -> Rows:
     """`data` as an array with one row per entry of its first axis."""
     rows = as_array(data, name)
     if rows.ndim == 0:
@@ -96,7 +96,7 @@ def working_type(array: Any) -> np.dtype:
 
 
 def as_weights(
-    weights: Any, count: int, name: str = "weights"
+    weights: ArrayLike | None, count: int, name: str = "weights"
 ) -> Float[Array | np.ndarray, " rows"]:
     """Sample weights that sum to 1. Traced weights that are not valid become NaN."""
     if weights is None:

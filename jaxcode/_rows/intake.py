@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+from jaxtyping import ArrayLike
 
 from jaxcode._core import is_traced
-from jaxcode._rows.inputs import Rows, as_array, as_rows, as_weights
+from jaxcode._rows.inputs import Data, Rows, as_array, as_rows, as_weights
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import Source, storage
@@ -13,7 +14,7 @@ from jaxcode._rows.stream import Stream, is_stream
 
 
 def as_source(
-    data: Any, name: str = "data", shape: tuple[int, ...] | None = None, *, empty: bool = False
+    data: Data, name: str = "data", shape: tuple[int, ...] | None = None, *, empty: bool = False
 ) -> Rows:
     """`as_rows`, but batches and shards are welcome too. `shape` is that of a row, if known."""
     if isinstance(data, Source):
@@ -26,7 +27,7 @@ def own_count(rows: Rows) -> int | None:
     return storage(rows).own_count
 
 
-def shares_of(weights: Any, rows: Rows) -> Any:
+def shares_of(weights: ArrayLike | None, rows: Rows) -> Any:
     """A share for every row, in whichever process it is, from the weights as the user has them."""
     if len(rows) == 0:
         raise ValueError("data has no rows")
@@ -41,6 +42,6 @@ def shares_of(weights: Any, rows: Rows) -> Any:
     return as_weights(weights, len(rows))
 
 
-def all_entries(values: Any, rows: Rows) -> np.ndarray:
+def all_entries(values: ArrayLike, rows: Rows) -> np.ndarray:
     """A result of `map_rows` for every row, in whichever process it is."""
     return storage(rows).everyones(values)

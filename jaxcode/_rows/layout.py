@@ -8,26 +8,28 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxcode._core import is_traced, static_kernel
+from jaxcode._rows.inputs import Rows
 
 
 class Layout(NamedTuple):
     """The axes of a mesh along which rows are cut into equal parts."""
 
-    mesh: Any
+    mesh: Mesh | jax.sharding.AbstractMesh
     axes: tuple[str, ...]
 
     @classmethod
-    def of(cls, rows: Any) -> "Layout | None":
+    def of(cls, rows: Rows) -> "Layout | None":
         """The layout of an array, if its rows are cut at all."""
         if not isinstance(rows, jax.Array):
             return None
         sharding = jax.typeof(rows).sharding if is_traced(rows) else rows.sharding
         if not isinstance(sharding, NamedSharding):
             return None
-        mesh, axes = sharding.mesh, (*sharding.spec, None)[0]
+        mesh = sharding.mesh
+        axes = (*sharding.spec, None)[0]
         if axes is None and is_traced(rows):
             # A trace does not show how automatic axes are used, so the rows are cut along all.
             kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
@@ -54,7 +56,7 @@ class Layout(NamedTuple):
         """An array on every device, as `apply` gives what is shared."""
         return array if getattr(array, "committed", False) else self._replace(axes=()).place(array)
 
-    def apply(self, function: Callable[..., Any], shared: Any, *cut: Any) -> tuple[Any, Any]:
+    def apply(self, function: Callable[..., Any], shared: PyTree, *cut: Any) -> tuple[Any, Any]:
         """Run `function(shared, *parts)` on each device, which must be hashable.
 
         It returns a pair: what is the same on all devices, and what is joined along the first axis.
@@ -63,7 +65,7 @@ class Layout(NamedTuple):
 
 
 @static_kernel("layout", "function")
-def _apply(layout: Layout, function: Callable[..., Any], shared: Any, *cut: Any) -> Any:
+def _apply(layout: Layout, function: Callable[..., Any], shared: PyTree, *cut: Any) -> Any:
     whole, part = PartitionSpec(), PartitionSpec(layout.axes)
     specs = {"in_specs": (whole, *[part] * len(cut)), "out_specs": (whole, part)}
     return jax.shard_map(function, mesh=layout.mesh, check_vma=False, **specs)(shared, *cut)  # type: ignore[call-overload]

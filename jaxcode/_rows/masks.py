@@ -5,13 +5,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike
 
 from jaxcode._core import is_traced
 from jaxcode._rows.inputs import Rows, as_array, row_shape, same_shape, working_type
 from jaxcode._rows.source import Source, block_rows
 
 
-def as_mask(mask: Any, count: int | None, shape: tuple[int, ...]) -> Rows:
+def as_mask(mask: ArrayLike, count: int | None, shape: tuple[int, ...]) -> Rows:
     """A mask with an entry for each entry of `count` rows, or with one row that serves for all.
 
     `count` is None if it is not known yet.
@@ -71,7 +72,8 @@ class Filled(Source):
 
     def __init__(self, rows: Rows, mask: Rows, shares: np.ndarray) -> None:
         self._rows, self._mask = np.asarray(rows), np.asarray(mask)
-        self.row_shape, self.dtype = row_shape(rows), working_type(rows)
+        self.row_shape = row_shape(rows)
+        self.dtype = working_type(rows)
         self._means = np.zeros(self.row_shape)
         sums, masses = np.zeros((2, *self.row_shape))
         for start, block in self.blocks():

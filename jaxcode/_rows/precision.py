@@ -1,7 +1,6 @@
 """What the working type loses of rows that are wider than it, or too small for it."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -22,7 +21,7 @@ _OFFSET = 256  # A column this many deviations from 0 loses eight of float32's 2
 REMEDY = 'pass float64 rows after jax.config.update("jax_enable_x64", True)'
 
 
-def is_narrowed(rows: Any) -> bool:
+def is_narrowed(rows: Rows) -> bool:
     """Whether casting these rows to the working type can round them."""
     kind = rows.dtype
     return working_type(rows) == np.float32 and (
@@ -60,13 +59,15 @@ def variances(rows: Float[np.ndarray, "few d"]) -> Float[np.ndarray, " d"]:
     """
     with warnings.catch_warnings(action="ignore"):  # Of columns that were never observed.
         rows = np.where(np.isfinite(rows), rows, np.nan)
-        whole, typical = np.nanvar(rows, 0), np.nanmedian((rows - np.nanmedian(rows, 0)) ** 2, 0)
+        whole = np.nanvar(rows, 0)
+        typical = np.nanmedian((rows - np.nanmedian(rows, 0)) ** 2, 0)
     return np.nan_to_num(np.where(typical > 0, np.minimum(whole, _WILD * typical), whole))
 
 
 def is_harmful(noise: float, variances: Float[np.ndarray, " d"]) -> bool:
     """Whether the cast's noise is more than an exact fit may have, or could bury a column."""
-    total, weakest = variances.sum(), np.min(variances[variances > 0], initial=np.inf)
+    total = variances.sum()
+    weakest = np.min(variances[variances > 0], initial=np.inf)
     buries = noise > max(NOTICEABLE * weakest, UNAVOIDABLE * total)
     return bool(total > 0 and (buries or noise > _EXACT * total))
 

@@ -28,8 +28,11 @@ class Shards(Source):
     def __init__(self, array: Array, layout: Layout, counts: np.ndarray, own: bool) -> None:
         """`own` says that each process gives weights for its own rows alone."""
         self.array, self.layout, self.counts, self.own = array, layout, counts, own
-        self.row_shape, self.dtype, self.axes = array.shape[1:], array.dtype, layout.axes
-        self.room, self.starts = len(array) // layout.parts, np.cumsum(counts) - counts
+        self.row_shape = array.shape[1:]
+        self.dtype = array.dtype
+        self.axes = layout.axes
+        self.room = len(array) // layout.parts
+        self.starts = np.cumsum(counts) - counts
 
     def __len__(self) -> int:
         return int(self.counts.sum())
@@ -74,7 +77,7 @@ class Shards(Source):
         ]
         return np.concatenate([np.zeros(0, int), *runs])
 
-    def alike(self, values: Any) -> Array:
+    def alike(self, values: ArrayLike) -> Array:
         """An entry for each of this process's rows, laid out as they are."""
         parts = [part for part, _ in self._local(self.array)]
         return _deal(np.asarray(values), parts, self.counts, self.layout)
@@ -86,7 +89,7 @@ class Shards(Source):
         runs = [np.asarray(data)[: self.counts[part]] for part, data in self._local(result)]
         return jnp.asarray(np.concatenate([np.zeros((0, *result.shape[1:]), result.dtype), *runs]))
 
-    def everyones(self, values: Any) -> np.ndarray:
+    def everyones(self, values: ArrayLike) -> np.ndarray:
         values = np.asarray(values)
         whole = np.zeros((len(self), *values.shape[1:]), values.dtype)
         whole[self.numbers] = values
@@ -157,7 +160,8 @@ def shard(data: Float[ArrayLike, "rows ..."], mesh: Mesh | None = None) -> Shard
     if is_traced(rows) or rows.ndim == 0:
         raise ValueError("shard takes an array of rows, outside jit, vmap and grad")
     mesh = Mesh(np.array(jax.devices()), "rows") if mesh is None else mesh
-    layout, counts = Layout(mesh, tuple(mesh.axis_names)), np.zeros(mesh.size, np.int64)
+    layout = Layout(mesh, tuple(mesh.axis_names))
+    counts = np.zeros(mesh.size, np.int64)
     parts = np.flatnonzero([device in mesh.local_devices for device in mesh.devices.flat])
     counts[parts] = (len(rows) + np.arange(len(parts))[::-1]) // len(parts)
     counts = _from_all(counts).sum(0) if len(parts) < mesh.size else counts
@@ -165,12 +169,14 @@ def shard(data: Float[ArrayLike, "rows ..."], mesh: Mesh | None = None) -> Shard
 
 
 def _deal(values: np.ndarray, parts: Any, counts: np.ndarray, layout: Layout) -> Array:
-    room, ends = max(1, int(counts.max())), dict(zip(parts, np.cumsum(counts[parts]), strict=True))
+    room = max(1, int(counts.max()))
+    ends = dict(zip(parts, np.cumsum(counts[parts]), strict=True))
     # Bytes stay bytes, and JAX would wrap 64-bit integers.
     dtype = values.dtype if values.itemsize == 1 else working_type(values)
 
     def piece(index: Any) -> np.ndarray:
-        part, padded = (index[0].start or 0) // room, np.zeros((room, *values.shape[1:]), dtype)
+        part = (index[0].start or 0) // room
+        padded = np.zeros((room, *values.shape[1:]), dtype)
         with np.errstate(over="ignore"):
             padded[: counts[part]] = values[ends[part] - counts[part] : ends[part]]
         return padded

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from jaxcode._rows.inputs import as_array, same_shape
 from jaxcode._rows.source import Source, block_rows
 
 
-def is_stream(data: Any, name: str, row_shape: tuple[int, ...] | None) -> bool:
+def is_stream(data: Any, name: str, row_shape: tuple[int, ...] | None) -> TypeGuard[Iterable[Any]]:
     """Whether `data` is batches of rows. `row_shape` is that of a row, if it is known."""
     if hasattr(data, "__array__") or hasattr(data, "shape") or isinstance(data, Mapping):
         return False
@@ -38,7 +38,9 @@ class Stream(Source):
     random_access = False
 
     def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]], name: str) -> None:
-        self._source, self._name, self._count = source, name, None
+        self._source = source
+        self._name = name
+        self._count = None
         batches = self._open()
         if (first := next(batches, None)) is None:
             raise ValueError(f"{name} has no batches; an iterator is used up after one pass")
@@ -69,7 +71,8 @@ class Stream(Source):
 
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
         numbers = self._numbers(which)
-        order, rows = np.argsort(numbers), np.empty((len(numbers), *self.row_shape), self.dtype)
+        order = np.argsort(numbers)
+        rows = np.empty((len(numbers), *self.row_shape), self.dtype)
         ordered = numbers[order]
         for start, block in self.blocks():
             own = slice(*np.searchsorted(ordered, [start, start + len(block)]))
@@ -79,9 +82,12 @@ class Stream(Source):
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         # Rows are copied, since a source may write its next batch over its last.
-        batches, self._begun = self._begun or self._open(), None
+        batches = self._begun or self._open()
+        self._begun = None
         shape = block_rows(self.row_shape), *self.row_shape
-        start, block, filled = 0, np.empty(shape, self.dtype), 0
+        start = 0
+        block = np.empty(shape, self.dtype)
+        filled = 0
         for number, batch in enumerate(batches):
             if batch.shape[1:] != self.row_shape:
                 raise ValueError(
@@ -91,7 +97,8 @@ class Stream(Source):
             if len(batch):
                 self.dtype = np.promote_types(self.dtype, batch.dtype)
             if block.dtype != self.dtype:
-                narrow, block = block, np.empty(shape, self.dtype)
+                narrow = block
+                block = np.empty(shape, self.dtype)
                 block[:filled] = narrow[:filled]
             while len(batch):
                 part, batch = batch[: len(block) - filled], batch[len(block) - filled :]
@@ -100,7 +107,9 @@ class Stream(Source):
                 self._require_count(start + filled, ended=False)
                 if filled == len(block):
                     yield start, block
-                    start, block, filled = start + filled, np.empty(shape, self.dtype), 0
+                    start = start + filled
+                    block = np.empty(shape, self.dtype)
+                    filled = 0
         self._require_count(start + filled, ended=True)
         self._count = start + filled  # type: ignore[assignment]
         if filled or not start:

@@ -116,11 +116,13 @@ class TrainingSet:
         np.subtract(self.rows, origin.reshape(self.row_shape), rows, dtype=np.float64)
         return dataclasses.replace(self, rows=rows, fingerprint=require_finite(rows))
 
-    def read(self, which: Any, size: int = 0) -> Float[Array | np.ndarray, "size d"]:
+    def read(self, which: slice | np.ndarray, size: int = 0) -> Float[Array | np.ndarray, "size d"]:
         """Some flat rows in the working type, padded with zeros up to `size`."""
         return read(self.rows, which, self.dtype, size)
 
-    def read_mask(self, which: Any, size: int = 0) -> Float[np.ndarray, "size d"] | None:
+    def read_mask(
+        self, which: slice | np.ndarray, size: int = 0
+    ) -> Float[np.ndarray, "size d"] | None:
         """The weights of those rows' entries, if there is a mask."""
         return None if self.mask is None else np.asarray(read(self.mask, which, self.dtype, size))
 
@@ -199,7 +201,8 @@ class TrainingSet:
 
     def stream(self, random: np.random.Generator, size: int) -> Iterator[Int[np.ndarray, " size"]]:
         """Endless blocks of `size` row numbers, running through one shuffled pass after another."""
-        waiting, count = np.zeros(0, int), self.count
+        waiting = np.zeros(0, int)
+        count = self.count
         while True:
             while len(waiting) < size:
                 waiting = np.concatenate([waiting, self.draw(random, count)])

@@ -138,7 +138,8 @@ def invert_kl(p: Array, c: Array) -> Array:
 
     def too_far(gap: Array) -> Array:
         # Both terms are near the gap, so that sets the size of their rounding.
-        rise, fall = -(1 - p) * jnp.log1p(-gap / (1 - p)), p * jnp.log1p(gap / jnp.maximum(p, tiny))
+        rise = -(1 - p) * jnp.log1p(-gap / (1 - p))
+        fall = p * jnp.log1p(gap / jnp.maximum(p, tiny))
         return (gap >= 1 - p) | (rise * (1 - 8 * epsilon(p)) - fall * (1 + 8 * epsilon(p)) > c)
 
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -157,7 +158,8 @@ def _invert_kl_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     # kl(p || q) stays equal to c. At p = 0 the slope in p is infinite, and is taken at eps.
-    p, q = primals[0], invert_kl(*primals)
+    p = primals[0]
+    q = invert_kl(*primals)
     by_c = divide(q * (1 - q), q - p)
     low = jnp.maximum(p, epsilon(p) * q)
     odds = jnp.where(by_c > 0, jnp.log(q / low) + jnp.log1p(-low) - jnp.log1p(-q), 0)

@@ -40,7 +40,8 @@ def betting_bound(losses: Float[np.ndarray, " m"], surprise: float) -> float:
             np.concatenate([np.log1p(own[:, None] * gains).sum(1) for own in groups])
         ) - math.log(_STAKES)
 
-    low, high = float(np.mean(losses)), 1.0
+    low = float(np.mean(losses))
+    high = 1.0
     while high - low > 1e-7 * high:
         middle = (low + high) / 2
         # `high` is always on the safe side, so the search may stop anywhere.

@@ -36,7 +36,8 @@ def rows_needed(bound: Callable[..., Any], target: float, **arguments: Any) -> i
     if "n" in arguments:
         raise ValueError("rows_needed finds n itself, so it takes none")
     target = float(nonnegative("target", target))
-    low, high = 1.0, _MOST_ROWS
+    low = 1.0
+    high = _MOST_ROWS
     with in_float64():
         while True:
             sizes = np.clip(np.round(np.geomspace(low, high, 128)), low, high)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core import divide, epsilon, kernel, magnitude, norm, widen
+from jaxcode._core import Scalar, divide, epsilon, kernel, magnitude, norm, widen
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer, Norms, per_layer
 from jaxcode.sets import L1Ball
@@ -19,7 +19,7 @@ from jaxcode.sets._balls import shrink
 Limits: TypeAlias = tuple[dict[str, Any], ...]
 
 
-def limits_of(budget: Any, decoder: Decoder) -> Limits:
+def limits_of(budget: Norms | None, decoder: Decoder) -> Limits:
     """A budget, checked against the decoder that it is for."""
     if not isinstance(budget, Norms):
         raise ValueError(
@@ -85,7 +85,9 @@ def _project(layer: Layer, limits: Mapping[str, Any]) -> Layer:
     return layer
 
 
-def _clip_gains(matrix: Float[Array, "rows columns"], limit: Any) -> Float[Array, "rows columns"]:
+def _clip_gains(
+    matrix: Float[Array, "rows columns"], limit: Scalar
+) -> Float[Array, "rows columns"]:
     """The nearest matrix with no singular value above `limit`."""
     if len(matrix) < matrix.shape[1]:
         return _clip_gains(matrix.T, limit).T
@@ -96,7 +98,9 @@ def _clip_gains(matrix: Float[Array, "rows columns"], limit: Any) -> Float[Array
     return jnp.where(gains[-1] > limit, matrix @ ((axes * factors[None]) @ axes.T), matrix)
 
 
-def _thin_columns(matrix: Float[Array, "rows columns"], limit: Any) -> Float[Array, "rows columns"]:
+def _thin_columns(
+    matrix: Float[Array, "rows columns"], limit: Scalar
+) -> Float[Array, "rows columns"]:
     """The nearest matrix whose columns' l1 norms have a Euclidean norm of at most `limit`.
 
     For a multiplier m, each column is soft-thresholded at m times its new l1 norm, which is
@@ -104,7 +108,8 @@ def _thin_columns(matrix: Float[Array, "rows columns"], limit: Any) -> Float[Arr
     that, so Newton's method on m and the thresholds both rise to the solution.
     """
     unit = magnitude(matrix)
-    sizes, radius = jnp.abs(matrix) / unit, limit / unit
+    sizes = jnp.abs(matrix) / unit
+    radius = limit / unit
 
     def rise(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         step, multiplier, levels, _ = state

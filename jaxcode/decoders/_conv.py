@@ -66,7 +66,8 @@ class Conv(Stack):
         final_activation: str | None = None,
         bias: bool = True,
     ) -> None:
-        k, shape = whole("k", k), tuple(whole("row_shape", n) for n in np.atleast_1d(row_shape))
+        k = whole("k", k)
+        shape = tuple(whole("row_shape", n) for n in np.atleast_1d(row_shape))
         extent = shape[: spatial_axes(shape, spatial)]
         plan = _usual_plan(extent, math.prod(shape[len(extent) :])) if plan is None else plan
         if not isinstance(plan, Sequence) or {type(step) for step in plan} != {ConvLayer}:
@@ -113,7 +114,8 @@ class Conv(Stack):
             )
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
-        x, first = jnp.asarray(code), len(self.layers) - len(self.plan)
+        x = jnp.asarray(code)
+        first = len(self.layers) - len(self.plan)
         if first:
             x = self._activation(0).function(apply_dense(self.layers[0], x))
         x = x.reshape(self.grid)
@@ -151,7 +153,8 @@ class Conv(Stack):
             layers.append(
                 Layer(kernel, bias, step._geometry(extent, channels), self._activation(depth))
             )
-            extent, channels = step._result(extent), step.channels
+            extent = step._result(extent)
+            channels = step.channels
         return tuple(layers)
 
     def __repr__(self) -> str:

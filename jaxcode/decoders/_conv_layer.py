@@ -146,8 +146,12 @@ def _by_phases(kernel: Array, x: Array, strides: Shape) -> Array:
 
     The outputs at each offset within a stride are a plain convolution, with every stride-th tap.
     """
-    axes, sizes, (inputs, outputs) = len(strides), kernel.shape[:-2], kernel.shape[-2:]
-    taps, padding, crop = _ceiling(sizes, strides), [], []
+    axes = len(strides)
+    sizes = kernel.shape[:-2]
+    inputs, outputs = kernel.shape[-2:]
+    taps = _ceiling(sizes, strides)
+    padding = []
+    crop = []
     for axis, (size, stride, count) in enumerate(zip(sizes, strides, taps, strict=True)):
         ends = [(0, count * stride - size) if a == 2 * axis else (0, 0) for a in range(kernel.ndim)]
         kernel = jnp.pad(kernel, ends)
@@ -166,7 +170,8 @@ def _by_phases(kernel: Array, x: Array, strides: Shape) -> Array:
 
 def _correlate(kernel: Array, x: Array, padding: list[tuple[int, int]], strides: Shape) -> Array:
     """One matrix product, with the taps shifted on whichever side has fewer channels."""
-    sizes, (inputs, outputs) = kernel.shape[:-2], kernel.shape[-2:]
+    sizes = kernel.shape[:-2]
+    inputs, outputs = kernel.shape[-2:]
     spare = [n + sum(ends) - size for n, ends, size in zip(x.shape, padding, sizes, strict=False)]
     windows = [
         tuple(slice(t, t + n + 1, s) for t, n, s in zip(tap, spare, strides, strict=True))

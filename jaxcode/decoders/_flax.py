@@ -24,8 +24,8 @@ _EVALUATING |= dict.fromkeys(("train", "training", "is_training"), False)
 class _Flax(Decoder):
     """`params` are trained, and `state`, such as batch statistics, is not."""
 
-    params: Any
-    state: Any
+    params: PyTree
+    state: PyTree
     _structure: Any = static()
     method: str = static()
 
@@ -99,7 +99,7 @@ class NnxDecoder(_Flax):
         """A new module with the decoder's weights, in evaluation mode."""
         return self._merged(self.state)
 
-    def _merged(self, state: Any) -> Any:
+    def _merged(self, state: PyTree) -> Any:
         from flax import nnx
 
         parts = jax.tree.map(lambda leaf: leaf, (self.params, self._structure.streams, state))

@@ -16,7 +16,7 @@ class Function(Decoder):
     """f(h) = fn(params, h)."""
 
     fn: Callable[[Any, Array], Array] = static()
-    _params: Any = None  # With each leaf that is not an array or a float held in a `Fixed`.
+    _params: PyTree = None  # With each leaf that is not an array or a float held in a `Fixed`.
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -51,21 +51,21 @@ class _Untrained(Pytree):
     value: Any
 
 
-def _is_held(node: Any) -> bool:
+def _is_held(node: object) -> bool:
     return isinstance(node, Fixed | _Untrained)
 
 
-def _from_equinox(node: Any) -> bool:
+def _from_equinox(node: object) -> bool:
     return any(kind.__module__.startswith("equinox.") for kind in type(node).__mro__)
 
 
-def _is_state(node: Any) -> bool:
+def _is_state(node: object) -> bool:
     return _is_held(node) or (
         _from_equinox(node) and type(node).__name__ in ("State", "StateIndex")
     )
 
 
-def _stored(params: Any) -> Any:
+def _stored(params: PyTree) -> Any:
     # In equinox only arrays are weights, and `inference` switches off dropout and batch statistics.
     equinox = any(map(_from_equinox, jax.tree.leaves(params, _from_equinox)))
 
@@ -83,7 +83,7 @@ def _stored(params: Any) -> Any:
 
 
 @public
-def from_function(fn: Callable[[Any, Array], Array], params: Any = None) -> Decoder:
+def from_function(fn: Callable[[Any, Array], Array], params: PyTree = None) -> Decoder:
     """The decoder h -> fn(params, h).
 
     Args:

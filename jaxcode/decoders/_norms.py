@@ -162,7 +162,8 @@ def lipschitz(layers: Sequence[Layer], scale: Array | None) -> Float[Array, ""]:
     factors = [layer.gain * layer.norm("spectral") for layer in layers]
     factors += [] if scale is None else [jnp.max(jnp.abs(scale))]
     # Mantissas and exponents are multiplied apart, so that no partial product leaves the range.
-    product, total = jnp.ones_like(factors[0]), jnp.int32(0)
+    product = jnp.ones_like(factors[0])
+    total = jnp.int32(0)
     for mantissa, exponent in zip(*jnp.frexp(jnp.stack(factors)), strict=True):
         product, carried = jnp.frexp(product * mantissa)
         total += exponent + carried

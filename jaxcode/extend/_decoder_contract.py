@@ -44,7 +44,8 @@ def check_decoder(decoder: Decoder, codebook: Set | None = None) -> None:
     def outputs(decoder: Decoder) -> Float[Array, "probes d"]:
         return decode(scheme.replace(decoder=decoder), codes).reshape(PROBES, -1)
 
-    rows, weights = outputs(decoder), decoder.trainable_weights()
+    rows = outputs(decoder)
+    weights = decoder.trainable_weights()
     holds(np.isfinite(rows), breach="`__call__` must be finite on the codebook")
     with jax.default_matmul_precision("highest"):
         holds(agree(scheme.row(codes[0]), rows[0]), breach="`__call__` must be a pure function")

@@ -42,7 +42,8 @@ def check_solver(
     """
     require_instance(solver, Solver)
     holds = functools.partial(require, owner=solver)
-    rows, codebook = trial_rows(scheme, data), scheme.codebook
+    rows = trial_rows(scheme, data)
+    codebook = scheme.codebook
     chosen(scheme, solver)
     rounding = ROUNDING**2 * np.sum(rows**2, 1)
     weights = np.random.default_rng(0).choice(np.array([0, 0.5, 1, 2], np.float32), rows.shape)

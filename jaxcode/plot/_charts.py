@@ -33,7 +33,8 @@ def history(fit: Fit | Mapping[str, Fit], *, ax: Axes | None = None) -> Axes:
     fits = fit if isinstance(fit, Mapping) else {"": fit}
     if not fits or not all(isinstance(own, Fit) for own in fits.values()):
         raise ValueError("fit must be the Fit that a learner returned, or a dict of them")
-    ax, curves = axes_for(ax), {name: np.asarray(own.history) for name, own in fits.items()}
+    ax = axes_for(ax)
+    curves = {name: np.asarray(own.history) for name, own in fits.items()}
     for name, curve in curves.items():
         ax.plot(np.arange(len(curve)) + 1, curve, marker="o" if len(curve) < 20 else "", label=name)
     ax.locator_params("x", integer=True, min_n_ticks=1)
@@ -106,7 +107,8 @@ def bounds(
     Returns:
         The `Axes` drawn on.
     """
-    sizes, level = _vector(n, "n"), float(nonnegative("trivial", trivial))
+    sizes = _vector(n, "n")
+    level = float(nonnegative("trivial", trivial))
     if not isinstance(curves, Mapping) or any(np.shape(x) != sizes.shape for x in curves.values()):
         raise ValueError(f"curves must be a dict of arrays, each with the shape {sizes.shape} of n")
     ax = axes_for(ax)
@@ -161,7 +163,8 @@ def rate_distortion(
     ax.vlines(places, lower, upper, color="0.3")
     ax.plot(places, upper, color="0.3", marker="_", label="D(rate), bracketed")
     for place, (name, scheme) in enumerate(schemes.items()):
-        value, style = float(risk(scheme, data)), {"color": f"C{place}", "label": name}
+        value = float(risk(scheme, data))
+        style = {"color": f"C{place}", "label": name}
         if name in spent:
             ax.plot(spent[name], value, "o", **style)
         else:

@@ -75,7 +75,8 @@ def reconstructions(
     Returns:
         The `Axes` drawn on.
     """
-    rows, count = _rows(scheme, data, "data"), whole("count", count)
+    rows = _rows(scheme, data, "data")
+    count = whole("count", count)
     seen = None if mask is None else np.asarray(as_mask(mask, len(rows), rows.shape[1:]))[:count]
     rows = rows[:count]
     decoded = decode(scheme, _codes(scheme, rows, "data", solver, seen))
@@ -151,7 +152,8 @@ def latent_map(
     check_scheme(scheme)
     if scheme.codebook.sizes is not None:
         raise ValueError("a finite codebook has nothing between its codes; see atoms and gallery")
-    dim, count = scheme.codebook.dim, whole("count", count, 2)
+    dim = scheme.codebook.dim
+    count = whole("count", count, 2)
     pair = [whole("each of coordinates", place, 0) for place in np.atleast_1d(coordinates)]
     if len(set(pair)) != 2 or len(pair) != 2 or max(pair) >= dim:
         raise ValueError(f"coordinates must be two of the code's {dim}, not {coordinates}")
@@ -161,7 +163,8 @@ def latent_map(
     codes = np.asarray(
         start_codes(scheme, np.float32) if rows is None else _codes(scheme, rows, "data", solver)
     )
-    low, high = codes[:, pair].min(0), codes[:, pair].max(0)
+    low = codes[:, pair].min(0)
+    high = codes[:, pair].max(0)
     half = np.where(high > low, high - low, 1) / (2 * count)
     across, up = np.linspace(low + half, low + (2 * count - 1) * half, count).T
     grid = np.tile(codes.mean(0), (count, count, 1))

@@ -51,7 +51,8 @@ def distortion_rate(
     (1.0, 1.0)
     """
     require_concrete("distortion_rate", rate, tolerance)
-    source, rate = TrainingSet.of(data, weights), float(nonnegative("rate", rate))
+    source = TrainingSet.of(data, weights)
+    rate = float(nonnegative("rate", rate))
     search = Search(source.dtype, generator(key), tolerance, max_steps)
     lower, upper = search.bracket(*centred(source), rate)
     narrow = upper - lower <= search.tolerance * upper

@@ -30,9 +30,11 @@ def highest_peak(
     until `_MOST_CELLS` centres have been tried.
     """
     rows = np.asarray(source.rows)[np.asarray(source.shares) > 0]
-    centres, half = (rows.max(0) + rows.min(0))[None] / 2, np.ptp(rows, axis=0) / 2
+    centres = (rows.max(0) + rows.min(0))[None] / 2
+    half = np.ptp(rows, axis=0) / 2
     best = bound = -np.inf
-    places, scores = centres[:0], np.zeros(0)
+    places = centres[:0]
+    scores = np.zeros(0)
     while True:
         padded = np.resize(centres, (-(-len(centres) // BATCH), BATCH, len(half)))
         heights = np.concatenate([_heights(source, prices, beta, batch) for batch in padded])

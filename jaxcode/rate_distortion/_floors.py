@@ -133,7 +133,8 @@ def _applying(
     scheme: Scheme, source: TrainingSet, search: Search, entropy: float | None, slope: float | None
 ) -> Iterator[Floor]:
     rows, shares = centred(source)
-    variances, d = principal(rows, shares)[0], source.width
+    variances = principal(rows, shares)[0]
+    d = source.width
 
     def sampled(rate: float) -> float:
         return search.bracket(rows, shares, rate)[0]

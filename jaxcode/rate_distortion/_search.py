@@ -88,7 +88,8 @@ class Search:
 
         total = float(variances.sum())
         goal = min(rate, math.log(count))
-        lower, upper = 0.0, min(gaussian, total * (1 - rate / entropy))
+        lower = 0.0
+        upper = min(gaussian, total * (1 - rate / entropy))
         stalls = -1  # Rounds in a row that barely narrowed the bracket. The first is not counted.
         for start in range(0, self.max_steps, _ROUND):
             steps = np.int32(min(_ROUND, self.max_steps - start))
@@ -112,7 +113,8 @@ class Search:
 
 def _reseed(particles: Particles, places: Float[np.ndarray, "peaks d"]) -> Particles:
     """Merge the points that add least, and move them to places where a point would gain most."""
-    points, masses = np.array(particles.points), np.exp(particles.logs)
+    points = np.array(particles.points)
+    masses = np.exp(particles.logs)
     apart = float(particles.beta) * np.sum((points[:, None] - points[None]) ** 2, 2)
     np.fill_diagonal(apart, np.inf)
     for _ in range(max(1, len(masses) // 8)):
@@ -121,7 +123,8 @@ def _reseed(particles: Particles, places: Float[np.ndarray, "peaks d"]) -> Parti
         if not len(places) or costs[index] > 1e-3 / len(masses):
             break
         masses[np.argmin(apart[index])] += masses[index]
-        points[index], masses[index] = places[0], 0.01 / len(masses)
+        points[index] = places[0]
+        masses[index] = 0.01 / len(masses)
         apart[index], apart[:, index] = np.inf, np.inf
         places = places[particles.beta * np.sum((places - places[0]) ** 2, 1) > 1]
     return Particles(points, np.log(masses), particles.beta)  # type: ignore[arg-type]
@@ -142,7 +145,8 @@ def _shared_time(rate: float, seen: Observed, total: float, entropy: float) -> f
     The rest of the time goes to the mean, at no rate, or to the row itself, at its entropy.
     """
     # The absolute margin is for a rate near 0, which is a difference of larger terms.
-    spent, distortion = float(seen.rate) * FORMULA_MARGIN + 1e-14, float(seen.distortion)
+    spent = float(seen.rate) * FORMULA_MARGIN + 1e-14
+    distortion = float(seen.distortion)
     if spent >= rate:
         return distortion + (1 - rate / spent) * (total - distortion)
     return distortion * min(1.0, 1 - (rate - spent) / (entropy * _ENTROPY_MARGIN - spent))

@@ -48,7 +48,8 @@ class Centred(Set):
     def farthest(self, x: Points) -> Float[Array, " *batch"]:
         # Every extreme point h has norm `radius`, so |x - h|^2 = |x|^2 + radius^2 + 2 <-x, h>.
         unit = magnitude(jnp.maximum(jnp.abs(x), self.radius), -1)
-        x, unit = x / unit, unit[..., 0]
+        x = x / unit
+        unit = unit[..., 0]
         squared = jnp.sum(x**2, -1) + (self.radius / unit) ** 2 + 2 * self.support(-x) / unit
         return unit * jnp.sqrt(squared)
 

@@ -1,7 +1,5 @@
 """A set that is declared to hold the rows: checks on it, and its extent for the bounds."""
 
-from typing import Any
-
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -17,7 +15,7 @@ from jaxcode._rows import (
 from jaxcode.sets._set import Set, structure
 
 
-def check_domain(domain: Any, width: int, *, convex: bool) -> None:
+def check_domain(domain: object, width: int, *, convex: bool) -> None:
     """Raise unless `domain` is a set that can hold flat rows of this width."""
     if not isinstance(domain, Set):
         raise ValueError(f"domain must be one of jaxcode.sets, such as Box, not {domain!r}")

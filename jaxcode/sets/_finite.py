@@ -118,5 +118,6 @@ class Finite(Listed):
         self, values: Callable[[Array], Array], x: Float[Array, "*batch dim"]
     ) -> Float[Array, " *batch"]:
         """The largest of `values(row)` for each row, a few rows at a time."""
-        rows, size = x.reshape(-1, self.dim), max(1, BLOCK_NUMBERS // self.points.size)
+        rows = x.reshape(-1, self.dim)
+        size = max(1, BLOCK_NUMBERS // self.points.size)
         return lax.map(lambda row: values(row).max(), rows, batch_size=size).reshape(x.shape[:-1])

@@ -20,7 +20,8 @@ def threshold_step(
 ) -> Float[Array, "*batch 1"]:
     """A Newton step from any level towards the one at which max(x - level, 0) sums to `total`."""
     # One reduction takes both sums, so neither array of terms is ever stored.
-    terms, zero = (jnp.maximum(x - level, 0), (x > level).astype(x.dtype)), jnp.zeros((), x.dtype)
+    terms = (jnp.maximum(x - level, 0), (x > level).astype(x.dtype))
+    zero = jnp.zeros((), x.dtype)
     above, count = lax.reduce(
         terms, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (x.ndim - 1,)
     )

@@ -14,7 +14,8 @@ from jaxcode.solvers._local.projected_newton import WIDEST_FOR_MATRICES
 from jaxcode.solvers._solver import Rough, Solver, applies, stopping_slack
 
 _FINITE: tuple[Solver, ...] = Exhaustive(), BlockByBlock()
-_CLOSED_FORM, _PURSUIT = ClosedForm(), MatchingPursuit()
+_CLOSED_FORM = ClosedForm()
+_PURSUIT = MatchingPursuit()
 # With more atoms than coordinates, the gap only shrinks like the root of the excess error.
 _ADMM, _OVERCOMPLETE_ADMM = ADMM(), ADMM(tolerance=1e-2)
 _LOCAL = QuasiNewton(), ProjectedGradient()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxcode._core import choose, profile
 
@@ -21,9 +21,9 @@ Result = TypeVar("Result")
 
 class _Pool(NamedTuple):
     rows: Int[Array, " slots"]  # The row in each slot; in an idle one, the number of rows.
-    states: Any
+    states: PyTree
     taken: Int[Array, ""]  # How much of the queue has been handed out.
-    results: Any
+    results: PyTree
 
 
 def run_pool(
@@ -92,7 +92,8 @@ def on_wanted_rows(
     results: Result,
 ) -> Result:
     """Overwrite the results of the wanted rows, which `function` is given a few at a time."""
-    slots, total = min(slots, len(wanted)), jnp.sum(wanted, dtype=jnp.int32)
+    slots = min(slots, len(wanted))
+    total = jnp.sum(wanted, dtype=jnp.int32)
     queue = _positions(wanted, len(wanted))
 
     def step(state: tuple[Array, Result]) -> tuple[Array, Result]:

@@ -1,7 +1,7 @@
 """The protocol of a solver."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -90,10 +90,10 @@ class Solver(Pytree, ABC):
         """The work that depends on the scheme alone, done once for all batches."""
 
     @abstractmethod
-    def solve(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
+    def solve(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
         """Encode a batch, given what `prepare` returned."""
 
-    def finish(self, scheme: Scheme, prepared: Any, batch: Batch, found: Solution) -> Solution:
+    def finish(self, scheme: Scheme, prepared: PyTree, batch: Batch, found: Solution) -> Solution:
         """Go on, by a slower and surer method, with the wanted rows: those left at `MAX_STEPS`.
 
         It is only called for a codebook that is not finite. Outside `jit`, it is only compiled
@@ -105,7 +105,7 @@ class Solver(Pytree, ABC):
         """About how many numbers the method holds for each row, which sets the size of a batch."""
         return max(scheme.width, scheme.codebook.dim if scheme.codebook.sizes is None else 1)
 
-    def _solve_unchecked(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
+    def _solve_unchecked(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
         """`solve`, without any work that only serves to check the result."""
         return self.solve(scheme, prepared, batch)
 
@@ -135,7 +135,7 @@ class Rough(Solver):
     def prepare(self, scheme: Scheme, spec: BatchSpec) -> PyTree:
         return self.solver.prepare(scheme, spec)
 
-    def solve(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
+    def solve(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
         return self.solver._solve_unchecked(scheme, prepared, batch)
 
     def numbers_per_row(self, scheme: Scheme) -> int:

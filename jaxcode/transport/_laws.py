@@ -154,10 +154,12 @@ def nearest_law(
     1.0
     """
     rows = TrainingSet.of(rows_for(scheme, data), weights)
-    encoding, used = encode(scheme, rows.rows, solver=solver), rows.shares > 0
+    encoding = encode(scheme, rows.rows, solver=solver)
+    used = rows.shares > 0
     if not (fine := np.isfinite(encoding.errors) | ~used).all():
         raise ValueError(f"the decoder's output is not finite for row {np.argmin(fine)} of data")
-    atoms, masses = np.asarray(kept_codes(encoding))[used], rows.shares[used]
+    atoms = np.asarray(kept_codes(encoding))[used]
+    masses = rows.shares[used]
     if is_integer(atoms):
         atoms, which = np.unique(atoms, axis=0, return_inverse=True)
         masses = np.bincount(which.ravel(), masses)

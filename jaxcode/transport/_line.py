@@ -13,7 +13,8 @@ from jaxcode.transport._problem import Cloud, Outcome, pair_off, root
 def solve_line(x: Cloud, y: Cloud, p: int, uniform: bool) -> Outcome:
     """The exact distance, in a bracket as wide as its rounding. `uniform` says so of all masses."""
     first, second = (jnp.argsort(cloud.points[:, 0]).astype(jnp.int32) for cloud in (x, y))
-    u, v = x.points[first, 0], y.points[second, 0]
+    u = x.points[first, 0]
+    v = y.points[second, 0]
     eps = epsilon(u)
     levels = (len(u) + len(v)).bit_length()  # The depth of a tree of sums.
     if uniform and (units := math.lcm(len(u), len(v))) * eps <= 2:
@@ -31,7 +32,8 @@ def solve_line(x: Cloud, y: Cloud, p: int, uniform: bool) -> Outcome:
     doubt += (levels + 8) * eps * cost + 4 * jnp.finfo(u.dtype).tiny
     # Centring moved each point by at most eps times its size.
     moved = eps * sum(root(cloud.masses @ jnp.abs(cloud.points[:, 0]) ** p, p) for cloud in (x, y))
-    lower, upper = root(jnp.maximum(cost - doubt, 0), p) - moved, root(cost + doubt, p) + moved
+    lower = root(jnp.maximum(cost - doubt, 0), p) - moved
+    upper = root(cost + doubt, p) + moved
     return Outcome(jnp.maximum(lower, 0), upper, root(cost, p), plan, root(cost, p) <= moved)
 
 

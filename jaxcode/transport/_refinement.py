@@ -74,7 +74,8 @@ def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps
         f, g = jax.tree.map(jnp.add, state.potentials, (moved.f, moved.g))
         # A common shift changes nothing but the potentials' rounding.
         shift = (a @ f - b @ g) / 2
-        f, g = f - shift, g + shift
+        f = f - shift
+        g = g + shift
         # Two c-transforms, over the pairs in hand.
         low_f = jnp.where(a > 0, least_by_row(indices, reduced(0 * f, g)), 0)
         low_g = jnp.where(b > 0, least_by_row(indices.turned, reduced(low_f, 0 * g).turned), 0)

@@ -73,8 +73,10 @@ def sweep(
     groups at random, and the best of each group is taken. Gumbel noise makes that a draw from
     the entropic plan at epsilon = `noise`, so points with tied costs choose different partners.
     """
-    (rows, row_places), (columns, column_places) = _deal(x, f, 2 * seed), _deal(y, g, 2 * seed + 1)
-    height, width = rows.indices.shape[1], columns.indices.shape[1]
+    rows, row_places = _deal(x, f, 2 * seed)
+    columns, column_places = _deal(y, g, 2 * seed + 1)
+    height = rows.indices.shape[1]
+    width = columns.indices.shape[1]
     deep, wide = min(GROUPS, height), min(GROUPS, width)
     integer = jnp.int64 if f.dtype == jnp.float64 else jnp.int32
     # A score's last bits are replaced by its place in both groups, so a minimum says where it is.

@@ -178,7 +178,8 @@ def _bracket(
     unit = jnp.where(
         largest == 0, 0, jnp.where(jnp.isfinite(largest + a.sum() + b.sum()), unit, jnp.nan)
     )
-    lower, upper = unit * found.lower * (1 - epsilon(a)), unit * found.upper * (1 + epsilon(a))
+    lower = unit * found.lower * (1 - epsilon(a))
+    upper = unit * found.upper * (1 + epsilon(a))
     vanishes = (lower == 0) & found.vanishes
     value = jnp.where(vanishes, 0, jnp.clip(unit * found.estimate, lower, upper))
     estimate = _following(p, value, x, y, clouds, found.plan)

@@ -61,7 +61,8 @@ def certify(
     """
     rows = rows_for(scheme, held_out, "held_out")
     require_concrete("certify", rows, delta)
-    domain, delta = scheme.domain if domain is None else domain, probability("delta", delta)
+    domain = scheme.domain if domain is None else domain
+    delta = probability("delta", delta)
     # The check on the domain is loosest for the narrowest block, and a stream's only widen.
     dtype = working_type(rows)
 
@@ -77,7 +78,8 @@ def certify(
     worst = worst_error(scheme, domain, dtype)
     if not math.isfinite(worst):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")
-    upper, empirical = risk_bound(widened, worst, -math.log(delta)), float(measured.mean())
+    upper = risk_bound(widened, worst, -math.log(delta))
+    empirical = float(measured.mean())
     if empirical > upper:
         warn(
             f"the solver's codes have a mean error of {empirical:.4g}, which is worse than the "

@@ -93,10 +93,13 @@ def _widened_errors(
     scheme: Scheme, rows: Rows, solver: Solver | None, mask: Rows | None
 ) -> Float[np.ndarray, " rows"]:
     """For each row, at least the error that `encode` reports for it in any batch shape."""
-    encoding, dtype = encode(scheme, rows, solver=solver, mask=mask), working_type(rows)
-    errors, drift = np.asarray(encoding.errors, np.float64), np.zeros(len(rows))
+    encoding = encode(scheme, rows, solver=solver, mask=mask)
+    dtype = working_type(rows)
+    errors = np.asarray(encoding.errors, np.float64)
+    drift = np.zeros(len(rows))
     if not is_lookup(scheme):
-        codes, shared = kept_codes(encoding), (scheme, np.zeros((), dtype))
+        codes = kept_codes(encoding)
+        shared = (scheme, np.zeros((), dtype))
         types = code_type(codes, dtype), dtype
         moves = map_rows(
             _moves_chunk, shared, [codes, mask], types, decoding_width(scheme, types[0])

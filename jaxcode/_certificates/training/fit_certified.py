@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import as_key, probability, whole
 from jaxcode._certificates.certificate import Certificate
@@ -78,13 +78,16 @@ def fit_certified(
         - Langford (2005), Tutorial on practical prediction theory for classification.
         - Waudby-Smith and Ramdas (2024), Estimating means of bounded random variables by betting.
     """
-    rows, k, key = as_rows(train, "train"), whole("k", k), as_key(key)
+    rows = as_rows(train, "train")
+    k = whole("k", k)
+    key = as_key(key)
     require_finite(rows, "train")
     setting = Setting.of(rows, checked_domain(domain, rows, "train"), probability("delta", delta))
     sample = np.asarray(rows)[:: -(-len(rows) // _SAMPLE)]
-    data, steps = random_access(sample, None, None), whole("steps", steps)
+    data = random_access(sample, None, None)
+    steps = whole("steps", steps)
 
-    def fit(scheme: Scheme, optimizer: Any) -> Fit:
+    def fit(scheme: Scheme, optimizer: optax.GradientTransformation | None) -> Fit:
         # The risk is never read, and would take longer than the training.
         options = Options(optimizer, steps, progress=progress)
         return fit_by_gradients(scheme, data, key, options, at_once=0)
@@ -101,7 +104,8 @@ def fit_certified(
 
 def _untrained(setting: Setting, k: int, key: PRNGKeyArray) -> Iterator[Scheme]:
     """With no biases, the code 0 gives the domain's centre, so no row's error can be large."""
-    (centre, radius), shape = setting.ball(), setting.rows.shape[1:]
+    centre, radius = setting.ball()
+    shape = setting.rows.shape[1:]
     scale = np.asarray(short(radius / math.sqrt(len(centre)) or 1), setting.dtype)
     for network in small_networks(k, shape, setting.n, key):
         decoder = network.replace(scale=scale, shift=centre.astype(setting.dtype))
@@ -112,7 +116,8 @@ def _learn(
     scheme: Scheme, setting: Setting, fit: Callable[[Scheme, Any], Fit], steps: int
 ) -> Scheme:
     first = fit(scheme, None)
-    scheme, error = first.scheme, float(first.history[-1])
+    scheme = first.scheme
+    error = float(first.history[-1])
     price = price_of_a_bit(setting.worst(scheme), error, setting.n) or 1.0
     assert scheme.starts is not None
     grid = grid_steps(scheme.replace(starts=None), scheme.starts[:64], price)
@@ -126,7 +131,7 @@ def _learn(
 class _Terms(NamedTuple):
     """They reach the optimizer among the parameters, so that new values compile nothing."""
 
-    grid: Any
+    grid: PyTree
     price: Scalar
     steps: Scalar
 
@@ -151,11 +156,11 @@ class _Rounding(Decoder):
     def trainable_weights(self) -> Any:
         return self.network.trainable_weights(), self.terms
 
-    def with_weights(self, trainable: Any) -> Self:
+    def with_weights(self, trainable: PyTree) -> Self:
         return self.replace(network=self.network.with_weights(trainable[0]), terms=trainable[1])
 
 
-def _bits(weights: Any, grid: Any) -> Float[Array, ""]:
+def _bits(weights: PyTree, grid: PyTree) -> Float[Array, ""]:
     """The entropy of a two-sided geometric law with the multiples' mean size, near enough."""
 
     def own(weights: Array, step: Array) -> Array:
@@ -164,7 +169,7 @@ def _bits(weights: Any, grid: Any) -> Float[Array, ""]:
     return jnp.sum(jnp.stack(jax.tree.leaves(jax.tree.map(own, weights, grid))))
 
 
-def _update(gradient: Any, state: Any, parameters: Any) -> tuple[Any, Any]:
+def _update(gradient: PyTree, state: PyTree, parameters: PyTree) -> tuple[Any, Any]:
     """Adam on the error plus the price of the bits, with steps that are a share of the grid's."""
     weights, terms = parameters
     rate = _RATE * (1 + jnp.cos(jnp.pi * state.count.astype(terms.steps.dtype) / terms.steps)) / 2

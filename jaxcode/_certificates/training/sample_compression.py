@@ -27,11 +27,13 @@ def by_compression(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     """
     if not applies(Exhaustive(), scheme) or math.prod(scheme.codebook.sizes or ()) >= setting.n:
         return
-    members, n = np.asarray(members_of(scheme, setting.dtype)), setting.n
+    members = np.asarray(members_of(scheme, setting.dtype))
+    n = setting.n
     if not np.isfinite(members).all():
         return
     chosen = np.unique(_nearest_rows(members, setting))
-    size, points = len(chosen), np.asarray(read(setting.rows, chosen, setting.dtype))
+    size = len(chosen)
+    points = np.asarray(read(setting.rows, chosen, setting.dtype))
     sets = math.fsum(math.log((n - place) / (place + 1)) for place in range(size))
     surprise = sets * FORMULA_MARGIN + math.log(2 * size * (size + 1) / setting.delta)
     for own in (points, np.vstack([setting.ball()[0].astype(setting.dtype), points])):
@@ -48,7 +50,8 @@ def members_of(scheme: Scheme, dtype: np.dtype) -> Float[Array, "members d"]:
 
 
 def _nearest_rows(members: Float[np.ndarray, "members d"], setting: Setting) -> np.ndarray:
-    least, numbers = np.full(len(members), np.inf), np.zeros(len(members), int)
+    least = np.full(len(members), np.inf)
+    numbers = np.zeros(len(members), int)
     for start, block in blocks(setting.rows):
         table = Scheme(Basis(len(block)), Linear(read(block, slice(None), setting.dtype)))
         found = encode(table, members)

@@ -15,7 +15,8 @@ _ROWS_PER_WEIGHT = 60
 
 def small_networks(k: int, shape: tuple[int, ...], n: int, key: PRNGKeyArray) -> list[Any]:
     """Untrained networks with no biases: a convolutional one, and dense ones if they are small."""
-    width, budget = math.prod(shape), n / _ROWS_PER_WEIGHT
+    width = math.prod(shape)
+    budget = n / _ROWS_PER_WEIGHT
     networks: list[Any] = []
     if width >= 16 and width > k and len(shape) <= 4:
         # A flat row whose length is a square is most often an image.

@@ -33,7 +33,8 @@ def by_subspace(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     if not (structure(scheme.codebook).has_only("radius") and has_affine_form(scheme.decoder)):
         return
     weight, bias = (np.asarray(part, np.float64) for part in affine_parts(scheme))
-    (centre, radius), k = setting.ball(), len(weight)
+    centre, radius = setting.ball()
+    k = len(weight)
     _, gains, axes = np.linalg.svd(weight, full_matrices=False)
     if not gains[-1] > 1e-6 * gains[0] or radius == 0:
         return
@@ -46,7 +47,8 @@ def by_subspace(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     flat = scheme.replace(
         codebook=Ball(k, max(float(scheme.codebook.max_norm), reach)), domain=None
     )
-    errors, share = setting.errors(flat), setting.delta / (_OFFSETS * k * (k + 1))
+    errors = setting.errors(flat)
+    share = setting.delta / (_OFFSETS * k * (k + 1))
     with in_float64():
         offset = radius * level / _OFFSETS
         gap = float(
@@ -61,7 +63,8 @@ def by_centres(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     """For a finite codebook, whose members are pulled into the ball around the domain."""
     if not applies(Exhaustive(), scheme):
         return
-    (centre, radius), k = setting.ball(), math.prod(scheme.codebook.sizes or ())
+    centre, radius = setting.ball()
+    k = math.prod(scheme.codebook.sizes or ())
     radius *= 1.001
     with in_float64():
         share = setting.delta / (k * (k + 1))
@@ -87,7 +90,8 @@ def by_covering(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     """
     if not (is_built_in(scheme.decoder) and setting.domain.convex):
         return
-    scheme, weights = setting.projected(scheme), scheme.decoder.trainable_weights()
+    scheme = setting.projected(scheme)
+    weights = scheme.decoder.trainable_weights()
     empty = scheme.replace(
         decoder=scheme.decoder.with_weights(jax.tree.map(np.zeros_like, weights))
     )
@@ -96,7 +100,8 @@ def by_covering(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
     except Unwritable:
         return
     with in_float64(scheme) as (wide,):
-        network, (diameter, _) = NetworkClass(wide, None), reach_of(wide.domain, setting.dtype)
+        network = NetworkClass(wide, None)
+        diameter, _ = reach_of(wide.domain, setting.dtype)
         limits = network.limits("spectral")
         arguments = network.covering_arguments(limits, l1=False)
     if (delta := setting.delta / 2 * limits.share * 2.0**-bits) < LEAST_POSITIVE or diameter == 0:

@@ -40,7 +40,8 @@ def exchanged(
     `refit`, which alternates for a while.
     """
     counted = np.flatnonzero(data.shares)
-    rows, shares = np.asarray(data.read(counted)), data.shares[counted]
+    rows = np.asarray(data.read(counted))
+    shares = data.shares[counted]
 
     def measure(atoms: Atoms) -> _Measured:
         encoding = encode(Scheme(Simplex(len(atoms)), Linear(atoms)), rows)
@@ -60,14 +61,16 @@ def exchanged(
     best = measure(changed if cost < sure else refit(changed))
     if not best.parts.sum() < (1 - _WORTHWHILE) * first.parts.sum():
         return None
-    failures, tried = 0, np.zeros(len(rows), bool)
+    failures = 0
+    tried = np.zeros(len(rows), bool)
     for _ in range(min(len(rows), 2 * len(atoms) + _MOST_FAILURES) - 1):
         row = int(np.argmax(np.where(tried, -1, best.parts)))
         trial = measure(exchange(best, row)[0])
         if trial.parts.sum() < (1 - _NOTICEABLE) * best.parts.sum():
             best = trial
             continue
-        failures, tried[row] = failures + 1, True
+        failures = failures + 1
+        tried[row] = True
         if failures == _MOST_FAILURES:
             break
     return best.atoms
@@ -85,10 +88,8 @@ def _cheapest(
     Their codes can use a mixture of the new atoms in place of the one that is lost.
     """
     origin, codes = rows[row].astype(np.float64), now.codes.astype(np.float64)
-    points, weighted = (
-        now.atoms - origin,
-        np.where(np.arange(len(rows)) == row, 0, shares) * codes.T,
-    )
+    points = now.atoms - origin
+    weighted = np.where(np.arange(len(rows)) == row, 0, shares) * codes.T
     gram = weighted @ codes
     pulls = weighted @ (rows - origin) - gram @ points
 

@@ -44,7 +44,8 @@ def swapped(
     # A candidate gains its error at its own weight, not at that of the rows that it stands for.
     distances[np.arange(len(tried)), tried] = np.inf
 
-    new, masses = centres.astype(np.float64), np.bincount(labels, data.shares, len(centres))
+    new = centres.astype(np.float64)
+    masses = np.bincount(labels, data.shares, len(centres))
     open_, costs = ~held, None
     for _ in range(_MOST_SWAPS):
         gains = np.maximum(errors - distances, 0) @ stands_for

@@ -52,7 +52,9 @@ class Directions(AtomRule):
         self, atoms: Float[Array, "k d"], held: Bool[Array, " k"], sums: Sums, leaders: Leaders
     ) -> tuple[Float[Array, "k d"], Bool[Array, " k"]]:
         """Replace atoms that no code uses, or that repeat another, by the rows that fit worst."""
-        usage, order, lengths = jnp.diag(sums.gram), jnp.arange(len(atoms)), norm(atoms)
+        usage = jnp.diag(sums.gram)
+        order = jnp.arange(len(atoms))
+        lengths = norm(atoms)
         units = divide(atoms, lengths[:, None])
         senior = held[None] | (order[None] < order[:, None])
         cosines = jnp.where(senior & (order[None] != order[:, None]), units @ units.T, 0)
@@ -66,7 +68,8 @@ class Directions(AtomRule):
 
         def replace(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             atoms, waiting, residuals = state
-            index, sizes = jnp.argmax(waiting), norm(residuals)
+            index = jnp.argmax(waiting)
+            sizes = norm(residuals)
             worst = jnp.argmax(sizes)
             worthwhile = waiting[index] & (sizes[worst] > 64 * epsilon(atoms) * norm(rows[worst]))
             atom = jnp.where(worthwhile, divide(rows[worst], norm(rows[worst])), atoms[index])

@@ -138,7 +138,8 @@ class Factorisation(Alternating):
         weight, common = centred_atoms(self.codebook, weight)
         residuals = rows - (bias + common)[None] - codes @ weight
         weighted = (shares[:, None] * full).T
-        error, grams = shares @ squared_error(residuals, mask), None
+        error = shares @ squared_error(residuals, mask)
+        grams = None
         if mask is not None:
             residuals = mask * residuals
             grams = lax.map(lambda own: (weighted * own[None]) @ mask, full.T)
@@ -185,10 +186,8 @@ class Factorisation(Alternating):
         )
         rated = atoms
         if self.greedy:  # Only the atoms that were just used have a known risk.
-            rated, risk = (
-                jnp.where(held, state.atoms, rule.settle(state.lead, state.held)),
-                sums.error,
-            )
+            rated = jnp.where(held, state.atoms, rule.settle(state.lead, state.held))
+            risk = sums.error
         return new._replace(rated=rated, boost=jnp.ones_like(state.boost)), risk, floor
 
 

@@ -68,7 +68,8 @@ class Lloyd(Alternating):
         return nearest(plan, self._points(batch), batch.shares > 0), None
 
     def statistics(self, state: Centres, batch: TrainingBatch) -> _Sums:
-        k, labels = len(state.atoms), batch.codes
+        k = len(state.atoms)
+        labels = batch.codes
         # Sums of residuals, unlike sums of rows, lose no digits to an offset.
         residuals = self._points(batch) - state.lead[labels]
         halves = 2 * labels + (jnp.sum(residuals * state.normals[labels], 1) > 0)
@@ -83,7 +84,8 @@ class Lloyd(Alternating):
         self, state: Centres, statistics: _Sums
     ) -> tuple[Centres, Float[Array, ""], Float[Array, ""]]:
         error, masses, residuals = statistics
-        mass, free = masses.sum(1), ~state.held[:, None]
+        mass = masses.sum(1)
+        free = ~state.held[:, None]
         shifts = jnp.where(free, divide(residuals.sum(1), mass[:, None]), 0)
         means = state.lead + shifts
         halves = state.lead[:, None] + divide(residuals, masses[..., None])
@@ -128,7 +130,8 @@ def _exchange(
     costs = jnp.where(held | (alone & (mass > 0)), jnp.inf, costs)
     # A held centre serves one half where it stands, and only the other half gains.
     half_gains = masses * jnp.sum((halves - centres[:, None]) ** 2, 2)
-    gains, given = jnp.where(held, half_gains.max(1), gains), jnp.argmax(half_gains, 1)
+    gains = jnp.where(held, half_gains.max(1), gains)
+    given = jnp.argmax(half_gains, 1)
 
     def choice(touched: Array) -> tuple[Array, Array, Array]:
         open_costs = jnp.where(touched | (touched[partners] & (mass > 0)), jnp.inf, costs)
@@ -140,7 +143,8 @@ def _exchange(
 
     def exchange(state: tuple[Any, ...]) -> tuple[Any, ...]:
         new, touched, saved, (source, target, profit) = state
-        partner, side = partners[source], given[target]
+        partner = partners[source]
+        side = given[target]
         new = new.at[partner].add(pull[source] * (centres[source] - centres[partner]))
         kept = jnp.where(held[target], centres[target], halves[target, 1 - side])
         new = new.at[source].set(halves[target, side]).at[target].set(kept)
@@ -156,7 +160,8 @@ def _exchange(
 
 def _cheapest_partners(centres: Float[Array, "k d"], mass: Float[Array, " k"]) -> Int[Array, " k"]:
     """For each cluster, about the cheapest other to merge with. The true cost is found later."""
-    table, everyone = tabulate(centres), jnp.arange(len(mass))
+    table = tabulate(centres)
+    everyone = jnp.arange(len(mass))
 
     def search(block: Array) -> Array:
         own = block[:, 0]

@@ -25,38 +25,38 @@ _FULL_PRICE_ROWS = 40_000  # A round on fewer is cheap, and worth taking for a s
 class Alternating(Learner):
     """A learner that also finds its own codes and estimates its own risk, which saves passes."""
 
-    def plan(self, state: Any) -> PyTree:
+    def plan(self, state: PyTree) -> PyTree:
         """The work that all batches of a round share."""
         return None
 
-    def first_memory(self, state: Any, rows: int) -> PyTree:
+    def first_memory(self, state: PyTree, rows: int) -> PyTree:
         """What `encode` remembers of a batch before the first round."""
         return None
 
     @abstractmethod
     def encode(
-        self, state: Any, plan: Any, batch: TrainingBatch, memory: Any
+        self, state: PyTree, plan: PyTree, batch: TrainingBatch, memory: PyTree
     ) -> tuple[Any, PyTree]:
         """The batch's codes, and what to remember of it for the next round."""
 
     @abstractmethod
     def advance(
-        self, state: Any, statistics: Any
+        self, state: PyTree, statistics: PyTree
     ) -> tuple[Any, Float[Array, ""], Float[Array, ""]]:
         """The next state, an estimate of its risk, and the gain that is too small to see."""
 
-    def update(self, state: Any, statistics: Any) -> PyTree:
+    def update(self, state: PyTree, statistics: PyTree) -> PyTree:
         return self.advance(state, statistics)[0]
 
-    def width(self, state: Any) -> int:
+    def width(self, state: PyTree) -> int:
         """How many numbers a round holds for each row."""
         return len(state.atoms)
 
-    def thorough(self, state: Any) -> PyTree | None:
+    def thorough(self, state: PyTree) -> PyTree | None:
         """The state with no shortcuts in its next round, if it takes any."""
         return None
 
-    def harder(self, state: Any) -> PyTree:
+    def harder(self, state: PyTree) -> PyTree:
         """The state with more work in every round."""
         return state
 
@@ -64,7 +64,7 @@ class Alternating(Learner):
 def alternate(
     run: Run,
     learner: Alternating,
-    state: Any,
+    state: PyTree,
     stages: Sequence[TrainingSet],
     scheme: Callable[[Any], Scheme],
     *,
@@ -83,7 +83,8 @@ def alternate(
     for data in stages:
         # A stand-in leaves a fifth of the rounds for the real rows.
         limit = most if data is stages[-1] else 4 * most // 5
-        run.stopped, run.converged = data.anywhere(run.stopped), False
+        run.stopped = data.anywhere(run.stopped)
+        run.converged = False
         if not run.stopped and len(run.history) < limit:
             stage = _Stage(learner, state, data, alone=len(stages) == 1)
             tolerance = run.tolerance * float(np.clip(data.count / _FULL_PRICE_ROWS, 0.1, 1))
@@ -93,7 +94,7 @@ def alternate(
 
 
 def after_rounds(
-    learner: Alternating, state: Any, stages: Sequence[TrainingSet], count: int = _HEAT
+    learner: Alternating, state: PyTree, stages: Sequence[TrainingSet], count: int = _HEAT
 ) -> tuple[float, Any]:
     """The risk and the state after a few rounds of the first stage, outside any history."""
     stage = _Stage(learner, state, stages[0], alone=len(stages) == 1)
@@ -108,7 +109,9 @@ def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, "
 class _Stage:
     """A learner at work on some rows. `alone` says that no other stage will run."""
 
-    def __init__(self, learner: Alternating, state: Any, data: TrainingSet, *, alone: bool) -> None:
+    def __init__(
+        self, learner: Alternating, state: PyTree, data: TrainingSet, *, alone: bool
+    ) -> None:
         self.learner, self.state = learner, state
         self._passes = Passes(data, learner.width(state))
         # On one chunk, calls cost more than the work. But other stages could not share this kernel.
@@ -118,7 +121,8 @@ class _Stage:
 
     def take(self, review: bool) -> tuple[float, float, bool]:
         """One round: its risk, the gain that is too small to see, and whether it was thorough."""
-        learner, careful = self.learner, self.learner.thorough(self.state)
+        learner = self.learner
+        careful = self.learner.thorough(self.state)
         state = careful if review and careful is not None else self.state
         if self._chunk is None:
             shared = learner, state, _plan(learner, state)
@@ -148,7 +152,8 @@ def _rounds(stage: _Stage, tolerance: float, offset: float, *, late: bool) -> It
         converged = level and thorough
         if converged and risk > RISEN * min(risks) + floor and retreats < _RETREATS:
             stage.state = stage.learner.harder(best)
-            risks, converged = [min(risks)], False
+            risks = [min(risks)]
+            converged = False
             retreats += 1
         if review and _gain(risks, 1) > 2 * max(_gain(risks[:-1], 3), small):
             stage.state = stage.learner.harder(stage.state)

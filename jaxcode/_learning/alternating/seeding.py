@@ -83,16 +83,16 @@ def extreme_atoms(
     centred = points - points.mean(0, dtype=np.float64)
     first = 0 if len(given) else int(np.argmax(np.einsum("nd,nd->n", centred, centred)))
     centred -= centred[first]
-    squares, basis, chosen = np.einsum("nd,nd->n", centred, centred), centred[:0], [first]
+    squares = np.einsum("nd,nd->n", centred, centred)
+    basis = centred[:0]
+    chosen = [first]
     for place in range(1, k):
         squares[chosen] = -np.inf
         chosen.append(place if place < len(given) else int(np.argmax(squares)))
         axis = centred[chosen[-1]] - basis @ centred[chosen[-1]] @ basis
         axis /= np.linalg.norm(axis) or 1
-        squares, basis = (
-            squares - np.einsum("nd,d->n", centred, axis) ** 2,
-            np.vstack([basis, axis]),
-        )
+        squares = squares - np.einsum("nd,d->n", centred, axis) ** 2
+        basis = np.vstack([basis, axis])
     return points[chosen]
 
 
@@ -113,8 +113,10 @@ def _spread(
     centre = jnp.zeros_like(rows[:1]) if rays else (shares @ rows)[None]
     unit = 1 if rays else magnitude(jnp.where(shares[:, None] > 0, rows - centre, 0))
     points = jnp.where(shares[:, None] > 0, (rows - centre) / unit, 0)
-    columns, squares = points.T, jnp.sum(points**2, 1)
-    key, trials = jax.random.key(seed), 2 + int(math.log(len(atoms)))
+    columns = points.T
+    squares = jnp.sum(points**2, 1)
+    key = jax.random.key(seed)
+    trials = 2 + int(math.log(len(atoms)))
 
     def place(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         atoms, distances = state

@@ -30,7 +30,8 @@ def as_network(
     Their other units keep their random weights and feed nothing, so training can put them to use.
     The first layer's units have inputs of about 1 for entries of h of `code_size`.
     """
-    k, dtype = len(weight), bias.dtype
+    k = len(weight)
+    dtype = bias.dtype
     hidden = jax.device_get(network.layers[:-1]) if can_carry(network) else ()
     layers: list[dict[str, np.ndarray]] = []
     reading = np.eye(k) / code_size  # Takes a layer's input to h / code_size.

@@ -35,7 +35,8 @@ def sharded_round(
 ) -> tuple[State, Array]:
     """The same round, with each device taking the rows of each batch that it holds already."""
     rows = cast(Shards, data.rows)
-    parts, (owners, places) = rows.layout.parts, rows.locate(batches)
+    parts = rows.layout.parts
+    owners, places = rows.locate(batches)
     mine = owners[None] == np.arange(parts)[:, None, None]
     # Room for a device's usual part of a batch, and four standard deviations more.
     usual = batches.shape[1] / parts

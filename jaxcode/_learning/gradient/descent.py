@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
@@ -87,13 +88,13 @@ class Descent(Pytree):
         scheme = cast_floats(self.scheme, self.unit.dtype)
         return scheme.replace(decoder=scheme.decoder.with_weights(parameters))
 
-    def trained(self, parameters: PyTree, starts: Codes) -> Scheme:
+    def trained(self, parameters: PyTree, starts: Codes | np.ndarray) -> Scheme:
         """The user's scheme with these parameters, within its limits, and these codes as starts."""
         decoder = self.scheme.decoder.with_weights(parameters)
         decoder = decoder if self.limits is None else confine(decoder, self.limits)
         return self.scheme.replace(decoder=decoder, starts=self._vectors(starts))
 
-    def _vectors(self, codes: Codes) -> Float[Array, "batch k"]:
+    def _vectors(self, codes: Any) -> Float[Array, "batch k"]:
         return as_vectors(self.scheme.codebook, codes, self.unit.dtype)
 
     def _like(self, old: Codes, new: Codes) -> Codes:
@@ -102,12 +103,11 @@ class Descent(Pytree):
 
     def recode(self, state: State, block: Batch, offered: Codes) -> Codes:
         """Codes that short steps could not reach: the best of a finite set, or across a gap."""
-        scheme, mask = self.at(state.parameters), relative(block.mask)
+        scheme = self.at(state.parameters)
+        mask = relative(block.mask)
         if self.exact:
-            search, rows = (
-                Exhaustive(),
-                SolverBatch(block.rows, jnp.ones(len(block.rows), bool), None, mask),
-            )
+            search = Exhaustive()
+            rows = SolverBatch(block.rows, jnp.ones(len(block.rows), bool), None, mask)
             best = search.solve(scheme, search.prepare(scheme, rows.spec), rows)
             return self._like(block.codes, best.codes)
         if scheme.codebook.convex:
@@ -120,7 +120,8 @@ class Descent(Pytree):
 
     def measure(self, state: State, batch: Batch, probes: Codes) -> State:
         """Refresh the curvature and the optimizer's step sizes, at some typical codes."""
-        scheme, probes = self.at(state.parameters), self._vectors(probes)
+        scheme = self.at(state.parameters)
+        probes = self._vectors(probes)
         if not self.exact:
             curvature = gauss_newton(scheme, probes[:8], self.unit)
             curvature = jnp.where(state.step == 0, curvature, (curvature + state.curvature) / 2)
@@ -152,7 +153,8 @@ class Descent(Pytree):
 
         One backward pass serves both the decoder and the codes. Codes keep no momentum.
         """
-        codes, square = self._vectors(batch.codes), self.unit**2
+        codes = self._vectors(batch.codes)
+        square = self.unit**2
         differentiate = jax.value_and_grad(self._loss, (0, 1), has_aux=True)
         (value, errors), (gradient, slopes) = differentiate(state.parameters, codes, batch)
         done = (state.step.astype(codes.dtype) + 0.5) / self.steps.astype(codes.dtype)
@@ -211,11 +213,10 @@ _shared.defvjp(
 @kernel
 def first_state(descent: Descent) -> State:
     """The state before any step."""
-    dtype, dim = descent.unit.dtype, 1 if descent.exact else descent.scheme.codebook.dim
-    parameters, optimizer = (
-        cast_floats(descent.scheme.decoder.trainable_weights(), dtype),
-        descent.optimizer,
-    )
+    dtype = descent.unit.dtype
+    dim = 1 if descent.exact else descent.scheme.codebook.dim
+    parameters = cast_floats(descent.scheme.decoder.trainable_weights(), dtype)
+    optimizer = descent.optimizer
     memory = optimizer.init(parameters) if optimizer else relative_adam.init(parameters, dtype)
     return State(parameters, memory, jnp.zeros((dim, dim), dtype), jnp.int32(0))
 
@@ -248,7 +249,8 @@ def descend(
 
     codes = descent.recode(state, block, probes)
     state = descent.measure(state, batch(0, codes), probes)
-    metric, count = descent.metric(state), jnp.minimum(len(batches), descent.steps - state.step)
+    metric = descent.metric(state)
+    count = jnp.minimum(len(batches), descent.steps - state.step)
     start = state, codes, jnp.zeros((), dtype)
     state, codes, total = lax.fori_loop(jnp.int32(0), count, step, start)
     # The last update has met no batch yet, so its parameters are checked here.

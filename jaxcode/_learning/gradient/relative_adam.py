@@ -18,10 +18,10 @@ _ADAM = optax.scale_by_adam(b1=0.85, b2=0.99, eps=1e-18)
 class State(NamedTuple):
     """`responses` and `sizes` hold one number for each array of parameters."""
 
-    adam: Any
+    adam: optax.OptState
     distance: Float[Array, ""]  # How far a batch's outputs lie from its rows.
-    responses: Any  # How far the outputs move for a random step of 1 in each entry.
-    sizes: Any  # The size of a full step in one entry.
+    responses: PyTree  # How far the outputs move for a random step of 1 in each entry.
+    sizes: PyTree  # The size of a full step in one entry.
 
 
 def init(parameters: PyTree, dtype: DTypeLike) -> State:
@@ -65,7 +65,7 @@ def calibrate(
 
 
 def update(
-    gradient: Any, state: State, done: Float[Array, ""], *, projected: bool = False
+    gradient: PyTree, state: State, done: Float[Array, ""], *, projected: bool = False
 ) -> tuple[Any, State]:
     """Adam's update when this share of training is done: a short warm-up, then a linear decay.
 

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -83,7 +83,7 @@ class Candidate:
 
     descent: Descent
     state: State
-    codes: Any  # On the host, as they are kept.
+    codes: np.ndarray  # On the host, as they are kept.
     planned: int
     step: int = 0
     estimates: tuple[float, ...] = ()
@@ -213,7 +213,8 @@ class Trainer:
         return descent.trained(parameters, candidate.codes[self._starts])
 
     def _train_and_check(self, candidate: Candidate, until: int) -> None:
-        earlier, first = candidate.score, candidate.step == 0
+        earlier = candidate.score
+        first = candidate.step == 0
         self._train(candidate, until)
         if self.stopped or until == 0:
             return

@@ -70,7 +70,9 @@ def archetypes(
     >>> sorted(result.scheme.decoder.weight.round(2).ravel().tolist())
     [0.0, 4.0]
     """
-    rows, k, random = TrainingSet.of(data, weights), whole("k", k), generator(key)
+    rows = TrainingSet.of(data, weights)
+    k = whole("k", k)
+    random = generator(key)
     run = Run(tolerance, max_steps, callback, progress)
     given, held = given_atoms(rows, k, init, fixed)
 
@@ -168,14 +170,16 @@ class Hull(AtomRule):
     ) -> tuple[Float[Array, " d"], Self]:
         origin = self.corners[index, 0]
         edges = self.corners[index] - origin[None]
-        gram, linear = edges @ edges.T, edges @ (target - origin)
+        gram = edges @ edges.T
+        linear = edges @ (target - origin)
         diagonal = jnp.diag(gram)
 
         # Each step moves weight between the pair of corners that gains most from it.
         def shift(_: Array, mixture: Array) -> Array:
             slopes = gram @ mixture - linear
             best = jnp.argmin(slopes)
-            drops, curvatures = slopes - slopes[best], diagonal + diagonal[best] - 2 * gram[best]
+            drops = slopes - slopes[best]
+            curvatures = diagonal + diagonal[best] - 2 * gram[best]
             amounts = jnp.minimum(divide(drops, curvatures), mixture)
             donor = jnp.argmax(amounts * (2 * drops - amounts * curvatures))
             return mixture.at[donor].add(-amounts[donor]).at[best].add(amounts[donor])

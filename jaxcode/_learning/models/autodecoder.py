@@ -79,7 +79,9 @@ def autodecoder(
     >>> bool(jc.autodecoder(arc, 1, key=0, hidden=(16,), steps=1500).risk < 1e-3)
     True
     """
-    rows, k, key = random_access(data, weights, mask), whole("k", k), as_key(key)
+    rows = random_access(data, weights, mask)
+    k = whole("k", k)
+    key = as_key(key)
     if not hasattr(hidden, "__len__"):
         raise ValueError(f"hidden must be a sequence of widths, such as (64, 64), not {hidden!r}")
     if domain is not None:
@@ -113,7 +115,8 @@ def _better_than_pca(
 ) -> Fit:
     """Finish the best network. Unless it beats PCA on held-out and training rows, give PCA."""
     assert isinstance(untrained.decoder, MLP)
-    data, k = trainer.data, untrained.codebook.dim
+    data = trainer.data
+    k = untrained.codebook.dim
     # Among many rows, the few held-out ones give PCA no advantage, and one fit serves for all.
     many = len(data.rows) > MEASURED_AT_ONCE
     rival = Baseline(data if many else trainer.rest, k, random, rough=True)
@@ -152,12 +155,15 @@ def _better_than_pca(
 @kernel
 def _adapt(network: MLP, box: Set | None, summary: Summary, key: PRNGKeyArray) -> MLP:
     """Give a new network the data's units, and make it start out near their mean."""
-    dtype, width = summary.mean.dtype, len(summary.mean)
+    dtype = summary.mean.dtype
+    width = len(summary.mean)
     network, box = cast_floats((network, box), dtype)
     typical = summary.spread / math.sqrt(width)
     if box is None:
-        shift, scale = summary.mean, jnp.full(width, typical)
-        bias, gain = jnp.zeros(width, dtype), jnp.ones((), dtype)
+        shift = summary.mean
+        scale = jnp.full(width, typical)
+        bias = jnp.zeros(width, dtype)
+        gain = jnp.ones((), dtype)
     else:
         shift, high = (jnp.full(width, end) for end in structure(box)[:2])
         scale = high - shift

@@ -62,7 +62,9 @@ def dictionary(
     >>> bool(jc.dictionary(rows, 2, key=0, nonzeros=1).risk < 1e-6)
     True
     """
-    rows, k, random = TrainingSet.of(data, weights), whole("k", k), generator(key)
+    rows = TrainingSet.of(data, weights)
+    k = whole("k", k)
+    random = generator(key)
     run = Run(tolerance, max_steps, callback, progress)
     given, held = given_atoms(rows, k, init, fixed)
     lengths = np.linalg.norm(given.astype(float), axis=1)

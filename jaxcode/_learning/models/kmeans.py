@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
 from jaxcode._core import SAMPLE_NUMBERS, kernel, normalised, public
-from jaxcode._encoding import Encoding, encode, mean_error
+from jaxcode._encoding import Encoding, encode, kept_codes, mean_error
 from jaxcode._learning.alternating.centre_swaps import swapped
 from jaxcode._learning.alternating.lloyd import Centres, Lloyd
 from jaxcode._learning.alternating.loop import alternate
@@ -80,7 +80,8 @@ def kmeans(
     >>> sorted(result.scheme.decoder.weight.ravel().tolist()), float(result.risk)
     ([0.5, 10.5], 0.25)
     """
-    rows, k = TrainingSet.of(data, weights, spread=True), whole("k", k)
+    rows = TrainingSet.of(data, weights, spread=True)
+    k = whole("k", k)
     run = Run(tolerance, max_steps, callback, progress)
     given, held = given_atoms(rows, k, init, fixed)
     if metric not in ("euclidean", "cosine"):
@@ -91,7 +92,7 @@ def kmeans(
             raise ValueError("an atom of init is all zeros, so it has no direction")
         given = np.asarray(_directions(given))
 
-    def scheme(centres: Any) -> Scheme:
+    def scheme(centres: Float[Array | np.ndarray, "k d"]) -> Scheme:
         return Scheme(Basis(k), Linear(centres), row_shape=rows.row_shape)
 
     spherical = metric == "cosine"
@@ -115,7 +116,7 @@ def learn_centres(
     """
     if not spherical and (origin := offset_of(data.rows)) is not None:
 
-        def moved(centres: Any) -> Float[np.ndarray, "k d"]:
+        def moved(centres: Float[Array | np.ndarray, "k d"]) -> Float[np.ndarray, "k d"]:
             centres = np.asarray(centres) + origin
             centres[held] = given[held[: len(given)]]
             return centres
@@ -138,7 +139,8 @@ def learn_centres(
         axes, variances = rough_axes(summary, jax.random.key(random.integers(2**31)), rank)
         scores = map_rows(_sketch, (summary.mean, axes), [sample.rows], data.dtype, data.width)
         small = TrainingSet(np.asarray(scores), sample.shares)
-        mean, lift = np.asarray(summary.mean), np.asarray(axes).T
+        mean = np.asarray(summary.mean)
+        lift = np.asarray(axes).T
         sketched = alternate(
             run,
             Lloyd(),
@@ -148,13 +150,14 @@ def learn_centres(
             offset=float(summary.spread) ** 2 * max(0, 1 - float(np.sum(variances))),
             most=4 * run.max_steps // 5,
         )
-        atoms, stages = mean + np.einsum("ks,sd->kd", sketched.atoms, lift), [data]
+        atoms = mean + np.einsum("ks,sd->kd", sketched.atoms, lift)
+        stages = [data]
         atoms = _directions(atoms) if spherical else atoms
     else:
         atoms = seed_atoms(sample, k, given, random)
         stages = [sample, data] if 2 * len(sample.rows) < data.count else [data]
 
-    def descend(atoms: Any, stages: list[TrainingSet]) -> _Clustering:
+    def descend(atoms: Float[Array | np.ndarray, "k d"], stages: list[TrainingSet]) -> _Clustering:
         start = Centres.at(atoms, held, random)
         end = alternate(run, Lloyd(spherical), start, stages, lambda now: scheme(now.atoms))
         return _Clustering.of(end.atoms, data, spherical)
@@ -188,7 +191,8 @@ class _Clustering(NamedTuple):
     def of(cls, centres: Float[Array, "k d"], data: TrainingSet, spherical: bool) -> "_Clustering":
         scheme = Scheme(Basis(len(centres)), Linear(centres), row_shape=data.row_shape)
         encoding = encode(scheme, data.rows)
-        labels, errors = (all_entries(x, data.rows) for x in (encoding.indices, encoding.errors))
+        labels = all_entries(kept_codes(encoding), data.rows)[:, 0]
+        errors = all_entries(encoding.errors, data.rows)
         if spherical:
             errors = data.each(functools.partial(_chords, np.asarray(centres, np.float64)))
         return cls(centres, encoding, labels, errors, float(mean_error(errors, data.shares)))

@@ -65,7 +65,9 @@ def nmf(
     >>> bool(jc.nmf([[1.0, 0.0, 2.0], [0.0, 3.0, 0.0], [2.0, 3.0, 4.0]], 2, key=0).risk < 1e-6)
     True
     """
-    rows, k, random = TrainingSet.of(data, weights, mask), whole("k", k), generator(key)
+    rows = TrainingSet.of(data, weights, mask)
+    k = whole("k", k)
+    random = generator(key)
     run = Run(tolerance, max_steps, callback, progress)
     given, held = given_atoms(rows, k, init, fixed)
     rows.require(lambda part: part.min(1) >= 0, "has a negative entry, which NMF cannot take")

@@ -74,7 +74,8 @@ def pca(
     k = whole("k", k)
     run = Run(tolerance, max_steps, callback, progress)
     radius = None if radius is None else float(nonnegative("radius", radius))
-    count, width = len(rows.rows), rows.width
+    count = len(rows.rows)
+    width = rows.width
     if k > min(count, width):
         raise ValueError(f"k must be at most the {count} rows and their {width} entries, not {k}")
     return principal_subspace(rows, k, run, radius)
@@ -91,7 +92,8 @@ def principal_subspace(rows: TrainingSet, k: int, run: Run, radius: float | None
 
 
 def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None) -> Fit:
-    count, width = len(rows.rows), rows.width
+    count = len(rows.rows)
+    width = rows.width
     exact = count * width * min(count, width) <= _EXACT or 2 * _rank(k) >= min(count, width)
 
     def scheme(state: tuple[Frame, Found]) -> Scheme:

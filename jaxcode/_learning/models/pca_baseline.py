@@ -34,7 +34,8 @@ class Baseline:
         self, data: TrainingSet, k: int, random: np.random.Generator, *, rough: bool = False
     ) -> None:
         self._data, self._k, self._random = data, k, random
-        rank, rows = min(k, data.count, data.width), data
+        rank = min(k, data.count, data.width)
+        rows = data
         if not masks_fit(data, rank + 1):
             rows = dataclasses.replace(data, mask=None)
         if rough and rows.mask is not None and len(data.rows) > MEASURED_AT_ONCE:

@@ -1,10 +1,9 @@
 """Product quantization."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
 from jaxcode._core import public
@@ -61,22 +60,25 @@ def product_quantizer(
     >>> float(jc.product_quantizer(corners, 2, 2, key=0).risk)
     0.0
     """
-    rows, random = TrainingSet.of(data, weights), generator(key)
+    rows = TrainingSet.of(data, weights)
+    random = generator(key)
     blocks, k = whole("blocks", blocks), whole("k", k)
     if blocks > rows.width:
         raise ValueError(f"blocks must be at most the {rows.width} entries of a row, not {blocks}")
     given, held = given_atoms(rows, k, init, fixed)
     atoms = np.concatenate([given, rows.read(rows.draw(random, k))[len(given) :]])
-    codebook, flat = Product(*[Basis(k)] * blocks), rows.rows.reshape(len(rows.rows), -1)
+    codebook = Product(*[Basis(k)] * blocks)
+    flat = rows.rows.reshape(len(rows.rows), -1)
 
-    def scheme(atoms: Any) -> Scheme:
+    def scheme(atoms: Float[Array | np.ndarray, "k d"]) -> Scheme:
         return Scheme(codebook, Blockwise(atoms, blocks), row_shape=rows.row_shape)
 
     done: list[Run] = []
     for columns in runs(rows.width, blocks):
-        own, run = slice(columns[0], columns[-1] + 1), Run(tolerance, max_steps, callback, progress)
+        own = slice(columns[0], columns[-1] + 1)
+        run = Run(tolerance, max_steps, callback, progress)
 
-        def with_block(centres: Any, own: slice = own) -> Scheme:
+        def with_block(centres: Float[Array | np.ndarray, "k d"], own: slice = own) -> Scheme:
             atoms[:, own] = centres
             return scheme(atoms)
 

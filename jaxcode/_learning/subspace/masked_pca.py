@@ -40,7 +40,8 @@ _POWER_ITERATIONS = 4
 
 def refine_masked(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
     """Fit the observed entries alone. `filled` is the PCA of the rows with their gaps filled."""
-    k, random = filled.codebook.dim, np.random.default_rng(0)
+    k = filled.codebook.dim
+    random = np.random.default_rng(0)
     require_room_for_masks(data, k + 1)
     size = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_AXIS * k)
     few = data.count <= _FEW_SAMPLES * size
@@ -60,7 +61,8 @@ def refine_masked(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
 
 def _grow(like: Scheme, data: TrainingSet, random: np.random.Generator) -> Completion:
     """A plane of `like`'s dimension, by a group of axes at a time."""
-    k, radius = like.codebook.dim, float(like.codebook.max_norm)
+    k = like.codebook.dim
+    radius = float(like.codebook.max_norm)
     plane = Plane(np.zeros((0, data.width)), _plane_of(like).mean)
     few = data.sample(random, max(sample_size(data.count, data.width), 2 * k))
     while True:

@@ -46,17 +46,22 @@ def complete(plane: Plane, data: TrainingSet, radius: float) -> Iterator[Complet
     Each trial leads the last update along its own move, by more while the risk keeps falling.
     """
     best, update = _sweep(plane, data, radius)
-    trial, momentum, leading = update, 0.5, False
+    trial = update
+    momentum = 0.5
+    leading = False
     while True:
         yield best
         tried, following = _sweep(trial, data, radius)
         if leading and tried.risk > best.risk:
-            trial, momentum, leading = update, momentum / 2, False
+            trial = update
+            momentum = momentum / 2
+            leading = False
             continue
         best = min(tried, best, key=lambda found: found.risk)
         axes = following.axes + momentum * (following.axes - update.axes)
         trial = _orthonormal(axes, following.mean + momentum * (following.mean - update.mean))
-        update, leading = following, True
+        update = following
+        leading = True
         momentum = min(_MOMENTUM_GROWTH * momentum, _MOST_MOMENTUM)
 
 
@@ -75,7 +80,8 @@ def extended(plane: Plane, axes: Float[np.ndarray, "new d"]) -> Plane:
 def _sweep(plane: Plane, data: TrainingSet, radius: float) -> tuple[Completion, Plane]:
     """Measure a plane, and find the best one for the same codes."""
     k, width = plane.axes.shape
-    risk, moments = 0.0, np.zeros((k + 1, k + 1))
+    risk = 0.0
+    moments = np.zeros((k + 1, k + 1))
     grams, pulls = np.zeros((width, (k + 1) * (k + 2) // 2)), np.zeros((width, k + 1))
     for shares, weights, codes, residuals in _encoded(plane, data, radius):
         # The mean is a last axis, whose code is always 1.
@@ -100,7 +106,8 @@ def _encoded(plane: Plane, data: TrainingSet, radius: float) -> Iterator[tuple[n
         counted = shares > 0
         centred = np.asarray(rows)[counted] - plane.mean
         shares, mask = (np.asarray(own)[counted].astype(float) for own in (shares, mask))
-        grams, pulls = mask @ squares, (mask * centred) @ plane.axes.T
+        grams = mask @ squares
+        pulls = (mask * centred) @ plane.axes.T
         codes = _solve(grams, pulls)
         if (outside := np.linalg.norm(codes, axis=1) > radius).any():
             codes[outside] = _solve_in_ball(grams[outside], pulls[outside], radius)
@@ -124,7 +131,8 @@ def _solve(
 ) -> Float[np.ndarray, "n k"]:
     """Solve each set of normal equations, scaled to a unit diagonal."""
     count, k = pulls.shape
-    solutions, step = np.zeros_like(pulls), max(1, BLOCK_NUMBERS // max(k, 1) ** 2)
+    solutions = np.zeros_like(pulls)
+    step = max(1, BLOCK_NUMBERS // max(k, 1) ** 2)
     for start in range(0, count, step):
         part = slice(start, start + step)
         matrices = _unpacked(grams[part], k)

@@ -5,14 +5,14 @@ in the way, and free the variable that gains most. Each face is factored afresh,
 length 1, so the atoms' lengths do not matter and their condition number is never squared.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import choose, divide, epsilon, magnitude, norm
+from jaxcode._core import LoopState, choose, divide, epsilon, magnitude, norm
 from jaxcode.solvers._linear.constraints import Constraints, Groups
 
 _DEPENDENT = 6  # An atom within this many eps of the span of others is taken to lie in it.
@@ -76,7 +76,9 @@ def least_squares(
     reach = magnitude(residual) / magnitude(atoms)
     residual = residual / magnitude(residual)
     atoms = (atoms / magnitude(atoms))[limits.entries] * limits.signs[:, None]
-    start, lengths, eps = limits.variables(code), norm(atoms), epsilon(code)
+    start = limits.variables(code)
+    lengths = norm(atoms)
+    eps = epsilon(code)
     numbers = jnp.arange(len(start), dtype=jnp.int32)
 
     def residual_at(x: Array) -> Array:
@@ -88,7 +90,9 @@ def least_squares(
     def iterate(now: _State) -> _State:
         x = now.x
         free = ((x > limits.low) & (x < limits.high)) | (numbers == now.entering)
-        columns, target, sizes = atoms, residual_at(x), lengths
+        columns = atoms
+        target = residual_at(x)
+        sizes = lengths
         if len(now.ridges):
             roots = limits.balls.spread(jnp.sqrt(now.ridges))
             columns = jnp.concatenate([columns, jnp.diag(roots)], 1)
@@ -100,7 +104,8 @@ def least_squares(
         short = able <= 2 * jnp.min(able, 1, keepdims=True)
         keepers = jnp.argmax(jnp.where(short, room[None], -1), 1)
         if len(keepers):
-            summed, keeper = jnp.any(limits.sums.members, 0), limits.sums.spread(keepers)
+            summed = jnp.any(limits.sums.members, 0)
+            keeper = limits.sums.spread(keepers)
             columns -= jnp.where(summed[:, None], columns[keeper], 0)
             sizes = jnp.maximum(sizes, jnp.where(summed, sizes[keeper], 0))
         face = _factor(divide(columns, sizes[:, None]), target, free, room * sizes)
@@ -110,7 +115,8 @@ def least_squares(
             return step.at[keepers].add(-limits.sums.split(step).sum(1))
 
         step = step_for(face.scores)
-        ridges, excess = now.ridges, jnp.zeros(1, x.dtype)
+        ridges = now.ridges
+        excess = jnp.zeros(1, x.dtype)
         if len(ridges):
             ridges, shift, excess = _fit_balls(limits.balls, face, sizes, ridges, x + step, reach)
             step -= jnp.where(jnp.max(jnp.abs(excess)) <= _NEAR, step_for(shift), 0)
@@ -155,7 +161,8 @@ def least_squares(
         return ~now.optimal & (now.steps < max_steps) & (now.idle < len(start) + _PATIENCE**2)
 
     error = jnp.sum(residual**2)
-    ridges, barred = jnp.zeros_like(limits.balls.sizes), numbers < 0
+    ridges = jnp.zeros_like(limits.balls.sizes)
+    barred = numbers < 0
     first = _State(
         x=start,
         ridges=ridges,
@@ -185,17 +192,18 @@ def _factor(
     Where the free atoms are dependent, only the pivots will move. Threshold pivoting prefers those
     with `room` to move, since any that meets a bound costs another factorisation.
     """
-    n, rank = len(atoms), min(atoms.shape)
+    n = len(atoms)
+    rank = min(atoms.shape)
     least = (_DEPENDENT * epsilon(atoms)) ** 2
 
     def squares(tableau: Array, waiting: Array) -> Array:
         return jnp.where(waiting, jnp.sum(tableau[:n] ** 2, 1), 0)
 
-    def has_pivot(state: Any) -> Array:
+    def has_pivot(state: LoopState) -> Array:
         place, _, sizes, _, _ = state
         return (place < rank) & (jnp.max(sizes) > least)
 
-    def eliminate(state: Any) -> Any:
+    def eliminate(state: LoopState) -> LoopState:
         place, tableau, sizes, pivots, upper = state
         sound = (sizes >= _THRESHOLD**2 * jnp.max(sizes)) & (sizes > least)
         pivot = jnp.argmax(jnp.where(sound, room * jnp.sqrt(sizes), -1)).astype(jnp.int32)
@@ -216,7 +224,8 @@ def _factor(
 
 def _entering_gains(limits: Constraints, face: _Face, x: Float[Array, " n"]) -> Float[Array, " n"]:
     """What each variable on a bound would gain by leaving it, where that is more than rounding."""
-    slopes, squares = face.atoms @ face.target, jnp.sum(face.atoms**2, 1)
+    slopes = face.atoms @ face.target
+    squares = jnp.sum(face.atoms**2, 1)
     inwards = jnp.where(slopes > 0, x < limits.high, x > limits.low)
     real = jnp.abs(slopes) > 2 * epsilon(x) * norm(face.target)
     independent = squares > (_DEPENDENT * epsilon(x)) ** 2

@@ -66,7 +66,8 @@ class ADMM(Reducing):
         return not_linear(self, scheme)
 
     def _solve_unmasked(self, scheme: Scheme, prepared: Reduction, batch: Batch) -> Solution:
-        codebook, rows = scheme.codebook, batch.rows
+        codebook = scheme.codebook
+        rows = batch.rows
         left, gains = prepared.left, prepared.gains[None]
         init = None if batch.init is None else as_vectors(codebook, batch.init, rows.dtype)
         targets, rest = prepared.targets(rows)
@@ -80,14 +81,17 @@ class ADMM(Reducing):
         else:
             # An optimal start is a fixed point with this multiplier.
             totals = init + (gains * residuals) @ left.T / penalty
-        errors, levels = jnp.sum(residuals**2, 1), jnp.zeros_like(rows[:, :1])
+        errors = jnp.sum(residuals**2, 1)
+        levels = jnp.zeros_like(rows[:, :1])
         levels = lax.fori_loop(0, 2, lambda _, level: track(codebook, totals, level)[1], levels)
 
         limit = self._own_steps(codebook, prepared)
 
         def begin(row: Array) -> _Slots:
             best = jnp.broadcast_to(first, (len(row), len(left))) if init is None else first[row]
-            own, steps, error = jnp.full((len(row), 1), penalty), jnp.zeros_like(row), errors[row]
+            own = jnp.full((len(row), 1), penalty)
+            steps = jnp.zeros_like(row)
+            error = errors[row]
             return _Slots(
                 totals[row], levels[row], own, best, error, 0 * error, steps, *[steps > 0] * 2
             )
@@ -126,7 +130,9 @@ class ADMM(Reducing):
         limit: Int[Array, ""],
     ) -> _Slots:
         """Take a few steps, then measure the gap and adjust the penalty."""
-        left, gains, penalty = reduction.left, reduction.gains[None], slots.penalty
+        left = reduction.left
+        gains = reduction.gains[None]
+        penalty = slots.penalty
         response = gains / (gains**2 + penalty)
 
         def step(total: Array, level: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
@@ -143,7 +149,8 @@ class ADMM(Reducing):
         lower = _tangent_bound(codebook, free, free_residual, penalty * push)
 
         rough, level = track(codebook, total, level)
-        code, dual = mend(codebook, rough), total - rough
+        code = mend(codebook, rough)
+        dual = total - rough
         residual = targets - gains * (code @ left)
         error = jnp.sum(residual**2, 1)
         if len(left) <= len(reduction.right):
@@ -168,7 +175,8 @@ class ADMM(Reducing):
         factor = jnp.clip(jnp.where(moved > 0, pulled / moved, 1), 1e-4, 1e4)
         factor **= 0.15 * jnp.minimum(1, _ADAPTING / steps.astype(factor.dtype)) ** 2
         changed = jnp.clip(penalty * factor[:, None], 1e-12, 1e6)
-        total, level = rough + dual * (penalty / changed), level * (penalty / changed)
+        total = rough + dual * (penalty / changed)
+        level = level * (penalty / changed)
         return _Slots(total, level, changed, best, best_error, lower, steps, settled, spent)
 
 

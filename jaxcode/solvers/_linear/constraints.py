@@ -105,7 +105,8 @@ class Constraints(NamedTuple):
         a small one whose atom is long.
         """
         x = jnp.clip(x, self.low, self.high)
-        totals, lengths = self.sums.split(x).sum(1), norm(self.balls.split(x))
+        totals = self.sums.split(x).sum(1)
+        lengths = norm(self.balls.split(x))
         drifted = jnp.abs(totals - self.sums.sizes) > 4 * epsilon(x) * self.sums.sizes
         outside = lengths > self.balls.sizes * (1 + 2 * epsilon(x))
         x *= self.sums.spread(jnp.where(drifted, divide(self.sums.sizes, totals), 1), 1)
@@ -114,7 +115,8 @@ class Constraints(NamedTuple):
 
 def constraints_of(codebook: Set, dtype: DTypeLike) -> Constraints | None:
     """The set as bounds, sums and balls, if it is convex and knows that it has that form."""
-    form, dim = structure(codebook), codebook.dim
+    form = structure(codebook)
+    dim = codebook.dim
     if form.factors:
         parts = [own for factor in form.factors if (own := constraints_of(factor, dtype))]
         return Constraints.joined(parts) if len(parts) == len(form.factors) else None

@@ -33,7 +33,8 @@ def track(
 
 def mend(codebook: Set, x: Float[Array, "rows k"]) -> Float[Array, "rows k"]:
     """A member close to a result of `track`."""
-    form, total = structure(codebook), jnp.sum(jnp.abs(x), 1, keepdims=True)
+    form = structure(codebook)
+    total = jnp.sum(jnp.abs(x), 1, keepdims=True)
     if form.is_simplex:
         return jnp.where(total > 0, x / total, 1 / codebook.dim)
     if form.l1_radius is not None:

@@ -96,7 +96,8 @@ def _split_product(
         return jnp.round(divide(x, grid)) * grid
 
     lengths = unit(weight, 1)
-    code, weight = code * lengths[:, 0], weight / lengths
+    code = code * lengths[:, 0]
+    weight = weight / lengths
     short_code, short_weight = leading(code), leading(weight)
     small = short_code @ (weight - short_weight) + (code - short_code) @ weight
     return lax.optimization_barrier((short_code @ short_weight, small))

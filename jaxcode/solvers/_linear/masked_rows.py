@@ -1,7 +1,7 @@
 """Masks for the linear solvers: each row has its own small linear problem."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ class Reducing(Iterative):
     def prepare(self, scheme: Scheme, spec: BatchSpec) -> PyTree:
         return reduce(scheme) if spec.has_mask else self._decompose(scheme)
 
-    def solve(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
+    def solve(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
         if batch.mask is None:
             return self._solve_unmasked(scheme, prepared, batch)
 
@@ -58,7 +58,7 @@ class Reducing(Iterative):
         batch = batch._replace(rows=jnp.where(batch.wanted[:, None], batch.rows, 0))
         return in_blocks(block, batch, 4 * min(k, scheme.width) * k)
 
-    def finish(self, scheme: Scheme, prepared: Any, batch: Batch, found: Solution) -> Solution:
+    def finish(self, scheme: Scheme, prepared: PyTree, batch: Batch, found: Solution) -> Solution:
         limits = constraints_of(scheme.codebook, batch.rows.dtype)
         return found if limits is None else refine(scheme, limits, batch, found, self.max_steps)
 
@@ -71,7 +71,7 @@ class Reducing(Iterative):
         return plan._replace(blur=plan.blur * origin.condition, beyond=beyond)
 
     @abstractmethod
-    def _solve_unmasked(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
+    def _solve_unmasked(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
         """`solve`, for a batch with no mask."""
 
 
@@ -104,13 +104,15 @@ def _by_gram(
     reduction: Reduction, rows: Float[Array, "rows d"], mask: Float[Array, "rows d"]
 ) -> ReducedRow:
     """Reduce by the Gram matrix of an orthonormal basis for the unmasked atoms."""
-    basis, atoms = reduction.right, reduction.left * reduction.gains[None]
+    basis = reduction.right
+    atoms = reduction.left * reduction.gains[None]
     centred = (rows - reduction.origin[None]) / reduction.unit
     squares, axes = jnp.linalg.eigh(_grams(mask, basis))
     lengths = jnp.sqrt(jnp.maximum(squares, 0))
     pulls = jnp.einsum("nr,nrs->ns", (mask * centred) @ basis, axes)
     condition = jnp.where(squares[:, 0] > 0, divide(squares[:, -1], squares[:, 0]), jnp.inf)
-    targets, whole = divide(pulls, lengths), jnp.sum(mask * centred**2, 1)
+    targets = divide(pulls, lengths)
+    whole = jnp.sum(mask * centred**2, 1)
     kept = 1 - 16 * epsilon(rows) * jnp.minimum(condition, _WELL_CONDITIONED)
     rest = jnp.maximum(kept * whole - jnp.sum(targets**2, 1), 0)
     return ReducedRow(atoms @ (axes * lengths[:, None]), targets, rest, condition)

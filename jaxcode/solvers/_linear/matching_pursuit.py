@@ -74,7 +74,8 @@ class MatchingPursuit(Reducing):
     def _decompose(self, scheme: Scheme, origin: ReducedRow | None = None) -> _Atoms:
         weight, bias = affine_parts(scheme)
         unit = magnitude(weight)
-        atoms, span = weight / unit, None
+        atoms = weight / unit
+        span = None
         if atoms.shape[1] > len(atoms):
             span, _ = jnp.linalg.qr(atoms.T)
             atoms = atoms @ span
@@ -82,7 +83,8 @@ class MatchingPursuit(Reducing):
         return _Atoms(divide(atoms, lengths[:, None]), lengths, span, bias, unit)
 
     def _solve_unmasked(self, scheme: Scheme, prepared: _Atoms, batch: Batch) -> Solution:
-        codebook, (rows, wanted, init, _) = scheme.codebook, batch
+        codebook = scheme.codebook
+        rows, wanted, init, _ = batch
         targets = (rows - prepared.origin[None]) / prepared.unit
         targets = targets if prepared.span is None else targets @ prepared.span
         targets = choose(wanted, targets, jnp.zeros((), rows.dtype))
@@ -95,18 +97,22 @@ class MatchingPursuit(Reducing):
         return found._replace(codes=choose(given < own, init, found.codes))
 
     def _pursue(self, codebook: Set, atoms: _Atoms, targets: Float[Array, "rows rank"]) -> Solution:
-        (count, rank), rounding = targets.shape, 16 * epsilon(targets)
+        count, rank = targets.shape
+        rounding = 16 * epsilon(targets)
         most = min(_most_nonzeros(codebook), rank)
         floor = rounding**2 * jnp.sum(targets**2, 1)
         reaches = codebook.max_norm * atoms.lengths
 
         def add(step: Array, now: _Pursuit) -> _Pursuit:
             index = lax.cond(step == 0, _first_atom, _next_atom, now.residual, atoms, reaches)
-            new, parts = atoms.directions[index], jnp.zeros_like(now.scores)
+            new = atoms.directions[index]
+            parts = jnp.zeros_like(now.scores)
             for _ in range(2):  # The second pass removes what rounding left of the first.
                 part = jnp.einsum("nsr,nr->ns", now.basis, new)
-                new, parts = new - jnp.einsum("ns,nsr->nr", part, now.basis), parts + part
-            length, along = jnp.sqrt(jnp.sum(new**2, 1)), jnp.sum(new * now.residual, 1)
+                new = new - jnp.einsum("ns,nsr->nr", part, now.basis)
+                parts = parts + part
+            length = jnp.sqrt(jnp.sum(new**2, 1))
+            along = jnp.sum(new * now.residual, 1)
             along = divide(along, length)
             going = now.going & (along**2 > self.tolerance * jnp.sum(now.residual**2, 1) + floor)
             going &= (length > 16 * rounding) & (step < self.max_steps)
@@ -126,7 +132,8 @@ class MatchingPursuit(Reducing):
 
         shapes = (count, most, rank), (count, most, most), (count, most)
         basis, triangle, scores = (jnp.zeros(shape, targets.dtype) for shape in shapes)
-        chosen, going = jnp.zeros((count, most), jnp.int32), jnp.ones(count, bool)
+        chosen = jnp.zeros((count, most), jnp.int32)
+        going = jnp.ones(count, bool)
         start = _Pursuit(targets, basis, triangle, scores, chosen, going)
         _, _, triangle, scores, chosen, _ = lax.fori_loop(0, most, add, start)
         values = _back_substitute(triangle, scores)
@@ -176,7 +183,8 @@ def _first_atom(
     On a common baseline, every cosine rounds to 1. Chords between directions do not, if they are
     measured from the middle of the bundle.
     """
-    sizes, longest = norm(targets)[:, None], atoms.directions[jnp.argmax(atoms.lengths)]
+    sizes = norm(targets)[:, None]
+    longest = atoms.directions[jnp.argmax(atoms.lengths)]
 
     def turned(directions: Array) -> Array:
         return jnp.where((directions @ longest)[:, None] < 0, -directions, directions)

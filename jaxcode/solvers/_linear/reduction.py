@@ -37,11 +37,13 @@ class Reduction(NamedTuple):
     ) -> tuple[Float[Array, "rows rank"], Float[Array, " rows"]]:
         """Each row's `target`, and an estimate of `rest` that is fit for scaling a tolerance."""
         centred = (rows - self.origin[None]) / self.unit
-        targets, whole = centred @ self.right, jnp.sum(centred**2, 1)
+        targets = centred @ self.right
+        whole = jnp.sum(centred**2, 1)
         if len(self.right) == len(self.gains):
             return targets, jnp.full_like(whole, self.beyond)
         # The difference cancels, so the estimate errs on the low side.
-        rest, doubt = whole - jnp.sum(targets**2, 1), 16 * epsilon(rows) * whole
+        rest = whole - jnp.sum(targets**2, 1)
+        doubt = 16 * epsilon(rows) * whole
         lost = rest < 2 * doubt
 
         def direct() -> Array:

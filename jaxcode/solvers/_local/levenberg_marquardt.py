@@ -98,12 +98,14 @@ def levenberg_marquardt(
     starts, budgets = starts.reshape(-1, k), budgets.reshape(-1)
 
     def begin(search: Array) -> _Slot:
-        code, no = starts[search], jnp.bool_(False)
+        code = starts[search]
+        no = jnp.bool_(False)
         infinity, damping = (jnp.asarray(x, rows.dtype) for x in (jnp.inf, _FIRST_DAMPING))
         return _Slot(code, infinity, jnp.zeros_like(code), damping, no, jnp.int32(0), no)
 
     def advance(search: Array, slot: _Slot, busy: Array) -> tuple[_Slot, Array]:
-        row, own = rows[search // searches], entries(mask, search // searches)
+        row = rows[search // searches]
+        own = entries(mask, search // searches)
         slot = _iterate(scheme, limits, row, own, slot, isotropic[search % searches], share, busy)
         return slot, slot.settled | (slot.steps >= budgets[search]) | ~jnp.isfinite(slot.distance)
 
@@ -131,7 +133,8 @@ def _iterate(
     def residual_at(code: Array) -> Array:
         return masked(row - scheme.row(code), mask)
 
-    code, residual = slot.code, residual_at(slot.code)
+    code = slot.code
+    residual = residual_at(slot.code)
     distance = norm(residual)
     busy &= jnp.isfinite(distance)
     model = (
@@ -168,7 +171,8 @@ def _iterate(
     stationary &= gains[best] <= share + jnp.minimum(noise, 0.25)
 
     # A step too short to be measured says nothing, except that a longer one should be tried.
-    faint, ratio = promised <= noise, divide(gains[best], promised)
+    faint = promised <= noise
+    ratio = divide(gains[best], promised)
     refused = jnp.where(faint, slot.refused, ratio < 0.1)
     factor = jnp.select([faint | (ratio > 0.75), ratio > 0.25, ratio > 0.1], [0.2, 1.0, 2.0], 6.0)
     # The more that the undamped step promises, the shorter must be the steps that have failed.
@@ -203,7 +207,8 @@ def _matrix_free(scheme: Scheme, code: Float[Array, " k"], mask: Mask, busy: Arr
     output, pull, push = derivatives(lambda code: masked(scheme.row(code), mask), code)
     probes = jax.random.normal(jax.random.key(0), (_PROBES, len(output)), output.dtype)
     lengths = norm(jax.vmap(pull)(probes).T) / _PROBES**0.5  # Hutchinson's estimate.
-    unit, most = magnitude(lengths), jnp.where(busy, min(4 * len(code), _CG_STEPS), 0)
+    unit = magnitude(lengths)
+    most = jnp.where(busy, min(4 * len(code), _CG_STEPS), 0)
 
     def step(origin: Array, residual: Array, damping: Array) -> _Step:
         ridge = (damping / unit) ** 2

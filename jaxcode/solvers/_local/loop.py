@@ -1,7 +1,7 @@
 """The loop that local searches share: starts, restarts, the step cap and non-finite values."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -87,12 +87,12 @@ class LocalSearch(Iterative):
         return None
 
     @abstractmethod
-    def start(self, study: Any, code: Float[Array, " k"]) -> PyTree:
+    def start(self, study: PyTree, code: Float[Array, " k"]) -> PyTree:
         """The method's memory at the start of a search from this code."""
 
     @abstractmethod
     def step(
-        self, codebook: Set, memory: Any, search: Search
+        self, codebook: Set, memory: PyTree, search: Search
     ) -> tuple[PyTree, Float[Array, " k"], Bool[Array, ""]]:
         """Learn from the trial. Return the memory, the next member to try, and whether to stop."""
 
@@ -112,7 +112,8 @@ class LocalSearch(Iterative):
 
     def solve(self, scheme: Scheme, prepared: _Prepared, batch: Batch) -> Solution:
         found = self._solve_unchecked(scheme, prepared, batch)
-        codebook, ran = scheme.codebook, batch.wanted & (found.status <= int(Status.MAX_STEPS))
+        codebook = scheme.codebook
+        ran = batch.wanted & (found.status <= int(Status.MAX_STEPS))
         if codebook.sizes is not None:
             return found
         passed = jnp.zeros_like(ran)
@@ -125,14 +126,16 @@ class LocalSearch(Iterative):
     def finish(
         self, scheme: Scheme, prepared: _Prepared, batch: Batch, found: Solution
     ) -> Solution:
-        starts, share = found.codes[:, None], _CHECKED * self.tolerance
+        starts = found.codes[:, None]
+        share = _CHECKED * self.tolerance
         budgets = self.max_steps - jnp.minimum(found.steps, first_share(self.max_steps))[:, None]
         isotropic = np.zeros(1, bool)
         if _is_formula(scheme):
             # Its curvature varies too much for an average, which may have led the descent into
             # another basin. It is cheap, so each start is searched again with both dampings.
             again = jnp.repeat(self._starts(scheme, prepared, batch), 2, 1)
-            starts, share = jnp.concatenate([starts, again], 1), _CLOSELY * self.tolerance
+            starts = jnp.concatenate([starts, again], 1)
+            share = _CLOSELY * self.tolerance
             afresh = jnp.full(again.shape[:2], self.max_steps, budgets.dtype)
             budgets = jnp.concatenate([budgets, afresh], 1)
             isotropic = np.arange(starts.shape[1]) % 2 == 1
@@ -166,14 +169,17 @@ class LocalSearch(Iterative):
 
     def _solve_unchecked(self, scheme: Scheme, prepared: _Prepared, batch: Batch) -> Solution:
         rows, wanted, _, mask = batch
-        searches, starts = self.restarts + 1, self._starts(scheme, prepared, batch)
+        searches = self.restarts + 1
+        starts = self._starts(scheme, prepared, batch)
         # Rounding the decoder's output leaves about this much error in a row that fits exactly.
         noise = squared_error(epsilon(rows) * rows / prepared.unit, mask)
 
         def begin(row: Array) -> _Slot:
-            zero, infinity = jnp.int32(0), jnp.array(jnp.inf, rows.dtype)
+            zero = jnp.int32(0)
+            infinity = jnp.array(jnp.inf, rows.dtype)
             code = starts[row, 0]
-            point, memory = Point(code, infinity, code), self.start(prepared.study, code)
+            point = Point(code, infinity, code)
+            memory = self.start(prepared.study, code)
             best = Solution(code, jnp.int32(Status.NONFINITE_ERROR), zero)
             return _Slot(code, point, memory, infinity, zero, zero, best, infinity)
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core import BLOCK_NUMBERS, divide, epsilon
+from jaxcode._core import BLOCK_NUMBERS, LoopState, divide, epsilon
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 
@@ -151,11 +151,12 @@ def _conjugate_gradients(
 ) -> Array:
     """Solve matrix(x) = target until a further step would add little to <target, x>."""
 
-    def iterate(state: Any) -> Any:
+    def iterate(state: LoopState) -> LoopState:
         step, x, residual, direction, size, _ = state
         image = matrix(direction)
         length = divide(size, direction @ image)
-        x, residual = x + length * direction, residual - length * image
+        x = x + length * direction
+        residual = residual - length * image
         smoothed = preconditioner(residual)
         new_size = residual @ smoothed
         more = (new_size * length > accuracy * (target @ x)) & (step + 1 < most)

@@ -48,9 +48,12 @@ def _promises_little(
     output, jacobian = linearise(scheme, code)
     residual = masked(row - output, mask)
     unit = magnitude(residual)
-    residual, jacobian = residual / unit, masked(jacobian, entries(mask, None))
-    gram, pull = jacobian @ jacobian.T / unit / unit, jacobian @ residual / unit
-    metric, stiffness = as_metric(gram), jnp.maximum(jnp.trace(gram), jnp.finfo(row.dtype).tiny)
+    residual = residual / unit
+    jacobian = masked(jacobian, entries(mask, None))
+    gram = jacobian @ jacobian.T / unit / unit
+    pull = jacobian @ residual / unit
+    metric = as_metric(gram)
+    stiffness = jnp.maximum(jnp.trace(gram), jnp.finfo(row.dtype).tiny)
     beyond = code + pull / stiffness
     normal = (beyond - codebook.project(beyond)) * stiffness
     slack = codebook.support(normal) - normal @ code
@@ -60,7 +63,8 @@ def _promises_little(
     conditioned = jnp.diag(gram) @ jnp.diag(metric.inverse) * RIDGE * len(code) * epsilon(row) < 0.5
     # A square that underflowed would pass for an entry that does nothing.
     whole = jnp.all((jnp.diag(gram) > 0) | (pull == 0))
-    error, noise = residual @ residual, rounding(row / unit, mask, code, jnp.sqrt(jnp.diag(gram)))
+    error = residual @ residual
+    noise = rounding(row / unit, mask, code, jnp.sqrt(jnp.diag(gram)))
     allowed = share * error + noise**2
     fits = (error <= allowed) | (conditioned & whole & (promised <= allowed))
     return (error == 0) | (fits & jnp.isfinite(allowed))

@@ -64,12 +64,14 @@ class Writer(Coder):
 
     def __init__(self, most: float = math.inf) -> None:
         super().__init__()
-        self._terms, self._most = [0], most
+        self._terms = [0]
+        self._most = most
 
     def finish(self) -> str:
         """Digits that lie in the interval, whatever follows them. The intervals are disjoint."""
         # The width is at least 2^48, so it holds a whole aligned cell of half that.
-        carry, digits = (1 << _PRECISION - 1) - 1, []
+        carry = (1 << _PRECISION - 1) - 1
+        digits = []
         for term in [*reversed(self._terms), *[0] * (_PRECISION - 1)]:
             carry, digit = divmod(carry + term, 2)
             digits.append("01"[digit])

@@ -77,7 +77,8 @@ def estimate(scheme: Scheme, sample: np.ndarray, setting: Setting) -> float:
 
 def described(scheme: Scheme, setting: Setting) -> Claim:
     """The betting bound at delta 2^-bits. By Kraft's inequality, those sum to at most delta."""
-    message, errors = write(scheme, setting.domain), setting.errors(scheme)
+    message = write(scheme, setting.domain)
+    errors = setting.errors(scheme)
     surprise = len(message) * math.log(2) - math.log(setting.delta)
     upper = risk_bound(errors.upper, setting.worst(scheme), surprise)
     return Claim(upper, errors.empirical, scheme, "description length", message)

@@ -47,7 +47,10 @@ class _Grammar:
     """Each method codes one value and returns it. A reader is given None in its place."""
 
     def __init__(self, coder: Coder, domain: Set, *, writing: bool) -> None:
-        self.coder, self.domain, self.writing, self.arrays = coder, domain, writing, 0
+        self.coder = coder
+        self.domain = domain
+        self.writing = writing
+        self.arrays = 0
 
     def value(self, place: Any, value: Any) -> Any:
         kind = _KINDS[self.coder.natural((place, "kind"), _KINDS.index(self._kind(value)))]
@@ -128,7 +131,8 @@ class _Grammar:
         bottom = max(own.denominator for own in exact)
         step = fractions.Fraction(math.gcd(*(int(own * bottom) for own in exact)), bottom)
         multiples = [int(own / (step or 1)) for own in exact]
-        step, self.arrays = fractions.Fraction(self._float("step", float(step))), self.arrays + 1
+        step = fractions.Fraction(self._float("step", float(step)))
+        self.arrays = self.arrays + 1
         given = [multiples[i] for i in which.ravel()] if self.writing else [0] * math.prod(shape)
         if self.coder.bit("constant", len(values) == 1):
             found = [self.coder.integer("level", given[0])] * len(given)
