@@ -103,7 +103,8 @@ class Scheme(Pytree):
         except TypeError as error:
             raise ValueError(
                 f"the decoder fails on a code of length {self.codebook.dim}: {error}\n"
-                "A field for a size, a switch or a function needs jaxcode.extend.static()"
+                "A decoder is written in JAX and returns one array. A field for a size, a switch "
+                "or a function needs jaxcode.extend.static()"
             ) from error
 
     @property

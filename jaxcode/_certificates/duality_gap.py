@@ -75,6 +75,11 @@ def certify_encoding(
             apart, closer = _solved_closely(wide, flat, codes, goal)
         lower[own] = np.maximum(apart - margin, 0) ** 2
         upper[own] = (np.sqrt(upper[own] if judged else np.fmin(upper[own], closer)) + margin) ** 2
+    if np.any(lower > upper):
+        raise ValueError(
+            "the lower bound is above a code's error, so a `support` or an `affine_form` of your "
+            "own is wrong; see jaxcode.extend.check_set and check_decoder"
+        )
     closed = upper - lower <= tolerance * upper + floor
     if judged:  # The decoder that runs may round the error of a code to either side.
         allowance = np.sqrt(errors.upper) - np.sqrt(errors.exact)

@@ -1,5 +1,6 @@
 """Which of a protocol's optional members an object supplies."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 
 
@@ -19,10 +20,15 @@ def supplies(value: object, default: Callable[..., object]) -> bool:
 
 
 def drop_stale_members(cls: type, protocol: type, defining: str, derived: Iterable[str]) -> None:
-    """If a user overrides the `defining` method, drop what a built-in class derived from its own.
+    """If a user overrides the `defining` method, drop the members that described the old one.
 
-    A subclass of `Linear` with another `__call__`, for one, no longer has that affine form.
+    A subclass of `Linear` with another `__call__`, for one, no longer has that affine form. Fields
+    stay, and so does what a user's class supplies for subclasses that are yet to define the method.
     """
-    for name in () if is_own(definer(cls, defining)) else derived:
-        if is_own(definer(cls, name)):
+    if is_own(current := definer(cls, defining)):
+        return
+    for name in set(derived) - {field.name for field in dataclasses.fields(cls)}:
+        source = definer(cls, name)
+        described = definer(source, defining) if issubclass(source, protocol) else protocol
+        if is_own(source) or described not in (current, protocol):
             setattr(cls, name, vars(protocol)[name])

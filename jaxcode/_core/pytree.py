@@ -115,11 +115,18 @@ def from_fields(kind: type[Node], fields: dict[str, Any]) -> Node:
 
 
 def _make_dataclass(cls: type) -> None:
-    """A field may stand in for an inherited property, which must not become its default."""
+    """A field may stand in for an inherited property, which must not become its default.
+
+    A class that adds no field keeps its parent's constructor.
+    """
+    inherited = getattr(cls, "__dataclass_fields__", None)
+    generated = "__init__" not in vars(cls)
     properties = {name for name in dir(cls) if isinstance(getattr(cls, name, None), property)}
     for name in (hidden := properties - set(vars(cls))):
         setattr(cls, name, dataclasses.MISSING)
-    dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))
+    dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=generated)
+    if generated and vars(cls)["__dataclass_fields__"] == inherited:
+        delattr(cls, "__init__")
     for name in hidden:
         delattr(cls, name)
     for field in dataclasses.fields(cls):

@@ -30,7 +30,7 @@ from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, compact
 from jaxcode.sets._set import nearest_to_zero
 from jaxcode.solvers import Solver
-from jaxcode.solvers._solver import Batch, BatchSpec, Solution
+from jaxcode.solvers._solver import Batch, BatchSpec, Solution, malformed
 from jaxcode.solvers._status import Status
 
 # The cast moves a row by under eps |z| / 2, so an error above this many squares of eps |z| is true
@@ -96,10 +96,13 @@ def _solve_chunk(
     batch = lax.stop_gradient(Batch(rows, wanted, init, relative(mask)))
 
     if found is None:
-        codes, status, steps = solver.solve(fixed, prepared, batch)
+        found = solver.solve(fixed, prepared, batch)
     else:
         unfinished = batch._replace(wanted=wanted & (found.status == int(Status.MAX_STEPS)))
-        codes, status, steps = solver.finish(fixed, prepared, unfinished, found)
+        found = solver.finish(fixed, prepared, unfinished, found)
+    if complaint := malformed(found, len(rows)):
+        raise ValueError(f"{type(solver).__name__}: {complaint}")
+    codes, status, steps = found
     if not is_own(type(solver)):  # Whatever a user's solver gives, the code must be a member.
         codes = _feasible(codebook, cast_floats(codes, rows.dtype))
     codes = choose(wanted, compact(codebook, codes), compact(codebook, origin))

@@ -14,6 +14,7 @@ from jaxcode._core import (
     is_integer,
     is_traced,
     public,
+    warn,
 )
 from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, prepare
 from jaxcode._encoding.float64_rows import remeasure
@@ -188,6 +189,8 @@ def _checked_init(problem: Problem, init: ArrayLike) -> tuple[Rows, DTypeLike | 
     codes = as_array(init, "init")
     are_vectors = codes.shape[1:] == (codebook.dim,)
     named = codebook.sizes and is_integer(codes) and not are_vectors
+    if are_vectors and is_integer(codes) and 1 < len(codebook.sizes or ()) == codebook.dim:
+        warn("init could be codes or indices here, and is read as codes; pass codes as floats")
     starts = as_indices(codebook, codes, "init") if named else codes
     if starts.ndim != 2 or not (named or are_vectors) or count not in (None, len(codes)):
         raise ValueError(f"init must have shape {(count, codebook.dim)}, not {codes.shape}")

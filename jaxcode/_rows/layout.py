@@ -11,7 +11,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from jaxcode._core import is_traced, static_kernel
-from jaxcode._rows.inputs import Rows
 
 
 class Layout(NamedTuple):
@@ -21,7 +20,7 @@ class Layout(NamedTuple):
     axes: tuple[str, ...]
 
     @classmethod
-    def of(cls, rows: Rows) -> "Layout | None":
+    def of(cls, rows: object) -> "Layout | None":
         """The layout of an array, if its rows are cut at all."""
         if not isinstance(rows, jax.Array):
             return None

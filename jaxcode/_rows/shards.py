@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxcode._core import is_traced, public
 from jaxcode._rows.inputs import Rows, as_array, working_type
 from jaxcode._rows.layout import Layout
-from jaxcode._rows.source import Source, block_rows
+from jaxcode._rows.source import Source, block_rows, storage
 
 
 class Shards(Source):
@@ -49,8 +49,7 @@ class Shards(Source):
         rows = np.zeros((len(numbers), *self.row_shape), self.dtype)
         parts, places = self.locate(numbers)
         for part, data in self._local(self.array):
-            on_host = data.devices().pop().platform == "cpu"
-            rows[parts == part] = (np.asarray(data) if on_host else data)[places[parts == part]]
+            rows[parts == part] = storage(data)[places[parts == part]]
         mine = np.flatnonzero(np.isin(parts, [part for part, _ in self._local(self.array)]))
         return self._joined(rows, mine)
 

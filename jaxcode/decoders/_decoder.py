@@ -18,13 +18,13 @@ class Decoder(Pytree, ABC):
 
     A subclass declares its fields as a dataclass does, and supplies `__call__`. Its float fields
     are trained. The other members are optional, and `extend.check_decoder` tests each against
-    `__call__`. Overriding a built-in decoder's `__call__` drops its affine form and its layers.
+    `__call__`. Overriding a decoder's `__call__` drops its affine form and its layers.
     """
 
     def __init_subclass__(cls) -> None:
         derived = "code_dim", "affine_form", "as_layers", "decode_member", "rescaled", "_blocks"
-        drop_stale_members(cls, Decoder, "__call__", derived)
         super().__init_subclass__()
+        drop_stale_members(cls, Decoder, "__call__", derived)
 
     @abstractmethod
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
@@ -116,8 +116,9 @@ def has_output_units(decoder: Decoder) -> bool:
 
 
 def is_built_in(decoder: Decoder) -> bool:
-    """Whether decoding runs none of the user's code."""
-    return has_layers(decoder) and is_own(type(decoder).__call__)
+    """Whether none of the user's code decodes, or describes the decoder."""
+    members = "__call__", "decode_member", "affine_form", "as_layers"
+    return has_layers(decoder) and all(is_own(getattr(type(decoder), name)) for name in members)
 
 
 def diagonal_blocks(decoder: Decoder) -> Float[Array, "blocks k run"] | None:

@@ -1,13 +1,20 @@
 """What the contract checks share: their verdicts, and rows to try a scheme on."""
 
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, PyTree
 
+from jaxcode._core import public
 from jaxcode._encoding import decode
 from jaxcode._rows import as_rows, read
 from jaxcode._scheme import Scheme, check_scheme, rows_for
 
+Function = TypeVar("Function", bound=Callable[..., None])
 PROBES = 64  # Points, codes or rows in a check.
 ROUNDING = 1e-4  # The share of a quantity's size that a check puts down to float32.
 _NOISE = 0.3  # In standard deviations of the decoded rows.
@@ -17,6 +24,27 @@ def require(holds: Bool[ArrayLike, "..."], owner: object, breach: str) -> None:
     """Raise, with the words that complete a sentence about `owner`, unless all entries hold."""
     if not np.all(holds):
         raise AssertionError(f"{type(owner).__name__} breaks its contract: {breach}")
+
+
+def naming_failures(check: Function) -> Function:
+    """If a method of the object in a check raises, say which, and what the usual causes are."""
+
+    @functools.wraps(check)
+    def watched(*given: Any, **named: Any) -> None:
+        try:
+            check(*given, **named)
+        except (TypeError, IndexError, AttributeError) as error:
+            owner = type(next(iter((*given, *named.values())), None))
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            methods = [f.f_code.co_name for f in frames if type(f.f_locals.get("self")) is owner]
+            if not (theirs := [name for name in methods if name in dir(owner) and name[0] != "_"]):
+                raise
+            raise AssertionError(
+                f"{owner.__name__} breaks its contract: `{theirs[-1]}` fails. It must be written "
+                f"in JAX, and a field that Python reads must be static(). The error was: {error}"
+            ) from error
+
+    return public(cast(Function, watched))
 
 
 def agree(first: PyTree, second: PyTree, share: float = ROUNDING) -> bool:

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core import cast_floats, public, supplies
+from jaxcode._core import cast_floats, is_own, supplies
 from jaxcode._encoding import decode, decode_kept
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
-from jaxcode.decoders._decoder import has_layers, is_built_in
-from jaxcode.extend._contract import PROBES, agree, require, require_instance
+from jaxcode.decoders._decoder import has_layers
+from jaxcode.extend._contract import PROBES, agree, naming_failures, require, require_instance
 from jaxcode.sets import Ball, Set
 
 
-@public
+@naming_failures
 def check_decoder(decoder: Decoder, codebook: Set | None = None) -> None:
     """Test that a decoder is pure and differentiable, and that its optional members describe it.
 
@@ -60,7 +60,7 @@ def check_decoder(decoder: Decoder, codebook: Set | None = None) -> None:
     if codebook.sizes is not None:
         named = decode_kept(scheme, codebook.locate(codes), np.float32).reshape(PROBES, -1)
         holds(agree(named, rows), breach="`decode_member` must agree with `__call__`")
-    if has_layers(decoder) and not is_built_in(decoder):
+    if not is_own(type(decoder).as_layers):
         x = np.asarray(codes)
         for layer in decoder.as_layers():
             bias = 0 if layer.bias is None else np.asarray(layer.bias)

@@ -6,21 +6,28 @@ import operator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Float, PyTree
 
-from jaxcode._core import cast_floats, kernel, public
+from jaxcode._core import cast_floats, kernel
 from jaxcode._encoding import encode
 from jaxcode._learning.alternating.loop import RISEN
 from jaxcode._learning.fit import fit
 from jaxcode._learning.learner import Learner
 from jaxcode._rows import TrainingBatch, merge
 from jaxcode._scheme import Scheme
-from jaxcode.extend._contract import ROUNDING, agree, require, require_instance, trial_rows
+from jaxcode.extend._contract import (
+    ROUNDING,
+    agree,
+    naming_failures,
+    require,
+    require_instance,
+    trial_rows,
+)
 
 _ROUNDS = 8
 
 
-@public
+@naming_failures
 def check_learner(
     learner: Learner, scheme: Scheme, data: Float[ArrayLike, "rows ..."] | None = None
 ) -> None:
@@ -48,13 +55,21 @@ def check_learner(
     half = len(rows) // 2
     parts = [jax.tree.map(operator.itemgetter(own), whole) for own in np.s_[:half, half:]]
     total = statistics(whole)
-    holds(agree(merge(*map(statistics, parts)), total), breach="`statistics` must add over batches")
+    halves = [statistics(part) for part in parts]
+    adds = _shapes(halves[0]) == _shapes(total) and agree(merge(*halves), total)
+    holds(adds, breach="`statistics` must add over batches")
     padding = parts[0]._replace(shares=0 * parts[0].shares)
     padded = merge(total, statistics(padding))
     holds(agree(padded, total), breach="`statistics` must weight each row by its share")
     following = kernel(type(learner).update)(learner, state, total)
-    before, after = (jax.tree.flatten(jax.tree.map(np.shape, own)) for own in (state, following))
-    holds(before == after, breach="`update` must keep the state's structure and shapes")
+    holds(
+        _shapes(following) == _shapes(state),
+        breach="`update` must keep the state's structure and shapes",
+    )
     result = fit(scheme, rows, key=0, learner=learner, steps=_ROUNDS, progress=False)
     allowed = RISEN * found.errors.mean() + ROUNDING**2 * jnp.mean(jnp.sum(rows**2, 1))
     holds(result.history[-1] <= allowed, breach="its rounds must not raise the risk")
+
+
+def _shapes(tree: PyTree) -> object:
+    return jax.tree.flatten(jax.tree.map(np.shape, tree))

@@ -5,8 +5,15 @@ import functools
 import jax
 import numpy as np
 
-from jaxcode._core import kernel, public
-from jaxcode.extend._contract import PROBES, ROUNDING, agree, require, require_instance
+from jaxcode._core import kernel
+from jaxcode.extend._contract import (
+    PROBES,
+    ROUNDING,
+    agree,
+    naming_failures,
+    require,
+    require_instance,
+)
 from jaxcode.sets import Set
 from jaxcode.sets._codes import in_range
 from jaxcode.sets._set import has_support
@@ -15,7 +22,7 @@ _STEP = 3e-3  # Of a finite difference, as a share of the set's size.
 _SMOOTH = 0.75  # The least share of the points at which no edge may spoil that difference.
 
 
-@public
+@naming_failures
 def check_set(codebook: Set) -> None:
     """Test each member of a set against its projection, on seeded points.
 
@@ -58,9 +65,13 @@ def check_set(codebook: Set) -> None:
         packed = np.sum(np.all(np.triu(apart <= 2 * eps, 1) == 0, 0))
         holds(np.log(packed) <= codebook.log_covering(eps), breach="`log_covering` is too small")
     if has_support(codebook):
-        reach = codebook.support(x / np.linalg.norm(x, axis=1, keepdims=True))
-        found = (x @ members.T).max(1) / np.linalg.norm(x, axis=1)
+        units = x / np.linalg.norm(x, axis=1, keepdims=True)
+        reach = codebook.support(units)
+        found = (units @ members.T).max(1)
         holds(found <= reach + slack, breach="`support` is too small")
+        # The member nearest to t u is within max_norm^2 / 2t of the farthest along u.
+        attained = np.sum(units * codebook.project(100 * size * units), 1)
+        holds(reach <= attained + size / 100, breach="`support` is too large")
     if codebook.convex:
         between = (nearest + nearest[::-1]) / 2
         holds(codebook.contains(between), breach="it is `convex`, but lacks a midpoint")
@@ -71,5 +82,13 @@ def check_set(codebook: Set) -> None:
         holds(exact.mean() >= _SMOOTH, breach="the derivative of `project` must be exact")
     else:
         indices = codebook.locate(x)
+        holds(
+            indices.shape == (len(x), len(codebook.sizes)),
+            breach="`locate` needs an index per size",
+        )
         holds(in_range(codebook, indices), breach="`locate` must give indices under `sizes`")
         holds(agree(codebook.members(indices), nearest), breach="`members` must undo `locate`")
+        last = np.array([codebook.sizes]) - 1
+        drawn = np.random.default_rng(0).integers(0, last + 1, (PROBES, last.size))
+        named = codebook.members(np.vstack([drawn, last]))
+        holds(codebook.contains(named), breach="every index under `sizes` must name a member")

@@ -6,20 +6,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxcode._core import kernel, public
+from jaxcode._core import kernel
 from jaxcode._encoding import encode, prepare
 from jaxcode._scheme import Scheme
-from jaxcode.extend._contract import ROUNDING, require, require_instance, trial_rows
+from jaxcode.extend._contract import (
+    ROUNDING,
+    naming_failures,
+    require,
+    require_instance,
+    trial_rows,
+)
 from jaxcode.sets._codes import as_vectors
 from jaxcode.solvers import Solver
 from jaxcode.solvers._default import chosen
-from jaxcode.solvers._solver import Batch
+from jaxcode.solvers._solver import Batch, malformed
 
 _IMPROVABLE = 0.02  # A row that a polish improves by more than this share had not converged.
 _UNLUCKY = 0.05  # Rounding may tip this share of the rows of a nonconvex problem into other basins.
 
 
-@public
+@naming_failures
 def check_solver(
     solver: Solver, scheme: Scheme, data: Float[ArrayLike, "rows ..."] | None = None
 ) -> None:
@@ -55,7 +61,8 @@ def check_solver(
     # `encode` would mend codes that are not members, so the solver is asked directly.
     batch = Batch(jnp.asarray(rows), jnp.ones(len(rows), bool))
     raw = kernel(type(solver).solve)(solver, scheme, prepare(scheme, solver, batch.spec), batch)
-    holds(len(raw.codes) == len(raw.status) == len(rows), breach="each row needs its `Solution`")
+    complaint = malformed(raw, len(rows))
+    holds(complaint is None, breach=str(complaint))
     members = codebook.contains(as_vectors(codebook, raw.codes, rows.dtype))
     holds(members, breach="its codes must be members of the codebook")
     for mask, case in ((None, ""), (weights, ", with a mask")):

@@ -32,6 +32,7 @@ def as_vectors(codebook: Set, codes: Codes, dtype: DTypeLike) -> Float[Array, "r
 def as_indices(codebook: Set, value: ArrayLike | None, name: str) -> Int[Array, "*batch factors"]:
     """Indices in the form in which `encode` gives them, checked, and with an axis of factors."""
     indices = as_array(value, name)
+    indices = indices if indices.size else indices.astype(np.int32)
     if codebook.sizes is None or not is_integer(indices):
         raise ValueError(f"{name} must be integers that name members of a finite codebook")
     factors = len(codebook.sizes)

@@ -31,7 +31,23 @@ class Listed(Set):
         return self.sizes == (1,)
 
     def project(self, x: Points) -> Float[Array, "*batch dim"]:
-        return self.members(self.locate(x), x.dtype)
+        return self._members(self._locate(x), x.dtype)
+
+    def members(
+        self, indices: Int[Array, "*batch 1"], dtype: DTypeLike = float
+    ) -> Float[Array, "*batch dim"]:
+        return self._members(indices, dtype)
+
+    def locate(self, x: Points) -> Int[Array, "*batch 1"]:
+        return self._locate(x)
+
+    @abstractmethod
+    def _members(self, indices: Int[Array, "*batch 1"], dtype: DTypeLike) -> Array:
+        """`members`, for `project` to use even in a subclass that has dropped it."""
+
+    @abstractmethod
+    def _locate(self, x: Points) -> Int[Array, "*batch 1"]:
+        """Likewise for `locate`."""
 
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         return self.members(jax.random.randint(key, (n, 1), 0, self.sizes[0]))
@@ -47,12 +63,12 @@ class Basis(Listed, Vertices):
     def sizes(self) -> tuple[int]:
         return (self.dim,)
 
-    def members(
-        self, indices: Int[Array, "*batch 1"], dtype: DTypeLike = float
+    def _members(
+        self, indices: Int[Array, "*batch 1"], dtype: DTypeLike
     ) -> Float[Array, "*batch dim"]:
         return jax.nn.one_hot(indices[..., 0], self.dim, dtype=dtype)
 
-    def locate(self, x: Points) -> Int[Array, "*batch 1"]:
+    def _locate(self, x: Points) -> Int[Array, "*batch 1"]:
         return argmin(-lax.stop_gradient(x))[..., None]
 
     def _structure(self) -> Structure:
@@ -100,12 +116,12 @@ class Finite(Listed):
     def _middle(self) -> Float[Array, " dim"]:
         return jnp.min(self.points, 0) / 2 + jnp.max(self.points, 0) / 2
 
-    def members(
-        self, indices: Int[Array, "*batch 1"], dtype: DTypeLike = float
+    def _members(
+        self, indices: Int[Array, "*batch 1"], dtype: DTypeLike
     ) -> Float[Array, "*batch dim"]:
         return jnp.asarray(self.points, dtype)[indices[..., 0]]
 
-    def locate(self, x: Points) -> Int[Array, "*batch 1"]:
+    def _locate(self, x: Points) -> Int[Array, "*batch 1"]:
         return nearest(tabulate(self.points), x.reshape(-1, self.dim)).reshape(*x.shape[:-1], 1)
 
     def support(self, v: Points) -> Float[Array, " *batch"]:

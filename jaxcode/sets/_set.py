@@ -17,6 +17,9 @@ from jaxcode.sets._structure import Structure
 Points: TypeAlias = Float[Any, "*batch dim"]
 
 
+_PRIVATE_DESCRIPTIONS = "_structure", "_contains", "_tolerance", "_middle"
+
+
 class Set(Pytree, ABC):
     """A compact subset of R^dim. Methods act on the last axis, and work under `jit` and `vmap`.
 
@@ -25,6 +28,7 @@ class Set(Pytree, ABC):
 
     Write each method for one point, in JAX. It is given a checked array of floats, with the set's
     own floats cast to match, and is mapped over any batch. `extend.check_set` tests the result.
+    A subclass that overrides `project` or `members` is another set, and inherits no other member.
     """
 
     _ALWAYS_STATIC = "dim", "convex", "sizes"
@@ -33,9 +37,10 @@ class Set(Pytree, ABC):
         for name, adapter in _adapters.BY_METHOD.items():
             if (source := definer(cls, name)) is cls or not issubclass(source, Set):
                 setattr(cls, name, adapter(vars(source)[name]))
-        derived = "diameter", "sizes", "_structure", "_contains", "_tolerance", "_middle"
-        drop_stale_members(cls, Set, "project", (*_adapters.BY_METHOD, *derived))
         super().__init_subclass__()
+        derived = *_adapters.BY_METHOD, "convex", "max_norm", "diameter", *_PRIVATE_DESCRIPTIONS
+        drop_stale_members(cls, Set, "project", (*derived, "sizes"))
+        drop_stale_members(cls, Set, "members", derived)
 
     @property
     @abstractmethod

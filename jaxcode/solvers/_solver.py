@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxcode._arguments import nonnegative, step_limit
-from jaxcode._core import Mask, Pytree, Scalar
+from jaxcode._core import Mask, Pytree, Scalar, is_integer
 from jaxcode._scheme import Scheme
 from jaxcode.sets._codes import Codes
 from jaxcode.solvers._status import status_of
@@ -145,6 +145,15 @@ class Rough(Solver):
 def applies(solver: Solver, scheme: Scheme) -> bool:
     """Whether the solver has no objection to the scheme."""
     return solver.objection(scheme) is None
+
+
+def malformed(found: object, rows: int) -> str | None:
+    """What is wrong with the form of a solver's answer, if anything."""
+    if not isinstance(found, Solution) or not is_integer(jnp.asarray(found.status)):
+        return "`solve` must give a `Solution.of(codes, converged, steps)`"
+    if any(np.shape(part)[:1] != (rows,) for part in found):
+        return "each part of its `Solution` must have an entry for each row"
+    return None
 
 
 def stopping_slack(solver: Solver) -> Scalar | None:

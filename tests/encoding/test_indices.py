@@ -62,6 +62,10 @@ def test_bad_indices_are_refused_or_give_nan():
     assert np.isnan(rows).all((1, 2)).tolist() == [True, False, True]
 
 
+def test_no_indices_give_no_rows():
+    assert jc.decode(SCHEMES["centres"], indices=[]).shape == (0, 2, 3)
+
+
 def test_integer_codes_are_still_codes():
     assert_allclose(jc.decode(SCHEMES["centres"], [1, 0, 0, 1]).ravel(), WEIGHT[0] + WEIGHT[3])
 

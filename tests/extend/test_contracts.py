@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxcode as jc
@@ -93,13 +94,18 @@ def test_sound_learners_pass(learner, codebook):
         (Cube, {"log_covering": lambda self, eps: 1.0}, "log_covering"),
         (Cube, {"sample": lambda self, key, n: jax.random.normal(key, (n, 3))}, "sample"),
         (Cube, {"project": lambda self, x: jnp.where(x > 0, 1.0, -1.0)}, "convex"),
+        (Cube, {"support": lambda self, v: 5 * abs(v).sum()}, "support` is too large"),
+        (Cube, {"project": lambda self, x: np.asarray(x).clip(-1, 1)}, "written in JAX"),
+        (Signs, {"sizes": (2, 2, 3)}, "every index"),
+        (Signs, {"locate": lambda self, x: jnp.argmax(x)}, "an index per size"),
         (Signs, {"locate": lambda self, x: (x < 0).astype(int)}, "undo"),
         (Signs, {"locate": lambda self, x: 1 + (x > 0)}, "under `sizes`"),
     ],
 )
 def test_a_faulty_set_is_caught(kind, members, named):
+    claims = {"convex": True} if kind is Cube else {}
     with pytest.raises(AssertionError, match=named):
-        check_set(altered(kind, **members)(3))
+        check_set(altered(kind, **{"max_norm": 3**0.5} | claims | members)(3))
 
 
 @pytest.mark.parametrize(
@@ -117,6 +123,14 @@ def test_a_faulty_set_is_caught(kind, members, named):
 def test_a_faulty_decoder_is_caught(members, named):
     with pytest.raises(AssertionError, match=named):
         check_decoder(altered(Squashed, **members)(WEIGHT), sets.Basis(3))
+
+
+def test_wrong_layers_on_a_built_in_decoder_are_caught():
+    kind = altered(
+        decoders.Linear, as_layers=lambda self: (jc.extend.dense_layer(self.weight / 9),)
+    )
+    with pytest.raises(AssertionError, match="`as_layers` must agree"):
+        check_decoder(kind(WEIGHT))
 
 
 def exhaustive_on(change):
@@ -159,6 +173,7 @@ def averaged(self, state, batch):
         (altered(Means, statistics=unweighted)(), "share"),
         (altered(Means, statistics=averaged)(), "add over batches"),
         (altered(Means, update=lambda self, state, statistics: state[:2])(), "shapes"),
+        (altered(Means, statistics=lambda self, state, batch: batch.rows)(), "add over batches"),
         (Means(-1.0), "raise the risk"),
         (Means("fast"), "static"),
     ],

@@ -113,6 +113,8 @@ def test_an_override_drops_what_described_the_parent():
     class Doubled(Doubling, Linear): ...
 
     class Positive(sets.Ball):
+        convex, max_norm = True, 1.0
+
         def project(self, x):
             return super().project(jnp.maximum(x, 0))
 
@@ -122,6 +124,72 @@ def test_an_override_drops_what_described_the_parent():
         _ = Doubled(WEIGHT).lipschitz
     jc.extend.check_set(Positive(3))
     assert type(solvers.default(jc.Scheme(Positive(3), Linear(WEIGHT)))) is solvers.QuasiNewton
+
+
+def test_a_set_that_changes_its_members_must_describe_itself_again():
+    class Wider(sets.Ball):
+        def project(self, x):
+            return 3 * super().project(x / 3)
+
+    class Farther(sets.Finite):
+        def members(self, indices, dtype):
+            return 3 * super().members(indices, dtype)
+
+    class Larger(SupportedCube):
+        convex, max_norm = True, 9.0
+
+        def project(self, x):
+            return x.clip(-3, 3)
+
+    class Scaled(sets.Basis):
+        convex, max_norm = False, 2.0
+
+        def project(self, x):
+            return 2 * super().project(x)
+
+    for build in lambda: Wider(3), lambda: Farther(WEIGHT):
+        with pytest.raises(TypeError, match=r"convex.*max_norm"):
+            build()
+    with pytest.raises(NotImplementedError, match="`support`"):
+        Larger(3).support(WEIGHT.T)
+    assert Scaled(2).project([0.0, 1.0]).tolist() == [0, 2]
+
+
+def test_an_override_of_ones_own_decoder_drops_its_affine_form():
+    class Bent(Symmetric):
+        def __call__(self, code):
+            return jnp.tanh(code @ self.half)
+
+    assert Bent(WEIGHT).affine_form() is None
+
+
+def test_a_subclass_with_no_new_field_keeps_its_constructor():
+    class Network(MLP): ...
+
+    assert Network([3, 4, 5], key=0).widths == (3, 4, 5)
+
+
+def test_a_wrong_support_is_not_passed_off_as_a_duality_gap():
+    class Understated(Cube):
+        def support(self, v):
+            return jnp.abs(v).sum() / 3
+
+    with pytest.raises(ValueError, match="`support` or an `affine_form`"):
+        jc.certify_encoding(jc.Scheme(Understated(3), Linear(WEIGHT)), ROWS)
+
+
+def test_flags_in_place_of_a_status_are_refused():
+    class Flagging(Constant):
+        def solve(self, scheme, prepared, batch):
+            return super().solve(scheme, prepared, batch)._replace(status=~batch.wanted)
+
+    with pytest.raises(ValueError, match=r"Solution\.of"):
+        jc.encode(jc.Scheme(sets.Box(3), Linear(WEIGHT)), ROWS, solver=Flagging())
+
+
+def test_integers_that_could_be_codes_or_indices_bring_a_warning():
+    with pytest.warns(UserWarning, match="codes or indices"):
+        jc.encode(jc.Scheme(Signs(3), Linear(WEIGHT)), ROWS, init=np.ones((40, 3), int))
 
 
 def test_a_decoder_with_a_string_and_layers_trains_within_a_budget():

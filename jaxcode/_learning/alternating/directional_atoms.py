@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import divide, epsilon, norm, normalised, static
+from jaxcode._core import divide, epsilon, norm, normalised, squared_error, static
 from jaxcode._learning.alternating.atom_rule import AtomRule, Sums
 from jaxcode._rows import Leaders
 from jaxcode.sets._balls import shrink
@@ -43,7 +43,7 @@ class Directions(AtomRule):
     def scout(
         self, rows: Float[Array, "rows d"], residuals: Float[Array, "rows d"], shares: Array
     ) -> Leaders:
-        errors = jnp.where(shares > 0, jnp.sum(residuals**2, 1), -jnp.inf)
+        errors = jnp.where(shares > 0, squared_error(residuals), -jnp.inf)
         worst = Leaders.of(errors, jnp.arange(len(rows))[:, None], _CANDIDATES)
         places = worst.rows[:, 0]
         return Leaders(worst.scores, jnp.stack([rows[places], residuals[places]], 1))

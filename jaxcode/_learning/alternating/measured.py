@@ -30,6 +30,8 @@ class _Measured(Alternating):
 
     def init(self, scheme: Scheme, rows: Float[Array, "sample d"], key: PRNGKeyArray) -> _State:
         first = self.learner.init(scheme, rows, key)
+        if not isinstance(found := self.learner.scheme(first), Scheme):
+            raise ValueError(f"a learner's `scheme` must give a Scheme, not {type(found).__name__}")
         return _State(first, first)
 
     def scheme(self, state: _State) -> Scheme:

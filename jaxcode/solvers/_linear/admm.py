@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Scalar, choose, divide, epsilon, profile
+from jaxcode._core import Scalar, choose, divide, epsilon, profile, squared_error
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.sets._codes import as_vectors
@@ -81,7 +81,7 @@ class ADMM(Reducing):
         else:
             # An optimal start is a fixed point with this multiplier.
             totals = init + (gains * residuals) @ left.T / penalty
-        errors = jnp.sum(residuals**2, 1)
+        errors = squared_error(residuals)
         levels = jnp.zeros_like(rows[:, :1])
         levels = lax.fori_loop(0, 2, lambda _, level: track(codebook, totals, level)[1], levels)
 
@@ -152,7 +152,7 @@ class ADMM(Reducing):
         code = mend(codebook, rough)
         dual = total - rough
         residual = targets - gains * (code @ left)
-        error = jnp.sum(residual**2, 1)
+        error = squared_error(residual)
         if len(left) <= len(reduction.right):
             gap = _curvature_gap(codebook, reduction, code, residual, penalty * dual)
             lower = jnp.maximum(lower, error - gap)
@@ -203,7 +203,7 @@ def _tangent_bound(
     For h in H, <r, residual at h> = |r|^2 - <p, h - point> >= |r|^2 + <p, point> - support(p).
     Cauchy-Schwarz turns that into a bound on the residual at h.
     """
-    error = jnp.sum(residual**2, 1)
+    error = squared_error(residual)
     product = error + jnp.sum(pull * point, 1) - codebook.support(pull)
     return divide(jnp.maximum(product, 0), error) * product
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Scalar, divide, epsilon, norm
+from jaxcode._core import Scalar, divide, epsilon, norm, squared_error
 from jaxcode._scheme import Scheme
 from jaxcode.sets._set import structure
 from jaxcode.solvers._linear.masked_rows import Reducing
@@ -46,7 +46,7 @@ class ClosedForm(Reducing):
         solve = jax.vmap(functools.partial(trust_region_step, self), (None, 0, None))
         scores, settled, steps = solve(prepared.gains, targets, scheme.codebook.max_norm)
         codes = scheme.codebook.project(scores @ prepared.left.T)
-        errors = jnp.sum((targets - prepared.gains[None] * scores) ** 2, 1) + rest
+        errors = squared_error(targets - prepared.gains[None] * scores) + rest
         settled &= prepared.vouches(scheme.codebook, codes, targets, errors, _TRUSTED)
         return Solution.of(codes, settled, steps)
 

@@ -15,6 +15,7 @@ from jaxcode._core import (
     epsilon,
     magnitude,
     norm,
+    squared_error,
 )
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme, affine_parts
@@ -93,7 +94,7 @@ class MatchingPursuit(Reducing):
         if init is None:
             return found
         atoms = prepared.directions * prepared.lengths[:, None]
-        given, own = (jnp.sum((targets - h @ atoms) ** 2, 1) for h in (init, found.codes))
+        given, own = (squared_error(targets - h @ atoms) for h in (init, found.codes))
         return found._replace(codes=choose(given < own, init, found.codes))
 
     def _pursue(self, codebook: Set, atoms: _Atoms, targets: Float[Array, "rows rank"]) -> Solution:
@@ -114,7 +115,7 @@ class MatchingPursuit(Reducing):
             length = jnp.sqrt(jnp.sum(new**2, 1))
             along = jnp.sum(new * now.residual, 1)
             along = divide(along, length)
-            going = now.going & (along**2 > self.tolerance * jnp.sum(now.residual**2, 1) + floor)
+            going = now.going & (along**2 > self.tolerance * squared_error(now.residual) + floor)
             going &= (length > 16 * rounding) & (step < self.max_steps)
             parts = jnp.where(jnp.arange(most)[None] == step, length[:, None], parts)
             new = new * jnp.where(going, 1 / length, 0)[:, None]
