@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcode._core import kernel
@@ -90,5 +91,5 @@ def check_set(codebook: Set) -> None:
         holds(agree(codebook.members(indices), nearest), breach="`members` must undo `locate`")
         last = np.array([codebook.sizes]) - 1
         drawn = np.random.default_rng(0).integers(0, last + 1, (PROBES, last.size))
-        named = codebook.members(np.vstack([drawn, last]))
+        named = codebook.members(jnp.vstack([drawn, last]))
         holds(codebook.contains(named), breach="every index under `sizes` must name a member")
