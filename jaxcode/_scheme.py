@@ -91,9 +91,12 @@ class Scheme(Pytree):
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with some fields changed."""
-        changed = super().replace(**changes)
-        changed._set(_training_hashes=self._training_hashes)
-        return changed
+        return super().replace(**changes)._remember(self._training_hashes)
+
+    def _remember(self, hashes: tuple[Hashes, ...]) -> Self:
+        """Mark a scheme that nobody else holds yet."""
+        self._set(_training_hashes=hashes)
+        return self
 
     @functools.cached_property
     def _output_shape(self) -> tuple[int, ...]:
@@ -201,9 +204,7 @@ def training_hashes(scheme: Scheme) -> tuple[Hashes, ...]:
 def trained_on(scheme: Scheme, *samples: Hashes) -> Scheme:
     """A copy that also remembers these samples of training rows."""
     newest_first = {own.tobytes(): own for own in (*scheme._training_hashes, *samples)[::-1]}
-    marked = copy.copy(scheme)
-    marked._set(_training_hashes=tuple(newest_first.values())[:_REMEMBERED_FITS][::-1])
-    return marked
+    return copy.copy(scheme)._remember(tuple(newest_first.values())[:_REMEMBERED_FITS][::-1])
 
 
 def is_linear(scheme: Scheme) -> bool:

@@ -141,7 +141,7 @@ def test_schemes_are_placed_on_the_rate_distortion_curve():
         (lambda: plot.interpolations(HALF, ROWS, ROWS[:1]), "last has 1"),
         (lambda: plot.latent_map(HALF.replace(codebook=sets.Basis(2))), "finite codebook"),
         (lambda: plot.gallery(ROWS, ax=np.empty(2, object)), "one matplotlib Axes"),
-        (lambda: jc.decode(HALF, jc.encode(HALF, ROWS)), "pass its .codes"),
+        (lambda: jc.decode(HALF, jc.transport.nearest_law(HALF, ROWS)), "pass its .codes"),
         (lambda: jc.pca(ROWS * np.nan, 1), "take mask="),
         (lambda: plot.history(HALF), "must be the Fit"),
         (lambda: plot.errors([np.nan]), "no finite errors"),

@@ -52,7 +52,7 @@ def certify_encoding(
     rows, _ = checked_rows(scheme, data, "data", 0.5)
     tolerance = float(nonnegative("tolerance", tolerance))
     if not is_linear(scheme):
-        raise ValueError("a lower bound needs a Linear decoder, or an affine_form, and no domain")
+        raise ValueError("a lower bound needs an affine_form, as Linear has, without a domain")
     judged = encoding is not None
     if encoding is None:
         tight = default_with_admm(scheme, tolerance=min(1e-4, tolerance / 2))

@@ -120,8 +120,8 @@ def test_an_offset_leaves_a_certificate_tight():
 
 def test_a_solver_that_is_worse_than_a_start_is_named():
     class Farthest(jc.solvers.Exhaustive):
-        def _solve(self, scheme, prepared, rows, *others):
-            return super()._solve(scheme, prepared, rows + 100, *others)
+        def solve(self, scheme, prepared, batch):
+            return super().solve(scheme, prepared, batch._replace(rows=batch.rows + 100))
 
     scheme = jc.Scheme(sets.Basis(2), Linear([[0.5], [9.0]]))
     with pytest.warns(UserWarning, match="only for a better solver"):

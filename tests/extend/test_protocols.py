@@ -204,7 +204,7 @@ def test_an_affine_form_gives_the_exact_solver_and_training_keeps_its_ties():
     assert type(solvers.default(scheme)) is solvers.ClosedForm
     weight = np.asarray(scheme.decoder.affine_form()[0])
     assert_allclose(jc.encode(scheme, ROWS).errors, np.linalg.lstsq(weight.T, ROWS.T)[1], rtol=1e-4)
-    trained = jc.fit(scheme, ROWS, key=0, steps=40)
+    trained = jc.fit(scheme, ROWS, key=0, steps=600)
     assert type(trained.scheme.decoder) is Symmetric
     assert trained.risk < jc.risk(scheme, ROWS)
 

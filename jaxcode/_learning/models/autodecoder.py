@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -114,7 +115,6 @@ def _better_than_pca(
     trainer: Trainer, candidate: Candidate, untrained: Scheme, random: np.random.Generator
 ) -> Fit:
     """Finish the best network. Unless it beats PCA on held-out and training rows, give PCA."""
-    assert isinstance(untrained.decoder, MLP)
     data = trainer.data
     k = untrained.codebook.dim
     # Among many rows, the few held-out ones give PCA no advantage, and one fit serves for all.
@@ -127,7 +127,7 @@ def _better_than_pca(
             return not data.anywhere(candidate.score.mean >= rival.risk)
         return data.anywhere(candidate.score.clearly_below(target))
 
-    if not (wins(candidate) or trainer.exact) and can_carry(untrained.decoder):
+    if not (wins(candidate) or trainer.exact) and can_carry(cast(MLP, untrained.decoder)):
         second = trainer.begin(*rival.as_start(untrained))
         ahead = wins(second) or second.score.mean < candidate.score.mean
         candidate = second if trainer.stopped or data.anywhere(ahead) else candidate

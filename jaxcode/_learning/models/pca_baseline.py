@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import cast
 
 import jax
 import numpy as np
@@ -83,10 +84,9 @@ class Baseline:
         return float(data.shares[far] @ differences(far) + others)
 
     def _as_scheme(self, like: Scheme, units: Float[np.ndarray, " k"], code_size: float) -> Scheme:
-        assert isinstance(like.decoder, MLP)
         axes, mean = jax.device_get(affine_parts(self.scheme))
         weight = units[:, None] * np.pad(axes, ((0, self._k - len(axes)), (0, 0)))
-        return like.replace(decoder=as_network(like.decoder, weight, mean, code_size))
+        return like.replace(decoder=as_network(cast(MLP, like.decoder), weight, mean, code_size))
 
     @functools.cached_property
     def _scores(self) -> Float[np.ndarray, "rows k"]:
