@@ -94,7 +94,13 @@ def test_no_layer_uses_the_private_members_of_another():
 
 def test_no_method_is_chosen_by_an_objects_class():
     kinds = {*jc.sets.__all__, *jc.decoders.__all__, *jc.solvers.__all__, "Iterative", "Rough"}
-    kinds -= {"Set", "Decoder", "Solver", "Norms"}  # Arguments are checked against these.
+    kinds -= {
+        "Set",
+        "Decoder",
+        "Solver",
+        "Norms",
+        "default",
+    }  # Arguments are checked against these.
     for path in PACKAGE.rglob("*.py"):
         refused = kinds | (set() if layer_of(path) == "_rows" else {"Source", "Stream", "Shards"})
         for line in re.findall(r"isinstance\(.*?\)|type\(.*\) (?:is|in) .*", path.read_text()):

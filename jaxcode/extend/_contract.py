@@ -1,6 +1,7 @@
 """What the contract checks share: their verdicts, and rows to try a scheme on."""
 
 import functools
+import inspect
 import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, PyTree
 
-from jaxcode._core import public
+from jaxcode._core import is_own, public
 from jaxcode._encoding import decode
 from jaxcode._rows import as_rows, read
 from jaxcode._scheme import Scheme, check_scheme, rows_for
@@ -35,9 +36,10 @@ def naming_failures(check: Function) -> Function:
             check(*given, **named)
         except (TypeError, IndexError, AttributeError) as error:
             owner = type(next(iter((*given, *named.values())), None))
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            methods = [f.f_code.co_name for f in frames if type(f.f_locals.get("self")) is owner]
-            if not (theirs := [name for name in methods if name in dir(owner) and name[0] != "_"]):
+            methods = inspect.getmembers(owner, inspect.isfunction)
+            names = {inspect.unwrap(own).__code__: name for name, own in methods if not is_own(own)}
+            called = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+            if not (theirs := [names[code] for code in called if code in names]):
                 raise
             raise AssertionError(
                 f"{owner.__name__} breaks its contract: `{theirs[-1]}` fails. It must be written "
