@@ -12,6 +12,7 @@ from benchmarks import (
     coverage,
     curves,
     data,
+    first_calls,
     harness,
     neural,
     outliers,
@@ -25,6 +26,7 @@ from benchmarks.gauntlet import report
 MODULES = (
     neural,
     classical,
+    first_calls,
     outliers,
     curves,
     pipelines,
@@ -64,7 +66,8 @@ def main(arguments: list[str] | None = None) -> int:
     for name in options.parts or PARTS:
         for row in PARTS[name](train, test):
             print(harness.table([row]).splitlines()[-1], flush=True)
-            rows.append(dataclasses.asdict(row) | {"ratio": row.ratio, "failed": row.failed})
+            derived = {"ratio": row.ratio, "cold_ratio": row.cold_ratio, "failed": row.failed}
+            rows.append(dataclasses.asdict(row) | derived)
             report = json.dumps(environment | {"rows": rows}, indent=1, default=float)
             (options.output / "results.json").write_text(report)
     if failed := [row["job"] for row in rows if row["failed"]]:

@@ -63,6 +63,11 @@ class Row:
         """How many times faster jaxcode was."""
         return self.peer_time / self.time if self.time and self.peer_time else None
 
+    @property
+    def cold_ratio(self) -> float | None:
+        """The same for jaxcode's first call, which compiles, against the peer's usual time."""
+        return self.peer_time / self.first_call if self.first_call and self.peer_time else None
+
 
 def timed(call: Call) -> tuple[Any, float]:
     """The finished result of a call, and the seconds that it took."""
@@ -162,12 +167,13 @@ def table(rows: Sequence[Row]) -> str:
         return "" if value is None else f"{value:.{digits}g}"
 
     lines = [
-        "| Job | Time (s) | First call (s) | Error | Peer | Its time (s) | Its error | Ratio | Note |",  # noqa: E501
-        "|---|---|---|---|---|---|---|---|---|",
+        "| Job | Time (s) | First call (s) | Error | Peer | Its time (s) | Its error | Cold ratio | Warm ratio | Note |",  # noqa: E501
+        "|---" * 10 + "|",
     ]
     for row in rows:
         ours = [row.job, number(row.time), number(row.first_call), number(row.error, 5)]
         theirs = [row.peer, number(row.peer_time), number(row.peer_error, 5)]
         note = "WRONG. " * row.failed + row.note
-        lines.append("| " + " | ".join([*ours, *theirs, number(row.ratio), note]) + " |")
+        ratios = [number(row.cold_ratio), number(row.ratio)]
+        lines.append("| " + " | ".join([*ours, *theirs, *ratios, note]) + " |")
     return "\n".join(lines)

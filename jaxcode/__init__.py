@@ -22,6 +22,7 @@ from jaxcode._certificates.training.certify import certify_training
 from jaxcode._certificates.training.fit_certified import fit_certified
 from jaxcode._certificates.transport import TransportCertificate, certify_transport
 from jaxcode._core.bracket import Bracket
+from jaxcode._core.cache import enable_cache
 from jaxcode._encoding.decode import decode
 from jaxcode._encoding.encode import encode, risk
 from jaxcode._encoding.result import Encoding
@@ -65,6 +66,7 @@ __all__ = [
     "decode",
     "decoders",
     "dictionary",
+    "enable_cache",
     "encode",
     "error_threshold",
     "estimate_covering",

@@ -1,6 +1,7 @@
 """The `jaxcode` command: learn a scheme, compare it with PCA, and certify it."""
 
 import argparse
+import contextlib
 import re
 import sys
 from collections.abc import Sequence
@@ -74,6 +75,8 @@ def _run(options: argparse.Namespace) -> None:
     if domain is not None:
         require_inside(domain, rows, name)
 
+    with contextlib.suppress(OSError):  # With no cache, it is only slower.
+        jc.enable_cache()
     order = np.random.default_rng(seed).permutation(len(rows))
     train, test = rows[np.sort(order[held:])], rows[np.sort(order[:held])]
     print(f"{name}: rows of shape {rows.shape[1:]}, {len(train):,} to train on, {held:,} held out")

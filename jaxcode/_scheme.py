@@ -28,12 +28,13 @@ from jaxcode._rows import (
     Hashes,
     Rows,
     as_source,
+    expect_rows,
     is_array,
     row_shape,
     same_shape,
 )
 from jaxcode.decoders import Decoder
-from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
+from jaxcode.decoders._decoder import decoding_cost, has_affine_form, is_block_diagonal
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
@@ -222,3 +223,10 @@ def affine_parts(scheme: Scheme) -> tuple[Float[Array, "k d"], Float[Array, " d"
     form = scheme.decoder.affine_form()
     assert form is not None
     return form
+
+
+def expect_job(scheme: Scheme, rows: Rows, mask: Rows | None = None) -> None:
+    """Declare a job with this scheme on these rows."""
+    k = scheme.codebook.dim
+    cost = max(decoding_cost(scheme.decoder), k * scheme.width)
+    expect_rows(rows, mask, cost, k, linear=is_affine(scheme))

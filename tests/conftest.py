@@ -4,6 +4,7 @@ import os
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 # Most of the suite's time is compilation, and this skips the costly last stage of it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
@@ -18,6 +19,18 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """Keep `enable_cache` out of the home folder, and turn it off again afterwards."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    names = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+    before = {name: jax.config.values[name] for name in names}
+    yield tmp_path / "cache" / "jaxcode"
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ def test_a_race_reports_missing_peers_and_higher_errors(monkeypatch):
     assert [row.note for row in rows] == ["jaxcode's error is higher", "", "peer not installed"]
     assert rows[2].ratio is None
     assert [row.failed for row in rows] == [True, False, False]
-    assert "| 3 |" in harness.table([harness.Row("job", time=2, peer_time=6)])
+    assert "| 0.5 | 3 |" in harness.table([harness.Row("job", time=2, first_call=12, peer_time=6)])
 
 
 def test_a_peer_gets_its_cheapest_setting():

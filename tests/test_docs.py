@@ -17,6 +17,7 @@ def examples(page):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_cache")
 @pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding")  # orbax still uses it.
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys):

@@ -8,6 +8,8 @@ import pytest
 import jaxcode as jc
 from jaxcode.__main__ import main
 
+pytestmark = pytest.mark.usefixtures("own_cache")
+
 
 def figure(label, text):
     return float(re.search(rf"{label} +([\d.e+-]+)", text).group(1))

@@ -1,6 +1,14 @@
 """What every layer builds on: the entry from a user's code, pytrees, arithmetic and the device."""
 
 from jaxcode._core.bracket import Bracket, rounded_outwards
+from jaxcode._core.compilation import (
+    ROW_CLASSES,
+    compilation_scope,
+    expect_work,
+    is_small_job,
+    kernel,
+    static_kernel,
+)
 from jaxcode._core.device import profile
 from jaxcode._core.entry import public, warn
 from jaxcode._core.margins import FLOAT32_MARGIN, FLOAT64_MARGIN, FORMULA_MARGIN, LEAST_POSITIVE
@@ -19,13 +27,11 @@ from jaxcode._core.numerics import (
     is_integer,
     is_traced,
     is_tracing,
-    kernel,
     magnitude,
     norm,
     normalised,
     pairwise_sum,
     require_concrete,
-    static_kernel,
     widen,
 )
 from jaxcode._core.objective import Mask, finite_rows, masked, observed, relative, squared_error
@@ -40,6 +46,7 @@ __all__ = [
     "FORMULA_MARGIN",
     "LEAST_POSITIVE",
     "MOST_NUMBERS",
+    "ROW_CLASSES",
     "SAMPLE_NUMBERS",
     "Bracket",
     "Fixed",
@@ -50,17 +57,20 @@ __all__ = [
     "argmin",
     "cast_floats",
     "choose",
+    "compilation_scope",
     "definer",
     "divide",
     "drop_stale_members",
     "entries",
     "epsilon",
+    "expect_work",
     "finite_rows",
     "from_fields",
     "in_float64",
     "is_float",
     "is_integer",
     "is_own",
+    "is_small_job",
     "is_traced",
     "is_tracing",
     "kernel",

@@ -37,6 +37,7 @@ class Profile:
         lone_tableau: a row whose active-set tableau has this many numbers is solved alone, since
             it loses by waiting for others; None for never.
         unrolled_taps: a convolution with at most this many taps is a sum of shifted products.
+        skips_optimiser: whether a small job is compiled without the optimiser.
         shares_host_memory: whether NumPy can view the device's arrays without a copy.
         has_float64: whether the device computes in float64.
     """
@@ -50,6 +51,7 @@ class Profile:
     tile_points: int
     lone_tableau: int | None
     unrolled_taps: int
+    skips_optimiser: bool
     shares_host_memory: bool
     has_float64: bool
 
@@ -64,6 +66,7 @@ CPU = Profile(
     tile_points=1024,
     lone_tableau=1024,
     unrolled_taps=27,
+    skips_optimiser=True,
     shares_host_memory=True,
     has_float64=True,
 )
@@ -77,6 +80,7 @@ GPU = Profile(
     tile_points=4096,
     lone_tableau=None,
     unrolled_taps=0,
+    skips_optimiser=False,
     shares_host_memory=False,
     has_float64=True,
 )

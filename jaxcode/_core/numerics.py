@@ -1,9 +1,8 @@
 """Floating-point building blocks that keep their meaning at any scale and on any device."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,28 +11,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, Shaped
 
-from jaxcode._core.entry import note_trace
-
 Scalar: TypeAlias = float | Float[Array, ""]
 LoopState: TypeAlias = Any  # A tuple that a loop carries, and unpacks in its first line.
 T = TypeVar("T")
-
-
-def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
-    """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default."""
-
-    @functools.wraps(function)
-    def precise(*args: Any, **kwargs: Any) -> T:
-        note_trace()
-        with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
-            return function(*args, **kwargs)
-
-    return cast(Callable[..., T], jax.jit(precise, **options))
-
-
-def static_kernel(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`kernel`, for a function whose named arguments are static."""
-    return lambda function: kernel(function, static_argnames=names)
 
 
 def is_traced(tree: PyTree) -> bool:

@@ -36,7 +36,7 @@ from jaxcode._rows import (
     warn_of_underflow,
     working_type,
 )
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, expect_job
 from jaxcode.sets._codes import as_indices
 from jaxcode.solvers._default import chosen
 from jaxcode.solvers._solver import BatchSpec, Solution, Solver
@@ -158,6 +158,7 @@ def _run(
     """The solution, if the kernel keeps it, and the errors of the rows as they were given."""
     scheme, rows, mask = problem
     solver = chosen(scheme, solver)
+    expect_job(scheme, rows, mask)
     spec = BatchSpec(working_type(rows), init is not None, mask is not None)
     init, init_type = (None, None) if init is None else _checked_init(problem, init)
     types = spec.dtype, init_type or spec.dtype, spec.dtype

@@ -14,7 +14,7 @@ from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.run import Run
 from jaxcode._rows import TrainingSet, all_entries, as_mask, is_array, row_shape, storage
-from jaxcode._scheme import Scheme, is_linear, rows_for, trained_on, training_hashes
+from jaxcode._scheme import Scheme, expect_job, is_linear, rows_for, trained_on, training_hashes
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import Limits, limits_of
 from jaxcode.decoders._decoder import is_built_in
@@ -94,6 +94,7 @@ def fit(
     else:
         rows = TrainingSet.of(given, weights, mask, spread=True)
     key = as_key(key)
+    expect_job(scheme, rows.rows, rows.mask)
     if scheme.domain is not None:
         require_in_domain(scheme.domain, rows)
     if learner is None and not (optimizer is None and budget is None and _alternates(scheme, rows)):

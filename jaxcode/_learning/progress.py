@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tqdm import tqdm
 
-from jaxcode._core import Pytree
+from jaxcode._core import Pytree, compilation_scope, expect_work
 from jaxcode._scheme import Scheme
 
 
@@ -44,15 +44,25 @@ def reporting(
     if progress is None:
         progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     total = planned or steps
-    with tqdm(total=total, desc="training", unit="step", leave=False, disable=not progress) as bar:
+    bar = tqdm(total=total, desc="training", unit="step", leave=False, disable=not progress)
+    with bar, compilation_scope(on_trace=lambda: _describe(bar, "compiling")):
 
         def report(step: int, estimate: float, scheme: Callable[[], Scheme]) -> bool:
+            _describe(bar, "training")
             bar.set_postfix_str(f"risk about {estimate:.4g}", refresh=False)
             if step > bar.total:
                 bar.total = min(2 * bar.total, steps)
             bar.update(step - bar.n)
-            return callback is not None and bool(
-                callback(Progress(step, steps, estimate, scheme()))
-            )
+            if callback is None:
+                return False
+            now = Progress(step, steps, estimate, scheme())
+            with compilation_scope():
+                expect_work(None, 0, linear=True)  # The user's own calls are no part of this job.
+                return bool(callback(now))
 
         yield report
+
+
+def _describe(bar: tqdm, activity: str) -> None:
+    if not bar.disable and bar.desc != activity:
+        bar.set_description_str(activity)

@@ -1,7 +1,7 @@
 """Arrays in: checking, casting and weighting rows, and one executor over them in any form."""
 
 from jaxcode._rows.checks import blocks, fingerprint, require_finite
-from jaxcode._rows.chunks import bucket, chunk_rows, in_blocks, read
+from jaxcode._rows.chunks import bucket, chunk_rows, in_blocks, padded_size, read
 from jaxcode._rows.executor import gather_on_host, map_blocks, map_rows
 from jaxcode._rows.hashes import Hashes, row_hashes, sample_hashes
 from jaxcode._rows.inputs import (
@@ -16,7 +16,7 @@ from jaxcode._rows.inputs import (
     same_shape,
     working_type,
 )
-from jaxcode._rows.intake import all_entries, as_source, own_count, shares_of
+from jaxcode._rows.intake import all_entries, as_source, expect_rows, own_count, shares_of
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.masks import as_mask, repeated
 from jaxcode._rows.precision import (
@@ -58,6 +58,7 @@ __all__ = [
     "blocks",
     "bucket",
     "chunk_rows",
+    "expect_rows",
     "fingerprint",
     "gather_on_host",
     "glimpse",
@@ -73,6 +74,7 @@ __all__ = [
     "on_host",
     "overflow_message",
     "own_count",
+    "padded_size",
     "read",
     "repeated",
     "require_finite",

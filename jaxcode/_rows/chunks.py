@@ -11,11 +11,12 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxcode._core import profile
+from jaxcode._core import ROW_CLASSES, is_small_job, profile
 from jaxcode._rows.inputs import Rows, row_width
 from jaxcode._rows.source import storage
 
 T = TypeVar("T")
+_SMALL_CHUNK = 1024
 
 
 def chunk_rows(width: int) -> int:
@@ -28,12 +29,17 @@ def bucket(count: int) -> int:
     return 4 ** math.ceil(math.log2(max(count, 16)) / 2)
 
 
+def padded_size(count: int) -> int:
+    """`bucket`; or in a small job, where padding costs little, the far coarser class of rows."""
+    return next((size for size in ROW_CLASSES if is_small_job() and count <= size), bucket(count))
+
+
 def chunks(count: int, most: int) -> Iterator[tuple[slice, int]]:
     """Cut `count` rows into slices, each with the size that it is padded to.
 
     All have one size, since compiling for another takes far longer than the padding does.
     """
-    size = min(bucket(count), most)
+    size = min(padded_size(count), most, _SMALL_CHUNK if is_small_job() else most)
     if size >= 4096 and count <= size // 2:
         size //= 4
     for start in range(0, max(count, 1), size):

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jaxcode._core import is_traced
-from jaxcode._rows.inputs import Data, Rows, as_array, as_rows, as_weights
+from jaxcode._core import expect_work, is_traced
+from jaxcode._rows.inputs import Data, Rows, as_array, as_rows, as_weights, row_width
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import Source, storage
@@ -45,3 +45,13 @@ def shares_of(weights: ArrayLike | None, rows: Rows) -> Any:
 def all_entries(values: ArrayLike, rows: Rows) -> np.ndarray:
     """A result of `map_rows` for every row, in whichever process it is."""
     return storage(rows).everyones(values)
+
+
+def expect_rows(rows: Rows, mask: Rows | None, weights: int, k: int, *, linear: bool) -> None:
+    """Declare a job on these rows, for a decoder of so many weights and codes of length k."""
+    source = storage(rows)
+    count = len(source) if source.random_access and not source.axes else None
+    # With a mask, each row has its own Gram matrix.
+    expect_work(
+        count, weights if mask is None else weights + row_width(rows) * k * k, linear=linear
+    )

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxcode._core import CACHE_NUMBERS, argmin, choose, kernel, static_kernel
+from jaxcode._core import CACHE_NUMBERS, argmin, choose, is_small_job, kernel, static_kernel
 from jaxcode._rows.chunks import chunk_at, chunk_rows, overlapping_chunks
 from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import storage
@@ -50,12 +50,6 @@ class Passes:
         elif width and rows.size <= CACHE_NUMBERS and storage(rows).random_access:
             self._resident = jax.device_put(list(data.chunks(width)))
 
-    @property
-    def only_chunk(self) -> TrainingBatch | None:
-        """All the rows, if they are one chunk on the device."""
-        single = isinstance(self._resident, list) and len(self._resident) == 1
-        return self._resident[0] if single else None
-
     def run(
         self, observe: Observer, shared: PyTree, first: Callable[[int], PyTree] = lambda size: None
     ) -> PyTree:
@@ -69,7 +63,8 @@ class Passes:
             last = self._memory[place] if place in self._memory else first(len(chunk.rows))
             part, self._memory[place] = _call(observe, shared, chunk, last)
             # Waiting for the chunk before keeps at most two of them in memory.
-            total = merge(jax.block_until_ready(total), part) if place else part
+            add = _merge_on_host if is_small_job() else merge
+            total = add(jax.block_until_ready(total), part) if place else part
         return total
 
 
@@ -91,6 +86,20 @@ def _each(
 def merge(first: PyTree, second: PyTree) -> PyTree:
     """The statistics of two sets of rows together."""
     return _each(jnp.add, lambda a, b: choose(a.scores >= b.scores, a, b), first, second)
+
+
+def _merge_on_host(first: PyTree, second: PyTree) -> PyTree:
+    """`merge`, with nothing to compile when rows first take a second chunk."""
+
+    def better(a: Any, b: Any) -> Any:
+        wins = a.scores >= b.scores
+        along = wins.reshape(wins.shape + (1,) * (a.rows.ndim - wins.ndim))
+        return a._replace(
+            scores=np.where(wins, a.scores, b.scores), rows=np.where(along, a.rows, b.rows)
+        )
+
+    with np.errstate(all="ignore"):
+        return _each(np.add, better, *jax.tree.map(np.asarray, (first, second)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jaxcode._core import Mask, is_traced
 from jaxcode._rows.checks import each_row, require_finite
 from jaxcode._rows.chunks import chunk_rows, chunks, read
 from jaxcode._rows.inputs import Data, Rows, as_array, row_shape, row_width, working_type
-from jaxcode._rows.intake import as_source, shares_of
+from jaxcode._rows.intake import as_source, expect_rows, shares_of
 from jaxcode._rows.masks import Filled, as_mask, repeated
 from jaxcode._rows.precision import harmful_noise
 from jaxcode._rows.shards import Shards, spread_out
@@ -109,6 +109,10 @@ class TrainingSet:
     def count(self) -> int:
         """How many rows have a positive weight."""
         return int(np.count_nonzero(self.shares))
+
+    def expect_atoms(self, k: int) -> None:
+        """Declare a job that learns k atoms from these rows."""
+        expect_rows(self.rows, self.mask, k * self.width, k, linear=True)
 
     def less(self, origin: Float[np.ndarray, " d"]) -> "TrainingSet":
         """A copy of the rows, from which `origin` is subtracted before they are cast."""

@@ -136,3 +136,10 @@ def has_affine_form(decoder: Decoder) -> bool:
     if is_own(type(decoder).affine_form):
         return supplies(decoder, Decoder.affine_form)
     return decoder.affine_form() is not None
+
+
+def decoding_cost(decoder: Decoder) -> int:
+    """About how many multiplications one code takes."""
+    if not is_built_in(decoder):
+        return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(decoder))
+    return sum(layer.kernel.size * layer.geometry.uses for layer in decoder.as_layers())

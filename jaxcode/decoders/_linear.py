@@ -1,13 +1,15 @@
 """The affine decoder."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
+from jaxcode._core import is_traced
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer, dense_layer
 from jaxcode.sets import Set
@@ -48,7 +50,10 @@ class Linear(Decoder):
         return self._shifted(combine(codebook, indices, self.weight))
 
     def affine_form(self) -> tuple[Float[Array, "k d"], Float[Array, " d"]]:
-        return self.weight, jnp.zeros_like(self.weight[0]) if self.bias is None else self.bias
+        # Outside a kernel, NumPy's zeros compile nothing.
+        zeros = jnp.zeros if is_traced(self.weight) else np.zeros
+        no_bias: Any = zeros(self.weight.shape[1], self.weight.dtype)
+        return self.weight, no_bias if self.bias is None else self.bias
 
     def _shifted(self, row: Float[Array, " d"]) -> Float[Array, " d"]:
         return row if self.bias is None else row + jnp.broadcast_to(self.bias, row.shape)

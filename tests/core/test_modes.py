@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcode as jc
-from jaxcode._core import entry
+from jaxcode._core import compilation
 from tests.examples import network, normal
 
 ROWS = np.abs(normal(60, 6))
@@ -68,14 +68,14 @@ def test_results_compile_nothing_for_a_new_row_count(compilations):
     assert np.array_equal(codes, np.eye(3)[encoding.indices])
 
 
-@pytest.mark.skipif(not entry._MAPS.exists(), reason="only Linux limits memory maps")
+@pytest.mark.skipif(not compilation._MAPS.exists(), reason="only Linux limits memory maps")
 def test_programs_are_released_before_the_maps_run_out(monkeypatch, tmp_path):
     def maps_after(sizes):
         for k in sizes:
             jc.encode(jc.Scheme(jc.sets.Basis(k), jc.decoders.Linear(ROWS[:k])), ROWS)
-        return len(entry._MAPS.read_bytes().splitlines())
+        return len(compilation._MAPS.read_bytes().splitlines())
 
     first, second = maps_after([11]), maps_after(range(12, 16))
     (tmp_path / "limit").write_text(str(2 * first))
-    monkeypatch.setattr(entry, "_MOST_MAPS", tmp_path / "limit")
+    monkeypatch.setattr(compilation, "_MOST_MAPS", tmp_path / "limit")
     assert maps_after(range(16, 22)) < second + (second - first)

@@ -50,8 +50,10 @@ def allowed(rows, k):
     return (1.01 * least + (4 * np.finfo(rows.dtype).eps) ** 2 * np.sum(exact**2)) / len(rows)
 
 
-@pytest.fixture(params=["exact", "iterative"])
+@pytest.fixture(params=["svd", "exact", "iterative"])
 def path(request, monkeypatch):
+    if request.param != "svd":
+        monkeypatch.setattr(pca_module, "_DIRECT", 0)
     if request.param == "iterative":
         monkeypatch.setattr(pca_module, "_EXACT", 0)
 

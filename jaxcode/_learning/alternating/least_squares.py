@@ -228,7 +228,7 @@ def factorise(
         return run.result(scheme(exactly(state)), data)
     if rivals:
         starts = state, *(Factors.at(*rival, held) for rival in rivals)
-        heats = [after_rounds(learner, start, stages) for start in starts]
+        heats = [after_rounds(learner, start, stages[0]) for start in starts]
         _, state = min(heats, key=lambda heat: heat[0])
     state = alternate(run, learner, state, stages, scheme)
     fit = run.result(scheme(state), data)

@@ -1,6 +1,5 @@
 """Alternating minimisation: encode the rows and update the atoms, until the risk is level."""
 
-import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -86,7 +85,7 @@ def alternate(
         run.stopped = data.anywhere(run.stopped)
         run.converged = False
         if not run.stopped and len(run.history) < limit:
-            stage = _Stage(learner, state, data, alone=len(stages) == 1)
+            stage = _Stage(learner, state, data)
             tolerance = run.tolerance * float(np.clip(data.count / _FULL_PRICE_ROWS, 0.1, 1))
             rounds = _rounds(stage, tolerance, offset, late=bool(run.history))
             state = run.take(rounds, data, scheme, limit).best
@@ -94,10 +93,10 @@ def alternate(
 
 
 def after_rounds(
-    learner: Alternating, state: PyTree, stages: Sequence[TrainingSet], count: int = _HEAT
+    learner: Alternating, state: PyTree, data: TrainingSet, count: int = _HEAT
 ) -> tuple[float, Any]:
-    """The risk and the state after a few rounds of the first stage, outside any history."""
-    stage = _Stage(learner, state, stages[0], alone=len(stages) == 1)
+    """The risk and the state after a few rounds on these rows, outside any history."""
+    stage = _Stage(learner, state, data)
     return [stage.take(review=False)[0] for _ in range(count)][-1], stage.state
 
 
@@ -107,29 +106,20 @@ def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, "
 
 
 class _Stage:
-    """A learner at work on some rows. `alone` says that no other stage will run."""
+    """A learner at work on some rows."""
 
-    def __init__(
-        self, learner: Alternating, state: PyTree, data: TrainingSet, *, alone: bool
-    ) -> None:
+    def __init__(self, learner: Alternating, state: PyTree, data: TrainingSet) -> None:
         self.learner, self.state = learner, state
         self._passes = Passes(data, learner.width(state))
-        # On one chunk, calls cost more than the work. But other stages could not share this kernel.
-        self._chunk = self._passes.only_chunk if alone else None
-        self._first_memory = functools.partial(learner.first_memory, state)
-        self._memory = self._chunk and self._first_memory(len(self._chunk.rows))
 
     def take(self, review: bool) -> tuple[float, float, bool]:
         """One round: its risk, the gain that is too small to see, and whether it was thorough."""
         learner = self.learner
-        careful = self.learner.thorough(self.state)
+        careful = learner.thorough(self.state)
         state = careful if review and careful is not None else self.state
-        if self._chunk is None:
-            shared = learner, state, _plan(learner, state)
-            found = _advance(learner, state, self._passes.run(_observe, shared, self._first_memory))
-        else:
-            found, self._memory = _whole_round(learner, state, self._chunk, self._memory)
-        self.state, risk, floor = found
+        shared = learner, state, _plan(learner, state)
+        statistics = self._passes.run(_observe, shared, lambda n: learner.first_memory(state, n))
+        self.state, risk, floor = _advance(learner, state, statistics)
         return float(risk), float(floor), review or careful is None
 
 
@@ -173,14 +163,6 @@ def _observe(
     learner, state, plan = shared
     codes, memory = learner.encode(state, plan, batch, memory)
     return learner.statistics(state, batch._replace(codes=codes)), memory
-
-
-@kernel
-def _whole_round(
-    learner: Alternating, state: PyTree, batch: TrainingBatch, memory: PyTree
-) -> PyTree:
-    statistics, memory = _observe((learner, state, learner.plan(state)), batch, memory)
-    return learner.advance(state, statistics), memory
 
 
 @kernel

@@ -70,7 +70,7 @@ def fit_by_learner(
         return measured.scheme(state).replace(row_shape=data.row_shape)
 
     # The first pass can only measure the start, which is no round's result.
-    _, state = after_rounds(measured, state, [data], 1)
+    _, state = after_rounds(measured, state, data, 1)
     state = alternate(run, measured, state, [data], as_result)
     if run.converged:  # A risk that has risen says that the learner is unstable, not done.
         rounding = (epsilon(data.dtype) * data.longest()) ** 2

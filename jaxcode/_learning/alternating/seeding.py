@@ -14,8 +14,8 @@ from jaxcode._rows import (
     TrainingSet,
     as_array,
     as_rows,
-    bucket,
     chunk_rows,
+    padded_size,
     read,
     require_finite,
     row_width,
@@ -67,7 +67,7 @@ def seed_atoms(
         return given
     most = max(4 * k, min(4096, 16 * chunk_rows(data.width)))
     sample = (data.sample_with_far_rows if rays else data.sample)(random, most)
-    size = min(most, bucket(len(sample.rows)))
+    size = min(most, padded_size(len(sample.rows)))
     shares = np.pad(sample.shares, (0, size - len(sample.rows))).astype(data.dtype)
     atoms = np.pad(given, ((0, k - len(given)), (0, 0)))
     seed = np.int32(random.integers(2**31))

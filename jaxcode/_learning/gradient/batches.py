@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxcode._core import kernel
 from jaxcode._learning.gradient.descent import Batch, Descent, State, descend
-from jaxcode._rows import Shards, TrainingSet, bucket, on_host
+from jaxcode._rows import Shards, TrainingSet, on_host, padded_size
 from jaxcode.sets._codes import Codes
 
 _descend = kernel(descend)
@@ -21,7 +21,7 @@ def host_round(
 ) -> tuple[State, Array]:
     """Take a step for each batch of row numbers, and update those rows' codes in place."""
     which, places = np.unique(batches, return_inverse=True)
-    padded = np.resize(which, min(batches.size, bucket(data.count)))
+    padded = np.resize(which, min(batches.size, padded_size(data.count)))
     block = Batch(data.read(padded), data.read_mask(padded), codes[padded])  # type: ignore[arg-type]
     state, moved, estimate = _descend(
         descent, state, block, places.astype(np.int32), codes[batches[0]]

@@ -24,7 +24,7 @@ from jaxcode._learning.gradient.validation import WORTHWHILE_GAIN, Sample, Score
 from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback, Report, reporting
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
-from jaxcode._rows import Data, TrainingSet, as_source, bucket, chunk_rows, storage
+from jaxcode._rows import Data, TrainingSet, as_source, bucket, chunk_rows, padded_size, storage
 from jaxcode._scheme import Scheme, usual_starts
 from jaxcode.decoders._budget import Limits
 from jaxcode.sets import Set
@@ -151,6 +151,8 @@ class Trainer:
         if not len(self._kept):
             starts = usual_starts(data.width + scheme.codebook.dim) - 1
             self._kept = np.unique(data.draw(self._random, starts))
+            # Repeats are never found, and let data sets of other lengths share the encoder.
+            self._kept = np.resize(self._kept, min(starts, padded_size(data.count)))
             self._starts = self._without_held(self._kept)
         bare = scheme.replace(starts=None, row_shape=data.row_shape)
         unit, steps = jax.device_put((data.dtype.type(self._unit), np.int32(self._steps)))

@@ -1,5 +1,6 @@
 """A neural scheme in one call."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import cast
@@ -25,7 +26,7 @@ from jaxcode._learning.models.pca_baseline import Baseline
 from jaxcode._learning.principal_axes import Summary
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
-from jaxcode._rows import all_entries
+from jaxcode._rows import all_entries, expect_rows
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import MLP
 from jaxcode.sets import Ball, Set
@@ -88,6 +89,9 @@ def autodecoder(
     if domain is not None:
         check_domain(domain, rows.width, convex=True)
         require_in_domain(domain, rows)
+    widths = [k, *(whole("each of hidden", width) for width in hidden), rows.width]
+    size = sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
+    expect_rows(rows.rows, rows.mask, size, k, linear=False)
     random = generator(key)
     trainer = Trainer(rows, random, Options(optimizer, steps, batch_size, callback, progress))
     summary = trainer.summary
@@ -97,7 +101,7 @@ def autodecoder(
     box = domain if domain and is_box and domain.diameter < 100 * summary.spread else None
     bias_key, code_key = jax.random.fold_in(key, 1), jax.random.fold_in(key, 2)
     network = MLP(
-        [k, *hidden, rows.width],
+        widths,
         key=key,
         activation=activation,
         final_activation=None if box is None else "sigmoid",

@@ -66,6 +66,7 @@ def dictionary(
     k = whole("k", k)
     random = generator(key)
     run = Run(tolerance, max_steps, callback, progress)
+    rows.expect_atoms(k)
     given, held = given_atoms(rows, k, init, fixed)
     lengths = np.linalg.norm(given.astype(float), axis=1)
     shortest = np.min(lengths[held[: len(given)] & (lengths > 0)], initial=1)

@@ -83,6 +83,7 @@ def kmeans(
     rows = TrainingSet.of(data, weights, spread=True)
     k = whole("k", k)
     run = Run(tolerance, max_steps, callback, progress)
+    rows.expect_atoms(k)
     given, held = given_atoms(rows, k, init, fixed)
     if metric not in ("euclidean", "cosine"):
         raise ValueError(f'metric must be "euclidean" or "cosine", not {metric!r}')

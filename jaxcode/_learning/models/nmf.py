@@ -69,6 +69,7 @@ def nmf(
     k = whole("k", k)
     random = generator(key)
     run = Run(tolerance, max_steps, callback, progress)
+    rows.expect_atoms(k)
     given, held = given_atoms(rows, k, init, fixed)
     rows.require(lambda part: part.min(1) >= 0, "has a negative entry, which NMF cannot take")
     if np.any(given < 0):

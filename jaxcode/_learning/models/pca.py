@@ -18,11 +18,12 @@ from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.run import Round, Run
 from jaxcode._learning.subspace.masked_pca import refine_masked
 from jaxcode._learning.subspace.second_moments import Found, Frame, exact_pass, iteration_pass
-from jaxcode._rows import ROOM, Passes, TrainingSet
+from jaxcode._rows import ROOM, Passes, TrainingSet, storage
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import Ball
 
+_DIRECT = 2**26  # The most multiplications to spend on one SVD of the rows, which compiles nothing.
 _EXACT = 2**32  # The most multiplications to spend on a basis for all of the rows' span.
 
 
@@ -41,9 +42,10 @@ def pca(
 ) -> Fit:
     """Learn the best affine subspace of k dimensions.
 
-    A problem is solved exactly, from its second moments, if rows x d x min(rows, d) <= 2^32 or
-    min(rows, d) <= max(4k, 2k + 32). Any other is solved by randomised subspace iteration, with a
-    fixed seed. Either way, small axes are kept as an SVD of the rows would keep them.
+    A problem with rows x d x min(rows, d) <= 2^26 is one SVD, in float64 on the host. A larger one,
+    or one in batches or shards, is solved exactly from its second moments if that product is at
+    most 2^32 or min(rows, d) <= max(4k, 2k + 32). Any other is solved by randomised subspace
+    iteration, with a fixed seed. Either way, small axes are kept as an SVD would keep them.
 
     Args:
         data: one row per entry of the first axis; or a re-iterable source of such batches.
@@ -78,6 +80,7 @@ def pca(
     width = rows.width
     if k > min(count, width):
         raise ValueError(f"k must be at most the {count} rows and their {width} entries, not {k}")
+    rows.expect_atoms(k)
     return principal_subspace(rows, k, run, radius)
 
 
@@ -103,12 +106,35 @@ def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None) -> Fit:
         decoder = Linear(*jax.device_put((axes, frame.centre)))
         return Scheme(Ball(k, reach), decoder, row_shape=rows.row_shape)
 
+    in_memory = storage(rows.rows).random_access and not storage(rows.rows).axes
+    direct = in_memory and count * width * min(count, width) <= _DIRECT
+    rounds = _by_svd(rows, k) if direct else _passes(rows, k, run.tolerance, exact)
     # With a mask these passes only find a start, and the refinement does the reporting.
     first = run if rows.mask is None else Run(run.tolerance, run.max_steps, progress=False)
-    found = scheme(first.take(_passes(rows, k, run.tolerance, exact), rows, scheme).state)
+    found = scheme(first.take(rounds, rows, scheme).state)
     if rows.mask is not None:
         return refine_masked(found, rows, run)
     return run.result(found, rows, at_once=count if exact else MEASURED_AT_ONCE)
+
+
+def _by_svd(rows: TrainingSet, k: int) -> Iterator[Round]:
+    """The one round of LAPACK's SVD, in float64."""
+    centred = np.where(rows.shares[:, None] > 0, np.asarray(rows.read(slice(None)), float), 0)
+    # From a row that counts, so that an offset costs the mean no digits.
+    origin = centred[np.argmax(rows.shares)].copy()
+    centred = np.where(rows.shares[:, None] > 0, centred - origin, 0)
+    unit = np.abs(centred).max() or 1.0
+    centred /= unit
+    offset = rows.shares @ centred
+    centred = np.where(rows.shares[:, None] > 0, centred - offset, 0)
+    weighted = np.sqrt(rows.shares)[:, None] * centred
+    # Tall rows have the same axes as their triangular factor, which is far smaller.
+    tall = len(weighted) > rows.width
+    _, values, axes = np.linalg.svd(np.linalg.qr(weighted, "r") if tall else weighted, False)
+    reach = float(np.linalg.norm(centred, axis=1).max())
+    found = Found(axes.T, offset, float(np.sum(values[k:] ** 2)), reach, trusted=True)
+    frame = Frame((origin + unit * offset).astype(rows.dtype), np.float64(unit), None)
+    yield Round(found.risk * float(unit) * float(unit), True, (frame, found))
 
 
 def _rank(k: int) -> int:

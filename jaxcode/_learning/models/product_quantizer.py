@@ -65,6 +65,7 @@ def product_quantizer(
     blocks, k = whole("blocks", blocks), whole("k", k)
     if blocks > rows.width:
         raise ValueError(f"blocks must be at most the {rows.width} entries of a row, not {blocks}")
+    rows.expect_atoms(k)
     given, held = given_atoms(rows, k, init, fixed)
     atoms = np.concatenate([given, rows.read(rows.draw(random, k))[len(given) :]])
     codebook = Product(*[Basis(k)] * blocks)
