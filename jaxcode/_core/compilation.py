@@ -39,8 +39,11 @@ _small = contextvars.ContextVar("small job", default=False)
 _on_trace = contextvars.ContextVar[Callable[[], object]]("on trace", default=lambda: None)
 
 
-def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
-    """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default."""
+def kernel(function: Callable[..., T], *, hot: bool = False, **options: Any) -> Callable[..., T]:
+    """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default.
+
+    A `hot` kernel runs for so long that it is optimised even in a small job.
+    """
 
     @functools.wraps(function)
     def precise(*args: Any, **kwargs: Any) -> T:
@@ -56,7 +59,7 @@ def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
         # Only an outermost `jit` may have compiler options.
-        cheap = _small.get() and not (is_traced((args, kwargs)) or is_tracing())
+        cheap = _small.get() and not (hot or is_traced((args, kwargs)) or is_tracing())
         return (unoptimised if cheap else optimised)(*args, **kwargs)
 
     return call

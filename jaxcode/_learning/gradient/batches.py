@@ -13,7 +13,7 @@ from jaxcode._learning.gradient.descent import Batch, Descent, State, descend
 from jaxcode._rows import Shards, TrainingSet, on_host, padded_size
 from jaxcode.sets._codes import Codes
 
-_descend = kernel(descend)
+_descend = kernel(descend, hot=True)
 
 
 def host_round(
