@@ -7,6 +7,7 @@ from jaxcode._core.compilation import (
     expect_work,
     is_small_job,
     kernel,
+    not_small,
     static_kernel,
 )
 from jaxcode._core.device import profile
@@ -78,6 +79,7 @@ __all__ = [
     "masked",
     "norm",
     "normalised",
+    "not_small",
     "observed",
     "pairwise_sum",
     "profile",

@@ -2,7 +2,8 @@
 
 A small job spends nearly all of its first call in XLA's optimiser. So its kernels are compiled
 without that, which is several times faster, and gives code that is several times slower. The
-choice follows from the job's size alone, so the same call always gives the same result.
+choice follows from the job's size and its own count of steps, so the same call always gives the
+same result.
 """
 
 import contextlib
@@ -39,11 +40,8 @@ _small = contextvars.ContextVar("small job", default=False)
 _on_trace = contextvars.ContextVar[Callable[[], object]]("on trace", default=lambda: None)
 
 
-def kernel(function: Callable[..., T], *, hot: bool = False, **options: Any) -> Callable[..., T]:
-    """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default.
-
-    A `hot` kernel runs for so long that it is optimised even in a small job.
-    """
+def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
+    """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default."""
 
     @functools.wraps(function)
     def precise(*args: Any, **kwargs: Any) -> T:
@@ -59,7 +57,7 @@ def kernel(function: Callable[..., T], *, hot: bool = False, **options: Any) -> 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
         # Only an outermost `jit` may have compiler options.
-        cheap = _small.get() and not (hot or is_traced((args, kwargs)) or is_tracing())
+        cheap = _small.get() and not (is_traced((args, kwargs)) or is_tracing())
         return (unoptimised if cheap else optimised)(*args, **kwargs)
 
     return call
@@ -92,6 +90,14 @@ def compilation_scope(on_trace: Callable[[], object] | None = None) -> Iterator[
     finally:
         _on_trace.reset(listener)
         _small.reset(small)
+
+
+@contextlib.contextmanager
+def not_small() -> Iterator[None]:
+    """A context for work that may be long, however small the job around it is."""
+    with compilation_scope():
+        _small.set(False)
+        yield
 
 
 def forget_programs_if_crowded() -> None:

@@ -1,5 +1,6 @@
 """One chunk's way through a solver: faulty rows are set aside, and errors are computed afresh."""
 
+import contextlib
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -19,13 +20,14 @@ from jaxcode._core import (
     is_own,
     is_traced,
     kernel,
+    not_small,
     observed,
     relative,
     squared_error,
     static_kernel,
     supplies,
 )
-from jaxcode._scheme import Scheme, decode_rows
+from jaxcode._scheme import Scheme, decode_rows, is_linear
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, compact
 from jaxcode.sets._set import nearest_to_zero
@@ -61,7 +63,9 @@ def encode_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
     if scheme.codebook.sizes is not None or not supplies(solver, Solver.finish):
         return first
     if is_traced(first) or np.any(jax.device_get(first.solution.status) == Status.MAX_STEPS):
-        return _solve_chunk(shared, count, *arrays, first.solution)
+        # The active-set method is all loops, and no matrix products, so it needs the optimiser.
+        with not_small() if is_linear(scheme) else contextlib.nullcontext():
+            return _solve_chunk(shared, count, *arrays, first.solution)
     return first
 
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tqdm import tqdm
 
-from jaxcode._core import Pytree, compilation_scope, expect_work
+from jaxcode._core import Pytree, compilation_scope, not_small
 from jaxcode._scheme import Scheme
 
 
@@ -56,8 +56,7 @@ def reporting(
             if callback is None:
                 return False
             now = Progress(step, steps, estimate, scheme())
-            with compilation_scope():
-                expect_work(None, 0, linear=True)  # The user's own calls are no part of this job.
+            with not_small():  # The user's own calls are no part of this job.
                 return bool(callback(now))
 
         yield report

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxcode._core import MOST_NUMBERS, divide, epsilon, relative, squared_error, static
+from jaxcode._core import MOST_NUMBERS, divide, epsilon, not_small, relative, squared_error, static
 from jaxcode._learning.alternating.atom_rule import AtomRule, Sums
 from jaxcode._learning.alternating.loop import Alternating, after_rounds, alternate, remaining
 from jaxcode._learning.result import Fit
@@ -92,6 +92,9 @@ class Factorisation(Alternating):
         return Scheme(
             self.codebook, Linear(atoms[:-1], atoms[-1]) if self.biased else Linear(atoms)
         )
+
+    def effort(self, state: Factors) -> int:
+        return int(state.effort) * int(state.boost)  # type: ignore[arg-type]
 
     def thorough(self, state: Factors) -> Factors:
         return state._replace(boost=np.int32(_THOROUGH))
@@ -221,7 +224,8 @@ def factorise(
     def exactly(state: Factors) -> Factors:
         most = min(run.max_steps, len(run.history) + max(_EXACT_ROUNDS, _EXACT_ROWS // data.count))
         still = state._replace(lead=state.atoms)
-        return alternate(run, learner.replace(exact=True), still, [data], scheme, most=most)
+        with not_small():
+            return alternate(run, learner.replace(exact=True), still, [data], scheme, most=most)
 
     state = Factors.at(rule, atoms, held)
     if exact:

@@ -1,5 +1,7 @@
 """Alternating minimisation: encode the rows and update the atoms, until the risk is level."""
 
+import contextlib
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxcode._core import epsilon, kernel
+from jaxcode._core import epsilon, kernel, not_small
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.run import Round, Run
 from jaxcode._rows import Passes, TrainingBatch, TrainingSet
@@ -18,6 +20,7 @@ _REVIEW = 16  # One round in this many is thorough, to see whether the others fa
 _HEAT = 4  # Rounds in which rival starts show what they are worth.
 RISEN = 1.01  # A run that levels off this far above its best goes back there, and works harder.
 _RETREATS = 2
+_LONG = 256  # After so much effort on one stage, optimised kernels repay their compilation.
 _FULL_PRICE_ROWS = 40_000  # A round on fewer is cheap, and worth taking for a smaller gain.
 
 
@@ -50,6 +53,10 @@ class Alternating(Learner):
     def width(self, state: PyTree) -> int:
         """How many numbers a round holds for each row."""
         return len(state.atoms)
+
+    def effort(self, state: PyTree) -> int:
+        """The work of the next round, as a multiple of the least."""
+        return 1
 
     def thorough(self, state: PyTree) -> PyTree | None:
         """The state with no shortcuts in its next round, if it takes any."""
@@ -111,15 +118,19 @@ class _Stage:
     def __init__(self, learner: Alternating, state: PyTree, data: TrainingSet) -> None:
         self.learner, self.state = learner, state
         self._passes = Passes(data, learner.width(state))
+        self._spent = 0
 
     def take(self, review: bool) -> tuple[float, float, bool]:
         """One round: its risk, the gain that is too small to see, and whether it was thorough."""
         learner = self.learner
         careful = learner.thorough(self.state)
         state = careful if review and careful is not None else self.state
-        shared = learner, state, _plan(learner, state)
-        statistics = self._passes.run(_observe, shared, lambda n: learner.first_memory(state, n))
-        self.state, risk, floor = _advance(learner, state, statistics)
+        self._spent += learner.effort(state)
+        with not_small() if self._spent > _LONG else contextlib.nullcontext():
+            shared = learner, state, _plan(learner, state)
+            first_memory = functools.partial(learner.first_memory, state)
+            statistics = self._passes.run(_observe, shared, first_memory)
+            self.state, risk, floor = _advance(learner, state, statistics)
         return float(risk), float(floor), review or careful is None
 
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxcode._core import kernel
+from jaxcode._core import kernel, not_small
 from jaxcode._learning.gradient.descent import Batch, Descent, State, descend
 from jaxcode._rows import Shards, TrainingSet, on_host, padded_size
 from jaxcode.sets._codes import Codes
 
-_descend = kernel(descend, hot=True)
+_descend = kernel(descend)
 
 
 def host_round(
@@ -23,9 +23,10 @@ def host_round(
     which, places = np.unique(batches, return_inverse=True)
     padded = np.resize(which, min(batches.size, padded_size(data.count)))
     block = Batch(data.read(padded), data.read_mask(padded), codes[padded])  # type: ignore[arg-type]
-    state, moved, estimate = _descend(
-        descent, state, block, places.astype(np.int32), codes[batches[0]]
-    )
+    with not_small():  # There are thousands of steps, whatever the number of rows.
+        state, moved, estimate = _descend(
+            descent, state, block, places.astype(np.int32), codes[batches[0]]
+        )
     codes[which] = np.asarray(moved)[: len(which)]
     return state, estimate
 

@@ -74,7 +74,6 @@ def archetypes(
     k = whole("k", k)
     random = generator(key)
     run = Run(tolerance, max_steps, callback, progress)
-    rows.expect_atoms(k)
     given, held = given_atoms(rows, k, init, fixed)
 
     def moved(scheme: Scheme, origin: Origin) -> Scheme:
