@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxcode._core import kernel
-from jaxcode._encoding import encode, prepare
+from jaxcode._core import kernel, squared_error
+from jaxcode._encoding import decode_kept, encode, prepare
 from jaxcode._scheme import Scheme
 from jaxcode.extend._contract import (
     ROUNDING,
@@ -16,7 +16,7 @@ from jaxcode.extend._contract import (
     require_instance,
     trial_rows,
 )
-from jaxcode.sets._codes import as_vectors
+from jaxcode.sets._codes import as_vectors, compact
 from jaxcode.solvers import Solver
 from jaxcode.solvers._default import chosen
 from jaxcode.solvers._solver import Batch, malformed
@@ -58,9 +58,11 @@ def check_solver(
         above = np.asarray(errors) > (1 + _IMPROVABLE) * np.asarray(limits) + rounding
         return bool(above.mean() <= _UNLUCKY)
 
-    # `encode` would mend codes that are not members, so the solver is asked directly.
+    # `encode` would mend codes that are not members, and pad the rows, so it is bypassed here.
     batch = Batch(jnp.asarray(rows), jnp.ones(len(rows), bool))
-    raw = kernel(type(solver).solve)(solver, scheme, prepare(scheme, solver, batch.spec), batch)
+    prepared = prepare(scheme, solver, batch.spec)
+    solve = functools.partial(kernel(type(solver).solve), solver, scheme, prepared)
+    raw = solve(batch)
     complaint = malformed(raw, len(rows))
     holds(complaint is None, breach=str(complaint))
     members = codebook.contains(as_vectors(codebook, raw.codes, rows.dtype))
@@ -73,9 +75,11 @@ def check_solver(
         holds(is_true, breach=f"rows that it calls converged can be improved{case}")
     # The first half of the rows get new company.
     kept = np.arange(len(rows))[:, None] < len(rows) // 2
-    mixed = encode(scheme, np.where(kept, rows, 100 * rows + 1), solver=solver, mask=weights)
-    errors = np.where(kept[:, 0], mixed.errors, found.errors)
-    is_own_result = mostly_under(errors, found.errors) and mostly_under(found.errors, errors)
+    mixed = solve(batch._replace(rows=jnp.where(kept, rows, 100 * rows + 1)))
+    codes = (compact(codebook, own.codes) for own in (raw, mixed))
+    outputs = (decode_kept(scheme, own, rows.dtype).reshape(rows.shape) for own in codes)
+    before, after = (kept[:, 0] * squared_error(own - rows) for own in outputs)
+    is_own_result = mostly_under(before, after) and mostly_under(after, before)
     holds(is_own_result, breach="a row's result must not depend on the other rows")
     again = encode(scheme, rows, solver=solver, init=polished.codes, mask=weights)
     holds(

@@ -91,6 +91,7 @@ def test_small_axes_are_kept_in_float64(x64, path):
     assert jc.pca(rows, 8).risk <= allowed(rows, 8)
 
 
+@pytest.mark.parametrize("path", ["exact", "iterative"], indirect=True)
 def test_a_covariance_that_lost_axes_is_not_converged(path):
     rows = np.float32(totals(np.random.default_rng(0), 1000, 100))
     assert not jc.pca(rows, 8, max_steps=1).converged
