@@ -34,6 +34,7 @@ from jaxcode._learning.models.kmeans import kmeans
 from jaxcode._learning.models.nmf import nmf
 from jaxcode._learning.models.pca import pca
 from jaxcode._learning.models.product_quantizer import product_quantizer
+from jaxcode._learning.preparation import prepare
 from jaxcode._learning.progress import Progress
 from jaxcode._learning.result import Fit
 from jaxcode._rows.shards import shard
@@ -79,6 +80,7 @@ __all__ = [
     "paper_bounds",
     "pca",
     "plot",
+    "prepare",
     "product_quantizer",
     "rate_distortion",
     "risk",

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -162,3 +163,15 @@ def _compare(table: Table, row: Float[Array, " d"], mask: Mask) -> Int[Array, ""
             1,
         )
     )
+
+
+def squared_distances(
+    first: Float[np.ndarray, "m d"], second: Float[np.ndarray, "n d"]
+) -> Float[np.ndarray, "m n"]:
+    """Between all pairs of rows, on the host, measured from their middle."""
+    middle = np.median(second[:: -(-len(second) // 8)], 0)
+    first, second = first - middle, second - middle
+    squares = first @ (-2 * second.T)
+    squares += np.einsum("md,md->m", first, first)[:, None]
+    squares += np.einsum("nd,nd->n", second, second)
+    return np.maximum(squares, 0, out=squares)

@@ -2,6 +2,7 @@
 
 from jaxcode import decoders, sets
 from jaxcode._core import Pytree
+from jaxcode._encoder import Encoder
 from jaxcode._scheme import Scheme
 
 # A file holds a class's name and fields, and a message holds its place here. So only append.
@@ -23,5 +24,6 @@ CLASSES: tuple[type[Pytree], ...] = (
     sets.Simplex,
     sets.SparseBall,
     sets.Sphere,
+    Encoder,
 )
 BY_NAME = {kind.__name__: kind for kind in CLASSES}

@@ -23,6 +23,7 @@ from jaxcode._core import (
     squared_error,
     static,
 )
+from jaxcode._encoder import Encoder
 from jaxcode._rows import (
     Data,
     Hashes,
@@ -51,6 +52,8 @@ class Scheme(Pytree):
         domain: a convex set in which flattened rows lie. Outputs are projected onto it.
         starts: codes from which searches begin; by default, a fixed sample of the codebook.
         row_shape: the shape of a decoded row; by default, that of the decoder's output.
+        encoder: what `prepare` learned, or None. It is dropped with the starts, or if a size
+            changes, and is passed over while the decoder or the starts are not those that it saw.
     """
 
     codebook: Set
@@ -58,6 +61,7 @@ class Scheme(Pytree):
     domain: Set | None = None
     starts: Float[Array, "starts k"] | None = None
     row_shape: tuple[int, ...] | None = static(default=None)
+    encoder: Encoder | None = None
     # Hashes of a sample of each fit's training rows, for certificates to recognise them by. They
     # are no field, so they change neither the pytree's structure nor what is compiled for it.
     _training_hashes: ClassVar[tuple[Hashes, ...]] = ()
@@ -89,6 +93,11 @@ class Scheme(Pytree):
             if starts.ndim != 2 or starts.shape[1] != dim or len(starts) == 0:
                 raise ValueError(f"starts must have shape (starts, {dim}), not {starts.shape}")
             self._set(starts=starts)
+        if self.encoder is not None:
+            if not isinstance(self.encoder, Encoder):
+                raise ValueError(f"encoder must come from jaxcode.prepare, not {self.encoder!r}")
+            if self.starts is None or not self.encoder.fits(len(self.starts), dim, width):
+                self._set(encoder=None)
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with some fields changed."""

@@ -92,7 +92,7 @@ def test_every_exported_set_and_decoder_is_registered():
         for name in module.__all__
         if isinstance(getattr(module, name), type)
     }
-    assert exported - {"Set", "Decoder", "Norms"} == set(BY_NAME) - {"Scheme"}
+    assert exported - {"Set", "Decoder", "Norms"} == set(BY_NAME) - {"Scheme", "Encoder"}
 
 
 def test_a_pickle_from_a_release_opens_in_a_fresh_process():
@@ -214,7 +214,7 @@ def test_files_get_the_usual_permissions(path):
         (lambda content: content.replace(b"Ball", b"eval"), "damaged"),
         (lambda content: safetensors.numpy.save({"x": np.ones(1)}), "not a jaxcode one"),
         (lambda content: safetensors.numpy.save({}, {"jaxcode": "["}), "damaged"),
-        (lambda _: safetensors.numpy.save({}, {"jaxcode": json.dumps({"version": 2})}), "newer"),
+        (lambda _: safetensors.numpy.save({}, {"jaxcode": json.dumps({"version": 3})}), "newer"),
     ],
 )
 def test_bad_files(path, spoil, message):

@@ -1,7 +1,7 @@
 """Floating-point building blocks that keep their meaning at any scale and on any device."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -127,3 +127,10 @@ def pairwise_sum(x: Float[Array, "n ..."]) -> Float[Array, "..."]:
         half = -(-len(x) // 2)
         x = x[:half] + jnp.pad(x[half:], [(0, len(x) % 2)] + [(0, 0)] * (x.ndim - 1))
     return x[0]
+
+
+def branch(condition: bool | Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`lax.cond`, which traces only one side if the condition is a Python bool."""
+    if isinstance(condition, bool):
+        return if_true() if condition else if_false()
+    return lax.cond(condition, if_true, if_false)

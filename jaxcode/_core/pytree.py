@@ -80,7 +80,9 @@ class Pytree:
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with some fields changed."""
-        fields = {field.name: vars(self)[field.name] for field in dataclasses.fields(self)}
+        # A pickle may be older than a field, which then takes its default.
+        names = vars(self).keys() & {field.name for field in dataclasses.fields(self)}
+        fields = {name: vars(self)[name] for name in names}
         for name, value in changes.items():
             # A value that is built on demand is kept in a private field of the same name.
             fields[f"_{name}" if f"_{name}" in fields else name] = value

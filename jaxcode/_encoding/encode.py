@@ -39,6 +39,7 @@ from jaxcode._rows import (
 from jaxcode._scheme import Scheme, expect_job
 from jaxcode.sets._codes import as_indices
 from jaxcode.solvers._default import chosen
+from jaxcode.solvers._local.proposals import with_checked_encoder
 from jaxcode.solvers._solver import BatchSpec, Solution, Solver
 
 
@@ -159,6 +160,7 @@ def _run(
     scheme, rows, mask = problem
     solver = chosen(scheme, solver)
     expect_job(scheme, rows, mask)
+    scheme = with_checked_encoder(scheme)
     spec = BatchSpec(working_type(rows), init is not None, mask is not None)
     init, init_type = (None, None) if init is None else _checked_init(problem, init)
     types = spec.dtype, init_type or spec.dtype, spec.dtype

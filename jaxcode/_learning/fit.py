@@ -71,7 +71,8 @@ def fit(
             round's scheme is returned. It takes no optimizer and no budget.
 
     Returns:
-        A `Fit` with a new scheme. After gradient training, its `starts` are some rows' codes.
+        A `Fit` with a new scheme. After gradient training, its `starts` are some rows' codes,
+        and a scheme that was prepared is prepared again.
 
     References:
         - Bojanowski et al. (2017), Optimizing the latent space of generative networks.
@@ -99,7 +100,8 @@ def fit(
         require_in_domain(scheme.domain, rows)
     if learner is None and not (optimizer is None and budget is None and _alternates(scheme, rows)):
         limits = None if budget is None else limits_of(budget, scheme.decoder)
-        options = Options(optimizer, steps, batch_size, callback, progress)
+        prepared = scheme.encoder is not None and scheme.codebook.sizes is None
+        options = Options(optimizer, steps, batch_size, callback, progress, prepared)
         result = fit_by_gradients(scheme, rows, key, options, limits)
     else:
         run = Run(

@@ -18,7 +18,8 @@ from jaxcode._scheme import Scheme, check_scheme, trained_on, training_hashes
 from jaxcode._storage.structure import NeedsTemplate, describe, rebuild
 from jaxcode._storage.tensors import as_numpy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_WITHOUT_ENCODER = 1  # Written where it will do, so that older releases can read the file.
 
 
 @public
@@ -46,7 +47,8 @@ def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
         raise ValueError(f"the scheme is not valid, so it was not saved: {error}") from error
     hashes = {f"training.{fit}": sample for fit, sample in enumerate(training_hashes(scheme))}
     arrays |= hashes
-    header = {"version": FORMAT_VERSION, "scheme": structure, "training": list(hashes)}
+    version = _WITHOUT_ENCODER if scheme.encoder is None else FORMAT_VERSION
+    header = {"version": version, "scheme": structure, "training": list(hashes)}
     header["crc32"] = _content_checksum(structure, arrays)
     header["layout_crc32"] = _layout_checksum(header, arrays)
     content = safetensors.numpy.save(arrays, {"jaxcode": json.dumps(header)})

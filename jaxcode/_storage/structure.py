@@ -30,6 +30,8 @@ def describe(value: Any, arrays: dict[str, np.ndarray], path: str = "scheme") ->
         return {"dict": {key: describe(value[key], arrays, f"{path}.{key}") for key in value}}
     if type(value) in CLASSES:
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if fields.get("encoder", True) is None:  # Format 1 has no such field.
+            del fields["encoder"]
         return {"class": type(value).__name__, "fields": describe(fields, arrays, path)["dict"]}
     leaves = jax.tree.leaves_with_path(value)
     if any(leaf is value for _, leaf in leaves):

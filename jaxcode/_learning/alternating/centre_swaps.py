@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxcode._core import BLOCK_NUMBERS
+from jaxcode._nearest import squared_distances
 from jaxcode._rows import TrainingSet
 
 _DRAWS = 512  # Rows drawn by their error, on which a new centre's gain is estimated.
@@ -40,7 +41,7 @@ def swapped(
     errors = errors[drawn].astype(np.float64)
     stands_for = counts / _DRAWS * risk / errors
     tried = np.argsort(-counts - random.random(len(drawn)))[:_CANDIDATES]
-    distances = _squared_distances(rows[tried], rows)
+    distances = squared_distances(rows[tried], rows)
     # A candidate gains its error at its own weight, not at that of the rows that it stands for.
     distances[np.arange(len(tried)), tried] = np.inf
 
@@ -68,14 +69,6 @@ def swapped(
     return None if np.array_equal(open_, ~held) else new.astype(centres.dtype)
 
 
-def _squared_distances(
-    first: Float[np.ndarray, "m d"], second: Float[np.ndarray, "n d"]
-) -> Float[np.ndarray, "m n"]:
-    first, second = first - second[0], second - second[0]
-    squares = np.sum(first**2, 1)[:, None] + np.sum(second**2, 1)
-    return np.maximum(squares - 2 * first @ second.T, 0)
-
-
 def _merges(
     centres: Float[np.ndarray, "k d"], masses: Float[np.ndarray, " k"], held: Bool[np.ndarray, " k"]
 ) -> tuple[Float[np.ndarray, " k"], Int[np.ndarray, " k"], Float[np.ndarray, " k"]]:
@@ -84,7 +77,7 @@ def _merges(
     for own in np.array_split(np.arange(len(centres)), -(-(len(centres) ** 2) // BLOCK_NUMBERS)):
         together = np.maximum(masses[own, None] + masses, np.finfo(float).tiny)
         pulls = np.where(held, 0, masses[own, None] / together)
-        costs = masses[own, None] * (1 - pulls) * _squared_distances(centres[own], centres)
+        costs = masses[own, None] * (1 - pulls) * squared_distances(centres[own], centres)
         costs[np.arange(len(own)), own] = np.inf
         best = np.arange(len(own)), np.argmin(costs, 1)
         merges.append((costs[best], best[1], pulls[best]))

@@ -18,9 +18,11 @@ from jaxtyping import ArrayLike, Int
 
 from jaxcode._arguments import whole
 from jaxcode._core import epsilon
+from jaxcode._encoding import decode
 from jaxcode._learning.gradient.batches import host_round, sharded_round
 from jaxcode._learning.gradient.descent import ROUND, Descent, State, first_state
 from jaxcode._learning.gradient.validation import WORTHWHILE_GAIN, Sample, Score, hold_out
+from jaxcode._learning.preparation import sample_rows, with_encoder
 from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback, Report, reporting
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
@@ -46,6 +48,7 @@ class Options(NamedTuple):
     batch_size: int = 128
     callback: Callback | None = None
     progress: bool | None = None
+    prepared: bool = False  # Whether the result gets an encoder, as from `prepare`.
 
 
 def random_access(data: Data, weights: ArrayLike | None, mask: ArrayLike | None) -> TrainingSet:
@@ -191,7 +194,7 @@ class Trainer:
             self._orders = self.data.stream(self._random, self._round * self._batch)
             self._starts = self._kept
         self._train(candidate, candidate.planned)
-        return self.result(self._scheme(candidate), settled, at_once)
+        return self.result(self._ready(candidate, self.data), settled, at_once)
 
     def result(self, scheme: Scheme, converged: bool, at_once: int = MEASURED_AT_ONCE) -> Fit:
         """This scheme, with the history of all training."""
@@ -214,6 +217,17 @@ class Trainer:
             parameters = jax.device_put(jax.device_get(parameters))
         return descent.trained(parameters, candidate.codes[self._starts])
 
+    def _ready(self, candidate: Candidate, data: TrainingSet) -> Scheme:
+        """The candidate's scheme as the user will get it, having learned from `data` alone."""
+        scheme = self._scheme(candidate)
+        if not self._options.prepared:
+            return scheme
+        random = np.random.default_rng(0)
+        which = np.unique(data.draw(random, sample_rows(scheme)))
+        codes = candidate.codes[which]
+        rows = data.read(which) if data.mask is None else decode(scheme, codes)
+        return with_encoder(scheme, np.asarray(rows).reshape(len(which), -1), codes, random)
+
     def _train_and_check(self, candidate: Candidate, until: int) -> None:
         earlier = candidate.score
         first = candidate.step == 0
@@ -223,7 +237,7 @@ class Trainer:
         if self.held is None:
             candidate.score = Score(np.array([candidate.recent_risk()]), np.ones(1))
         else:
-            candidate.score, codes = self.held.score(self._scheme(candidate))
+            candidate.score, codes = self.held.score(self._ready(candidate, self.rest))
             candidate.codes[self.held.numbers] = codes
         gained = first or candidate.score.gained_on(earlier, self._negligible)
         candidate.improving = self.data.anywhere(gained)

@@ -23,6 +23,7 @@ from jaxcode._learning.gradient.trainer import (
     require_in_domain,
 )
 from jaxcode._learning.models.pca_baseline import Baseline
+from jaxcode._learning.preparation import prepare
 from jaxcode._learning.principal_axes import Summary
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
@@ -71,6 +72,7 @@ def autodecoder(
 
     Returns:
         A `Fit` whose scheme has the codebook `Ball(k)`, an `MLP` as its decoder, and `domain`.
+        It is prepared, as by `prepare`.
 
     References:
         Bojanowski et al. (2017), Optimizing the latent space of generative networks.
@@ -93,7 +95,8 @@ def autodecoder(
     size = sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
     expect_rows(rows.rows, rows.mask, size, k, linear=False)
     random = generator(key)
-    trainer = Trainer(rows, random, Options(optimizer, steps, batch_size, callback, progress))
+    options = Options(optimizer, steps, batch_size, callback, progress, prepared=True)
+    trainer = Trainer(rows, random, options)
     summary = trainer.summary
     # A clipped output has no gradient outside the box, and a sigmoid always has one.
     # In a box far wider than the rows nothing is clipped, and a sigmoid would waste digits.
@@ -153,7 +156,8 @@ def _better_than_pca(
         linear = rival if trainer.held is None else Baseline(data, k, random)
         if generalises and risk <= linear.risk:
             return network
-    return trainer.result(linear.exactly(untrained), network.converged and linear.fit.converged)
+    scheme = prepare(linear.exactly(untrained), key=0)
+    return trainer.result(scheme, network.converged and linear.fit.converged)
 
 
 @kernel

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import divide
+from jaxcode._core import divide, supplies
+from jaxcode._encoder import Encoder
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.solvers._local.loop import LocalSearch
@@ -52,6 +53,11 @@ class QuasiNewton(LocalSearch):
 
     def study(self, scheme: Scheme, codes: Float[Array, "probes k"], unit: Array) -> Metric:
         return as_metric(gauss_newton(scheme, codes, unit))
+
+    def _recall(self, scheme: Scheme, encoder: Encoder) -> Metric:
+        if encoder.curvature is None or supplies(self, QuasiNewton.study):
+            return super()._recall(scheme, encoder)
+        return as_metric(encoder.curvature)
 
     def start(self, study: Metric, code: Float[Array, " k"]) -> _Memory:
         return _Memory(study, jnp.ones((), code.dtype))

@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcode._arguments import whole
-from jaxcode._core import Scalar, choose, entries, epsilon, profile, squared_error, static
+from jaxcode._core import Scalar, branch, choose, entries, epsilon, profile, squared_error, static
+from jaxcode._encoder import Encoder
 from jaxcode._nearest import Table, tabulate
 from jaxcode._scheme import Scheme, start_codes
 from jaxcode.decoders._decoder import has_layers
@@ -18,14 +19,15 @@ from jaxcode.sets._codes import as_vectors
 from jaxcode.sets._set import has_support, nearest_to_zero
 from jaxcode.solvers._local.levenberg_marquardt import exact_constraints, levenberg_marquardt
 from jaxcode.solvers._local.projected_newton import WIDEST_FOR_MATRICES
+from jaxcode.solvers._local.proposals import is_current, proposed, some_starts
 from jaxcode.solvers._local.search import Point, Search
 from jaxcode.solvers._local.starts import corrected, linear_inverse, nearest_starts
 from jaxcode.solvers._local.stationarity import stationary
 from jaxcode.solvers._pool import on_busy_slots, run_pool
-from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution, first_share
+from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution, Solver, first_share
 from jaxcode.solvers._status import Status, status_of
 
-_PROBES = 16  # Starts decoded to learn the decoder's scale and curvature.
+PROBES = 16  # Starts decoded to learn the decoder's scale and curvature.
 _CHECKED = 20  # The row's own curvature may still promise this many tolerances.
 _CLOSELY = 0.01  # A formula's, only this many: near a saddle, it promises little for a while.
 _ESTIMATED = 2  # A descent only estimates how far above the minimum it stops: so many tolerances.
@@ -37,6 +39,14 @@ class _Prepared(NamedTuple):
     table: Table | None  # The decoded starts, unless every search begins at `init`.
     inverse: Float[Array, "d k"] | None  # A linear map from changes of row to changes of code.
     unit: Float[Array, ""]  # Residuals are measured in it, so that no product overflows.
+    study: PyTree
+
+
+class _Recalled(NamedTuple):
+    """What takes the place of `_Prepared` for a scheme with an encoder."""
+
+    current: Bool[Array, ""] | None  # Whether the encoder knows the decoder; None if that is sure.
+    unit: Float[Array, ""]
     study: PyTree
 
 
@@ -99,9 +109,25 @@ class LocalSearch(Iterative):
     def _stopping_slack(self) -> Scalar:
         return _ESTIMATED * self.tolerance
 
-    def prepare(self, scheme: Scheme, spec: BatchSpec) -> _Prepared:
-        starts = start_codes(scheme, spec.dtype, max(_PROBES, self.restarts + 1))
-        probes = starts[:: len(starts) // _PROBES][:_PROBES]
+    def _recall(self, scheme: Scheme, encoder: Encoder) -> PyTree:
+        """`study`, from what `jaxcode.prepare` kept if that will do."""
+        return self.study(scheme, some_starts(scheme, PROBES), encoder.unit)
+
+    def prepare(self, scheme: Scheme, spec: BatchSpec) -> _Prepared | _Recalled:
+        encoder = scheme.encoder
+        if encoder is None or spec.has_mask or self.restarts:
+            return self._survey(scheme, spec)
+        current = is_current(scheme)
+        unit, study = branch(
+            current,
+            lambda: (encoder.unit, self._recall(scheme, encoder)),
+            lambda: self._survey(scheme, spec._replace(has_init=True))[-2:],
+        )
+        return _Recalled(None if current is True else jnp.asarray(current), unit, study)
+
+    def _survey(self, scheme: Scheme, spec: BatchSpec) -> _Prepared:
+        starts = start_codes(scheme, spec.dtype, max(PROBES, self.restarts + 1))
+        probes = starts[:: len(starts) // PROBES][:PROBES]
         unit = tabulate(jax.vmap(scheme.row)(probes)).unit
         table = (
             None if spec.has_init and not self.restarts else tabulate(jax.vmap(scheme.row)(starts))
@@ -110,7 +136,7 @@ class LocalSearch(Iterative):
         inverse = linear_inverse(starts, table) if table is not None and worthwhile else None
         return _Prepared(starts, table, inverse, unit, self.study(scheme, probes, unit))
 
-    def solve(self, scheme: Scheme, prepared: _Prepared, batch: Batch) -> Solution:
+    def solve(self, scheme: Scheme, prepared: _Prepared | _Recalled, batch: Batch) -> Solution:
         found = self._solve_unchecked(scheme, prepared, batch)
         codebook = scheme.codebook
         ran = batch.wanted & (found.status <= int(Status.MAX_STEPS))
@@ -124,7 +150,7 @@ class LocalSearch(Iterative):
         return found._replace(status=jnp.where(ran, status_of(passed), found.status))
 
     def finish(
-        self, scheme: Scheme, prepared: _Prepared, batch: Batch, found: Solution
+        self, scheme: Scheme, prepared: _Prepared | _Recalled, batch: Batch, found: Solution
     ) -> Solution:
         starts = found.codes[:, None]
         share = _CHECKED * self.tolerance
@@ -151,11 +177,19 @@ class LocalSearch(Iterative):
         return choose(jnp.isfinite(distances[best]), jax.tree.map(lambda x: x[best], ends), found)
 
     def _starts(
-        self, scheme: Scheme, prepared: _Prepared, batch: Batch
+        self, scheme: Scheme, prepared: _Prepared | _Recalled, batch: Batch
     ) -> Float[Array, "rows searches k"]:
         """Where each of a row's searches begins."""
         rows, _, init, mask = batch
         init = None if init is None else as_vectors(scheme.codebook, init, rows.dtype)
+        if isinstance(prepared, _Recalled):
+            if init is not None:
+                return init[:, None]
+            return branch(
+                True if prepared.current is None else prepared.current,
+                lambda: proposed(scheme, rows)[:, None],
+                lambda: self._starts(scheme, self._survey(scheme, batch.spec), batch),
+            )
         table = prepared.table
         if table is None:
             assert init is not None
@@ -167,7 +201,9 @@ class LocalSearch(Iterative):
             init = corrected(scheme, starts[:, 0], decoded, rows, prepared.inverse, mask)
         return starts if init is None else starts.at[:, 0].set(init)
 
-    def _solve_unchecked(self, scheme: Scheme, prepared: _Prepared, batch: Batch) -> Solution:
+    def _solve_unchecked(
+        self, scheme: Scheme, prepared: _Prepared | _Recalled, batch: Batch
+    ) -> Solution:
         rows, wanted, _, mask = batch
         searches = self.restarts + 1
         starts = self._starts(scheme, prepared, batch)
@@ -243,3 +279,8 @@ def _is_formula(scheme: Scheme) -> bool:
     )
     constants = sum(np.size(constant) for constant in program.consts)
     return constants <= _FEW_CONSTANTS * width + min(k * width, 1024)
+
+
+def searches_locally(solver: Solver) -> bool:
+    """Whether the solver descends from a start, which a scheme's encoder can propose."""
+    return hasattr(solver, "_recall")

@@ -75,8 +75,25 @@ def as_metric(matrix: Float[Array, "k k"]) -> Metric:
     scales = jnp.outer(jnp.sqrt(diagonal), jnp.sqrt(diagonal))
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     balanced = jnp.where(identity > 0, 1 + RIDGE * len(matrix) * epsilon(matrix), matrix / scales)
-    inverse = jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(balanced), identity)
+    inverse = _invert(balanced)
     return Metric(balanced * scales, (inverse + inverse.T) / (2 * scales))
+
+
+def _invert(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
+    """A definite matrix's inverse, by the sweep operator; NaN for any other.
+
+    For a batch of small matrices, that is several times faster than a call of LAPACK for each.
+    """
+    places = jnp.arange(len(matrix))
+
+    def sweep(place: Array, swept: Array) -> Array:
+        own = places == place
+        pivot = swept[place, place]
+        root = lax.rsqrt(pivot)
+        column = jnp.where(own, -1, swept[place]) * root
+        return jnp.where(own[:, None] | own[None], 0, swept) - jnp.outer(column, column)
+
+    return -lax.fori_loop(0, len(matrix), sweep, matrix)
 
 
 def newton_step(

@@ -111,6 +111,8 @@ class _Grammar:
         kind = CLASSES[self.coder.natural(place, CLASSES.index(type(value)) if self.writing else 0)]
         fields = {}
         for field in dataclasses.fields(kind):
+            if (kind, field.name) == (Scheme, "encoder"):  # A scheme without starts has none.
+                continue
             own = getattr(value, field.name, None)
             usual: Any = field.default
             same = type(own) is type(usual) and own == usual

@@ -1,0 +1,138 @@
+"""`prepare`: do once what every local search needs, and learn where to start it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxcode._arguments import generator
+from jaxcode._core import cast_floats, kernel, public, require_concrete, static_kernel
+from jaxcode._encoder import Encoder
+from jaxcode._encoding import decode, encode
+from jaxcode._learning.kernel_regression import regress
+from jaxcode._nearest import tabulate
+from jaxcode._rows import TrainingSet, sample_hashes, working_type
+from jaxcode._scheme import Scheme, check_scheme, rows_for, trained_on, usual_starts
+from jaxcode.sets import Set
+from jaxcode.solvers import default
+from jaxcode.solvers._default import rough_default
+from jaxcode.solvers._local.loop import PROBES, searches_locally
+from jaxcode.solvers._local.projected_newton import WIDEST_FOR_MATRICES, gauss_newton
+from jaxcode.solvers._local.proposals import some_starts, witnesses
+
+_MOST_ROWS = 4096  # Eight for each of the encoder's bumps.
+_ROUGH_STEPS = 32  # The codes that it learns from need be no better than its guesses.
+_SCATTER = 0.3  # Codes are drawn around the starts, at this share of their spread.
+
+
+@public
+def prepare(
+    scheme: Scheme, data: Float[ArrayLike, "rows ..."] | None = None, *, key: PRNGKeyArray | int
+) -> Scheme:
+    """The same scheme, made quicker to encode with, above all for a few rows at a time.
+
+    Without this, each call of `encode` decodes all the starts and measures the decoder's curvature.
+    A prepared scheme keeps the results, and a small encoder that proposes each row's start. The
+    search and its checks are the same. All of that is saved with the scheme, and works under `jit`.
+    Once the decoder has changed, it is passed over until you prepare the scheme again.
+
+    Args:
+        scheme: one that is encoded by an exact or a greedy solver needs no start, and is returned
+            as it is.
+        data: rows like those to come, of which at most 4,096 are used. They count as training rows
+            for certificates. Without them, the encoder learns from the decoder's own outputs.
+        key: a JAX key or an integer.
+
+    Returns:
+        A `Scheme` with an `encoder`. If it had no `starts`, it has some now.
+
+    References:
+        Broomhead and Lowe (1988), Multivariable functional interpolation and adaptive networks.
+
+    >>> import jaxcode as jc
+    >>> scheme = jc.prepare(jc.Scheme(jc.sets.Ball(2), jc.decoders.MLP([2, 8, 5], key=0)), key=0)
+    >>> bool(jc.risk(scheme, jc.decode(scheme, [[0.5, -0.5]])) < 1e-6)
+    True
+    """
+    check_scheme(scheme)
+    require_concrete("prepare", scheme, data)
+    random = generator(key)
+    rows = None if data is None else TrainingSet.of(rows_for(scheme, data), None, spread=True)
+    if not searches_locally(default(scheme)):
+        return scheme
+    scheme = scheme.replace(encoder=None)
+    if rows is None:
+        return with_encoder(*_own_outputs(scheme, random), random)
+    sample = np.asarray(rows.sample(random, sample_rows(scheme)).read(slice(None)))
+    solver = rough_default(scheme, max_steps=_ROUGH_STEPS)
+    codes = np.asarray(encode(scheme, sample, solver=solver).codes)
+    if scheme.starts is None:
+        scheme = scheme.replace(starts=random.permutation(codes)[: _start_count(scheme)])
+    prepared = with_encoder(scheme, sample, codes, random)
+    return trained_on(prepared, sample_hashes(sample, np.ones(len(sample)), None))
+
+
+def sample_rows(scheme: Scheme) -> int:
+    """The most rows that an encoder learns from."""
+    return min(_MOST_ROWS, 4 * usual_starts(scheme.width + scheme.codebook.dim))
+
+
+def with_encoder(
+    scheme: Scheme,
+    rows: Float[np.ndarray, "rows d"],
+    codes: Float[np.ndarray, "rows k"],
+    random: np.random.Generator,
+) -> Scheme:
+    """A scheme that has starts, with an encoder that has learned these rows' codes."""
+    zero = np.zeros((), rows.dtype)
+    decoded, *survey = _survey(scheme.replace(encoder=None), zero)
+    regression = regress(np.asarray(decoded), rows, codes, random)
+    with np.errstate(over="ignore"):
+        arrays = jax.device_put([np.nan_to_num(own.astype(rows.dtype)) for own in regression])
+    return scheme.replace(encoder=Encoder(*arrays, *survey))
+
+
+def _start_count(scheme: Scheme) -> int:
+    return usual_starts(scheme.width + scheme.codebook.dim) - 1
+
+
+def _own_outputs(
+    scheme: Scheme, random: np.random.Generator
+) -> tuple[Scheme, np.ndarray, np.ndarray]:
+    """The scheme with starts, some rows that it decodes to, and their codes."""
+    typed = [leaf for leaf in jax.tree.leaves(scheme.decoder) if hasattr(leaf, "dtype")]
+    dtype = np.result_type(np.float32, *map(working_type, typed))
+    count = sample_rows(scheme)
+    if scheme.starts is None:
+        key = jax.random.key(random.integers(2**31))
+        codes = np.asarray(_members(scheme.codebook, key, count), dtype)
+        origin = np.zeros_like(codes[:1])
+        scheme = scheme.replace(starts=np.vstack([origin, codes[: _start_count(scheme) - 1]]))
+    else:
+        first, second, third = random.choice(np.asarray(scheme.starts, dtype), (3, count))
+        codes = np.asarray(_projected(scheme.codebook, first + _SCATTER * (second - third)), dtype)
+    return scheme, np.asarray(decode(scheme, codes)).reshape(count, -1), codes
+
+
+@static_kernel("count")
+def _members(codebook: Set, key: PRNGKeyArray, count: int) -> Float[Array, "count k"]:
+    return codebook.sample(key, count)
+
+
+@kernel
+def _projected(codebook: Set, points: Float[Array, "count k"]) -> Float[Array, "count k"]:
+    return codebook.project(points)
+
+
+@kernel
+def _survey(scheme: Scheme, zero: Array) -> tuple[Any, ...]:
+    """The decoded starts, and the encoder's `unit`, `curvature` and `witnesses`."""
+    scheme = cast_floats(scheme, zero.dtype)
+    assert scheme.starts is not None
+    probes = some_starts(scheme, PROBES)
+    unit = tabulate(jax.vmap(scheme.row)(probes)).unit
+    narrow = scheme.codebook.dim <= WIDEST_FOR_MATRICES
+    curvature = gauss_newton(scheme, probes, unit) if narrow else None
+    decoded = jax.vmap(scheme.row)(scheme.codebook.project(scheme.starts))
+    return decoded, unit, curvature, witnesses(scheme)
