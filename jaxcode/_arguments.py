@@ -99,4 +99,6 @@ def _seeded(seed: int) -> PRNGKeyArray:
 
 def generator(key: PRNGKeyArray | int) -> np.random.Generator:
     """A host generator that the key determines, for choosing which rows to read."""
+    if type(key) is int and 0 <= key < 2**32 and jax.default_prng_impl.value == _RAW_KEYS[2,]:
+        return np.random.default_rng(np.array([0, key], np.uint32))  # Its data, with no compiling.
     return np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))

@@ -8,7 +8,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Mask, argmin, entries, epsilon, magnitude, masked, norm, profile
+from jaxcode._core import (
+    Mask,
+    argmin,
+    entries,
+    epsilon,
+    magnitude,
+    masked,
+    namespace,
+    norm,
+    profile,
+    while_loop,
+)
 from jaxcode._rows import in_blocks
 
 _TRIMS = 4  # The most times that far points are left out of the centre.
@@ -26,26 +37,32 @@ class Table(NamedTuple):
 
 
 def tabulate(points: Float[Array, "m d"]) -> Table:
-    """Centre and scale the points, so that neither an offset nor a unit costs digits."""
-    points = lax.stop_gradient(points)
-    finite = jnp.isfinite(jnp.sum(points * 0, 1, keepdims=True))
+    """Centre and scale the points, so that neither an offset nor a unit costs digits.
+
+    NumPy's points stay on the host.
+    """
+    xp = namespace(points)
+    points = points if xp is np else lax.stop_gradient(points)
+    finite = xp.isfinite(xp.sum(points * 0, 1, keepdims=True))
     mean = _mean(points, finite)
     centre = _trimmed(points, finite, mean)
-    centred = jnp.where(finite, points - centre[None], 0)
+    centred = xp.where(finite, points - centre[None], 0)
     unit = magnitude(centred)
     scaled = centred / unit
-    half_squares = jnp.where(finite[:, 0] & ~_repeats(points), jnp.sum(scaled**2, 1) / 2, jnp.inf)
+    half_squares = xp.where(finite[:, 0] & ~_repeats(points), xp.sum(scaled**2, 1) / 2, xp.inf)
     return Table(points, mean, centre, unit, scaled.T, half_squares)
 
 
 def _mean(points: Float[Array, "m d"], which: Bool[Array, "m 1"]) -> Float[Array, " d"]:
-    return jnp.sum(jnp.where(which, points / jnp.sum(which, dtype=points.dtype), 0), 0)
+    xp = namespace(points)
+    return xp.sum(xp.where(which, points / xp.sum(which, dtype=points.dtype), 0), 0)
 
 
 def _trimmed(
     points: Float[Array, "m d"], kept: Bool[Array, "m 1"], mean: Float[Array, " d"]
 ) -> Float[Array, " d"]:
     """The mean of the nearer points, for as long as it is much nearer to them than the last."""
+    xp = namespace(points)
 
     def is_moving(state: tuple[Array, Array, Array, Array]) -> Array:
         trims, displaced, _, _ = state
@@ -53,25 +70,30 @@ def _trimmed(
 
     def trim(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         trims, _, kept, centre = state
-        centred = jnp.where(kept, points - centre[None], 0)
+        centred = xp.where(kept, points - centre[None], 0)
         unit = magnitude(centred)
-        squares = jnp.sum((centred / unit) ** 2, 1, keepdims=True)
+        squares = xp.sum((centred / unit) ** 2, 1, keepdims=True)
         # The two thresholds decide only how many rows are doubtful, never which point is found.
-        kept &= squares <= 1.5 * _mean(squares, kept)[None]
+        kept = kept & (squares <= 1.5 * _mean(squares, kept)[None])
         nearer = _mean(points, kept)
-        displaced = jnp.sum(((nearer - centre) / unit) ** 2) > 0.6 * _mean(squares, kept)[0]
-        return trims + 1, displaced, kept, jnp.where(displaced, nearer, centre)
+        displaced = xp.sum(((nearer - centre) / unit) ** 2) > 0.6 * _mean(squares, kept)[0]
+        return trims + 1, displaced, kept, xp.where(displaced, nearer, centre)
 
-    *_, centre = lax.while_loop(is_moving, trim, (jnp.int32(0), jnp.bool_(True), kept, mean))
+    *_, centre = while_loop(xp, is_moving, trim, (xp.int32(0), xp.bool_(True), kept, mean))
     return centre
 
 
 def _repeats(points: Float[Array, "m d"]) -> Bool[Array, " m"]:
     """Which points equal an earlier one. Sorting by a hash of their bits brings them together."""
-    bits = lax.bitcast_convert_type(points.astype(jnp.float32), jnp.uint32)
-    odd = 2 * jnp.arange(points.shape[1], dtype=jnp.uint32) + 1
-    order = jnp.argsort(jnp.sum((bits ^ (bits >> 16)) * odd[None] ** 3, 1, dtype=jnp.uint32))
-    same = jnp.all(points[order[1:]] == points[order[:-1]], 1)
+    xp = namespace(points)
+    bits = points.astype(xp.float32).view(xp.uint32)
+    odd = 2 * xp.arange(points.shape[1], dtype=xp.uint32) + 1
+    order = xp.argsort(
+        xp.sum((bits ^ (bits >> 16)) * odd[None] ** 3, 1, dtype=xp.uint32), stable=True
+    )
+    same = xp.all(points[order[1:]] == points[order[:-1]], 1)
+    if xp is np:
+        return np.isin(np.arange(len(points)), order[1:][same])  # type: ignore[return-value]
     return jnp.zeros(len(points), bool).at[order[1:]].set(same)
 
 
@@ -105,7 +127,7 @@ def nearest(
         lambda block: _screen(table, *block), (rows, mask), len(table.points)
     )
     doubtful &= wanted
-    size = min(len(rows), profile().doubtful_rows)
+    size = min(len(rows), profile().doubtful_rows.count(table.points.size))
 
     def settle(batch: Array, indices: Array, queue: Array) -> Array:
         which = lax.dynamic_slice_in_dim(queue, batch * size, size)

@@ -2,11 +2,13 @@
 
 from jaxcode._core.bracket import Bracket, rounded_outwards
 from jaxcode._core.compilation import (
-    ROW_CLASSES,
+    SMALL_ROWS,
+    briefly,
     compilation_scope,
     expect_work,
     is_small_job,
     kernel,
+    long_running,
     not_small,
     static_kernel,
 )
@@ -30,15 +32,18 @@ from jaxcode._core.numerics import (
     is_traced,
     is_tracing,
     magnitude,
+    namespace,
     norm,
     normalised,
     pairwise_sum,
     require_concrete,
+    while_loop,
     widen,
 )
 from jaxcode._core.objective import Mask, finite_rows, masked, observed, relative, squared_error
 from jaxcode._core.protocols import definer, drop_stale_members, is_own, supplies
 from jaxcode._core.pytree import Fixed, Pytree, from_fields, static
+from jaxcode._core.threads import in_order, rehearsing
 
 __all__ = [
     "BLOCK_NUMBERS",
@@ -48,8 +53,8 @@ __all__ = [
     "FORMULA_MARGIN",
     "LEAST_POSITIVE",
     "MOST_NUMBERS",
-    "ROW_CLASSES",
     "SAMPLE_NUMBERS",
+    "SMALL_ROWS",
     "Bracket",
     "Fixed",
     "LoopState",
@@ -58,6 +63,7 @@ __all__ = [
     "Scalar",
     "argmin",
     "branch",
+    "briefly",
     "cast_floats",
     "choose",
     "compilation_scope",
@@ -70,6 +76,7 @@ __all__ = [
     "finite_rows",
     "from_fields",
     "in_float64",
+    "in_order",
     "is_float",
     "is_integer",
     "is_own",
@@ -77,8 +84,10 @@ __all__ = [
     "is_traced",
     "is_tracing",
     "kernel",
+    "long_running",
     "magnitude",
     "masked",
+    "namespace",
     "norm",
     "normalised",
     "not_small",
@@ -86,6 +95,7 @@ __all__ = [
     "pairwise_sum",
     "profile",
     "public",
+    "rehearsing",
     "relative",
     "require_concrete",
     "rounded_outwards",
@@ -94,5 +104,6 @@ __all__ = [
     "static_kernel",
     "supplies",
     "warn",
+    "while_loop",
     "widen",
 ]

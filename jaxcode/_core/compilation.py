@@ -8,57 +8,86 @@ same result.
 
 import contextlib
 import contextvars
+import enum
 import functools
 import gc
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from jaxcode._core.device import profile
 from jaxcode._core.numerics import is_traced, is_tracing
 
 T = TypeVar("T")
 
-# A small job pads its rows to one of these, so that data sets of similar length share their
-# kernels. A job with more rows is never small.
-ROW_CLASSES = 16, 256, 8192
+SMALL_ROWS = 8192  # A job with more is never small.
+_BRIEF_NUMBERS = 2**22  # Going over so many, even unoptimised, takes less time than optimising.
 # The most multiplications for decoding one row. A network's kernels take longer to optimise, and
 # spend more of their time in matrix products, which the optimiser does not speed up.
 _SMALL_LINEAR_MAP = 2**14
 _SMALL_NETWORK = 2**16
-_UNOPTIMISED: dict[str, int | bool] = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):  # Later releases have no other emitters, and refuse the option.
-    _UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
-
+# These compile twice as fast, and may run slower. Later releases of JAX have no others.
+_OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _MAPS = Path("/proc/self/maps")
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
 _TRACES_BETWEEN_COUNTS = 8
 _traces = 0
-_small = contextvars.ContextVar("small job", default=False)
-_on_trace = contextvars.ContextVar[Callable[[], object]]("on trace", default=lambda: None)
+
+
+class _Effort(enum.Enum):
+    LEAST = enum.auto()
+    SOME = enum.auto()
+    FULL = enum.auto()
+
+
+_OPTIONS: dict[_Effort, dict[str, int | bool]] = {
+    _Effort.LEAST: {"xla_backend_optimization_level": 0, **_OLD_EMITTERS},
+    _Effort.SOME: {**_OLD_EMITTERS},
+    _Effort.FULL: {},
+}
+_effort = contextvars.ContextVar("effort", default=_Effort.FULL)
+_hand_over = contextvars.ContextVar[Callable[[Any], object] | None]("hand over", default=None)
+_listeners = contextvars.ContextVar[tuple[Callable[[], object], ...]]("listeners", default=())
 
 
 def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default."""
 
-    @functools.wraps(function)
-    def precise(*args: Any, **kwargs: Any) -> T:
-        global _traces
-        _traces += 1
-        _on_trace.get()()
-        with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
-            return function(*args, **kwargs)
+    def compiled_with(effort: _Effort) -> Any:
+        # JAX keeps traces by function, so each effort has its own, and may trace less.
+        @functools.wraps(function)
+        def precise(*args: Any, **kwargs: Any) -> T:
+            global _traces
+            _traces += 1
+            for listener in _listeners.get():
+                listener()
+            with (
+                jax.default_matmul_precision("highest"),
+                jax.numpy_dtype_promotion("standard"),
+                _with_effort(effort),
+            ):
+                return function(*args, **kwargs)
 
-    optimised = jax.jit(precise, **options)
-    unoptimised = jax.jit(precise, compiler_options=_UNOPTIMISED, **options)
+        return jax.jit(precise, compiler_options=_OPTIONS[effort] or None, **options)
+
+    variants = {effort: compiled_with(effort) for effort in _Effort}
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
+        effort, hand_over = _effort.get(), _hand_over.get()
+        usual = effort is _Effort.FULL and hand_over is None
         # Only an outermost `jit` may have compiler options.
-        cheap = _small.get() and not (is_traced((args, kwargs)) or is_tracing())
-        return (unoptimised if cheap else optimised)(*args, **kwargs)
+        if usual or is_traced((args, kwargs)) or is_tracing():
+            return variants[_Effort.FULL](*args, **kwargs)
+        if hand_over is None:
+            return variants[effort](*args, **kwargs)
+        shapes = variants[effort].eval_shape(*args, **kwargs)
+        hand_over(functools.partial(variants[effort], *args, **kwargs))
+        return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
 
     return call
 
@@ -70,34 +99,59 @@ def static_kernel(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]
 
 def expect_work(rows: int | None, per_row: int, *, linear: bool) -> None:
     """Declare the size of the running public call. `rows` is None for batches and shards."""
-    few = rows is not None and rows <= ROW_CLASSES[-1]
+    few = rows is not None and rows <= SMALL_ROWS
     light = per_row <= (_SMALL_LINEAR_MAP if linear else _SMALL_NETWORK)
-    _small.set(few and light and profile().skips_optimiser)
+    _effort.set(_Effort.LEAST if few and light and profile().skips_optimiser else _Effort.FULL)
 
 
 def is_small_job() -> bool:
     """Whether the running call is too small for optimised kernels to repay their compilation."""
-    return _small.get()
+    return _effort.get() is _Effort.LEAST
 
 
 @contextlib.contextmanager
 def compilation_scope(on_trace: Callable[[], object] | None = None) -> Iterator[None]:
     """What `expect_work` declares lasts until this ends. `on_trace` hears of each new kernel."""
-    small = _small.set(_small.get())
-    listener = _on_trace.set(on_trace or _on_trace.get())
+    listeners = _listeners.set((*_listeners.get(), *([on_trace] if on_trace else [])))
     try:
-        yield
+        with _with_effort(_effort.get()):
+            yield
     finally:
-        _on_trace.reset(listener)
-        _small.reset(small)
+        _listeners.reset(listeners)
+
+
+def not_small() -> AbstractContextManager[None]:
+    """A context for work that has nothing to do with the size of the job around it."""
+    return _with_effort(_Effort.FULL)
+
+
+def long_running() -> AbstractContextManager[None]:
+    """A context for work that needs the optimiser, however small the job around it is."""
+    return _with_effort(_Effort.SOME if is_small_job() else _effort.get())
+
+
+def briefly(numbers: int) -> AbstractContextManager[None]:
+    """A context for kernels that run seldom, on so many numbers, however large the job is."""
+    brief = numbers <= _BRIEF_NUMBERS and profile().skips_optimiser
+    return _with_effort(_Effort.LEAST if brief else _effort.get())
 
 
 @contextlib.contextmanager
-def not_small() -> Iterator[None]:
-    """A context for work that may be long, however small the job around it is."""
-    with compilation_scope():
-        _small.set(False)
+def _with_effort(effort: _Effort) -> Iterator[None]:
+    earlier = _effort.set(effort)
+    try:
         yield
+    finally:
+        _effort.reset(earlier)
+
+
+def begin_dry_run(hand_over: Callable[[Callable[[], object]], object]) -> None:
+    """From now on in this context, a kernel is only traced, and gives zeros.
+
+    The real call, which compiles it, is given to `hand_over`. No listener hears of it.
+    """
+    _listeners.set(())
+    _hand_over.set(hand_over)
 
 
 def forget_programs_if_crowded() -> None:

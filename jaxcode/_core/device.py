@@ -28,6 +28,7 @@ class Profile:
 
     Attributes:
         chunk_numbers: the size of each temporary array of a chunk of rows.
+        chunk_threads: the most chunks that run side by side.
         search_rows: the rows that a local search advances together.
         admm_rows: the rows that ADMM advances together; None for the whole chunk.
         finish_rows: the rows that a solver's slower second method takes together.
@@ -43,11 +44,12 @@ class Profile:
     """
 
     chunk_numbers: int
+    chunk_threads: int
     search_rows: int
     admm_rows: Budget | None
     finish_rows: Budget
     tangents: Budget
-    doubtful_rows: int
+    doubtful_rows: Budget
     tile_points: int
     lone_tableau: int | None
     unrolled_taps: int
@@ -58,11 +60,12 @@ class Profile:
 
 CPU = Profile(
     chunk_numbers=2**20,
+    chunk_threads=4,
     search_rows=256,
     admm_rows=Budget(2048, 2**17),
     finish_rows=Budget(256, 2**19),
     tangents=Budget(1024, 2**22),
-    doubtful_rows=8,
+    doubtful_rows=Budget(8, 2**20),
     tile_points=1024,
     lone_tableau=1024,
     unrolled_taps=27,
@@ -72,11 +75,12 @@ CPU = Profile(
 )
 GPU = Profile(
     chunk_numbers=2**26,
+    chunk_threads=1,
     search_rows=4096,
     admm_rows=None,
     finish_rows=Budget(4096, 2**27),
     tangents=Budget(2**14, 2**27),
-    doubtful_rows=256,
+    doubtful_rows=Budget(256, 2**27),
     tile_points=4096,
     lone_tableau=None,
     unrolled_taps=0,

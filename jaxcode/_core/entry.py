@@ -1,10 +1,11 @@
 """What surrounds every call from a user's code into jaxcode."""
 
+import contextlib
 import contextvars
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -19,11 +20,7 @@ _inside = contextvars.ContextVar("inside jaxcode", default=False)
 
 
 def public(function: Function) -> Function:
-    """Run a function under the JAX modes that jaxcode is written for, whatever the caller's are.
-
-    Strict promotion and transfer guards are there to find accidents in the caller's own code.
-    Mixing integers with floats, and moving the rows that it is given, are jaxcode's job.
-    """
+    """Run a function under the JAX modes that jaxcode is written for, whatever the caller's are."""
 
     @functools.wraps(function)
     def enter(*args: Any, **kwargs: Any) -> Any:
@@ -33,16 +30,22 @@ def public(function: Function) -> Function:
         forget_programs_if_crowded()
         outside = _inside.set(True)
         try:
-            with (
-                compilation_scope(),
-                jax.numpy_dtype_promotion("standard"),
-                jax.transfer_guard("allow"),
-            ):
+            with compilation_scope(), own_modes():
                 return function(*args, **kwargs)
         finally:
             _inside.reset(outside)
 
     return cast(Function, enter)
+
+
+@contextlib.contextmanager
+def own_modes() -> Iterator[None]:
+    """Strict promotion and transfer guards are there to find accidents in the caller's own code.
+
+    Mixing integers with floats, and moving the rows that it is given, are jaxcode's job.
+    """
+    with jax.numpy_dtype_promotion("standard"), jax.transfer_guard("allow"):
+        yield
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

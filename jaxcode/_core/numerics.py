@@ -79,25 +79,34 @@ def widen(bound: ArrayLike, terms: int = 0) -> Array:
     return jnp.asarray(bound) * (1 + (8 + terms / 2) * epsilon(bound))
 
 
+def namespace(*arrays: object) -> Any:
+    """NumPy if none of these is a JAX array, and otherwise `jax.numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
 def divide(numerator: ArrayLike, denominator: Array | Scalar) -> Array:
     """The quotient where the denominator is positive, and 0 elsewhere."""
+    xp = namespace(numerator, denominator)
     positive = denominator > 0
-    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+    return xp.where(positive, numerator / xp.where(positive, denominator, 1), 0)
 
 
 def magnitude(x: Array, axis: int | None = None) -> Array:
     """A unit for `x`: its largest absolute entry, or 1 if all are 0. It has no derivative."""
-    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis, keepdims=axis is not None)
+    xp = namespace(x)
+    largest = xp.max(abs(x if xp is np else lax.stop_gradient(x)), axis, keepdims=axis is not None)
     # XLA may divide by multiplying with the reciprocal, so that must not underflow.
-    return jnp.where(largest > 0, jnp.minimum(largest, 0.5 / jnp.finfo(x.dtype).tiny), 1)
+    tiny = jnp.finfo(x.dtype).tiny
+    return xp.where(largest >= tiny, xp.minimum(largest, 0.5 / tiny), 1)
 
 
 def norm(x: Float[Array, "*batch k"]) -> Float[Array, " *batch"]:
     """The Euclidean norm, safe from overflow and underflow, with derivative 0 at 0."""
+    xp = namespace(x)
     unit = magnitude(x, -1)
-    squared = jnp.sum((x / unit) ** 2, -1)
+    squared = xp.sum((x / unit) ** 2, -1)
     zero = squared == 0
-    return unit[..., 0] * jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squared)))
+    return unit[..., 0] * xp.where(zero, 0, xp.sqrt(xp.where(zero, 1, squared)))
 
 
 def normalised(x: Float[Array, "*batch k"]) -> Float[Array, "*batch k"]:
@@ -134,3 +143,12 @@ def branch(condition: bool | Array, if_true: Callable[[], T], if_false: Callable
     if isinstance(condition, bool):
         return if_true() if condition else if_false()
     return lax.cond(condition, if_true, if_false)
+
+
+def while_loop(xp: Any, going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop`; or Python's own, if the `namespace` is NumPy."""
+    if xp is not np:
+        return lax.while_loop(going, step, state)
+    while going(state):
+        state = step(state)
+    return state

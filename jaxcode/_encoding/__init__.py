@@ -2,7 +2,7 @@
 
 from jaxcode._encoding.chunk import prepare
 from jaxcode._encoding.decode import decode, decode_kept, decoding_width, is_lookup
-from jaxcode._encoding.encode import encode, mean_error, risk
+from jaxcode._encoding.encode import encode, mean_error, rehearse_encoding, risk
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding, kept_codes
@@ -19,5 +19,6 @@ __all__ = [
     "kept_codes",
     "mean_error",
     "prepare",
+    "rehearse_encoding",
     "risk",
 ]

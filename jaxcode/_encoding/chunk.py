@@ -16,23 +16,25 @@ from jaxcode._core import (
     choose,
     epsilon,
     finite_rows,
+    is_float,
     is_integer,
     is_own,
     is_traced,
+    is_tracing,
     kernel,
-    not_small,
+    long_running,
     observed,
     relative,
     squared_error,
     static_kernel,
     supplies,
 )
-from jaxcode._scheme import Scheme, decode_rows, is_linear
+from jaxcode._scheme import Scheme, affine_parts, decode_rows, is_affine, is_linear
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, compact
 from jaxcode.sets._set import nearest_to_zero
 from jaxcode.solvers import Solver
-from jaxcode.solvers._solver import Batch, BatchSpec, Solution, malformed
+from jaxcode.solvers._solver import Batch, BatchSpec, Solution, malformed, prepares_in_numpy
 from jaxcode.solvers._status import Status
 
 # The cast moves a row by under eps |z| / 2, so an error above this many squares of eps |z| is true
@@ -47,9 +49,20 @@ class Chunk(NamedTuple):
     blurred: Bool[Array, " rows"]  # Whether a cast to the working type could have spoilt the error.
 
 
-@static_kernel("spec")
 def prepare(scheme: Scheme, solver: Solver, spec: BatchSpec) -> PyTree:
     """The solver's work that all chunks share."""
+    if prepares_in_numpy(solver, scheme) and not (is_traced((scheme, solver)) or is_tracing()):
+        with np.errstate(all="ignore"):
+            on_host = jax.tree.map(
+                lambda leaf: np.asarray(leaf, spec.dtype) if is_float(leaf) else leaf, scheme
+            )
+            if all(np.isfinite(part).all() for part in affine_parts(on_host)):
+                return jax.device_put(solver.prepare(on_host, spec))
+    return _prepare(scheme, solver, spec)
+
+
+@static_kernel("spec")
+def _prepare(scheme: Scheme, solver: Solver, spec: BatchSpec) -> PyTree:
     # Without the barrier, XLA folds a scheme that the caller's jit closed over, very slowly.
     fixed = lax.stop_gradient(cast_floats((scheme, solver), spec.dtype))
     scheme, solver = lax.optimization_barrier(fixed)
@@ -64,9 +77,17 @@ def encode_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
         return first
     if is_traced(first) or np.any(jax.device_get(first.solution.status) == Status.MAX_STEPS):
         # The active-set method is all loops, and no matrix products, so it needs the optimiser.
-        with not_small() if is_linear(scheme) else contextlib.nullcontext():
+        with long_running() if is_linear(scheme) else contextlib.nullcontext():
             return _solve_chunk(shared, count, *arrays, first.solution)
     return first
+
+
+def rehearse_chunk(shared: Shared, rows: np.ndarray, mask: np.ndarray | None) -> None:
+    """Compile for chunks like this one, with no row to solve for."""
+    first = _solve_chunk(shared, np.int32(0), rows, None, mask, None)
+    # A network's rows nearly always need the finish, and a linear decoder's seldom do.
+    if not is_affine(shared[0]):
+        _solve_chunk(shared, np.int32(0), rows, None, mask, first.solution)
 
 
 def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:

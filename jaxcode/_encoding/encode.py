@@ -12,11 +12,12 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxcode._core import (
     entries,
     is_integer,
+    is_own,
     is_traced,
     public,
     warn,
 )
-from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, prepare
+from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, prepare, rehearse_chunk
 from jaxcode._encoding.float64_rows import remeasure
 from jaxcode._encoding.implicit_derivative import with_derivative
 from jaxcode._encoding.operators import Operator
@@ -24,8 +25,11 @@ from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding
 from jaxcode._rows import (
     Rows,
+    TrainingSet,
     all_entries,
     as_array,
+    chunk_rows,
+    chunks,
     is_array,
     is_narrowed,
     map_blocks,
@@ -33,13 +37,15 @@ from jaxcode._rows import (
     own_count,
     repeated,
     shares_of,
+    storage,
     warn_of_underflow,
     working_type,
 )
 from jaxcode._scheme import Scheme, expect_job
+from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._codes import as_indices
 from jaxcode.solvers._default import chosen
-from jaxcode.solvers._local.proposals import with_checked_encoder
+from jaxcode.solvers._local.proposals import with_checked_encoder, with_trusted_encoder
 from jaxcode.solvers._solver import BatchSpec, Solution, Solver
 
 
@@ -166,9 +172,12 @@ def _run(
     types = spec.dtype, init_type or spec.dtype, spec.dtype
     shared = scheme, solver, prepare(scheme, solver, spec)
     width = solver.numbers_per_row(scheme)
+    threads = is_own(type(solver)) and is_built_in(scheme.decoder)
 
     def run(rows: Rows, init: Rows | None, mask: Rows | None) -> tuple[Any, Array]:
-        solution, errors, blurred = map_rows(chunk_kernel, shared, [rows, init, mask], types, width)
+        solution, errors, blurred = map_rows(
+            chunk_kernel, shared, [rows, init, mask], types, width, threads=threads
+        )
         if is_traced(errors) or not is_array(rows) or not errors.is_fully_addressable:
             return solution, errors
         warn_of_underflow(rows, jax.device_get(errors))
@@ -183,6 +192,21 @@ def _run(
         return remeasure(Problem(scheme, rows, mask), solution, errors, np.asarray(blurred), again)
 
     return map_blocks(run, shared, rows, [init, mask])
+
+
+def rehearse_encoding(scheme: Scheme, data: TrainingSet) -> None:
+    """Compile what `encode` needs for these rows and a scheme like this one, for `rehearsing`."""
+    if storage(data.rows).axes:
+        return
+    solver = chosen(scheme, None)
+    expect_job(scheme, data.rows, data.mask)
+    with_checked_encoder(scheme)  # In a dry run, the check fails.
+    scheme = with_trusted_encoder(scheme)
+    spec = BatchSpec(data.dtype, False, data.mask is not None)
+    _, size = next(chunks(len(data.rows), chunk_rows(solver.numbers_per_row(scheme))))
+    zeros = np.zeros((size, data.width), data.dtype)
+    shared = scheme, solver, prepare(scheme, solver, spec)
+    rehearse_chunk(shared, zeros, zeros if spec.has_mask else None)
 
 
 def _checked_init(problem: Problem, init: ArrayLike) -> tuple[Rows, DTypeLike | None]:

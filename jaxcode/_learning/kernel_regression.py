@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxcode._learning.principal_axes import power_iteration
 from jaxcode._nearest import squared_distances
 
 _RANK = 64
-_POWER_ITERATIONS = 2
 _NEIGHBOURS = 16  # A bump reaches about one in this many of the others.
 _RIDGE = 1e-4  # As a share of the features' mean variance.
 _FAR = 1e6  # Scores are clipped at this many typical lengths, so that their squares are finite.
@@ -60,10 +60,7 @@ def _principal_frame(
     if len(centre) <= _RANK:
         return centre, np.eye(len(centre)) / typical
     centred /= np.maximum(lengths, typical)
-    axes = random.standard_normal((len(centre), _RANK))
-    for _ in range(_POWER_ITERATIONS):
-        axes = np.linalg.qr(centred.T @ (centred @ axes))[0]
-    return centre, axes / typical
+    return centre, power_iteration(centred, _RANK, random) / typical
 
 
 def _bandwidth(centres: Float[np.ndarray, "m rank"]) -> float:

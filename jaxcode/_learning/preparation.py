@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
-from jaxcode._core import cast_floats, kernel, public, require_concrete, static_kernel
+from jaxcode._core import briefly, cast_floats, kernel, public, require_concrete, static_kernel
 from jaxcode._encoder import Encoder
 from jaxcode._encoding import decode, encode
 from jaxcode._learning.kernel_regression import regress
@@ -86,7 +86,8 @@ def with_encoder(
 ) -> Scheme:
     """A scheme that has starts, with an encoder that has learned these rows' codes."""
     zero = np.zeros((), rows.dtype)
-    decoded, *survey = _survey(scheme.replace(encoder=None), zero)
+    with briefly(usual_starts(scheme.width) * scheme.width):
+        decoded, *survey = _survey(scheme.replace(encoder=None), zero)
     regression = regress(np.asarray(decoded), rows, codes, random)
     with np.errstate(over="ignore"):
         arrays = jax.device_put([np.nan_to_num(own.astype(rows.dtype)) for own in regression])

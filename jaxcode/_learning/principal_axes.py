@@ -8,8 +8,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcode._core import divide, kernel, magnitude, static_kernel
-from jaxcode._rows import TrainingSet, bucket, chunk_rows
+from jaxcode._core import divide, kernel, magnitude, namespace, static_kernel
+from jaxcode._rows import TrainingSet, bucket, chunk_rows, padded_size
+
+_POWER_ITERATIONS = 3
+# For the least eigenvalue of some unit columns' Gram matrix. Cholesky's Q is orthonormal to about
+# a rounding over that, so between these two it takes a second pass.
+_INDEPENDENT = 1e-10
+_NEARLY_ORTHOGONAL = 1e-3
 
 
 class Summary(NamedTuple):
@@ -22,7 +28,9 @@ class Summary(NamedTuple):
 
 def summarise(data: TrainingSet, random: np.random.Generator) -> Summary:
     """Describe the rows from a sample of at most a chunk."""
-    return moments(data.read(np.sort(data.draw(random, sample_size(data.count, data.width)))))
+    size = sample_size(padded_size(data.count), data.width)
+    with np.errstate(all="ignore"):
+        return _moments(np.asarray(data.read(np.sort(data.draw(random, size)))))  # type: ignore[arg-type]
 
 
 def sample_size(count: int, width: int) -> int:
@@ -30,14 +38,18 @@ def sample_size(count: int, width: int) -> int:
     return min(4096, 4 * bucket(count), max(64, 4 * chunk_rows(width)))
 
 
-@kernel
-def moments(rows: Float[Array, "sample d"]) -> Summary:
+def _moments(rows: Float[Array, "sample d"]) -> Summary:
     """The mean and spread of these rows, at any offset and scale."""
     shifted = rows - rows[:1]
     unit = magnitude(shifted)
-    offset = jnp.mean(shifted / unit, 0, keepdims=True)
-    spread = unit * jnp.sqrt(jnp.mean(jnp.sum((shifted / unit - offset) ** 2, 1)))
+    shifted /= unit
+    offset = shifted.mean(0, keepdims=True)
+    shifted -= offset
+    spread = unit * namespace(rows).sqrt((shifted**2).sum(1).mean())
     return Summary(rows, rows[0] + unit * offset[0], spread)
+
+
+moments = kernel(_moments)
 
 
 @static_kernel("rank")
@@ -47,10 +59,48 @@ def rough_axes(
     """Orthonormal axes by a few power iterations, and the share of the variance along each."""
     rows = divide(summary.rows - summary.mean[None], summary.spread)
     basis = jax.random.normal(key, (rows.shape[1], rank), rows.dtype)
-    basis = lax.fori_loop(0, 3, lambda _, x: jnp.linalg.qr(((rows @ x).T @ rows).T)[0], basis)
+    basis = lax.fori_loop(
+        0, _POWER_ITERATIONS, lambda _, x: jnp.linalg.qr(((rows @ x).T @ rows).T)[0], basis
+    )
     scores = rows @ basis
     variances, rotation = jnp.linalg.eigh(scores.T @ scores / len(rows))
     return (basis @ rotation)[:, ::-1], variances[::-1]
+
+
+def rough_axes_on_host(
+    summary: Summary, random: np.random.Generator, rank: int
+) -> tuple[Float[np.ndarray, "d rank"], Float[np.ndarray, " rank"]]:
+    """`rough_axes`, with nothing to compile."""
+    with np.errstate(all="ignore"):
+        rows = np.nan_to_num((summary.rows - summary.mean) / (summary.spread or 1), copy=False)
+    basis = power_iteration(rows, rank, random)
+    scores = (rows @ basis).astype(float)
+    variances, rotation = np.linalg.eigh(scores.T @ scores / len(rows))
+    return basis @ rotation[:, ::-1].astype(rows.dtype), variances[::-1]
+
+
+def power_iteration(
+    rows: Float[np.ndarray, "rows d"], rank: int, random: np.random.Generator
+) -> Float[np.ndarray, "d rank"]:
+    """An orthonormal basis for about the span of the rows' leading singular vectors."""
+    basis = random.standard_normal((rows.shape[1], rank), rows.dtype)
+    for _ in range(_POWER_ITERATIONS):
+        basis = orthonormal(((rows @ basis).T @ rows).T).astype(rows.dtype)
+    return basis
+
+
+def orthonormal(columns: Float[np.ndarray, "d rank"]) -> Float[np.ndarray, "d rank"]:
+    """The Q of their QR, in float64: by Cholesky, which is faster, unless they are dependent."""
+    columns = columns.astype(float, copy=False)
+    gram = columns.T @ columns
+    lengths = np.sqrt(np.diag(gram))
+    if lengths.min() > 0 and lengths.max() < np.inf:
+        gram /= np.outer(lengths, lengths)
+        least = np.linalg.eigvalsh(gram)[0]
+        if least > _INDEPENDENT:
+            basis = columns @ (np.linalg.inv(np.linalg.cholesky(gram)) / lengths).T
+            return basis if least > _NEARLY_ORTHOGONAL else orthonormal(basis)
+    return np.linalg.qr(columns)[0]
 
 
 def signed(axes: Float[np.ndarray, "k d"]) -> Float[np.ndarray, "k d"]:

@@ -98,6 +98,7 @@ def fit_of(
     *,
     at_once: float = math.inf,
     encoding: Encoding | None = None,
+    known_risk: float | None = None,
 ) -> Fit:
     """The result of training. The risk of more than `at_once` rows is measured when it is read."""
     used: Any = None
@@ -109,6 +110,8 @@ def fit_of(
         indices = source.everyones(kept_codes(encoding))[data.shares > 0]
         used = tuple(len(np.unique(column)) for column in indices.T)
         used = used[0] if len(used) == 1 else used
+    elif known_risk is not None:
+        value = jax.device_put(data.dtype.type(known_risk))
     elif len(source) > at_once and source.random_access and not source.axes:
         value = _Deferred(scheme, data)
     else:

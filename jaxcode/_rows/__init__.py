@@ -1,7 +1,7 @@
 """Arrays in: checking, casting and weighting rows, and one executor over them in any form."""
 
 from jaxcode._rows.checks import blocks, fingerprint, require_finite
-from jaxcode._rows.chunks import bucket, chunk_rows, in_blocks, padded_size, read
+from jaxcode._rows.chunks import bucket, chunk_rows, chunks, in_blocks, padded_size, read
 from jaxcode._rows.executor import gather_on_host, map_blocks, map_rows
 from jaxcode._rows.hashes import Hashes, row_hashes, sample_hashes
 from jaxcode._rows.inputs import (
@@ -58,6 +58,7 @@ __all__ = [
     "blocks",
     "bucket",
     "chunk_rows",
+    "chunks",
     "expect_rows",
     "fingerprint",
     "gather_on_host",

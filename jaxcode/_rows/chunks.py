@@ -11,12 +11,14 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxcode._core import ROW_CLASSES, is_small_job, profile
+from jaxcode._core import SMALL_ROWS, is_small_job, profile
 from jaxcode._rows.inputs import Rows, row_width
 from jaxcode._rows.source import storage
 
 T = TypeVar("T")
-_SMALL_CHUNK = 1024
+# A small job's chunks all have one of two sizes, so data sets of any length share their kernels.
+_FEW_ROWS = 16
+_SMALL_CHUNK = 256
 
 
 def chunk_rows(width: int) -> int:
@@ -30,8 +32,8 @@ def bucket(count: int) -> int:
 
 
 def padded_size(count: int) -> int:
-    """`bucket`; or in a small job, where padding costs little, the far coarser class of rows."""
-    return next((size for size in ROW_CLASSES if is_small_job() and count <= size), bucket(count))
+    """`bucket`; or in a small job, where padding costs little, the most that it may have."""
+    return SMALL_ROWS if is_small_job() and _FEW_ROWS < count <= SMALL_ROWS else bucket(count)
 
 
 def chunks(count: int, most: int) -> Iterator[tuple[slice, int]]:

@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
-from jaxcode._core import is_traced, is_tracing, warn
+from jaxcode._core import in_order, is_traced, is_tracing, warn
 from jaxcode._rows.checks import blocks
 from jaxcode._rows.chunks import chunk_at, chunk_rows, chunks, overlapping_chunks, read
 from jaxcode._rows.inputs import Rows, working_type
@@ -34,13 +34,15 @@ def map_rows(
     arrays: Sequence[Rows | None],
     dtype: DTypeLike | tuple[DTypeLike, ...],
     width: int,
+    *,
+    threads: bool = False,
 ) -> T:
     """Apply `function(shared, count, *chunks)` and join its results, which have one entry per row.
 
     Chunks are flat, and all but their first `count` rows are padding. `dtype` is their type, or one
     for each array. `width` is how many numbers the function holds per row. Outside `jit` the loop
     runs on the host, so that only a chunk is ever cast or moved to the device; inside, the same
-    function is scanned.
+    function is scanned. `threads` is as for `in_order`.
 
     The first array decides the route. If it is sharded, each device scans its own part. If it is a
     `Stream` or `Shards`, the others may have a single row, which serves for all.
@@ -53,7 +55,10 @@ def map_rows(
     parts: list[Any]
     if isinstance(first, Stream):
         return map_blocks(
-            lambda *block: map_rows(function, shared, block, dtype, width), shared, first, others
+            lambda *block: map_rows(function, shared, block, dtype, width, threads=threads),
+            shared,
+            first,
+            others,
         )
     if isinstance(first, Shards):
         parts = [
@@ -69,23 +74,19 @@ def map_rows(
     if is_traced((shared, arrays)) or is_tracing():
         return scan(shared, *arrays)[1]
 
-    joined: Any = None
+    def run(chunk: tuple[slice, int]) -> T:
+        which, size = chunk
+        pairs = zip(arrays, types, strict=True)
+        parts = [None if array is None else read(array, which, own, size) for array, own in pairs]
+        return function(shared, np.int32(which.stop - which.start), *parts)
 
-    def collect(which: slice, result: T) -> None:
-        nonlocal joined
+    pieces = list(chunks(count, scan.most))
+    joined: Any = None
+    for result, (which, _) in zip(in_order(run, pieces, threads=threads), pieces, strict=True):
         if joined is None:
             joined = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), result)
         for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
             whole[which] = np.asarray(part)[: which.stop - which.start]
-
-    running: list[tuple[slice, T]] = []
-    for which, size in chunks(count, scan.most):
-        pairs = zip(arrays, types, strict=True)
-        parts = [None if array is None else read(array, which, own, size) for array, own in pairs]
-        running.append((which, function(shared, np.int32(which.stop - which.start), *parts)))
-        if len(running) == 2:  # One chunk computes while the next is read.
-            collect(*running.pop(0))
-    collect(*running.pop())
     return jax.device_put(joined)
 
 

@@ -1,6 +1,7 @@
 """Reduce the rows to a few statistics, a chunk at a time, on whichever devices hold them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +11,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxcode._core import CACHE_NUMBERS, argmin, choose, is_small_job, kernel, static_kernel
+from jaxcode._core import (
+    CACHE_NUMBERS,
+    argmin,
+    choose,
+    in_order,
+    is_small_job,
+    kernel,
+    profile,
+    static_kernel,
+)
 from jaxcode._rows.chunks import chunk_at, chunk_rows, overlapping_chunks
 from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import storage
@@ -39,10 +49,14 @@ class Leaders(NamedTuple):
 
 
 class Passes:
-    """Repeated passes over the same rows, for work of `width` numbers per row."""
+    """Repeated passes over the same rows, for work of `width` numbers per row.
 
-    def __init__(self, data: TrainingSet, width: int = 0) -> None:
+    `threads` is as for `in_order`.
+    """
+
+    def __init__(self, data: TrainingSet, width: int = 0, *, threads: bool = False) -> None:
         self._data, self._width = data, width
+        self._threads = threads and storage(data.rows).random_access and not is_small_job()
         self._memory: dict[int, PyTree] = {}
         self._resident: Any = None  # What stays on the device between passes.
         if isinstance(rows := data.rows, Shards):
@@ -58,14 +72,28 @@ class Passes:
             most = chunk_rows(max(self._data.width, self._width))
             own = _OnEachDevice(observe, most, rows.axes)
             return jax.device_get(rows.layout.apply(own, shared, rows.array, self._resident)[0])
-        total = None
-        for place, chunk in enumerate(self._resident or self._data.chunks(self._width)):
+
+        def visit(numbered: tuple[int, TrainingBatch]) -> PyTree:
+            place, chunk = numbered
             last = self._memory[place] if place in self._memory else first(len(chunk.rows))
             part, self._memory[place] = _call(observe, shared, chunk, last)
-            # Waiting for the chunk before keeps at most two of them in memory.
-            add = _merge_on_host if is_small_job() else merge
-            total = add(jax.block_until_ready(total), part) if place else part
-        return total
+            return part
+
+        chunks = enumerate(self._resident or self._data.chunks(self._width))
+        add = _merge_on_host if profile().shares_host_memory else merge
+        return functools.reduce(add, in_order(visit, chunks, threads=self._threads))
+
+    def run_anywhere(self, observe: Observer, shared: PyTree) -> PyTree:
+        """`run`, for an observer that has no memory and takes NumPy's arrays too.
+
+        On a CPU it gets those: its products are as fast there, and nothing is compiled.
+        """
+        data = self._data
+        if isinstance(data.rows, Shards) or not profile().shares_host_memory:
+            return self.run(observe, shared)
+        with np.errstate(all="ignore"):
+            parts = (observe(shared, batch, None)[0] for batch in data.weighted_blocks())
+            return functools.reduce(_merge_on_host, parts)
 
 
 @static_kernel("observe")
@@ -89,7 +117,7 @@ def merge(first: PyTree, second: PyTree) -> PyTree:
 
 
 def _merge_on_host(first: PyTree, second: PyTree) -> PyTree:
-    """`merge`, with nothing to compile when rows first take a second chunk."""
+    """`merge`, with nothing to compile."""
 
     def better(a: Any, b: Any) -> Any:
         wins = a.scores >= b.scores

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._core import Mask, is_traced
-from jaxcode._rows.checks import each_row, require_finite
+from jaxcode._rows.checks import blocks, each_row, require_finite
 from jaxcode._rows.chunks import chunk_rows, chunks, read
 from jaxcode._rows.inputs import Data, Rows, as_array, row_shape, row_width, working_type
 from jaxcode._rows.intake import as_source, expect_rows, shares_of
@@ -142,6 +142,14 @@ class TrainingSet:
                 if self.count < len(self.shares):  # Squaring an idle row might overflow.
                     rows = np.where(shares[:, None] > 0, rows, 0)
                 yield TrainingBatch(rows, shares, self.read_mask(which, size))  # type: ignore[arg-type]
+
+    def weighted_blocks(self) -> Iterator[TrainingBatch]:
+        """The rows that have a share, on the host, a block at a time, with no padding or mask."""
+        for first, block in blocks(self.rows):
+            shares = self.shares[first : first + len(block)].astype(self.dtype)
+            which = slice(None) if shares.all() else np.flatnonzero(shares)
+            if shares.any():
+                yield TrainingBatch(read(block, which, self.dtype), shares[which], None)  # type: ignore[arg-type]
 
     def each(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """One value per row, from a NumPy function of flat rows."""

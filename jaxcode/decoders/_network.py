@@ -1,6 +1,5 @@
 """What the decoders that are stacks of flax layers share."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from flax import linen
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import float_array
-from jaxcode._core import static
+from jaxcode._core import briefly, static, static_kernel
 from jaxcode.decoders._activations import Activation, activation_named
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer
@@ -87,11 +86,18 @@ def apply_dense(layer: dict[str, Array], x: Float[Array, "*batch inputs"]) -> An
     return dense.apply({"params": layer}, x)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def draw_layers(
     key: PRNGKeyArray, shapes: tuple[tuple[int, ...], ...], fans: tuple[float, ...], bias: bool
 ) -> tuple[Any, ...]:
     """Normal kernels of variance 1 / fan, and zero biases. One draw compiles fastest."""
+    with briefly(sum(map(math.prod, shapes))):
+        return _draw_layers(key, shapes, fans, bias)
+
+
+@static_kernel("shapes", "fans", "bias")
+def _draw_layers(
+    key: PRNGKeyArray, shapes: tuple[tuple[int, ...], ...], fans: tuple[float, ...], bias: bool
+) -> tuple[Any, ...]:
     sizes = [math.prod(shape) for shape in shapes]
     normal = jax.random.normal(key, (sum(sizes),), jnp.float32)
     parts = jnp.split(normal, list(itertools.accumulate(sizes[:-1])))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxcode._core import is_integer, is_traced
+from jaxcode._core import is_integer, is_traced, namespace
 from jaxcode._rows import as_array
 from jaxcode.sets._set import Set, structure
 
@@ -72,7 +72,7 @@ def factor_atoms(factors: Sequence[Set], atoms: Float[Array, "k d"]) -> list[Flo
 
 def split(x: Array, lengths: Sequence[int], axis: int) -> list[Array]:
     """An array, cut into runs of these lengths."""
-    return jnp.split(x, list(itertools.accumulate(lengths))[:-1], axis)
+    return namespace(x).split(x, list(itertools.accumulate(lengths))[:-1], axis)
 
 
 def code_type(codes: Codes | np.ndarray, dtype: DTypeLike) -> DTypeLike:

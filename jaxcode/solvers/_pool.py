@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
-from jaxcode._core import choose, profile
+from jaxcode._core import LoopState, choose, is_small_job, profile
 
 State = TypeVar("State")
 Result = TypeVar("Result")
@@ -44,7 +44,8 @@ def run_pool(
         slots: how many rows to hold at a time.
     """
     count = len(wanted)
-    slots = min(slots, count)
+    if count <= slots:
+        return _run_together(begin, advance, finish, wanted)
     queue = _positions(wanted, count)
 
     def step(pool: _Pool) -> _Pool:
@@ -62,6 +63,25 @@ def run_pool(
     return lax.while_loop(lambda pool: jnp.any(pool.rows < count), step, pool).results
 
 
+def _run_together(
+    begin: Callable[[Array], State],
+    advance: Callable[[Array, State, Array], tuple[State, Array]],
+    finish: Callable[[State], Result],
+    wanted: Bool[Array, " rows"],
+) -> Result:
+    """`run_pool` with a slot for every row, which needs no queue."""
+    rows = jnp.arange(len(wanted), dtype=jnp.int32)
+
+    def step(pool: LoopState) -> LoopState:
+        busy, states, results = pool
+        moved, done = advance(rows, states, busy)
+        return busy & ~done, moved, choose(busy & done, finish(moved), results)
+
+    states = begin(rows)
+    pool = wanted, states, _zeros(finish(states), len(rows))
+    return lax.while_loop(lambda pool: jnp.any(pool[0]), step, pool)[2]
+
+
 def on_busy_slots(
     function: Callable[..., Result],
     busy: Bool[Array, " slots"],
@@ -70,8 +90,11 @@ def on_busy_slots(
 ) -> Result:
     """Apply a costly function to the smallest part of the slots that holds all the busy ones.
 
-    Besides the whole, the parts are one over each of the rising `fractions`. Each is compiled.
+    Besides the whole, the parts are one over each of the rising `fractions`. Each is compiled,
+    which a small job does not repay.
     """
+    if is_small_job():
+        return function(*arguments)
     slots = len(busy)
     sizes = [slots // fraction for fraction in fractions if slots // fraction >= 16]
 

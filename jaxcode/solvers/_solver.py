@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxcode._arguments import nonnegative, step_limit
-from jaxcode._core import Mask, Pytree, Scalar, is_integer
+from jaxcode._core import Mask, Pytree, Scalar, is_integer, is_own, profile
 from jaxcode._scheme import Scheme
+from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._codes import Codes
 from jaxcode.solvers._status import status_of
 
@@ -112,6 +113,10 @@ class Solver(Pytree, ABC):
     def _stopping_slack(self) -> Scalar | None:
         return None
 
+    def _prepares_in_numpy(self, scheme: Scheme) -> bool:
+        """Whether `prepare`, given NumPy's arrays, stays on the host."""
+        return False
+
 
 class Iterative(Solver):
     """A solver with a cap on its steps and a relative tolerance. Both are leaves."""
@@ -145,6 +150,12 @@ class Rough(Solver):
 def applies(solver: Solver, scheme: Scheme) -> bool:
     """Whether the solver has no objection to the scheme."""
     return solver.objection(scheme) is None
+
+
+def prepares_in_numpy(solver: Solver, scheme: Scheme) -> bool:
+    """Whether `prepare` can run on the host, with nothing to compile."""
+    own = is_own(type(solver)) and is_built_in(scheme.decoder)
+    return own and solver._prepares_in_numpy(scheme) and profile().shares_host_memory
 
 
 def malformed(found: object, rows: int) -> str | None:

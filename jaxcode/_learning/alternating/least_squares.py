@@ -9,9 +9,25 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxcode._core import MOST_NUMBERS, divide, epsilon, not_small, relative, squared_error, static
+from jaxcode._core import (
+    MOST_NUMBERS,
+    divide,
+    epsilon,
+    long_running,
+    rehearsing,
+    relative,
+    squared_error,
+    static,
+)
+from jaxcode._encoding import prepare, rehearse_encoding
 from jaxcode._learning.alternating.atom_rule import AtomRule, Sums
-from jaxcode._learning.alternating.loop import Alternating, after_rounds, alternate, remaining
+from jaxcode._learning.alternating.loop import (
+    Alternating,
+    after_rounds,
+    alternate,
+    rehearse_round,
+    remaining,
+)
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._rows import Leaders, TrainingBatch, TrainingSet
@@ -69,12 +85,14 @@ class Factorisation(Alternating):
     Attributes:
         biased: whether the last atom is a bias.
         exact: whether codes are found by the solver's finish, which is slow but sure.
+        roomy: whether the codebook's radius was chosen to be out of the way.
     """
 
     codebook: Set
     biased: bool = static(default=False)
     masked: bool = static(default=False)
     exact: bool = static(default=False)
+    roomy: bool = static(default=False)
 
     @property
     def greedy(self) -> bool:
@@ -103,8 +121,10 @@ class Factorisation(Alternating):
         return state._replace(effort=np.minimum(2 * np.asarray(state.effort), _MOST_EFFORT))
 
     def plan(self, state: Factors) -> PyTree:
-        scheme = self._with_atoms(state.lead)
-        return default(scheme).prepare(scheme, BatchSpec(state.atoms.dtype, True, self.masked))
+        lead = np.asarray(state.lead)
+        # Atoms that have overflowed are left for the round's risk to report.
+        scheme = self._with_atoms(np.nan_to_num(lead))
+        return prepare(scheme, default(scheme), BatchSpec(lead.dtype, True, self.masked))
 
     def first_memory(self, state: Factors, rows: int) -> tuple[np.ndarray, np.bool_]:
         sizes = self.codebook.sizes
@@ -121,6 +141,8 @@ class Factorisation(Alternating):
         origin = compact(self.codebook, nearest_to_zero(self.codebook, batch.rows.dtype)[None])
         start = jnp.where(warm, codes, origin)
         rows = Batch(batch.rows, batch.shares > 0, start, relative(batch.mask))
+        if self.greedy and self.roomy:
+            rows = rows._replace(init=None)  # Without one, pursuit compiles no step for the radius.
         if self.exact:
             found = default(scheme).finish(scheme, plan, rows, Solution.of(start, True, 0))
         else:
@@ -207,14 +229,16 @@ def factorise(
     finish: Callable[[Scheme], Scheme] = lambda scheme: scheme,
     rivals: Sequence[tuple[AtomRule, Float[np.ndarray, "k d"]]] = (),
     exact: bool = False,
+    roomy: bool = False,
 ) -> Fit:
     """Learn a linear scheme from these atoms: most rounds on a sample, and the last on all rows.
 
     `finish` makes the user's scheme of a trained one, and `rivals` are other rules and atoms to
     start from. With `exact`, the atoms are nearly right, and get only a few exact rounds.
+    `roomy` is as for `Factorisation`.
     """
     require_room_for_masks(data, len(atoms))
-    learner = Factorisation(codebook, biased, data.mask is not None)
+    learner = Factorisation(codebook, biased, data.mask is not None, roomy=roomy)
     size = max(_SAMPLE_ROWS, 32 * len(atoms))
     stages = [data.sample_with_far_rows(random, size), data] if 2 * size < data.count else [data]
 
@@ -224,17 +248,22 @@ def factorise(
     def exactly(state: Factors) -> Factors:
         most = min(run.max_steps, len(run.history) + max(_EXACT_ROUNDS, _EXACT_ROWS // data.count))
         still = state._replace(lead=state.atoms)
-        with not_small():
+        with long_running():
             return alternate(run, learner.replace(exact=True), still, [data], scheme, most=most)
 
     state = Factors.at(rule, atoms, held)
     if exact:
         return run.result(scheme(exactly(state)), data)
-    if rivals:
-        starts = state, *(Factors.at(*rival, held) for rival in rivals)
-        heats = [after_rounds(learner, start, stages[0]) for start in starts]
-        _, state = min(heats, key=lambda heat: heat[0])
-    state = alternate(run, learner, state, stages, scheme)
+    first = state
+    with rehearsing(
+        lambda: rehearse_round(learner, first, stages[0]),
+        lambda: rehearse_encoding(scheme(first), data),
+    ):
+        if rivals:
+            starts = state, *(Factors.at(*rival, held) for rival in rivals)
+            heats = [after_rounds(learner, start, stages[0]) for start in starts]
+            _, state = min(heats, key=lambda heat: heat[0])
+        state = alternate(run, learner, state, stages, scheme)
     fit = run.result(scheme(state), data)
     lagging = float(fit.risk) < (1 - max(_LAGGING, 4 * run.tolerance)) * run.estimate
     if run.converged and lagging and codebook.convex:

@@ -60,7 +60,8 @@ class Lloyd(Alternating):
         return Scheme(Basis(len(state.atoms)), Linear(state.atoms))
 
     def plan(self, state: Centres) -> Table:
-        return tabulate(state.lead)
+        with np.errstate(all="ignore"):
+            return jax.device_put(tabulate(np.asarray(state.lead)))  # type: ignore[arg-type]
 
     def encode(
         self, state: Centres, plan: Table, batch: TrainingBatch, memory: None
@@ -160,13 +161,14 @@ def _exchange(
 
 def _cheapest_partners(centres: Float[Array, "k d"], mass: Float[Array, " k"]) -> Int[Array, " k"]:
     """For each cluster, about the cheapest other to merge with. The true cost is found later."""
-    table = tabulate(centres)
+    points = centres - centres[jnp.argmax(mass)][None]
+    points /= magnitude(points)
+    half_squares = jnp.sum(points**2, 1) / 2
     everyone = jnp.arange(len(mass))
 
     def search(block: Array) -> Array:
         own = block[:, 0]
-        products = table.columns.T[own] @ table.columns
-        distances = table.half_squares[own, None] + table.half_squares[None] - products
+        distances = half_squares[own, None] + half_squares[None] - points[own] @ points.T
         costs = divide(mass[None], mass[None] + mass[own, None]) * distances
         return argmin(
             jnp.where((own[:, None] == everyone[None]) | (mass[None] == 0), jnp.inf, costs)

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxcode._core import epsilon, kernel, not_small
+from jaxcode._core import epsilon, kernel, long_running
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.run import Round, Run
-from jaxcode._rows import Passes, TrainingBatch, TrainingSet
+from jaxcode._rows import Passes, TrainingBatch, TrainingSet, chunk_rows, chunks, storage
 from jaxcode._scheme import Scheme
 
 _REVIEW = 16  # One round in this many is thorough, to see whether the others fall short.
@@ -27,8 +27,13 @@ _FULL_PRICE_ROWS = 40_000  # A round on fewer is cheap, and worth taking for a s
 class Alternating(Learner):
     """A learner that also finds its own codes and estimates its own risk, which saves passes."""
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether no code of the user's updates the state."""
+        return True
+
     def plan(self, state: PyTree) -> PyTree:
-        """The work that all batches of a round share."""
+        """The work that all batches of a round share. It runs outside any kernel."""
         return None
 
     def first_memory(self, state: PyTree, rows: int) -> PyTree:
@@ -107,6 +112,15 @@ def after_rounds(
     return [stage.take(review=False)[0] for _ in range(count)][-1], stage.state
 
 
+def rehearse_round(learner: Alternating, state: PyTree, data: TrainingSet) -> None:
+    """Compile a round on these rows for a state like this one, for `rehearsing`."""
+    if not storage(data.rows).axes:
+        _, size = next(chunks(len(data.rows), chunk_rows(max(data.width, learner.width(state)))))
+        zeros = np.zeros((size, data.width), data.dtype)
+        blank = TrainingSet(zeros, np.zeros(size), mask=None if data.mask is None else zeros)
+        after_rounds(learner, state, blank, 1)
+
+
 def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, ""]:
     """The error less a gain, but never so low that cancellation would pass for a perfect fit."""
     return jnp.maximum(error - gain, 256 * epsilon(error) * error)
@@ -117,7 +131,7 @@ class _Stage:
 
     def __init__(self, learner: Alternating, state: PyTree, data: TrainingSet) -> None:
         self.learner, self.state = learner, state
-        self._passes = Passes(data, learner.width(state))
+        self._passes = Passes(data, learner.width(state), threads=learner.is_built_in)
         self._spent = 0
 
     def take(self, review: bool) -> tuple[float, float, bool]:
@@ -126,8 +140,8 @@ class _Stage:
         careful = learner.thorough(self.state)
         state = careful if review and careful is not None else self.state
         self._spent += learner.effort(state)
-        with not_small() if self._spent > _LONG else contextlib.nullcontext():
-            shared = learner, state, _plan(learner, state)
+        with long_running() if self._spent > _LONG else contextlib.nullcontext():
+            shared = learner, state, learner.plan(state)
             first_memory = functools.partial(learner.first_memory, state)
             statistics = self._passes.run(_observe, shared, first_memory)
             self.state, risk, floor = _advance(learner, state, statistics)
@@ -174,11 +188,6 @@ def _observe(
     learner, state, plan = shared
     codes, memory = learner.encode(state, plan, batch, memory)
     return learner.statistics(state, batch._replace(codes=codes)), memory
-
-
-@kernel
-def _plan(learner: Alternating, state: PyTree) -> PyTree:
-    return learner.plan(state)
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import generator
@@ -27,6 +28,10 @@ class _Measured(Alternating):
     """It trusts the learner with no number, so every risk in the history is a true one."""
 
     learner: Learner
+
+    @property
+    def is_built_in(self) -> bool:
+        return False
 
     def init(self, scheme: Scheme, rows: Float[Array, "sample d"], key: PRNGKeyArray) -> _State:
         first = self.learner.init(scheme, rows, key)
@@ -63,7 +68,7 @@ def fit_by_learner(
 ) -> Fit:
     """`fit`, for a learner and arguments that have been checked."""
     measured = _Measured(learner)
-    sample = summarise(data, generator(key)).rows
+    sample = jax.device_put(summarise(data, generator(key)).rows)
     state = cast_floats(measured.init(scheme, sample, key), data.dtype)
 
     def as_result(state: _State) -> Scheme:

@@ -1,21 +1,17 @@
 """Starting atoms: the user's own, or rows chosen to lie far apart."""
 
-import math
 from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import ArrayLike, Bool, Float
 
-from jaxcode._core import divide, magnitude, norm, static_kernel
+from jaxcode._core import normalised
+from jaxcode._learning.alternating.kmeans_plus_plus import greedy_kmeans_plus_plus
 from jaxcode._rows import (
     TrainingSet,
     as_array,
     as_rows,
     chunk_rows,
-    padded_size,
     read,
     require_finite,
     row_width,
@@ -67,11 +63,10 @@ def seed_atoms(
         return given
     most = max(4 * k, min(4096, 16 * chunk_rows(data.width)))
     sample = (data.sample_with_far_rows if rays else data.sample)(random, most)
-    size = min(most, padded_size(len(sample.rows)))
-    shares = np.pad(sample.shares, (0, size - len(sample.rows))).astype(data.dtype)
-    atoms = np.pad(given, ((0, k - len(given)), (0, 0)))
-    seed = np.int32(random.integers(2**31))
-    return np.array(_spread(sample.read(slice(None), size), shares, atoms, len(given), seed, rays))
+    which = np.flatnonzero(sample.shares)
+    rows = np.asarray(sample.read(which), float)
+    chosen = rows[greedy_kmeans_plus_plus(rows, sample.shares[which], given, k, random, rays=rays)]
+    return np.vstack([given, normalised(chosen) if rays else chosen]).astype(data.dtype)
 
 
 def extreme_atoms(
@@ -94,47 +89,3 @@ def extreme_atoms(
         squares = squares - np.einsum("nd,d->n", centred, axis) ** 2
         basis = np.vstack([basis, axis])
     return points[chosen]
-
-
-@static_kernel("rays")
-def _spread(
-    rows: Float[Array, "rows d"],
-    shares: Float[Array, " rows"],
-    atoms: Float[Array, "k d"],
-    given: Int[Array, ""],
-    seed: Int[Array, ""],
-    rays: bool,
-) -> Float[Array, "k d"]:
-    rows = jnp.where(shares[:, None] > 0, rows, 0)
-    if rays:
-        lengths = norm(rows)
-        shares = shares * (lengths / magnitude(lengths)) ** 2
-        rows = divide(rows, lengths[:, None])
-    centre = jnp.zeros_like(rows[:1]) if rays else (shares @ rows)[None]
-    unit = 1 if rays else magnitude(jnp.where(shares[:, None] > 0, rows - centre, 0))
-    points = jnp.where(shares[:, None] > 0, (rows - centre) / unit, 0)
-    columns = points.T
-    squares = jnp.sum(points**2, 1)
-    key = jax.random.key(seed)
-    trials = 2 + int(math.log(len(atoms)))
-
-    def place(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        atoms, distances = state
-        # Try a few rows, drawn by their distance, and keep the one that helps most.
-        odds = jnp.cumsum(shares * jnp.where(index == 0, 1, distances))
-        odds = jnp.where(odds[-1] > 0, odds, jnp.cumsum(shares))
-        marks = odds[-1] * jax.random.uniform(jax.random.fold_in(key, index), (trials,), odds.dtype)
-        tried = jnp.minimum(jnp.sum(odds[None] <= marks[:, None], 1), jnp.argmax(odds))
-        products = points[tried] @ columns
-        rough = 1 - products**2 if rays else squares[None] + squares[tried, None] - 2 * products
-        best = tried[jnp.argmin(jnp.minimum(rough, distances[None]) @ shares)]
-        atom = jnp.where(index < given, atoms[index], rows[best])
-        # The distances that are kept come from differences, which do not cancel.
-        if rays:
-            direction = divide(atom, norm(atom))
-            differences = points - jnp.outer(points @ direction, direction)
-        else:
-            differences = points - (atom[None] - centre) / unit
-        return atoms.at[index].set(atom), jnp.minimum(distances, jnp.sum(differences**2, 1))
-
-    return lax.fori_loop(0, len(atoms), place, (atoms, jnp.full_like(shares, jnp.inf)))[0]

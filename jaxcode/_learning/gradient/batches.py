@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxcode._core import kernel, not_small
-from jaxcode._learning.gradient.descent import Batch, Descent, State, descend
+from jaxcode._core import kernel, long_running, static_kernel
+from jaxcode._learning.gradient.descent import Batch, Descent, State, descend, open_round
 from jaxcode._rows import Shards, TrainingSet, on_host, padded_size
 from jaxcode.sets._codes import Codes
 
-_descend = kernel(descend)
+_open_round = kernel(open_round)
+_descend = static_kernel("size")(descend)
 
 
 def host_round(
@@ -23,9 +24,11 @@ def host_round(
     which, places = np.unique(batches, return_inverse=True)
     padded = np.resize(which, min(batches.size, padded_size(data.count)))
     block = Batch(data.read(padded), data.read_mask(padded), codes[padded])  # type: ignore[arg-type]
-    with not_small():  # There are thousands of steps, whatever the number of rows.
+    block, places = jax.device_put((block, places.astype(np.int32)))
+    state, metric, own = _open_round(descent, state, block, places, codes[batches[0]])
+    with long_running():  # There are thousands of steps, whatever the number of rows.
         state, moved, estimate = _descend(
-            descent, state, block, places.astype(np.int32), codes[batches[0]]
+            descent, state, metric, block._replace(codes=own), places, size=batches.shape[1]
         )
     codes[which] = np.asarray(moved)[: len(which)]
     return state, estimate
@@ -70,5 +73,7 @@ def _on_each_device(
     # Padding must not read a real row: one with no weight may be large enough to overflow.
     own = jnp.where(places[:, None] >= 0, rows[places].reshape(len(places), -1), 0)
     block = Batch(own.astype(descent.unit.dtype), None, codes)
-    state, codes, estimate = descend(descent, state, block, batches, probes)
+    state, metric, codes = open_round(descent, state, block, batches, probes)
+    block = block._replace(codes=codes)
+    state, codes, estimate = descend(descent, state, metric, block, batches, len(probes))
     return (state, estimate), codes

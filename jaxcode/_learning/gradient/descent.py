@@ -221,41 +221,50 @@ def first_state(descent: Descent) -> State:
     return State(parameters, memory, jnp.zeros((dim, dim), dtype), jnp.int32(0))
 
 
+def open_round(
+    descent: Descent, state: State, block: Batch, batches: Int[Array, "round batch"], probes: Codes
+) -> tuple[State, Metric | None, Codes]:
+    """Before a round's steps: the state as measured, its metric, and the block's new codes."""
+    block = block._replace(codes=descent.recode(state, block, probes))
+    state = descent.measure(state, _batch(descent, block, batches[0], len(probes)), probes)
+    return state, descent.metric(state), block.codes
+
+
 def descend(
     descent: Descent,
     state: State,
+    metric: Metric | None,
     block: Batch,
     batches: Int[Array, "round batch"],
-    probes: Codes,
+    size: int,
 ) -> tuple[State, Codes, Float[Array, ""]]:
-    """Take a step for each batch of the block's rows, until the steps run out. -1 is padding.
+    """Take a step for each batch of the block's rows, until the steps run out.
+
+    A whole batch has `size` rows. Where devices divide it, -1 is padding.
 
     Returns:
         The state, the block's codes, and the mean error of the batches in squared units.
     """
-
     dtype = descent.unit.dtype
-
-    def batch(index: Array | int, codes: Array) -> Batch:
-        which = batches[index]
-        shares = (which >= 0).astype(dtype) / len(probes) if descent.axes else None
-        return Batch(block.rows[which], entries(block.mask, which), codes[which], shares)
 
     def step(index: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
         state, codes, total = carry
-        state, moved, value = descent.advance(state, metric, batch(index, codes))
+        batch = _batch(descent, block._replace(codes=codes), batches[index], size)
+        state, moved, value = descent.advance(state, metric, batch)
         codes = codes.at[batches[index]].set(moved, mode="drop", wrap_negative_indices=False)
         return state, codes, total + value
 
-    codes = descent.recode(state, block, probes)
-    state = descent.measure(state, batch(0, codes), probes)
-    metric = descent.metric(state)
     count = jnp.minimum(len(batches), descent.steps - state.step)
-    start = state, codes, jnp.zeros((), dtype)
+    start = state, block.codes, jnp.zeros((), dtype)
     state, codes, total = lax.fori_loop(jnp.int32(0), count, step, start)
     # The last update has met no batch yet, so its parameters are checked here.
     check = sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(state.parameters))
     return state, codes, total / count.astype(dtype) + check
+
+
+def _batch(descent: Descent, block: Batch, which: Int[Array, " batch"], size: int) -> Batch:
+    shares = (which >= 0).astype(descent.unit.dtype) / size if descent.axes else None
+    return Batch(block.rows[which], entries(block.mask, which), block.codes[which], shares)
 
 
 def _outputs(scheme: Scheme, codes: Float[Array, "batch k"]) -> Float[Array, "batch d"]:

@@ -6,7 +6,9 @@ plan is doubled, which raises the rate again. Otherwise the held-out rows join t
 """
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,8 +19,8 @@ import optax
 from jaxtyping import ArrayLike, Int
 
 from jaxcode._arguments import whole
-from jaxcode._core import epsilon
-from jaxcode._encoding import decode
+from jaxcode._core import briefly, epsilon, rehearsing
+from jaxcode._encoding import decode, rehearse_encoding
 from jaxcode._learning.gradient.batches import host_round, sharded_round
 from jaxcode._learning.gradient.descent import ROUND, Descent, State, first_state
 from jaxcode._learning.gradient.validation import WORTHWHILE_GAIN, Sample, Score, hold_out
@@ -29,6 +31,7 @@ from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
 from jaxcode._rows import Data, TrainingSet, as_source, bucket, chunk_rows, padded_size, storage
 from jaxcode._scheme import Scheme, usual_starts
 from jaxcode.decoders._budget import Limits
+from jaxcode.decoders._decoder import decoding_cost, is_built_in
 from jaxcode.sets import Set
 from jaxcode.sets._domain import require_inside
 from jaxcode.sets._set import structure
@@ -162,9 +165,11 @@ class Trainer:
         descent = Descent(
             bare, limits, unit, steps, self._options.optimizer, storage(data.rows).axes
         )
-        candidate = Candidate(descent, first_state(descent), np.array(codes), self._steps)
-        for plan in (self._steps // 2, self._steps):
-            self._train_and_check(candidate, self._check_step(plan))
+        with briefly(decoding_cost(scheme.decoder)):
+            candidate = Candidate(descent, first_state(descent), np.array(codes), self._steps)
+        with rehearsing(functools.partial(self._rehearse, copy.copy(candidate))):
+            for plan in (self._steps // 2, self._steps):
+                self._train_and_check(candidate, self._check_step(plan))
         return candidate
 
     def prolong(self, candidate: Candidate) -> Candidate:
@@ -200,6 +205,19 @@ class Trainer:
         """This scheme, with the history of all training."""
         converged = converged and not self.stopped
         return fit_of(scheme, self.data, self._history, converged, at_once=at_once)
+
+    def _rehearse(self, candidate: Candidate) -> None:
+        """Call the kernels of a round and of a check, unless the user's code is in them."""
+        descent, data = candidate.descent, self.data
+        if descent.axes or descent.optimizer or not is_built_in(descent.scheme.decoder):
+            return
+        codes = candidate.codes[:1].copy()
+        host_round(descent, candidate.state, data, codes, np.zeros((self._round, self._batch), int))
+        if (held := self.held) is not None:
+            scheme = self._scheme(candidate)
+            if self._options.prepared:
+                scheme = with_encoder(scheme, held.rows[:1], codes, np.random.default_rng(0))
+            rehearse_encoding(scheme, TrainingSet(held.rows, held.shares, mask=held.mask))
 
     def _check_step(self, planned: int) -> int:
         return int(_CHECK_AT * planned) // self._round * self._round

@@ -12,7 +12,7 @@ import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
-from jaxcode._core import cast_floats, divide, kernel, public
+from jaxcode._core import briefly, cast_floats, divide, kernel, public
 from jaxcode._learning.gradient.affine_network import can_carry
 from jaxcode._learning.gradient.principal_codes import principal_placement
 from jaxcode._learning.gradient.trainer import (
@@ -109,10 +109,12 @@ def autodecoder(
         activation=activation,
         final_activation=None if box is None else "sigmoid",
     )
-    scheme = Scheme(Ball(k), _adapt(network, box, summary, bias_key), domain)
-    codes = principal_placement(scheme.codebook, summary, code_key).codes(rows.rows)
+    with briefly(max(size, summary.rows.size)):
+        scheme = Scheme(Ball(k), _adapt(network, box, summary, bias_key), domain)
+        placement = principal_placement(scheme.codebook, summary, code_key)
+    codes = all_entries(placement.codes(rows.rows), rows.rows)
     with trainer.training(validate=True, far=True):
-        candidate = trainer.begin(scheme, all_entries(codes, rows.rows))
+        candidate = trainer.begin(scheme, codes)
         if trainer.stopped:
             return trainer.finish(candidate)
         return _better_than_pca(trainer, candidate, scheme, random)

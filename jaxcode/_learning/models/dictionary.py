@@ -83,4 +83,5 @@ def dictionary(
         raise ValueError(f"atom {np.argmax(long)} of init is fixed, but its norm is above 1")
     given /= np.where(held[: len(given)] | (lengths == 0), 1, lengths)[:, None]
     atoms = seed_atoms(rows, k, given, random, rays=True)
-    return factorise(rows, codebook, Directions(nonnegative=False), atoms, held, random, run)
+    rule = Directions(nonnegative=False)
+    return factorise(rows, codebook, rule, atoms, held, random, run, roomy=radius is None)

@@ -4,28 +4,27 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
-from jaxcode._core import SAMPLE_NUMBERS, kernel, normalised, public
-from jaxcode._encoding import Encoding, encode, kept_codes, mean_error
+from jaxcode._core import SAMPLE_NUMBERS, kernel, normalised, public, rehearsing
+from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, rehearse_encoding
 from jaxcode._learning.alternating.centre_swaps import swapped
 from jaxcode._learning.alternating.lloyd import Centres, Lloyd
-from jaxcode._learning.alternating.loop import alternate
+from jaxcode._learning.alternating.loop import alternate, rehearse_round
 from jaxcode._learning.alternating.seeding import given_atoms, seed_atoms
-from jaxcode._learning.principal_axes import rough_axes, summarise
+from jaxcode._learning.principal_axes import rough_axes_on_host, summarise
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
-from jaxcode._rows import TrainingSet, all_entries, map_rows, offset_of
+from jaxcode._rows import TrainingSet, all_entries, blocks, map_rows, offset_of, read
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
 
 _SAMPLE_ROWS = 2**16  # Enough for most rounds, unless there are over a thousand centres.
-_directions = kernel(normalised)
+_SKETCH_RANK = 96
 
 
 @public
@@ -91,11 +90,9 @@ def kmeans(
         rows.require(lambda part: part.any(1), "is all zeros, so it has no direction")
         if not given.any(1).all():
             raise ValueError("an atom of init is all zeros, so it has no direction")
-        given = np.asarray(_directions(given))
+        given = np.asarray(normalised(given))  # type: ignore[arg-type]
 
-    def scheme(centres: Float[Array | np.ndarray, "k d"]) -> Scheme:
-        return Scheme(Basis(k), Linear(centres), row_shape=rows.row_shape)
-
+    scheme = functools.partial(_clustering, data=rows)
     spherical = metric == "cosine"
     centres, encoding = learn_centres(rows, given, held, generator(key), run, scheme, spherical)
     return run.result(scheme(centres), rows, encoding=encoding)
@@ -124,22 +121,49 @@ def learn_centres(
 
         centred = data.less(origin), given - origin, held, random, run
         return moved(learn_centres(*centred, lambda now: scheme(moved(now)))[0]), None
-    k = len(held)
 
+    def rehearsal() -> None:
+        blank = np.zeros((len(held), data.width), data.dtype)
+        rehearse_round(Lloyd(spherical), Centres.at(blank, held, np.random.default_rng(0)), data)
+        rehearse_encoding(_clustering(blank, data), data)
+
+    with rehearsing(rehearsal):
+        return _learn_centres(data, given, held, random, run, scheme, spherical)
+
+
+def _is_sketched(data: TrainingSet, given: Float[np.ndarray, "given d"], k: int) -> bool:
+    """Whether most rounds are to be on principal scores."""
+    wide = data.width // 4 >= _SKETCH_RANK // 2
+    return not len(given) and wide and k >= 16 and data.count >= max(4096, 4 * k)
+
+
+def _clustering(centres: Float[Array | np.ndarray, "k d"], data: TrainingSet) -> Scheme:
+    return Scheme(Basis(len(centres)), Linear(centres), row_shape=data.row_shape)
+
+
+def _learn_centres(
+    data: TrainingSet,
+    given: Float[np.ndarray, "given d"],
+    held: Bool[np.ndarray, " k"],
+    random: np.random.Generator,
+    run: Run,
+    scheme: Callable[[Any], Scheme],
+    spherical: bool,
+) -> tuple[Float[Array, "k d"], Encoding]:
+    k = len(held)
     sample = data.sample(
         random, max(4 * k, min(max(_SAMPLE_ROWS, 64 * k), SAMPLE_NUMBERS // data.width))
     )
-    rank = min(96, data.width // 4)
+    rank = min(_SKETCH_RANK, data.width // 4)
     if spherical:
         sample = TrainingSet(
-            map_rows(_sketch, (None, None), [sample.rows], data.dtype, data.width), sample.shares
+            map_rows(_directions, None, [sample.rows], data.dtype, data.width), sample.shares
         )
-    if not len(given) and rank >= 48 and k >= 16 and data.count >= max(4096, 16 * k):
+    if _is_sketched(data, given, k):
         # Centres differ mostly along the leading principal axes, where a pass costs far less.
         summary = summarise(sample, random)
-        axes, variances = rough_axes(summary, jax.random.key(random.integers(2**31)), rank)
-        scores = map_rows(_sketch, (summary.mean, axes), [sample.rows], data.dtype, data.width)
-        small = TrainingSet(np.asarray(scores), sample.shares)
+        axes, variances = rough_axes_on_host(summary, random, rank)
+        small = TrainingSet(_scores(sample, summary.mean, axes), sample.shares)
         mean = np.asarray(summary.mean)
         lift = np.asarray(axes).T
         sketched = alternate(
@@ -151,9 +175,9 @@ def learn_centres(
             offset=float(summary.spread) ** 2 * max(0, 1 - float(np.sum(variances))),
             most=4 * run.max_steps // 5,
         )
-        atoms = mean + np.einsum("ks,sd->kd", sketched.atoms, lift)
+        atoms = mean + np.asarray(sketched.atoms) @ lift
         stages = [data]
-        atoms = _directions(atoms) if spherical else atoms
+        atoms = normalised(atoms) if spherical else atoms
     else:
         atoms = seed_atoms(sample, k, given, random)
         stages = [sample, data] if 2 * len(sample.rows) < data.count else [data]
@@ -190,8 +214,7 @@ class _Clustering(NamedTuple):
 
     @classmethod
     def of(cls, centres: Float[Array, "k d"], data: TrainingSet, spherical: bool) -> "_Clustering":
-        scheme = Scheme(Basis(len(centres)), Linear(centres), row_shape=data.row_shape)
-        encoding = encode(scheme, data.rows)
+        encoding = encode(_clustering(centres, data), data.rows)
         labels = all_entries(kept_codes(encoding), data.rows)[:, 0]
         errors = all_entries(encoding.errors, data.rows)
         if spherical:
@@ -205,7 +228,14 @@ def _chords(centres: Float[np.ndarray, "k d"], rows: Float[np.ndarray, "rows d"]
     return np.maximum(2 - 2 * np.max(rows @ centres.T, 1) / np.linalg.norm(rows, axis=1), 0)
 
 
+def _scores(
+    data: TrainingSet, mean: Float[ArrayLike, " d"], axes: Float[np.ndarray, "d rank"]
+) -> Float[np.ndarray, "rows rank"]:
+    with np.errstate(all="ignore"):  # A row with no weight may overflow.
+        parts = (read(block, slice(None), data.dtype) for _, block in blocks(data.rows))
+        return np.concatenate([(part - mean) @ axes for part in parts])
+
+
 @kernel
-def _sketch(shared: tuple[Any, Any], count: Array, rows: Float[Array, "rows d"]) -> Array:
-    mean, axes = shared
-    return _directions(rows) if axes is None else (rows - mean[None]) @ axes
+def _directions(shared: None, count: Array, rows: Float[Array, "rows d"]) -> Array:
+    return normalised(rows)

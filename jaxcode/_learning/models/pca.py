@@ -5,25 +5,36 @@ import itertools
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import nonnegative, whole
-from jaxcode._core import kernel, public
+from jaxcode._core import epsilon, public
 from jaxcode._learning.centring import Origin, learn_centred
-from jaxcode._learning.principal_axes import rough_axes, signed, summarise
+from jaxcode._learning.principal_axes import (
+    orthonormal,
+    rough_axes_on_host,
+    signed,
+    summarise,
+)
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.run import Round, Run
 from jaxcode._learning.subspace.masked_pca import refine_masked
-from jaxcode._learning.subspace.second_moments import Found, Frame, exact_pass, iteration_pass
+from jaxcode._learning.subspace.second_moments import (
+    Found,
+    Frame,
+    exact_pass,
+    iteration_pass,
+    risk_in,
+)
 from jaxcode._rows import ROOM, Passes, TrainingSet, storage
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import Ball
 
 _DIRECT = 2**26  # The most multiplications to spend on one SVD of the rows, which compiles nothing.
+_CLEAR = 0.01  # A difference of variances that is this share of them keeps five digits.
 _EXACT = 2**32  # The most multiplications to spend on a basis for all of the rows' span.
 
 
@@ -111,10 +122,29 @@ def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None) -> Fit:
     rounds = _by_svd(rows, k) if direct else _passes(rows, k, run.tolerance, exact)
     # With a mask these passes only find a start, and the refinement does the reporting.
     first = run if rows.mask is None else Run(run.tolerance, run.max_steps, progress=False)
-    found = scheme(first.take(rounds, rows, scheme).state)
+    last = first.take(rounds, rows, scheme)
+    found = scheme(last.state)
     if rows.mask is not None:
         return refine_masked(found, rows, run)
-    return run.result(found, rows, at_once=count if exact else MEASURED_AT_ONCE)
+    at_once = count if exact else MEASURED_AT_ONCE
+    # Where the radius cannot bind, the risk is the variance that the axes leave.
+    plain = radius is None and count <= at_once and last.converged and _is_clear(last)
+    if plain and not exact:
+        axes, mean = jax.device_get(affine_parts(found))
+        frame = Frame(mean, last.state[0].unit, axes.T)
+        last = last._replace(risk=risk_in(Passes(rows), frame) * float(frame.unit) ** 2)
+    return run.result(found, rows, at_once=at_once, known_risk=last.risk if plain else None)
+
+
+def _is_clear(last: Round) -> bool:
+    """Whether the risk is so far above all rounding that `encode` would find the same."""
+    frame, found = last.state
+    with np.errstate(all="ignore"):
+        offset = epsilon(frame.centre) * np.linalg.norm(frame.centre / np.float64(frame.unit))
+        limits = np.finfo(frame.centre.dtype)
+        farthest = (np.float64(frame.unit) * found.reach) ** 2
+        in_range = float(limits.tiny) ** 0.5 < last.risk and farthest < float(limits.max) ** 0.5
+        return bool(in_range and found.risk > _CLEAR * found.variance + offset**2 / _CLEAR**4)
 
 
 def _by_svd(rows: TrainingSet, k: int) -> Iterator[Round]:
@@ -132,7 +162,14 @@ def _by_svd(rows: TrainingSet, k: int) -> Iterator[Round]:
     tall = len(weighted) > rows.width
     _, values, axes = np.linalg.svd(np.linalg.qr(weighted, "r") if tall else weighted, False)
     reach = float(np.linalg.norm(centred, axis=1).max())
-    found = Found(axes.T, offset, float(np.sum(values[k:] ** 2)), reach, trusted=True)
+    found = Found(
+        axes.T,
+        offset,
+        float(np.sum(values[k:] ** 2)),
+        float(np.sum(values**2)),
+        reach,
+        trusted=True,
+    )
     frame = Frame((origin + unit * offset).astype(rows.dtype), np.float64(unit), None)
     yield Round(found.risk * float(unit) * float(unit), True, (frame, found))
 
@@ -145,21 +182,18 @@ def _rank(k: int) -> int:
 def _passes(rows: TrainingSet, k: int, tolerance: float, exact: bool) -> Iterator[Round]:
     """Endless passes, each in the basis that the last one found."""
     count = len(rows.rows)
-    summary = summarise(rows, np.random.default_rng(0))
+    random = np.random.default_rng(0)
+    summary = summarise(rows, random)
     take_pass = functools.partial(exact_pass if exact else iteration_pass, Passes(rows))
     frame = Frame(summary.mean, rows.dtype.type(float(summary.spread) or 1), None)
     unit = float(frame.unit)
-    spans_rows = exact and rows.width > count
     if not exact:
-        frame = frame._replace(basis=rough_axes(summary, jax.random.key(0), _rank(k))[0])
-    elif spans_rows:
-        frame = frame._replace(basis=_span(rows.read(slice(None)), summary.mean))
+        frame = frame._replace(basis=rough_axes_on_host(summary, random, _rank(k))[0])
+    elif rows.width > count:
+        frame = frame._replace(basis=_span(rows, summary.mean))
     graded = False
     for number in itertools.count():
         found = take_pass(frame, k, graded)
-        if spans_rows and not (found.trusted or graded):
-            frame = frame._replace(basis=_precise_span(rows, frame.centre))
-            found = take_pass(frame, k, graded)
         # The first basis came from a sample, which may have missed several rows like the
         # worst. So may a later one, as long as the rows that are offered become axes.
         doubtful = number == 0 or _took_offer(frame, found, k)
@@ -177,14 +211,9 @@ def _took_offer(frame: Frame, found: Found, k: int) -> bool:
     return bool(np.sum((offered @ found.basis[:, :k]) ** 2) > 0.5)
 
 
-@kernel
-def _span(rows: Float[Array, "rows d"], centre: Float[Array, " d"]) -> Float[Array, "d rows"]:
-    return jnp.linalg.qr((rows - centre[None]).T)[0]
-
-
-def _precise_span(
+def _span(
     rows: TrainingSet, centre: Float[Array | np.ndarray, " d"]
 ) -> Float[np.ndarray, "d rows"]:
-    """`_span` in float64. In float32 it leaves out several roundings of each row, for good."""
+    """A basis for the centred rows. In float32, QR would leave out several roundings of each."""
     centred = np.asarray(rows.read(slice(None)), np.float64) - np.asarray(centre)
-    return np.linalg.qr(centred.T)[0].astype(rows.dtype)
+    return orthonormal(centred.T).astype(rows.dtype)

@@ -1,4 +1,4 @@
-"""The passes of PCA: second moments on the device, and their axes in float64 on the host.
+"""The passes of PCA: second moments in the working type, and their axes in float64 on the host.
 
 A covariance squares the rows' condition number, so in float32 it loses every axis with under about
 1e-7 of the variance. A *graded* pass therefore multiplies scores in a basis that is nearly
@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core import epsilon
+from jaxcode._core import epsilon, namespace
+from jaxcode._learning.principal_axes import orthonormal
 from jaxcode._rows import Leaders, Observer, Passes, TrainingBatch, overflow_message
 
 # A difference of sums is trusted if it is this many roundings of the sums: 0.1% in float32.
@@ -42,6 +43,7 @@ class Found(NamedTuple):
     basis: Float[np.ndarray, "d rank"]  # Orthonormal, by falling variance.
     offset: Float[np.ndarray, " d"]  # From the centre to the mean.
     risk: float
+    variance: float  # The mean squared distance from the centre.
     reach: float  # A bound on the rows' distance from their mean.
     trusted: bool  # Whether the risk and the first k axes stand clear of the pass's rounding.
     excess: float = 0.0  # An estimate of what further passes would gain, beyond rounding.
@@ -76,7 +78,9 @@ def exact_pass(passes: Passes, frame: Frame, k: int, graded: bool) -> Found:
         risk = np.sum(variances[k:])
         trusted = _stands_clear(risk, variances[k - 1], eps * sums.square)
     basis = rotation if frame.basis is None else np.asarray(frame.basis, np.float64) @ rotation
-    return Found(basis, sums.mean, float(risk), _reach(sums, farthest), bool(trusted))
+    return Found(
+        basis, sums.mean, float(risk), float(sums.square), _reach(sums, farthest), bool(trusted)
+    )
 
 
 def iteration_pass(passes: Passes, frame: Frame, k: int, graded: bool) -> Found:
@@ -102,14 +106,21 @@ def iteration_pass(passes: Passes, frame: Frame, k: int, graded: bool) -> Found:
     # Iteration never finds a direction that the basis is orthogonal to, so it is offered one.
     axes[:, -1] = farthest.rows[1]
     return Found(
-        np.linalg.qr(axes)[0],
+        orthonormal(axes),
         sums.mean,
         max(float(risk), 0.0),
+        float(sums.square),
         _reach(sums, farthest),
         trusted=graded or _stands_clear(risk, variances[k - 1], eps * sums.square),
         excess=float(excess),
         stray=float(_quotient(farthest.scores[1], least_variance)),
     )
+
+
+def risk_in(passes: Passes, frame: Frame) -> float:
+    """The mean squared distance from the frame's centre that its basis leaves, in its unit."""
+    sums, _ = _measure(passes, _observe_scores, frame)
+    return float(sums.square - np.trace(sums.gram))
 
 
 def _nystrom(
@@ -178,7 +189,7 @@ def _equilibrated(
 
 
 def _measure(passes: Passes, observe: Observer, frame: Frame) -> tuple[Any, Leaders]:
-    statistics = jax.device_get(passes.run(observe, frame))
+    statistics = jax.device_get(passes.run_anywhere(observe, frame))
     sums, farthest = jax.tree.map(lambda x: np.asarray(x, np.float64), statistics)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves((sums, farthest))):
         raise ValueError(overflow_message(frame.unit.dtype))
@@ -189,16 +200,24 @@ def _scored(
     frame: Frame, rows: Float[Array, "rows d"], shares: Float[Array, " rows"]
 ) -> tuple[Float[Array, "rows d"], Float[Array, "rows rank"], Float[Array, " rows"]]:
     """The centred rows, their scores and their squared lengths; all 0 for a row with no share."""
-    centred = jnp.where(shares[:, None] > 0, (rows - frame.centre[None]) / frame.unit, 0)
+    xp = namespace(rows)
+    centred = rows - frame.centre[None]
+    centred /= frame.unit
+    if xp is jnp:  # The host's blocks have no such rows.
+        centred = jnp.where(shares[:, None] > 0, centred, 0)
     scores = centred if frame.basis is None else centred @ frame.basis
-    return centred, scores, jnp.sum(centred**2, 1)
+    return centred, scores, _squares(centred)
+
+
+def _squares(rows: Float[Array, "rows d"]) -> Float[Array, " rows"]:
+    return namespace(rows).vecdot(rows, rows)
 
 
 def _farthest(
     squares: Float[Array, " rows"], off_basis: Float[Array, " rows"], rows: Float[Array, "rows d"]
 ) -> Leaders:
-    contests = jnp.stack([squares, off_basis])
-    return Leaders(jnp.max(contests, 1), rows[jnp.argmax(contests, 1)])
+    contests = namespace(rows).stack([squares, off_basis])
+    return Leaders(contests.max(1), rows[contests.argmax(1)])
 
 
 def _observe_scores(
@@ -206,9 +225,11 @@ def _observe_scores(
 ) -> tuple[tuple[_Moments, Leaders], None]:
     rows, shares = batch.rows, batch.shares
     centred, scores, squares = _scored(frame, rows, shares)
-    gram = scores.T @ (shares[:, None] * scores)
-    sums = _Moments(shares @ squares, shares @ centred, shares @ scores, gram)
-    return (sums, _farthest(squares, squares, centred)), None
+    mean = shares @ centred
+    score_mean = mean if frame.basis is None else shares @ scores
+    farthest = _farthest(squares, squares, centred)
+    scores *= namespace(rows).sqrt(shares)[:, None]  # So BLAS computes only half of the product.
+    return (_Moments(shares @ squares, mean, score_mean, scores.T @ scores), farthest), None
 
 
 def _observe_image(
@@ -217,9 +238,10 @@ def _observe_image(
     rows, shares = batch.rows, batch.shares
     centred, scores, squares = _scored(frame, rows, shares)
     # A column of ones gets the mean from the same product.
-    products = centred.T @ (shares[:, None] * jnp.pad(scores, ((0, 0), (0, 1)), constant_values=1))
+    padded = namespace(rows).pad(scores, ((0, 0), (0, 1)), constant_values=1)
+    products = ((shares[:, None] * padded).T @ centred).T
     sums = _Moments(shares @ squares, products[:, -1], shares @ scores, image=products[:, :-1])
-    off_basis = shares * (squares * (1 - 64 * epsilon(rows)) - jnp.sum(scores**2, 1))
+    off_basis = shares * (squares * (1 - 64 * epsilon(rows)) - _squares(scores))
     return (sums, _farthest(squares, off_basis, centred)), None
 
 
@@ -230,7 +252,7 @@ def _observe_remainders(
     assert frame.basis is not None
     centred, scores, squares = _scored(frame, rows, shares)
     remainders = centred - scores @ frame.basis.T
-    off_basis = shares * jnp.sum(remainders**2, 1)
+    off_basis = shares * _squares(remainders)
     weighted = shares[:, None] * scores
     sums = _Moments(
         shares @ squares,
@@ -238,6 +260,6 @@ def _observe_remainders(
         shares @ scores,
         gram=scores.T @ weighted,
         image=remainders.T @ weighted,
-        remainder=jnp.sum(off_basis),
+        remainder=off_basis.sum(),
     )
     return (sums, _farthest(squares, off_basis, remainders)), None

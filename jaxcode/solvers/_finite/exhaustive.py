@@ -10,7 +10,9 @@ from jaxtyping import Array, Float, Int
 from jaxcode._core import MOST_NUMBERS
 from jaxcode._nearest import Table, nearest, tabulate
 from jaxcode._rows import chunk_rows
-from jaxcode._scheme import Scheme, member_row
+from jaxcode._scheme import Scheme, affine_parts, is_linear, member_row
+from jaxcode.decoders._decoder import is_built_in
+from jaxcode.sets._set import structure
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, Solver
 
 
@@ -33,7 +35,14 @@ class Exhaustive(Solver):
         return None
 
     def prepare(self, scheme: Scheme, spec: BatchSpec) -> Table:
+        if self._prepares_in_numpy(scheme):
+            atoms, bias = affine_parts(scheme)
+            return tabulate(atoms + bias[None])
         return tabulate(decode_members(scheme, spec.dtype))
+
+    def _prepares_in_numpy(self, scheme: Scheme) -> bool:
+        built_in = is_built_in(scheme.decoder)
+        return built_in and is_linear(scheme) and structure(scheme.codebook).is_one_hot
 
     def solve(self, scheme: Scheme, prepared: Table, batch: Batch) -> Solution:
         found = nearest(prepared, batch.rows, batch.wanted, batch.mask)

@@ -197,7 +197,8 @@ def _factor(
     least = (_DEPENDENT * epsilon(atoms)) ** 2
 
     def squares(tableau: Array, waiting: Array) -> Array:
-        return jnp.where(waiting, jnp.sum(tableau[:n] ** 2, 1), 0)
+        # At this size, XLA's product is several times faster than its sum.
+        return jnp.where(waiting, (tableau**2 @ jnp.ones_like(target))[:n], 0)
 
     def has_pivot(state: LoopState) -> Array:
         place, _, sizes, _, _ = state
@@ -208,7 +209,7 @@ def _factor(
         sound = (sizes >= _THRESHOLD**2 * jnp.max(sizes)) & (sizes > least)
         pivot = jnp.argmax(jnp.where(sound, room * jnp.sqrt(sizes), -1)).astype(jnp.int32)
         direction = tableau[pivot] * lax.rsqrt(jnp.maximum(sizes[pivot], least))
-        parts = jnp.sum(tableau * direction[None], 1)
+        parts = tableau @ direction
         tableau -= parts[:, None] * direction[None]
         sizes = squares(tableau, (sizes > 0) & (jnp.arange(n) != pivot))
         return place + 1, tableau, sizes, pivots.at[place].set(pivot), upper.at[place].set(parts)

@@ -62,6 +62,9 @@ class Reducing(Iterative):
         limits = constraints_of(scheme.codebook, batch.rows.dtype)
         return found if limits is None else refine(scheme, limits, batch, found, self.max_steps)
 
+    def _prepares_in_numpy(self, scheme: Scheme) -> bool:
+        return True
+
     def _decompose(self, scheme: Scheme, origin: ReducedRow | None = None) -> PyTree:
         """What `_solve_unmasked` needs. `origin` is the masked row that the scheme stands for."""
         plan = reduce(scheme)

@@ -1,19 +1,24 @@
-"""Orthogonal matching pursuit."""
+"""Order-recursive matching pursuit."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcode._core import (
+    LoopState,
+    Mask,
     Scalar,
     argmin,
     choose,
     divide,
+    entries,
     epsilon,
     magnitude,
+    masked,
+    namespace,
     norm,
     squared_error,
 )
@@ -25,7 +30,13 @@ from jaxcode.sets._set import structure
 from jaxcode.solvers._linear.closed_form import ClosedForm, trust_region_step
 from jaxcode.solvers._linear.masked_rows import ReducedRow, Reducing
 from jaxcode.solvers._linear.reduction import decompose, not_linear
+from jaxcode.solvers._pool import on_wanted_rows, slots_for
 from jaxcode.solvers._solver import Batch, Solution
+from jaxcode.solvers._status import Status, status_of
+
+# Correlations are updated from step to step, until the error has fallen to this share.
+_AFRESH = 1e-3
+_NOVEL = 256  # An atom adds a direction if it lies this many roundings outside the span.
 
 
 class _Atoms(NamedTuple):
@@ -45,11 +56,19 @@ class _Pursuit(NamedTuple):
     going: Bool[Array, " rows"]
 
 
-class MatchingPursuit(Reducing):
-    """Orthogonal matching pursuit, for a linear decoder on a `SparseBall`.
+class _Candidates(NamedTuple):
+    """What each atom offers each row."""
 
-    It adds the atom that alone would take most from the residual, one at a time, and gives the
-    best code within the radius on those atoms. Being greedy, it may miss the best choice of atoms.
+    correlations: Float[Array, "rows k"]  # With the residual.
+    novelties: Float[Array, "rows k"]  # The squared length of its part outside the basis.
+    error: Float[Array, " rows"]  # When the correlations were last computed afresh.
+
+
+class MatchingPursuit(Reducing):
+    """Order-recursive matching pursuit, for a linear decoder on a `SparseBall`.
+
+    It adds the atom that lowers the least-squares error most, one at a time, and gives the best
+    code within the radius on those atoms. Being greedy, it may miss the best choice of atoms.
     Unlike the original, it credits an atom only with what it can reach within the radius.
 
     Attributes:
@@ -57,7 +76,8 @@ class MatchingPursuit(Reducing):
         tolerance: a row ends early when the next atom would gain under this share of its error.
 
     References:
-        Pati, Rezaiifar and Krishnaprasad (1993), Orthogonal matching pursuit.
+        Chen, Billings and Luo (1989), Orthogonal least squares methods and their application to
+        non-linear system identification.
     """
 
     max_steps: int = 1000
@@ -78,7 +98,7 @@ class MatchingPursuit(Reducing):
         atoms = weight / unit
         span = None
         if atoms.shape[1] > len(atoms):
-            span, _ = jnp.linalg.qr(atoms.T)
+            span, _ = namespace(atoms).linalg.qr(atoms.T)
             atoms = atoms @ span
         lengths = norm(atoms)
         return _Atoms(divide(atoms, lengths[:, None]), lengths, span, bias, unit)
@@ -93,9 +113,37 @@ class MatchingPursuit(Reducing):
         found = in_blocks(lambda block: self._pursue(codebook, prepared, block), targets, width)
         if init is None:
             return found
+        found = self.finish(
+            scheme,
+            prepared,
+            batch._replace(wanted=wanted & (found.status == int(Status.MAX_STEPS))),
+            found,
+        )
         atoms = prepared.directions * prepared.lengths[:, None]
         given, own = (squared_error(targets - h @ atoms) for h in (init, found.codes))
         return found._replace(codes=choose(given < own, init, found.codes))
+
+    def finish(self, scheme: Scheme, prepared: PyTree, batch: Batch, found: Solution) -> Solution:
+        """The best code within the radius on each row's atoms, as a trust-region step."""
+        codebook = scheme.codebook
+        weight, bias = affine_parts(scheme)
+        most = min(_most_nonzeros(codebook), scheme.width)
+
+        def within_radius(row: Array, mask: Mask, code: Array, steps: Array) -> Solution:
+            sizes, chosen = lax.top_k(jnp.abs(code), most)
+            atoms = masked(choose(sizes > 0, weight[chosen], 0 * bias[None]), entries(mask, None))
+            parts = decompose(atoms, bias)
+            target = masked(row - bias, mask) @ parts.right / parts.unit
+            scores, _, _ = trust_region_step(ClosedForm(), parts.gains, target, codebook.max_norm)
+            values = shrink(jnp.where(sizes > 0, parts.left @ scores, 0), codebook.max_norm)
+            status = status_of((steps == most) | (steps < self.max_steps))
+            return Solution(jnp.zeros_like(code).at[chosen].set(values), status, steps)
+
+        def block(which: Int[Array, " slots"]) -> Solution:
+            own = batch.rows[which], entries(batch.mask, which)
+            return jax.vmap(within_radius)(*own, found.codes[which], found.steps[which])
+
+        return on_wanted_rows(block, batch.wanted, slots_for(4 * most * scheme.width), found)
 
     def _pursue(self, codebook: Set, atoms: _Atoms, targets: Float[Array, "rows rank"]) -> Solution:
         count, rank = targets.shape
@@ -104,8 +152,15 @@ class MatchingPursuit(Reducing):
         floor = rounding**2 * jnp.sum(targets**2, 1)
         reaches = codebook.max_norm * atoms.lengths
 
-        def add(step: Array, now: _Pursuit) -> _Pursuit:
-            index = lax.cond(step == 0, _first_atom, _next_atom, now.residual, atoms, reaches)
+        first, sines = _first_atom(targets, atoms, reaches)
+
+        def iterate(step: Array, state: LoopState) -> LoopState:
+            now, candidates, index = state
+            now = add(step, now, index)
+            candidates = _updated(candidates, atoms, now, step)
+            return now, candidates, _next_atom(candidates, reaches)
+
+        def add(step: Array, now: _Pursuit, index: Int[Array, " rows"]) -> _Pursuit:
             new = atoms.directions[index]
             parts = jnp.zeros_like(now.scores)
             for _ in range(2):  # The second pass removes what rounding left of the first.
@@ -116,7 +171,7 @@ class MatchingPursuit(Reducing):
             along = jnp.sum(new * now.residual, 1)
             along = divide(along, length)
             going = now.going & (along**2 > self.tolerance * squared_error(now.residual) + floor)
-            going &= (length > 16 * rounding) & (step < self.max_steps)
+            going &= (length > _NOVEL * epsilon(targets)) & (step < self.max_steps)
             parts = jnp.where(jnp.arange(most)[None] == step, length[:, None], parts)
             new = new * jnp.where(going, 1 / length, 0)[:, None]
             # What rounding leaves along this atom would drown the choice among those like it.
@@ -136,50 +191,56 @@ class MatchingPursuit(Reducing):
         chosen = jnp.zeros((count, most), jnp.int32)
         going = jnp.ones(count, bool)
         start = _Pursuit(targets, basis, triangle, scores, chosen, going)
-        _, _, triangle, scores, chosen, _ = lax.fori_loop(0, most, add, start)
+        candidates = _Candidates(sines, sines, floor)
+        end, _, _ = lax.fori_loop(0, most, iterate, (start, candidates, first))
+        _, _, triangle, scores, chosen, _ = end
         values = _back_substitute(triangle, scores)
 
-        def within_radius(triangle: Array, scores: Array) -> Array:
-            parts = decompose(triangle, jnp.zeros_like(scores))
-            target = scores @ parts.right / parts.unit
-            return (
-                parts.left
-                @ trust_region_step(ClosedForm(), parts.gains, target, codebook.max_norm)[0]
-            )
-
-        outside = norm(values) > codebook.max_norm
-        values = lax.cond(
-            jnp.any(outside),
-            lambda: choose(
-                outside,
-                shrink(jax.vmap(within_radius)(triangle, scores), codebook.max_norm),
-                values,
-            ),
-            lambda: values,
-        )
+        inside = norm(values) <= codebook.max_norm  # The others are left to the finish.
+        values = shrink(values, codebook.max_norm)
         codes = jnp.zeros((count, codebook.dim), targets.dtype)
         codes = codes.at[jnp.arange(count)[:, None], chosen].set(values, mode="drop")
         steps = jnp.sum(chosen < codebook.dim, 1, dtype=jnp.int32)
-        return Solution.of(codes, (steps == most) | (steps < self.max_steps), steps)
+        return Solution.of(codes, ((steps == most) | (steps < self.max_steps)) & inside, steps)
 
 
 def _most_nonzeros(codebook: Set) -> int:
     return structure(codebook).nonzeros or codebook.dim
 
 
-def _next_atom(
-    residuals: Float[Array, "rows rank"], atoms: _Atoms, reaches: Float[Array, " k"]
-) -> Int[Array, " rows"]:
+def _updated(candidates: _Candidates, atoms: _Atoms, now: _Pursuit, step: Array) -> _Candidates:
+    """The candidates after this step's atom. Those for the first have their novelties already."""
+    first = step == 0
+    products = jnp.where(first, now.residual, now.basis[:, step]) @ atoms.directions.T
+    lessened = candidates.correlations - now.scores[:, step, None] * products
+    correlations = jnp.where(first, products, lessened)
+    # Past this, a difference would be all rounding.
+    least = 16 * epsilon(products) * candidates.novelties
+    novelties = jnp.maximum(candidates.novelties - jnp.where(first, 0, products**2), least)
+    error = squared_error(now.residual)
+    stale = ~first & now.going & (error < _AFRESH * candidates.error)
+    correlations = lax.cond(
+        jnp.any(stale),
+        lambda old: choose(stale, now.residual @ atoms.directions.T, old),
+        lambda old: old,
+        correlations,
+    )
+    return _Candidates(correlations, novelties, jnp.where(first | stale, error, candidates.error))
+
+
+def _next_atom(candidates: _Candidates, reaches: Float[Array, " k"]) -> Int[Array, " rows"]:
     """The atom that takes most from each residual. A short one covers only its reach of that."""
-    alignments = jnp.abs(residuals @ atoms.directions.T)
-    covered = jnp.minimum(alignments, reaches[None])
-    return argmin(covered * (covered - 2 * alignments))
+    alignments = jnp.abs(candidates.correlations)
+    # An atom in the span has a correlation of a few roundings, which must not pass for a gain.
+    novelties = candidates.novelties + (_NOVEL * epsilon(alignments)) ** 2
+    weights = jnp.minimum(alignments / novelties, reaches[None])
+    return argmin(weights * (weights * novelties - 2 * alignments))
 
 
 def _first_atom(
     targets: Float[Array, "rows rank"], atoms: _Atoms, reaches: Float[Array, " k"]
-) -> Int[Array, " rows"]:
-    """The same choice, by what each atom leaves.
+) -> tuple[Int[Array, " rows"], Float[Array, "rows k"]]:
+    """The same choice, by what each atom leaves; and every atom's squared sine with that one.
 
     On a common baseline, every cosine rounds to 1. Chords between directions do not, if they are
     measured from the middle of the bundle.
@@ -194,9 +255,16 @@ def _first_atom(
     useful = (atoms.lengths > 0)[:, None]
     middle = divide(jnp.sum(ends, 0, keepdims=True), jnp.sum(useful, dtype=ends.dtype))
     ends, starts = ends - middle, starts - middle
-    chords = jnp.sum(starts**2, 1)[:, None] + jnp.sum(ends**2, 1)[None] - 2 * starts @ ends.T
+
+    def chords_from(points: Array) -> Array:
+        return jnp.sum(points**2, 1)[:, None] + jnp.sum(ends**2, 1)[None] - 2 * points @ ends.T
+
+    chords = chords_from(starts)
     beyond = jnp.maximum(jnp.abs(1 - chords / 2) - divide(reaches[None], sizes), 0)
-    return argmin(jnp.where(useful.T, chords * (1 - chords / 4) + beyond**2, jnp.inf))
+    index = argmin(jnp.where(useful.T, chords * (1 - chords / 4) + beyond**2, jnp.inf))
+    chords = chords_from(ends[index])
+    least = 16 * epsilon(ends) * jnp.sum(ends**2, 1)
+    return index, jnp.maximum(chords * (1 - chords / 4), least[None])
 
 
 def _back_substitute(

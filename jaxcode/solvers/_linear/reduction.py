@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import Scalar, epsilon, magnitude, norm
+from jaxcode._core import Scalar, epsilon, magnitude, namespace, norm
 from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.sets import Set
 from jaxcode.sets._codes import factor_atoms
@@ -102,25 +103,28 @@ def centred_atoms(
     codebook: Set, atoms: Float[Array, "k d"]
 ) -> tuple[Float[Array, "k d"], Float[Array, " d"]]:
     """Smaller atoms and a row c, such that h @ atoms = h @ smaller + c for every member h."""
+    xp = namespace(atoms)
     form = structure(codebook)
     if form.factors:
         pairs = map(centred_atoms, form.factors, factor_atoms(form.factors, atoms))
         smaller, common = zip(*pairs, strict=True)
-        return jnp.concatenate(smaller), jnp.stack(common).sum(0)
+        return xp.concatenate(smaller), xp.stack(common).sum(0)
     if not form.is_simplex:
-        return atoms, jnp.zeros_like(atoms[0])
-    mean = jnp.mean(atoms, 0)
+        return atoms, xp.zeros_like(atoms[0])
+    mean = atoms.mean(0)
+    centred = atoms - mean[None]
     # A second pass removes the rounding of a large mean, which would pass for a direction.
-    rest = jnp.mean(atoms - mean[None], 0)
-    return lax.optimization_barrier(atoms - mean[None]) - rest[None], mean + rest
+    rest = centred.mean(0)
+    return (centred if xp is np else lax.optimization_barrier(centred)) - rest[None], mean + rest
 
 
 def decompose(atoms: Float[Array, "k d"], origin: Float[Array, " d"]) -> Reduction:
     """Decompose the map h -> h @ atoms + origin."""
+    xp = namespace(atoms)
     unit = magnitude(atoms)
-    right, values, left = jnp.linalg.svd(atoms.T / unit, full_matrices=False)
+    right, values, left = xp.linalg.svd(atoms.T / unit, full_matrices=False)
     largest = magnitude(values)
-    blur = jnp.asarray(_BLUR * epsilon(atoms), atoms.dtype)
-    gains = jnp.where(values > blur * largest, values / largest, 0)
-    unit *= largest
+    blur = xp.asarray(_BLUR * epsilon(atoms), atoms.dtype)
+    gains = xp.where(values > blur * largest, values / largest, 0)
+    unit = unit * largest
     return Reduction(left.T, gains, right, origin, unit, norm(atoms) / unit, blur)

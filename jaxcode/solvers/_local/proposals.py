@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import cast_floats, choose, finite_rows, is_traced, is_tracing, kernel
+from jaxcode._core import briefly, cast_floats, choose, finite_rows, is_traced, is_tracing, kernel
 from jaxcode._encoder import WITNESSES
 from jaxcode._scheme import Scheme
 
@@ -44,8 +44,14 @@ def with_checked_encoder(scheme: Scheme) -> Scheme:
     """Outside `jit`, settle whether the encoder is current, so that only one case is compiled."""
     if scheme.encoder is None or is_traced(scheme) or is_tracing():
         return scheme
-    checked = scheme.encoder.replace(witnesses=None) if _is_current(scheme) else None
-    return scheme.replace(encoder=checked)
+    with briefly(scheme.width):
+        current = _is_current(scheme)
+    return with_trusted_encoder(scheme) if current else scheme.replace(encoder=None)
+
+
+def with_trusted_encoder(scheme: Scheme) -> Scheme:
+    """The scheme with its encoder, if it has one, marked as current."""
+    return scheme.replace(encoder=scheme.encoder and scheme.encoder.replace(witnesses=None))
 
 
 def proposed(scheme: Scheme, rows: Float[Array, "rows d"]) -> Float[Array, "rows k"]:

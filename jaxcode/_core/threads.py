@@ -1,0 +1,110 @@
+"""Work for idle cores: chunks side by side, and kernels compiled before they are needed.
+
+XLA's CPU back end runs a kernel's small operations, and compiles it, on one core. Threads change no
+result, and none outlives the call that started it.
+"""
+
+import collections
+import contextlib
+import contextvars
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+
+from jaxcode._core.compilation import begin_dry_run, compilation_scope
+from jaxcode._core.device import profile
+from jaxcode._core.entry import own_modes
+
+_COMPILERS = 4  # One traces, and the others compile.
+
+Item = TypeVar("Item")
+T = TypeVar("T")
+
+
+def in_order(function: Callable[[Item], T], items: Iterable[Item], *, threads: bool) -> Iterator[T]:
+    """Each item's finished result, with a few in progress at a time.
+
+    Without `threads`, one computes while the next is read. Users' code is never given threads,
+    since it may call back into Python.
+    """
+    workers = min(profile().chunk_threads, os.cpu_count() or 1) if threads else 1
+    rest = iter(items)
+    first = list(itertools.islice(rest, min(workers, 2)))
+    items = itertools.chain(first, rest)
+    if len(first) < 2:
+        del first
+        yield from map(jax.block_until_ready, _ahead(map(function, items), 1))
+        return
+
+    def finished(item: Item) -> T:
+        return jax.block_until_ready(function(item))
+
+    with _pool(workers) as pool:
+        tasks = (functools.partial(finished, item) for item in items)
+        started = ((task, pool.submit(_as_here(task))) for task in tasks)
+        for task, future in _ahead(started, 2 * workers):
+            results = future.result()
+            yield results[0] if results else task()
+
+
+@contextlib.contextmanager
+def rehearsing(*rehearsals: Callable[[], object]) -> Iterator[None]:
+    """Once the work in here has a kernel to compile, compile those that come later in threads.
+
+    Each rehearsal calls those kernels on dummies, in a dry run, which leaves them in JAX's cache.
+    Its result and its exception are ignored, since the real call follows.
+    """
+
+    def dry_run() -> None:
+        begin_dry_run(lambda call: pool.submit(_as_here(call)))
+        for rehearsal in rehearsals:
+            rehearsal()
+
+    def begin() -> None:
+        if not debugging and once.acquire(blocking=False):
+            pool.submit(task)
+
+    debugging = jax.debug_nans.value or jax.debug_infs.value  # Dummies would set them off.
+    task, once = _as_here(dry_run), threading.Lock()
+    with _pool(_COMPILERS) as pool, compilation_scope(on_trace=begin):
+        yield
+
+
+def _ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
+    """The items, each given only after so many more have been made."""
+    waiting: collections.deque[Item] = collections.deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting
+
+
+@contextlib.contextmanager
+def _pool(workers: int) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(workers, "jaxcode")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _as_here(task: Callable[[], T]) -> Callable[[], list[T]]:
+    """The task, for another thread. It gives no result if that thread's JAX settings differ."""
+    context, settings, x64 = contextvars.copy_context(), _settings(), jax.enable_x64.value
+
+    def run() -> list[T]:
+        with jax.enable_x64(x64), own_modes():
+            return [context.run(task)] if _settings() == settings else []
+
+    return run
+
+
+def _settings() -> tuple[Any, ...]:
+    return jax.config.values, jax.sharding.get_abstract_mesh(), profile()
