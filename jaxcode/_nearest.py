@@ -22,6 +22,7 @@ from jaxcode._core import (
 )
 from jaxcode._rows import in_blocks
 
+_SHORT = 64
 _TRIMS = 4  # The most times that far points are left out of the centre.
 
 
@@ -123,25 +124,22 @@ def nearest(
     rows = lax.stop_gradient(rows)
     if len(rows) == 0:
         return jnp.zeros(0, jnp.int32)
-    indices, doubtful = in_blocks(
-        lambda block: _screen(table, *block), (rows, mask), len(table.points)
-    )
+    count, width = table.points.shape
+    # With short rows, most of the time goes to reading the scores, so they get smaller blocks.
+    held = max(count * (4 if width <= _SHORT else 1), width)
+    indices, doubtful = in_blocks(lambda block: _screen(table, *block), (rows, mask), held)
     doubtful &= wanted
     size = min(len(rows), profile().doubtful_rows.count(table.points.size))
 
-    def settle(batch: Array, indices: Array, queue: Array) -> Array:
-        which = lax.dynamic_slice_in_dim(queue, batch * size, size)
-        exact = jax.vmap(lambda row, own: _compare(table, row, own))(
-            rows[which], entries(mask, which)
-        )
-        return indices.at[which].set(exact, mode="drop")
+    def settle(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        waiting, indices = state
+        flags, which = lax.top_k(waiting, size)
+        compare = jax.vmap(lambda row, own: _compare(table, row, own))
+        exact = jnp.where(flags > 0, compare(rows[which], entries(mask, which)), indices[which])
+        return waiting.at[which].set(0), indices.at[which].set(exact)
 
-    def settle_all() -> Array:
-        (queue,) = jnp.nonzero(doubtful, size=len(rows), fill_value=len(rows))
-        batches = -(-jnp.sum(doubtful) // size)
-        return lax.fori_loop(0, batches, lambda batch, now: settle(batch, now, queue), indices)
-
-    return lax.cond(jnp.any(doubtful), settle_all, lambda: indices)
+    first = doubtful.astype(jnp.float32), indices
+    return lax.while_loop(lambda state: jnp.max(state[0]) > 0, settle, first)[1]
 
 
 def _screen(

@@ -43,7 +43,7 @@ from jaxcode._core.numerics import (
 from jaxcode._core.objective import Mask, finite_rows, masked, observed, relative, squared_error
 from jaxcode._core.protocols import definer, drop_stale_members, is_own, supplies
 from jaxcode._core.pytree import Fixed, Pytree, from_fields, static
-from jaxcode._core.threads import in_order, rehearsing
+from jaxcode._core.threads import in_order, rehearsing, serial_blas
 
 __all__ = [
     "BLOCK_NUMBERS",
@@ -99,6 +99,7 @@ __all__ = [
     "relative",
     "require_concrete",
     "rounded_outwards",
+    "serial_blas",
     "squared_error",
     "static",
     "static_kernel",

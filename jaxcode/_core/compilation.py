@@ -130,7 +130,7 @@ def long_running() -> AbstractContextManager[None]:
     return _with_effort(_Effort.SOME if is_small_job() else _effort.get())
 
 
-def briefly(numbers: int) -> AbstractContextManager[None]:
+def briefly(numbers: float) -> AbstractContextManager[None]:
     """A context for kernels that run seldom, on so many numbers, however large the job is."""
     brief = numbers <= _BRIEF_NUMBERS and profile().skips_optimiser
     return _with_effort(_Effort.LEAST if brief else _effort.get())
@@ -163,3 +163,8 @@ def forget_programs_if_crowded() -> None:
     if _MAPS.read_bytes().count(b"\n") > int(_MOST_MAPS.read_text()) // 2:
         jax.clear_caches()
         gc.collect()
+
+
+def is_dry_run() -> bool:
+    """Whether kernels give zeros in this context."""
+    return _hand_over.get() is not None

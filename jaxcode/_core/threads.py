@@ -16,12 +16,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+import threadpoolctl
 
-from jaxcode._core.compilation import begin_dry_run, compilation_scope
+from jaxcode._core.compilation import begin_dry_run, compilation_scope, is_dry_run
 from jaxcode._core.device import profile
 from jaxcode._core.entry import own_modes
 
 _COMPILERS = 4  # One traces, and the others compile.
+
+# For fewer, BLAS starts no threads, and for more they gain more than they cost.
+_SERIAL_NUMBERS = range(2**12, 2**19)
+_limiting = threading.Lock()  # The limit is the whole process's, so one thread holds it at a time.
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -74,6 +79,28 @@ def rehearsing(*rehearsals: Callable[[], object]) -> Iterator[None]:
     task, once = _as_here(dry_run), threading.Lock()
     with _pool(_COMPILERS) as pool, compilation_scope(on_trace=begin):
         yield
+
+
+@contextlib.contextmanager
+def serial_blas(numbers: int) -> Iterator[None]:
+    """A context for NumPy's algebra on a matrix of so many numbers, just before some kernels.
+
+    BLAS's threads spin for a while after their work, on cores that the kernels need.
+    """
+    pays = numbers in _SERIAL_NUMBERS and not is_dry_run()
+    if not (pays and _limiting.acquire(blocking=False)):
+        yield
+        return
+    try:
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        _limiting.release()
+
+
+@functools.cache
+def _blas() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 def _ahead(items: Iterable[Item], count: int) -> Iterator[Item]:

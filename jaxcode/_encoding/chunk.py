@@ -25,6 +25,7 @@ from jaxcode._core import (
     long_running,
     observed,
     relative,
+    serial_blas,
     squared_error,
     static_kernel,
     supplies,
@@ -52,7 +53,7 @@ class Chunk(NamedTuple):
 def prepare(scheme: Scheme, solver: Solver, spec: BatchSpec) -> PyTree:
     """The solver's work that all chunks share."""
     if prepares_in_numpy(solver, scheme) and not (is_traced((scheme, solver)) or is_tracing()):
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), serial_blas(scheme.codebook.dim * scheme.width):
             on_host = jax.tree.map(
                 lambda leaf: np.asarray(leaf, spec.dtype) if is_float(leaf) else leaf, scheme
             )

@@ -84,7 +84,7 @@ def power_iteration(
 ) -> Float[np.ndarray, "d rank"]:
     """An orthonormal basis for about the span of the rows' leading singular vectors."""
     basis = random.standard_normal((rows.shape[1], rank), rows.dtype)
-    for _ in range(_POWER_ITERATIONS):
+    for _ in range(_POWER_ITERATIONS if len(rows) > rank else 1):  # Then one spans them all.
         basis = orthonormal(((rows @ basis).T @ rows).T).astype(rows.dtype)
     return basis
 

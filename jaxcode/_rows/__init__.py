@@ -1,7 +1,15 @@
 """Arrays in: checking, casting and weighting rows, and one executor over them in any form."""
 
 from jaxcode._rows.checks import blocks, fingerprint, require_finite
-from jaxcode._rows.chunks import bucket, chunk_rows, chunks, in_blocks, padded_size, read
+from jaxcode._rows.chunks import (
+    bucket,
+    chunk_rows,
+    chunks,
+    fold_blocks,
+    in_blocks,
+    padded_size,
+    read,
+)
 from jaxcode._rows.executor import gather_on_host, map_blocks, map_rows
 from jaxcode._rows.hashes import Hashes, row_hashes, sample_hashes
 from jaxcode._rows.inputs import (
@@ -61,6 +69,7 @@ __all__ = [
     "chunks",
     "expect_rows",
     "fingerprint",
+    "fold_blocks",
     "gather_on_host",
     "glimpse",
     "harmful_noise",

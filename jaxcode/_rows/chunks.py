@@ -68,6 +68,16 @@ def in_blocks(function: Callable[[Any], T], rows: PyTree, width: int) -> T:
     return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:count], results)
 
 
+def fold_blocks(function: Callable[[T, Any], T], start: T, rows: PyTree, width: int) -> T:
+    """Fold `function(total, block)` over such blocks. The rows must be one chunk."""
+    count = len(jax.tree.leaves(rows)[0])
+    size = chunk_rows(width)
+    if count <= size or count % size:
+        return function(start, rows)
+    blocks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows)
+    return lax.scan(lambda total, block: (function(total, block), None), start, blocks)[0]
+
+
 def read(
     rows: Rows, which: slice | np.ndarray, dtype: DTypeLike, size: int = 0
 ) -> Float[Array | np.ndarray, "size d"]:

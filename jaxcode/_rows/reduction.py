@@ -49,28 +49,29 @@ class Leaders(NamedTuple):
 
 
 class Passes:
-    """Repeated passes over the same rows, for work of `width` numbers per row.
+    """Repeated passes over the same rows, in chunks of at most `most`; by default, the usual.
 
     `threads` is as for `in_order`.
     """
 
-    def __init__(self, data: TrainingSet, width: int = 0, *, threads: bool = False) -> None:
-        self._data, self._width = data, width
+    def __init__(
+        self, data: TrainingSet, most: int | None = None, *, threads: bool = False
+    ) -> None:
+        self._data, self._most = data, most or chunk_rows(data.width)
         self._threads = threads and storage(data.rows).random_access and not is_small_job()
         self._memory: dict[int, PyTree] = {}
         self._resident: Any = None  # What stays on the device between passes.
         if isinstance(rows := data.rows, Shards):
             self._resident = rows.padded(data.shares.astype(data.dtype))
-        elif width and rows.size <= CACHE_NUMBERS and storage(rows).random_access:
-            self._resident = jax.device_put(list(data.chunks(width)))
+        elif most and rows.size <= CACHE_NUMBERS and storage(rows).random_access:
+            self._resident = jax.device_put(list(data.chunks(most)))
 
     def run(
         self, observe: Observer, shared: PyTree, first: Callable[[int], PyTree] = lambda size: None
     ) -> PyTree:
         """One pass. `first(size)` is a chunk's memory before its first; sharded rows keep none."""
         if isinstance(rows := self._data.rows, Shards):
-            most = chunk_rows(max(self._data.width, self._width))
-            own = _OnEachDevice(observe, most, rows.axes)
+            own = _OnEachDevice(observe, self._most, rows.axes)
             return jax.device_get(rows.layout.apply(own, shared, rows.array, self._resident)[0])
 
         def visit(numbered: tuple[int, TrainingBatch]) -> PyTree:
@@ -79,7 +80,7 @@ class Passes:
             part, self._memory[place] = _call(observe, shared, chunk, last)
             return part
 
-        chunks = enumerate(self._resident or self._data.chunks(self._width))
+        chunks = enumerate(self._resident or self._data.chunks(self._most))
         add = _merge_on_host if profile().shares_host_memory else merge
         return functools.reduce(add, in_order(visit, chunks, threads=self._threads))
 

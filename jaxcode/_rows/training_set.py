@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._core import Mask, is_traced
 from jaxcode._rows.checks import blocks, each_row, require_finite
-from jaxcode._rows.chunks import chunk_rows, chunks, read
+from jaxcode._rows.chunks import chunks, read
 from jaxcode._rows.inputs import Data, Rows, as_array, row_shape, row_width, working_type
 from jaxcode._rows.intake import as_source, expect_rows, shares_of
 from jaxcode._rows.masks import Filled, as_mask, repeated
@@ -130,9 +130,8 @@ class TrainingSet:
         """The weights of those rows' entries, if there is a mask."""
         return None if self.mask is None else np.asarray(read(self.mask, which, self.dtype, size))
 
-    def chunks(self, width: int = 0) -> Iterator[TrainingBatch]:
-        """Padded chunks of rows, shares and mask, for work of `width` numbers per row."""
-        most = chunk_rows(max(self.width, width))
+    def chunks(self, most: int) -> Iterator[TrainingBatch]:
+        """Padded chunks of rows, shares and mask, with at most so many rows."""
         source = storage(self.rows)
         for first, block in [(0, self.rows)] if source.random_access else source.blocks():
             for which, size in chunks(len(block), most):

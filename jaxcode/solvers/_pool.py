@@ -93,7 +93,7 @@ def on_busy_slots(
     Besides the whole, the parts are one over each of the rising `fractions`. Each is compiled,
     which a small job does not repay.
     """
-    if is_small_job():
+    if is_small_job() or not fractions:
         return function(*arguments)
     slots = len(busy)
     sizes = [slots // fraction for fraction in fractions if slots // fraction >= 16]

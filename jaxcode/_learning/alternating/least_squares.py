@@ -114,6 +114,10 @@ class Factorisation(Alternating):
     def effort(self, state: Factors) -> int:
         return int(state.effort) * int(state.boost)  # type: ignore[arg-type]
 
+    def update_numbers(self, state: Factors) -> float:
+        k = len(state.atoms)
+        return _SWEEPS * _THOROUGH * state.atoms.size * (k if self.masked else 1)
+
     def thorough(self, state: Factors) -> Factors:
         return state._replace(boost=np.int32(_THOROUGH))
 

@@ -9,13 +9,24 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import generator
-from jaxcode._core import argmin, divide, epsilon, magnitude, norm, normalised, static
+from jaxcode._core import (
+    CACHE_NUMBERS,
+    argmin,
+    divide,
+    epsilon,
+    magnitude,
+    norm,
+    normalised,
+    static,
+)
 from jaxcode._learning.alternating.loop import Alternating, remaining
 from jaxcode._nearest import Table, nearest, tabulate
-from jaxcode._rows import TrainingBatch, in_blocks
+from jaxcode._rows import TrainingBatch, bucket, chunk_rows, fold_blocks, in_blocks
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
+
+_UPDATE_SWEEPS = 16  # About how often an update goes over the centres.
 
 
 class _Sums(NamedTuple):
@@ -63,23 +74,40 @@ class Lloyd(Alternating):
         with np.errstate(all="ignore"):
             return jax.device_put(tabulate(np.asarray(state.lead)))  # type: ignore[arg-type]
 
+    def chunk_rows(self, state: Centres, width: int) -> int:
+        # A batch's sums take two rows for each centre, so it should have more rows than that.
+        wanted = min(bucket(2 * len(state.atoms)), bucket(CACHE_NUMBERS // width // 4))
+        return max(chunk_rows(width), wanted)
+
+    def update_numbers(self, state: Centres) -> float:
+        k, width = state.atoms.shape
+        return k * (_UPDATE_SWEEPS * width + k)
+
     def encode(
         self, state: Centres, plan: Table, batch: TrainingBatch, memory: None
     ) -> tuple[Int[Array, " rows"], None]:
         return nearest(plan, self._points(batch), batch.shares > 0), None
 
     def statistics(self, state: Centres, batch: TrainingBatch) -> _Sums:
-        k = len(state.atoms)
-        labels = batch.codes
-        # Sums of residuals, unlike sums of rows, lose no digits to an offset.
-        residuals = self._points(batch) - state.lead[labels]
-        halves = 2 * labels + (jnp.sum(residuals * state.normals[labels], 1) > 0)
-        weighted = batch.shares[:, None] * residuals
-        return _Sums(
-            jnp.sum(weighted * residuals),
-            jax.ops.segment_sum(batch.shares, halves, 2 * k).reshape(k, 2),
-            jax.ops.segment_sum(weighted, halves, 2 * k).reshape(k, 2, -1),
-        )
+        k, width = state.atoms.shape
+
+        def add(sums: _Sums, block: TrainingBatch) -> _Sums:
+            labels = block.codes
+            # Sums of residuals, unlike sums of rows, lose no digits to an offset.
+            residuals = self._points(block) - state.lead[labels]
+            halves = (
+                labels,
+                (jnp.sum(residuals * state.normals[labels], 1) > 0).astype(labels.dtype),
+            )
+            weighted = block.shares[:, None] * residuals
+            return _Sums(
+                sums.error + jnp.sum(weighted * residuals),
+                sums.masses.at[halves].add(block.shares),
+                sums.residuals.at[halves].add(weighted),
+            )
+
+        zeros = (jnp.zeros(shape, batch.rows.dtype) for shape in [(), (k, 2), (k, 2, width)])
+        return fold_blocks(add, _Sums(*zeros), batch, width)
 
     def advance(
         self, state: Centres, statistics: _Sums

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxcode._core import epsilon, kernel, long_running
+from jaxcode._core import briefly, epsilon, kernel, long_running
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.run import Round, Run
 from jaxcode._rows import Passes, TrainingBatch, TrainingSet, chunk_rows, chunks, storage
@@ -55,9 +56,13 @@ class Alternating(Learner):
     def update(self, state: PyTree, statistics: PyTree) -> PyTree:
         return self.advance(state, statistics)[0]
 
-    def width(self, state: PyTree) -> int:
-        """How many numbers a round holds for each row."""
-        return len(state.atoms)
+    def chunk_rows(self, state: PyTree, width: int) -> int:
+        """The most rows of this width in a batch."""
+        return chunk_rows(max(width, len(state.atoms)))
+
+    def update_numbers(self, state: PyTree) -> float:
+        """About how many numbers `advance` goes over."""
+        return math.inf
 
     def effort(self, state: PyTree) -> int:
         """The work of the next round, as a multiple of the least."""
@@ -115,7 +120,7 @@ def after_rounds(
 def rehearse_round(learner: Alternating, state: PyTree, data: TrainingSet) -> None:
     """Compile a round on these rows for a state like this one, for `rehearsing`."""
     if not storage(data.rows).axes:
-        _, size = next(chunks(len(data.rows), chunk_rows(max(data.width, learner.width(state)))))
+        _, size = next(chunks(len(data.rows), learner.chunk_rows(state, data.width)))
         zeros = np.zeros((size, data.width), data.dtype)
         blank = TrainingSet(zeros, np.zeros(size), mask=None if data.mask is None else zeros)
         after_rounds(learner, state, blank, 1)
@@ -131,7 +136,8 @@ class _Stage:
 
     def __init__(self, learner: Alternating, state: PyTree, data: TrainingSet) -> None:
         self.learner, self.state = learner, state
-        self._passes = Passes(data, learner.width(state), threads=learner.is_built_in)
+        most = learner.chunk_rows(state, data.width)
+        self._passes = Passes(data, most, threads=learner.is_built_in)
         self._spent = 0
 
     def take(self, review: bool) -> tuple[float, float, bool]:
@@ -144,7 +150,8 @@ class _Stage:
             shared = learner, state, learner.plan(state)
             first_memory = functools.partial(learner.first_memory, state)
             statistics = self._passes.run(_observe, shared, first_memory)
-            self.state, risk, floor = _advance(learner, state, statistics)
+            with briefly(learner.update_numbers(state) if self._spent <= _LONG else math.inf):
+                self.state, risk, floor = _advance(learner, state, statistics)
         return float(risk), float(floor), review or careful is None
 
 

@@ -13,7 +13,7 @@ from jaxcode._learning.learner import Learner
 from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
-from jaxcode._rows import TrainingBatch, TrainingSet
+from jaxcode._rows import TrainingBatch, TrainingSet, chunk_rows
 from jaxcode._scheme import Scheme
 
 
@@ -42,8 +42,8 @@ class _Measured(Alternating):
     def scheme(self, state: _State) -> Scheme:
         return self.learner.scheme(state.rated)
 
-    def width(self, state: _State) -> int:
-        return self.scheme(state).codebook.dim
+    def chunk_rows(self, state: _State, width: int) -> int:
+        return chunk_rows(max(width, self.scheme(state).codebook.dim))
 
     def encode(
         self, state: _State, plan: None, batch: TrainingBatch, memory: None

@@ -14,17 +14,19 @@ from jaxcode._learning.alternating.centre_swaps import swapped
 from jaxcode._learning.alternating.lloyd import Centres, Lloyd
 from jaxcode._learning.alternating.loop import alternate, rehearse_round
 from jaxcode._learning.alternating.seeding import given_atoms, seed_atoms
-from jaxcode._learning.principal_axes import rough_axes_on_host, summarise
+from jaxcode._learning.alternating.sketched_centres import centres_by_sketch, sketch_pays
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
-from jaxcode._rows import TrainingSet, all_entries, blocks, map_rows, offset_of, read
+from jaxcode._rows import TrainingSet, all_entries, map_rows, offset_of
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
 
-_SAMPLE_ROWS = 2**16  # Enough for most rounds, unless there are over a thousand centres.
-_SKETCH_RANK = 96
+# Most rounds are on a sample: of so many rows, or of so many for each centre if that is more.
+_SAMPLE_ROWS = 2**14
+_SKETCHED_ROWS = 2**16  # The sample costs less as a sketch, beside a round on the real rows.
+_ROWS_PER_CENTRE = 64
 
 
 @public
@@ -131,12 +133,6 @@ def learn_centres(
         return _learn_centres(data, given, held, random, run, scheme, spherical)
 
 
-def _is_sketched(data: TrainingSet, given: Float[np.ndarray, "given d"], k: int) -> bool:
-    """Whether most rounds are to be on principal scores."""
-    wide = data.width // 4 >= _SKETCH_RANK // 2
-    return not len(given) and wide and k >= 16 and data.count >= max(4096, 4 * k)
-
-
 def _clustering(centres: Float[Array | np.ndarray, "k d"], data: TrainingSet) -> Scheme:
     return Scheme(Basis(len(centres)), Linear(centres), row_shape=data.row_shape)
 
@@ -151,33 +147,16 @@ def _learn_centres(
     spherical: bool,
 ) -> tuple[Float[Array, "k d"], Encoding]:
     k = len(held)
-    sample = data.sample(
-        random, max(4 * k, min(max(_SAMPLE_ROWS, 64 * k), SAMPLE_NUMBERS // data.width))
-    )
-    rank = min(_SKETCH_RANK, data.width // 4)
+    sketched = not len(given) and sketch_pays(data, k)
+    wanted = max(_SKETCHED_ROWS if sketched else _SAMPLE_ROWS, _ROWS_PER_CENTRE * k)
+    sample = data.sample(random, max(4 * k, min(wanted, SAMPLE_NUMBERS // data.width)))
     if spherical:
         sample = TrainingSet(
             map_rows(_directions, None, [sample.rows], data.dtype, data.width), sample.shares
         )
-    if _is_sketched(data, given, k):
-        # Centres differ mostly along the leading principal axes, where a pass costs far less.
-        summary = summarise(sample, random)
-        axes, variances = rough_axes_on_host(summary, random, rank)
-        small = TrainingSet(_scores(sample, summary.mean, axes), sample.shares)
-        mean = np.asarray(summary.mean)
-        lift = np.asarray(axes).T
-        sketched = alternate(
-            run,
-            Lloyd(),
-            Centres.at(seed_atoms(small, k, given[:, :rank], random), held, random),
-            [small],
-            lambda now: scheme(mean + np.asarray(now.atoms) @ lift),
-            offset=float(summary.spread) ** 2 * max(0, 1 - float(np.sum(variances))),
-            most=4 * run.max_steps // 5,
-        )
-        atoms = mean + np.asarray(sketched.atoms) @ lift
+    if sketched:
+        atoms = centres_by_sketch(sample, k, random, run, scheme, spherical)
         stages = [data]
-        atoms = normalised(atoms) if spherical else atoms
     else:
         atoms = seed_atoms(sample, k, given, random)
         stages = [sample, data] if 2 * len(sample.rows) < data.count else [data]
@@ -226,14 +205,6 @@ def _chords(centres: Float[np.ndarray, "k d"], rows: Float[np.ndarray, "rows d"]
     """The squared distance from each row's direction to the nearest centre of norm 1."""
     rows = rows.astype(np.float64)
     return np.maximum(2 - 2 * np.max(rows @ centres.T, 1) / np.linalg.norm(rows, axis=1), 0)
-
-
-def _scores(
-    data: TrainingSet, mean: Float[ArrayLike, " d"], axes: Float[np.ndarray, "d rank"]
-) -> Float[np.ndarray, "rows rank"]:
-    with np.errstate(all="ignore"):  # A row with no weight may overflow.
-        parts = (read(block, slice(None), data.dtype) for _, block in blocks(data.rows))
-        return np.concatenate([(part - mean) @ axes for part in parts])
 
 
 @kernel

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcode._core import BLOCK_NUMBERS
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import TrainingSet, chunk_rows
 
 _RIDGE = 1e-13  # Added to a Gram matrix of unit diagonal, so that a singular one can be solved.
 _BOUNDARY_STEPS = 30  # Newton steps that bring a code to the ball's surface.
@@ -102,7 +102,7 @@ def _sweep(plane: Plane, data: TrainingSet, radius: float) -> tuple[Completion, 
 def _encoded(plane: Plane, data: TrainingSet, radius: float) -> Iterator[tuple[np.ndarray, ...]]:
     """For each chunk: the rows' shares, the entries' weights, the best codes and the residuals."""
     squares = _packed_squares(plane.axes.T)
-    for rows, shares, mask, _ in data.chunks(squares.shape[1]):
+    for rows, shares, mask, _ in data.chunks(chunk_rows(max(data.width, squares.shape[1]))):
         counted = shares > 0
         centred = np.asarray(rows)[counted] - plane.mean
         shares, mask = (np.asarray(own)[counted].astype(float) for own in (shares, mask))

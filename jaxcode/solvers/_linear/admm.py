@@ -22,6 +22,7 @@ BURST = 8  # Steps between measurements of the gap.
 _RELAXATION = 1.7
 _ADAPTING = 256  # Steps for which the penalty moves freely.
 _SPENT = 1e3  # A stalled gap within this many times the rounding is left to the finish.
+_COSTLY = 2**16  # A burst on so many numbers is compiled a second time, for the last few rows.
 _TRUSTED = 10  # The decomposition's rounding may cost this many tolerances, at the very worst.
 
 
@@ -100,7 +101,7 @@ class ADMM(Reducing):
             return self._burst(codebook, prepared, slots, targets[row], rest[row], limit)
 
         def advance(row: Array, slots: _Slots, busy: Array) -> tuple[_Slots, Array]:
-            slots = on_busy_slots(burst, busy, (16,), row, slots)
+            slots = on_busy_slots(burst, busy, (16,) * (slots.total.size >= _COSTLY), row, slots)
             failed = ~jnp.isfinite(slots.best_error)
             return slots, slots.settled | slots.spent | failed | (slots.steps >= limit)
 
