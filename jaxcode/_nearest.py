@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxcode._core import (
     Mask,
     argmin,
     entries,
     epsilon,
+    finite_rows,
     magnitude,
     masked,
     namespace,
@@ -22,6 +23,7 @@ from jaxcode._core import (
 )
 from jaxcode._rows import in_blocks
 
+_FEWEST_POINTS = 16  # Past 64, padding adds at most a quarter.
 _SHORT = 64
 _TRIMS = 4  # The most times that far points are left out of the centre.
 
@@ -35,6 +37,17 @@ class Table(NamedTuple):
     unit: Float[Array, ""]
     columns: Float[Array, "d m"]  # The points, centred and in units of `unit`.
     half_squares: Float[Array, " m"]
+
+
+def padded_count(count: int) -> int:
+    """A number of points that nearby counts share, and with it their kernels."""
+    step = max(_FEWEST_POINTS, 2 ** (count.bit_length() - 3))
+    return -(-count // step) * step
+
+
+def with_repeats(points: Shaped[np.ndarray, "m ..."]) -> Shaped[np.ndarray, "padded ..."]:
+    """The points, and then the last again until their number is a `padded_count`."""
+    return points[np.minimum(np.arange(padded_count(len(points))), len(points) - 1)]
 
 
 def tabulate(points: Float[Array, "m d"]) -> Table:
@@ -52,6 +65,12 @@ def tabulate(points: Float[Array, "m d"]) -> Table:
     scaled = centred / unit
     half_squares = xp.where(finite[:, 0] & ~_repeats(points), xp.sum(scaled**2, 1) / 2, xp.inf)
     return Table(points, mean, centre, unit, scaled.T, half_squares)
+
+
+def unit_of(points: Float[Array, "m d"]) -> Float[Array, ""]:
+    """The size of the finite points about their mean, as `magnitude` has it."""
+    finite = finite_rows(points)[:, None]
+    return magnitude(jnp.where(finite, points - _mean(points, finite)[None], 0))
 
 
 def _mean(points: Float[Array, "m d"], which: Bool[Array, "m 1"]) -> Float[Array, " d"]:

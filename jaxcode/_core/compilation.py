@@ -45,8 +45,12 @@ class _Effort(enum.Enum):
 
 
 _OPTIONS: dict[_Effort, dict[str, int | bool]] = {
-    _Effort.LEAST: {"xla_backend_optimization_level": 0, **_OLD_EMITTERS},
-    _Effort.SOME: {**_OLD_EMITTERS},
+    _Effort.LEAST: {
+        "xla_backend_optimization_level": 0,
+        "xla_cpu_parallel_codegen_split_count": 1,  # Each further module has a fixed cost.
+        **_OLD_EMITTERS,
+    },
+    _Effort.SOME: {"xla_backend_optimization_level": 1, **_OLD_EMITTERS},
     _Effort.FULL: {},
 }
 _effort = contextvars.ContextVar("effort", default=_Effort.FULL)

@@ -30,10 +30,12 @@ from jaxcode._core import (
     static_kernel,
     supplies,
 )
-from jaxcode._scheme import Scheme, affine_parts, decode_rows, is_affine, is_linear
-from jaxcode.sets import Set
+from jaxcode._nearest import padded_count, with_repeats
+from jaxcode._scheme import Scheme, affine_parts, decode_rows, is_linear
+from jaxcode.decoders import Linear
+from jaxcode.sets import Basis, Set
 from jaxcode.sets._codes import Codes, compact
-from jaxcode.sets._set import nearest_to_zero
+from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers import Solver
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, malformed, prepares_in_numpy
 from jaxcode.solvers._status import Status
@@ -41,6 +43,8 @@ from jaxcode.solvers._status import Status
 # The cast moves a row by under eps |z| / 2, so an error above this many squares of eps |z| is true
 # to 1%.
 _SHARP = 1e4
+_LARGEST = float(np.finfo(np.float32).max) / 4
+
 Shared: TypeAlias = tuple[Scheme, Solver, PyTree]  # The last is what the solver prepared.
 
 
@@ -50,16 +54,34 @@ class Chunk(NamedTuple):
     blurred: Bool[Array, " rows"]  # Whether a cast to the working type could have spoilt the error.
 
 
+def share(scheme: Scheme, solver: Solver, spec: BatchSpec) -> Shared:
+    """What all chunks are given. Plain centres are padded, so that nearby k share their kernels."""
+    k = scheme.codebook.dim
+    centres = structure(scheme.codebook).is_one_hot and not scheme.codebook.convex
+    if centres and padded_count(k) > k and not spec.has_init and _is_for_host(scheme, solver):
+        atoms, bias = jax.device_get(affine_parts(scheme))
+        decoder = Linear(with_repeats(atoms), bias)
+        scheme = Scheme(Basis(padded_count(k)), decoder, row_shape=scheme.row_shape)
+    return scheme, solver, prepare(scheme, solver, spec)
+
+
+def _is_for_host(scheme: Scheme, solver: Solver) -> bool:
+    if not prepares_in_numpy(solver, scheme) or is_traced((scheme, solver)) or is_tracing():
+        return False
+    # LAPACK raises on what is not finite, where a kernel gives each row a status.
+    return all(
+        float(np.abs(np.asarray(leaf)).max()) <= _LARGEST
+        for leaf in jax.tree.leaves(scheme.decoder)
+    )
+
+
 def prepare(scheme: Scheme, solver: Solver, spec: BatchSpec) -> PyTree:
     """The solver's work that all chunks share."""
-    if prepares_in_numpy(solver, scheme) and not (is_traced((scheme, solver)) or is_tracing()):
-        with np.errstate(all="ignore"), serial_blas(scheme.codebook.dim * scheme.width):
-            on_host = jax.tree.map(
-                lambda leaf: np.asarray(leaf, spec.dtype) if is_float(leaf) else leaf, scheme
-            )
-            if all(np.isfinite(part).all() for part in affine_parts(on_host)):
-                return jax.device_put(solver.prepare(on_host, spec))
-    return _prepare(scheme, solver, spec)
+    if not _is_for_host(scheme, solver):
+        return _prepare(scheme, solver, spec)
+    with np.errstate(all="ignore"), serial_blas(scheme.codebook.dim * scheme.width):
+        on_host = jax.tree.map(lambda x: np.asarray(x, spec.dtype) if is_float(x) else x, scheme)
+        return jax.device_put(solver.prepare(on_host, spec))
 
 
 @static_kernel("spec")
@@ -81,14 +103,6 @@ def encode_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
         with long_running() if is_linear(scheme) else contextlib.nullcontext():
             return _solve_chunk(shared, count, *arrays, first.solution)
     return first
-
-
-def rehearse_chunk(shared: Shared, rows: np.ndarray, mask: np.ndarray | None) -> None:
-    """Compile for chunks like this one, with no row to solve for."""
-    first = _solve_chunk(shared, np.int32(0), rows, None, mask, None)
-    # A network's rows nearly always need the finish, and a linear decoder's seldom do.
-    if not is_affine(shared[0]):
-        _solve_chunk(shared, np.int32(0), rows, None, mask, first.solution)
 
 
 def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:

@@ -17,7 +17,7 @@ from jaxcode._core import (
     public,
     warn,
 )
-from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, prepare, rehearse_chunk
+from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, share
 from jaxcode._encoding.float64_rows import remeasure
 from jaxcode._encoding.implicit_derivative import with_derivative
 from jaxcode._encoding.operators import Operator
@@ -170,7 +170,7 @@ def _run(
     spec = BatchSpec(working_type(rows), init is not None, mask is not None)
     init, init_type = (None, None) if init is None else _checked_init(problem, init)
     types = spec.dtype, init_type or spec.dtype, spec.dtype
-    shared = scheme, solver, prepare(scheme, solver, spec)
+    shared = share(scheme, solver, spec)
     width = solver.numbers_per_row(scheme)
     threads = is_own(type(solver)) and is_built_in(scheme.decoder)
 
@@ -185,7 +185,7 @@ def _run(
             return solution, errors
 
         def again(part: Problem, which: np.ndarray) -> Encoding:
-            own = part.scheme, solver, prepare(part.scheme, solver, spec)
+            own = share(part.scheme, solver, spec)
             arrays = [part.rows, entries(repeated(init, len(rows)), which), part.mask]
             return _encoding(part, *map_rows(encode_chunk, own, arrays, types, width)[:2])
 
@@ -205,8 +205,8 @@ def rehearse_encoding(scheme: Scheme, data: TrainingSet) -> None:
     spec = BatchSpec(data.dtype, False, data.mask is not None)
     _, size = next(chunks(len(data.rows), chunk_rows(solver.numbers_per_row(scheme))))
     zeros = np.zeros((size, data.width), data.dtype)
-    shared = scheme, solver, prepare(scheme, solver, spec)
-    rehearse_chunk(shared, zeros, zeros if spec.has_mask else None)
+    shared = share(scheme, solver, spec)
+    encode_chunk(shared, np.int32(0), zeros, None, zeros if spec.has_mask else None)
 
 
 def _checked_init(problem: Problem, init: ArrayLike) -> tuple[Rows, DTypeLike | None]:

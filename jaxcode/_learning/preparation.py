@@ -11,7 +11,7 @@ from jaxcode._core import briefly, cast_floats, kernel, public, require_concrete
 from jaxcode._encoder import Encoder
 from jaxcode._encoding import decode, encode
 from jaxcode._learning.kernel_regression import regress
-from jaxcode._nearest import tabulate
+from jaxcode._nearest import unit_of
 from jaxcode._rows import TrainingSet, sample_hashes, working_type
 from jaxcode._scheme import Scheme, check_scheme, rows_for, trained_on, usual_starts
 from jaxcode.sets import Set
@@ -132,7 +132,7 @@ def _survey(scheme: Scheme, zero: Array) -> tuple[Any, ...]:
     scheme = cast_floats(scheme, zero.dtype)
     assert scheme.starts is not None
     probes = some_starts(scheme, PROBES)
-    unit = tabulate(jax.vmap(scheme.row)(probes)).unit
+    unit = unit_of(jax.vmap(scheme.row)(probes))
     narrow = scheme.codebook.dim <= WIDEST_FOR_MATRICES
     curvature = gauss_newton(scheme, probes, unit) if narrow else None
     decoded = jax.vmap(scheme.row)(scheme.codebook.project(scheme.starts))

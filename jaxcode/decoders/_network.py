@@ -82,7 +82,13 @@ class Stack(Network):
 
 def apply_dense(layer: dict[str, Array], x: Float[Array, "*batch inputs"]) -> Any:
     """flax's `Dense` with these parameters."""
-    dense = linen.Dense(layer["kernel"].shape[1], "bias" in layer, precision="highest")
+    # flax traces the initialiser to check shapes, and this one takes no time.
+    dense = linen.Dense(
+        layer["kernel"].shape[1],
+        "bias" in layer,
+        precision="highest",
+        kernel_init=linen.initializers.zeros,
+    )
     return dense.apply({"params": layer}, x)
 
 

@@ -20,7 +20,7 @@ from jaxcode._core import (
     static,
 )
 from jaxcode._learning.alternating.loop import Alternating, remaining
-from jaxcode._nearest import Table, nearest, tabulate
+from jaxcode._nearest import Table, nearest, tabulate, with_repeats
 from jaxcode._rows import TrainingBatch, bucket, chunk_rows, fold_blocks, in_blocks
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
@@ -44,12 +44,24 @@ class Centres(NamedTuple):
     # The centres, carried on along their last move. Assigning rows to these halves the rounds.
     lead: Float[Array, "k d"]
     momentum: Float[Array, ""]
+    k: Int[Array, ""]  # Any further centres are padding: held, and never found.
 
     @classmethod
     def at(cls, atoms: Any, held: Any, random: np.random.Generator) -> Self:
         """At rest at these atoms, with random planes."""
         normals: Any = random.standard_normal(atoms.shape, atoms.dtype)
-        return cls(atoms, held, normals, atoms, atoms.dtype.type(0))
+        return cls(atoms, held, normals, atoms, atoms.dtype.type(0), np.int32(len(atoms)))  # type: ignore[arg-type]
+
+    def padded(self) -> Self:
+        """A state that is `at` its atoms, in a size that shares its kernels with nearby k."""
+        atoms, normals = (with_repeats(np.asarray(own)) for own in (self.atoms, self.normals))
+        held = np.pad(self.held, (0, len(atoms) - len(self.held)), constant_values=True)
+        return self._replace(atoms=atoms, held=held, normals=normals, lead=atoms)  # type: ignore[arg-type]
+
+    @property
+    def real(self) -> Float[np.ndarray, "k d"]:
+        """The atoms without their padding."""
+        return np.asarray(self.atoms)[: int(self.k)]
 
 
 class Lloyd(Alternating):
@@ -71,8 +83,10 @@ class Lloyd(Alternating):
         return Scheme(Basis(len(state.atoms)), Linear(state.atoms))
 
     def plan(self, state: Centres) -> Table:
+        lead = np.array(state.lead)
+        lead[int(state.k) :] = np.nan
         with np.errstate(all="ignore"):
-            return jax.device_put(tabulate(np.asarray(state.lead)))  # type: ignore[arg-type]
+            return jax.device_put(tabulate(lead))  # type: ignore[arg-type]
 
     def chunk_rows(self, state: Centres, width: int) -> int:
         # A batch's sums take two rows for each centre, so it should have more rows than that.
@@ -136,7 +150,7 @@ class Lloyd(Alternating):
         lead = centres + jnp.where(steady, state.momentum * (centres - state.atoms), 0)
         lead = jnp.where(free, normalised(lead), lead) if self.spherical else lead
         momentum = jnp.minimum(state.momentum + 0.4, 0.8)
-        return Centres(centres, state.held, normals, lead, momentum), risk, floor
+        return Centres(centres, state.held, normals, lead, momentum, state.k), risk, floor
 
     def _points(self, batch: TrainingBatch) -> Float[Array, "rows d"]:
         return normalised(batch.rows) if self.spherical else batch.rows

@@ -43,13 +43,13 @@ def centres_by_sketch(
     small = alternate(
         run,
         Lloyd(),
-        Centres.at(seeds, np.zeros(k, bool), random),
+        Centres.at(seeds, np.zeros(k, bool), random).padded(),
         [sketch],
-        lambda now: scheme(mean + np.asarray(now.atoms) @ axes.T),
+        lambda now: scheme(mean + now.real @ axes.T),
         offset=float(summary.spread) ** 2 * max(0, 1 - float(np.sum(variances))),
         most=4 * run.max_steps // 5,
     )
-    centres = np.asarray(small.atoms)
+    centres = small.real
     atoms = centres @ axes.T
     if not run.stopped:
         with np.errstate(all="ignore"):

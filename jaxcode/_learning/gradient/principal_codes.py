@@ -4,16 +4,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcode._core import divide, kernel
-from jaxcode._learning.principal_axes import Summary, rough_axes
+from jaxcode._arguments import generator
+from jaxcode._core import briefly, divide, is_traced, kernel
+from jaxcode._learning.principal_axes import Summary, rough_axes, rough_axes_on_host
 from jaxcode._rows import Rows, map_rows
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, compact
 
 # In spreads. A row with no weight is not in the summary, and may be large enough to overflow.
 _FAR = 1e6
+_MEMBERS = 1024  # So many show where the codebook lies, and how wide it is.
 
 
 class Placement(NamedTuple):
@@ -29,19 +32,35 @@ class Placement(NamedTuple):
         return map_rows(_place, self, [rows], self.mean.dtype, max(self.axes.shape))
 
 
-@kernel
 def principal_placement(codebook: Set, summary: Summary, key: PRNGKeyArray) -> Placement:
     """The map to whitened principal scores."""
+    rank = min(2 * codebook.dim + 8, len(summary.mean))
+    if is_traced((summary, key)):
+        axes, variances = rough_axes(summary, key, rank)
+    else:
+        found = rough_axes_on_host(jax.device_get(summary), generator(key), rank)
+        axes, variances = (np.asarray(own, summary.mean.dtype) for own in found)  # type: ignore[assignment]
+    with briefly(_MEMBERS * codebook.dim + axes.size):
+        return _placement(codebook, summary.mean, summary.spread, axes, variances, key)
+
+
+@kernel
+def _placement(
+    codebook: Set,
+    mean: Float[Array, " d"],
+    spread: Float[Array, ""],
+    axes: Float[Array, "d rank"],
+    variances: Float[Array, " rank"],
+    key: PRNGKeyArray,
+) -> Placement:
     k = codebook.dim
-    members_key = jax.random.fold_in(key, 1)
-    axes, variances = rough_axes(summary, key, min(2 * k + 8, len(summary.mean)))
     # Directions with next to no variance are not blown up into noise.
     axes = (axes / jnp.sqrt(jnp.maximum(variances, 1e-4))[None])[:, :k]
     axes = jnp.pad(axes, ((0, 0), (0, k - axes.shape[1])))
-    members = codebook.sample(members_key, 1024).astype(axes.dtype)
+    members = codebook.sample(jax.random.fold_in(key, 1), _MEMBERS).astype(axes.dtype)
     scale = 0.42 * jnp.std(members, 0, keepdims=True)
-    axes = divide(axes * scale, summary.spread)
-    return Placement(codebook, summary.mean, _FAR * summary.spread, axes, jnp.mean(members, 0))
+    axes = divide(axes * scale, spread)
+    return Placement(codebook, mean, _FAR * spread, axes, jnp.mean(members, 0))
 
 
 @kernel

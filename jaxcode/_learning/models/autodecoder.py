@@ -102,16 +102,16 @@ def autodecoder(
     # In a box far wider than the rows nothing is clipped, and a sigmoid would waste digits.
     is_box = domain is not None and structure(domain).is_box
     box = domain if domain and is_box and domain.diameter < 100 * summary.spread else None
-    bias_key, code_key = jax.random.fold_in(key, 1), jax.random.fold_in(key, 2)
     network = MLP(
         widths,
         key=key,
         activation=activation,
         final_activation=None if box is None else "sigmoid",
     )
-    with briefly(max(size, summary.rows.size)):
-        scheme = Scheme(Ball(k), _adapt(network, box, summary, bias_key), domain)
-        placement = principal_placement(scheme.codebook, summary, code_key)
+    with briefly(size):
+        network, code_key = _adapt(network, box, summary, key)
+    scheme = Scheme(Ball(k), network, domain)
+    placement = principal_placement(scheme.codebook, summary, code_key)
     codes = all_entries(placement.codes(rows.rows), rows.rows)
     with trainer.training(validate=True, far=True):
         candidate = trainer.begin(scheme, codes)
@@ -163,8 +163,15 @@ def _better_than_pca(
 
 
 @kernel
-def _adapt(network: MLP, box: Set | None, summary: Summary, key: PRNGKeyArray) -> MLP:
-    """Give a new network the data's units, and make it start out near their mean."""
+def _adapt(
+    network: MLP, box: Set | None, summary: Summary, key: PRNGKeyArray
+) -> tuple[MLP, PRNGKeyArray]:
+    """Give a new network the data's units, and make it start out near their mean.
+
+    Returns:
+        The network, and a fresh key.
+    """
+    key, fresh = jax.random.fold_in(key, 1), jax.random.fold_in(key, 2)
     dtype = summary.mean.dtype
     width = len(summary.mean)
     network, box = cast_floats((network, box), dtype)
@@ -192,4 +199,4 @@ def _adapt(network: MLP, box: Set | None, summary: Summary, key: PRNGKeyArray) -
         else:
             offsets = jax.random.normal(jax.random.fold_in(key, depth), layer["bias"].shape, dtype)
             layers.append({"kernel": math.sqrt(2) * weight, "bias": offsets / 2})
-    return network.replace(layers=tuple(layers), scale=scale, shift=shift)
+    return network.replace(layers=tuple(layers), scale=scale, shift=shift), fresh

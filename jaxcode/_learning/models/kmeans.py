@@ -24,8 +24,7 @@ from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
 
 # Most rounds are on a sample: of so many rows, or of so many for each centre if that is more.
-_SAMPLE_ROWS = 2**14
-_SKETCHED_ROWS = 2**16  # The sample costs less as a sketch, beside a round on the real rows.
+_SAMPLE_ROWS = 2**16
 _ROWS_PER_CENTRE = 64
 
 
@@ -126,7 +125,8 @@ def learn_centres(
 
     def rehearsal() -> None:
         blank = np.zeros((len(held), data.width), data.dtype)
-        rehearse_round(Lloyd(spherical), Centres.at(blank, held, np.random.default_rng(0)), data)
+        state = Centres.at(blank, held, np.random.default_rng(0)).padded()
+        rehearse_round(Lloyd(spherical), state, data)
         rehearse_encoding(_clustering(blank, data), data)
 
     with rehearsing(rehearsal):
@@ -145,16 +145,15 @@ def _learn_centres(
     run: Run,
     scheme: Callable[[Any], Scheme],
     spherical: bool,
-) -> tuple[Float[Array, "k d"], Encoding]:
+) -> tuple[Float[np.ndarray, "k d"], Encoding]:
     k = len(held)
-    sketched = not len(given) and sketch_pays(data, k)
-    wanted = max(_SKETCHED_ROWS if sketched else _SAMPLE_ROWS, _ROWS_PER_CENTRE * k)
+    wanted = max(_SAMPLE_ROWS, _ROWS_PER_CENTRE * k)
     sample = data.sample(random, max(4 * k, min(wanted, SAMPLE_NUMBERS // data.width)))
     if spherical:
         sample = TrainingSet(
             map_rows(_directions, None, [sample.rows], data.dtype, data.width), sample.shares
         )
-    if sketched:
+    if not len(given) and sketch_pays(data, k):
         atoms = centres_by_sketch(sample, k, random, run, scheme, spherical)
         stages = [data]
     else:
@@ -162,14 +161,13 @@ def _learn_centres(
         stages = [sample, data] if 2 * len(sample.rows) < data.count else [data]
 
     def descend(atoms: Float[Array | np.ndarray, "k d"], stages: list[TrainingSet]) -> _Clustering:
-        start = Centres.at(atoms, held, random)
-        end = alternate(run, Lloyd(spherical), start, stages, lambda now: scheme(now.atoms))
-        return _Clustering.of(end.atoms, data, spherical)
+        start = Centres.at(atoms, held, random).padded()
+        end = alternate(run, Lloyd(spherical), start, stages, lambda now: scheme(now.real))
+        return _Clustering.of(end.real, data, spherical)
 
     best = descend(atoms, stages)
     while run.converged and not run.stopped:
-        centres = np.asarray(best.centres)
-        trial = swapped(centres, held, data, best.labels, best.errors, random, spherical)
+        trial = swapped(best.centres, held, data, best.labels, best.errors, random, spherical)
         if trial is None:
             break
         rounds = len(run.history)
@@ -185,14 +183,16 @@ def _learn_centres(
 class _Clustering(NamedTuple):
     """Centres, and how they fit all the rows, or their directions."""
 
-    centres: Float[Array, "k d"]
+    centres: Float[np.ndarray, "k d"]
     encoding: Encoding
     labels: Int[np.ndarray, " rows"]
     errors: Float[np.ndarray, " rows"]
     risk: float
 
     @classmethod
-    def of(cls, centres: Float[Array, "k d"], data: TrainingSet, spherical: bool) -> "_Clustering":
+    def of(
+        cls, centres: Float[np.ndarray, "k d"], data: TrainingSet, spherical: bool
+    ) -> "_Clustering":
         encoding = encode(_clustering(centres, data), data.rows)
         labels = all_entries(kept_codes(encoding), data.rows)[:, 0]
         errors = all_entries(encoding.errors, data.rows)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxcode._arguments import whole
 from jaxcode._core import Scalar, branch, choose, entries, epsilon, profile, squared_error, static
 from jaxcode._encoder import Encoder
-from jaxcode._nearest import Table, tabulate
+from jaxcode._nearest import Table, tabulate, unit_of
 from jaxcode._scheme import Scheme, start_codes
 from jaxcode.decoders._decoder import has_layers
 from jaxcode.sets import Set
@@ -128,7 +128,7 @@ class LocalSearch(Iterative):
     def _survey(self, scheme: Scheme, spec: BatchSpec) -> _Prepared:
         starts = start_codes(scheme, spec.dtype, max(PROBES, self.restarts + 1))
         probes = starts[:: len(starts) // PROBES][:PROBES]
-        unit = tabulate(jax.vmap(scheme.row)(probes)).unit
+        unit = unit_of(jax.vmap(scheme.row)(probes))
         table = (
             None if spec.has_init and not self.restarts else tabulate(jax.vmap(scheme.row)(starts))
         )
