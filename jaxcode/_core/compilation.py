@@ -11,6 +11,7 @@ import contextvars
 import enum
 import functools
 import gc
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -35,7 +36,9 @@ _OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ <
 _MAPS = Path("/proc/self/maps")
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
 _TRACES_BETWEEN_COUNTS = 8
+_MOST_PROGRAMS = 48  # Of one kernel. Each holds several megabytes.
 _traces = 0
+_crowded: list[Callable[[], None]] = []  # For each kernel that has so many, what drops them.
 
 
 class _Effort(enum.Enum):
@@ -67,6 +70,8 @@ def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
         def precise(*args: Any, **kwargs: Any) -> T:
             global _traces
             _traces += 1
+            if next(programs) % _MOST_PROGRAMS == 0:
+                _crowded.append(renew)
             for listener in _listeners.get():
                 listener()
             with (
@@ -78,7 +83,12 @@ def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
 
         return jax.jit(precise, compiler_options=_OPTIONS[effort] or None, **options)
 
-    variants = {effort: compiled_with(effort) for effort in _Effort}
+    def renew() -> None:
+        variants.update({effort: compiled_with(effort) for effort in _Effort})
+
+    variants: dict[_Effort, Any] = {}
+    programs = itertools.count(1)
+    renew()
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
@@ -159,8 +169,16 @@ def begin_dry_run(hand_over: Callable[[Callable[[], object]], object]) -> None:
 
 
 def forget_programs_if_crowded() -> None:
-    """Each compiled program holds memory maps, and Linux ends a process that has too many."""
+    """Drop the programs of any kernel that has many, or all of JAX's if maps are running out.
+
+    Each program holds memory maps, and Linux ends a process that has too many.
+    """
     global _traces
+    if _crowded:
+        renewals, _crowded[:] = _crowded[:], []
+        for renew in renewals:
+            renew()
+        gc.collect()
     if _traces < _TRACES_BETWEEN_COUNTS or not _MOST_MAPS.exists():
         return
     _traces = 0

@@ -1,7 +1,7 @@
 """`encode` and `risk`: everything about encoding that does not depend on the solver."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -204,9 +204,9 @@ def rehearse_encoding(scheme: Scheme, data: TrainingSet) -> None:
     scheme = with_trusted_encoder(scheme)
     spec = BatchSpec(data.dtype, False, data.mask is not None)
     _, size = next(chunks(len(data.rows), chunk_rows(solver.numbers_per_row(scheme))))
-    zeros = np.zeros((size, data.width), data.dtype)
+    zeros: Any = np.zeros((size, data.width), data.dtype)
     shared = share(scheme, solver, spec)
-    encode_chunk(shared, np.int32(0), zeros, None, zeros if spec.has_mask else None)
+    encode_chunk(shared, cast(Array, np.int32(0)), zeros, None, zeros if spec.has_mask else None)
 
 
 def _checked_init(problem: Problem, init: ArrayLike) -> tuple[Rows, DTypeLike | None]:

@@ -4,16 +4,26 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
-from jaxcode._core import briefly, cast_floats, kernel, public, require_concrete, static_kernel
+from jaxcode._core import (
+    briefly,
+    cast_floats,
+    expect_work,
+    kernel,
+    public,
+    require_concrete,
+    static_kernel,
+)
 from jaxcode._encoder import Encoder
 from jaxcode._encoding import decode, encode
 from jaxcode._learning.kernel_regression import regress
 from jaxcode._nearest import unit_of
 from jaxcode._rows import TrainingSet, sample_hashes, working_type
 from jaxcode._scheme import Scheme, check_scheme, rows_for, trained_on, usual_starts
+from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.sets import Set
 from jaxcode.solvers import default
 from jaxcode.solvers._default import rough_default
@@ -23,6 +33,7 @@ from jaxcode.solvers._local.proposals import some_starts, witnesses
 
 _MOST_ROWS = 4096  # Eight for each of the encoder's bumps.
 _ROUGH_STEPS = 32  # The codes that it learns from need be no better than its guesses.
+_UNSEEN = 4  # At least one new start in so many is drawn from the codebook, not from the rows.
 _SCATTER = 0.3  # Codes are drawn around the starts, at this share of their spread.
 
 
@@ -62,13 +73,19 @@ def prepare(
     if not searches_locally(default(scheme)):
         return scheme
     scheme = scheme.replace(encoder=None)
+    expect_work(sample_rows(scheme), decoding_cost(scheme.decoder), linear=False)
+
     if rows is None:
         return with_encoder(*_own_outputs(scheme, random), random)
     sample = np.asarray(rows.sample(random, sample_rows(scheme)).read(slice(None)))
     solver = rough_default(scheme, max_steps=_ROUGH_STEPS)
     codes = np.asarray(encode(scheme, sample, solver=solver).codes)
     if scheme.starts is None:
-        scheme = scheme.replace(starts=random.permutation(codes)[: _start_count(scheme)])
+        # Members make up for few rows, and stand for the parts of the codebook that none reach.
+        count = _start_count(scheme)
+        own = random.permutation(codes)[: count - count // _UNSEEN]
+        others = _sample(scheme, random, codes.dtype)[len(own) : count]
+        scheme = scheme.replace(starts=random.permutation(np.vstack([own, others])))
     prepared = with_encoder(scheme, sample, codes, random)
     return trained_on(prepared, sample_hashes(sample, np.ones(len(sample)), None))
 
@@ -106,14 +123,18 @@ def _own_outputs(
     dtype = np.result_type(np.float32, *map(working_type, typed))
     count = sample_rows(scheme)
     if scheme.starts is None:
-        key = jax.random.key(random.integers(2**31))
-        codes = np.asarray(_members(scheme.codebook, key, count), dtype)
-        origin = np.zeros_like(codes[:1])
-        scheme = scheme.replace(starts=np.vstack([origin, codes[: _start_count(scheme) - 1]]))
+        codes = _sample(scheme, random, dtype)
+        scheme = scheme.replace(starts=codes[: _start_count(scheme)])
     else:
         first, second, third = random.choice(np.asarray(scheme.starts, dtype), (3, count))
         codes = np.asarray(_projected(scheme.codebook, first + _SCATTER * (second - third)), dtype)
     return scheme, np.asarray(decode(scheme, codes)).reshape(count, -1), codes
+
+
+def _sample(scheme: Scheme, random: np.random.Generator, dtype: DTypeLike) -> np.ndarray:
+    key = jax.random.key(random.integers(2**31))
+    with briefly(sample_rows(scheme) * scheme.codebook.dim):
+        return np.asarray(_members(scheme.codebook, key, sample_rows(scheme)), dtype)
 
 
 @static_kernel("count")

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcode as jc
-from jaxcode._core import compilation, device
+from jaxcode._core import compilation, device, public
 from tests.examples import normal
 
 ROWS = np.abs(normal(8193, 6))
@@ -27,7 +27,7 @@ LEARNERS = {
 def test_small_data_sets_of_any_length_share_their_programs(learn, compilations):
     jc.encode(learn(ROWS[:900]).scheme, ROWS[:900])
     with compilations() as names:
-        for count in 300, 1500, 5000:
+        for count in 40, 300, 1500, 5000:
             jc.encode(learn(ROWS[:count]).scheme, ROWS[:count])
     assert names == []
 
@@ -93,3 +93,37 @@ def test_a_cache_that_cannot_be_made_changes_nothing(own_cache, tmp_path):
         jc.enable_cache(tmp_path / "file")
     assert jax.config.values == before
     assert jc.enable_cache(tmp_path / "chosen") == jc.enable_cache() == tmp_path / "chosen"
+
+
+def test_nearby_numbers_of_centres_share_their_programs(compilations):
+    jc.kmeans(ROWS[:900], 17, key=0)
+    with compilations() as names:
+        for k in 18, 25, 32:
+            fit = jc.kmeans(ROWS[:900], k, key=0)
+            centres = np.asarray(fit.scheme.decoder.weight)
+            distances = ((ROWS[:900, None] - centres) ** 2).sum(2)
+            assert centres.shape == (k, 6) and fit.used == k
+            assert np.array_equal(jc.encode(fit.scheme, ROWS[:900]).indices, distances.argmin(1))
+    assert names == []
+
+
+def test_a_kernel_keeps_only_so_many_programs(monkeypatch, compilations):
+    monkeypatch.setattr(compilation, "_MOST_PROGRAMS", 3)
+    doubled = public(compilation.kernel(lambda x: 2 * x))
+    with compilations() as names:
+        for size in 1, 2, 1, 2:
+            doubled(np.ones(size, "f"))
+        assert len(names) == 2
+        for size in 3, 1:
+            doubled(np.ones(size, "f"))
+        assert len(names) == 4
+
+
+def test_pca_of_an_array_compiles_nothing(compilations):
+    rows = normal(3000, 400) / np.arange(1, 401, dtype="f") ** 0.5
+    for own in rows, rows.T, np.hstack([rows] * 4):
+        with compilations() as names:
+            fit = jc.pca(own, 5)
+            risk = np.asarray(fit.risk)
+        assert set(names) <= {"jit(stage)", "jit(_probe)"}
+        assert_allclose(risk, jc.risk(fit.scheme, own), rtol=2e-5)

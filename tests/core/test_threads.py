@@ -1,0 +1,81 @@
+"""Threads change no result, and leave nothing behind."""
+
+import dataclasses
+import threading
+
+import jax
+import numpy as np
+import pytest
+import threadpoolctl
+
+import jaxcode as jc
+from jaxcode._core import device, kernel, rehearsing
+from jaxcode._core.threads import in_order, serial_blas
+from tests.examples import assert_same_tree, normal
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+
+
+def where(_):
+    return threading.current_thread() is threading.main_thread(), jax.enable_x64.value
+
+
+def test_items_keep_their_order_and_their_callers_settings(x64):
+    assert list(in_order(lambda n: n * n, range(20), threads=True)) == [n * n for n in range(20)]
+    assert set(in_order(where, range(5), threads=True)) == {(False, True)}
+    assert set(in_order(where, range(5), threads=False)) == {(True, True)}
+    with jax.debug_nans(True):  # A setting that another thread is not given.
+        assert set(in_order(where, range(5), threads=True)) == {(True, True)}
+
+
+def test_an_exception_arrives_and_ends_the_threads():
+    before = threading.active_count()
+    with pytest.raises(ZeroDivisionError):
+        list(in_order(lambda n: 1 / (n - 3), range(50), threads=True))
+    assert threading.active_count() == before
+
+
+def test_results_are_those_of_one_thread(monkeypatch):
+    rows = np.abs(normal(9000, 5))
+    before = threading.active_count()
+    together = jc.nmf(rows, 2, key=0, max_steps=5)
+    assert threading.active_count() == before
+    monkeypatch.setitem(
+        device._BY_PLATFORM, "cpu", dataclasses.replace(device.CPU, chunk_threads=1)
+    )
+    assert_same_tree(together, jc.nmf(rows, 2, key=0, max_steps=5))
+
+
+def test_a_rehearsal_compiles_only_when_the_job_does(compilations):
+    first, later = kernel(lambda x: x + 1), kernel(lambda x: x * 2)
+    rows, given, compiled = np.ones(3, "f"), [], threading.Event()
+
+    def rehearsal():
+        given.append(later(rows))
+        raise RuntimeError
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration") and not where(None)[0]:
+            compiled.set()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    for _ in range(2):
+        with rehearsing(rehearsal):
+            first(rows)
+            assert compiled.wait(60)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    with compilations() as names:
+        assert later(rows).tolist() == [2, 2, 2]
+    assert names == [] and [own.tolist() for own in given] == [[0, 0, 0]]
+
+
+def test_blas_gets_its_threads_back():
+    before = threadpoolctl.threadpool_info()
+    with pytest.raises(KeyError), serial_blas(2**14):
+        own = [x for x in threadpoolctl.threadpool_info() if "numpy" in x["filepath"]]
+        assert all(x["num_threads"] == 1 for x in own)
+        raise KeyError
+    assert threadpoolctl.threadpool_info() == before
