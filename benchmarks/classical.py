@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from sklearn import cluster, decomposition
 
 import jaxcode as jc
 from benchmarks.data import patches
-from benchmarks.harness import Row, each, mean_error, race, residuals
+from benchmarks.harness import Row, cheapest, each, mean_error, race, residuals, sized
 from jaxcode.decoders import Linear
 
 
@@ -22,7 +22,7 @@ def _installed(name: str) -> Any:
     return importlib.util.find_spec(name) and importlib.import_module(name)
 
 
-faiss, spams = _installed("faiss"), _installed("spams")
+faiss, spams, superkmeans = map(_installed, ("faiss", "spams", "superkmeans"))
 CORES = os.cpu_count()
 
 
@@ -78,6 +78,44 @@ def kmeans(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         yield from _kmeans(*case)
 
 
+def _to_its_error(
+    job: str, ours: Callable[..., Any], peer: str, theirs: Any, *errors: Callable[[Any], float]
+) -> list[Row]:
+    """Race with the fewest rounds that reach the peer's error. `errors` judge each side."""
+    if theirs is None:
+        return [Row(job, peer=peer, note="peer not installed")]
+    goal = errors[-1](theirs())
+    rounds = sized([2, 3, 4, 5, 6, 8, 12, 20], [20])
+    _, most = cheapest(lambda _, most: errors[0](ours(max_steps=most)), [None], rounds, goal)
+    limited = functools.partial(ours, max_steps=most)
+    name = f"{job}, max_steps = {most}"
+    return race(name, limited, {peer: theirs}, errors[0], peer_error=errors[-1])
+
+
+def _many_centres(rows: np.ndarray, k: int) -> Iterator[Row]:
+    def theirs(**options: Any) -> Any:
+        return superkmeans and (
+            lambda: superkmeans.SuperKMeans(k, rows.shape[1], **options).train(rows)
+        )
+
+    def ours(**options: Any) -> np.ndarray:
+        return _atoms(jc.kmeans(rows, k, key=0, progress=False, **options))
+
+    def error(centres: Any) -> float:
+        scheme = jc.Scheme(jc.sets.Basis(k), Linear(centres))
+        return residuals(rows, np.asarray(centres)[jc.encode(scheme, rows).indices]).mean()
+
+    job, best = _name("k-means", rows, k), "SuperKMeans, all rows, 25 rounds"
+    thorough = theirs(sampling_fraction=1.0, iters=25)
+    yield from race(job, ours, {"SuperKMeans": theirs(), best: thorough}, error)
+    yield from _to_its_error(job, ours, best, thorough, error)
+
+
+def large_k(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    for k in sized([1024, 4096], [32]):
+        yield from _many_centres(train, k)
+
+
 def _pca(rows: np.ndarray, k: int) -> list[Row]:
     def error(axes: Any) -> float:
         centred, axes = rows - rows.mean(0, dtype=float), np.asarray(axes, float)
@@ -89,7 +127,11 @@ def _pca(rows: np.ndarray, k: int) -> list[Row]:
 
 
 def pca(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    for case in each([(train, 32), (np.ascontiguousarray(train[:20_000].T), 32), (_small(), 4)]):
+    wide, narrow = np.ascontiguousarray(train[:20_000].T), train[:, :756].reshape(-1, 84)
+    square = train[: len(train) // 16 * 4].reshape(-1, 4 * 784)
+    for case in each(
+        [(train, 32), (train, 200), (narrow, 8), (square, 32), (wide, 32), (_small(), 4)]
+    ):
         yield from _pca(*case)
 
 
@@ -176,26 +218,25 @@ def archetypes(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         yield from _archetypes(*case)
 
 
-def _quantizer(rows: np.ndarray, blocks: int, bits: int) -> list[Row]:
+def _quantizer(rows: np.ndarray, blocks: int, bits: int) -> Iterator[Row]:
     def theirs() -> Any:
         model = faiss.ProductQuantizer(rows.shape[1], blocks, bits)
         model.train(rows)
         return model
 
-    def ours() -> jc.Scheme:
-        return jc.product_quantizer(rows, blocks, 2**bits, key=0, progress=False).scheme
+    def ours(**options: Any) -> jc.Scheme:
+        return jc.product_quantizer(rows, blocks, 2**bits, key=0, progress=False, **options).scheme
 
     def error(scheme: jc.Scheme) -> float:
         parts = np.array_split(rows, 10)  # One-hot codes for all rows at once take a gigabyte.
         return np.average([mean_error(scheme, p, jc.encode(scheme, p).codes) for p in parts])
 
-    return race(
-        _name(f"Product quantizer, {blocks} blocks", rows, 2**bits),
-        ours,
-        {"faiss": faiss and theirs},
-        error,
-        peer_error=lambda model: residuals(rows, model.decode(model.compute_codes(rows))).mean(),
-    )
+    def peer_error(model: Any) -> float:
+        return residuals(rows, model.decode(model.compute_codes(rows))).mean()
+
+    job = _name(f"Product quantizer, {blocks} blocks", rows, 2**bits)
+    yield from race(job, ours, {"faiss": faiss and theirs}, error, peer_error=peer_error)
+    yield from _to_its_error(job, ours, "faiss", faiss and theirs, error, peer_error)
 
 
 def quantizer(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
@@ -203,4 +244,7 @@ def quantizer(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         yield from _quantizer(*case)
 
 
-PARTS = {part.__name__: part for part in (kmeans, pca, nmf, sparse, simplex, archetypes, quantizer)}
+PARTS = {
+    part.__name__: part
+    for part in (kmeans, large_k, pca, nmf, sparse, simplex, archetypes, quantizer)
+}

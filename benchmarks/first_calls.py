@@ -1,6 +1,8 @@
-"""A one-off job in a fresh process: learn on 1,438 digits, then encode 359 others."""
+"""Jobs in a fresh process: learn on 1,438 digits and encode 359 others, or try many values of k."""
 
+import functools
 import json
+import resource
 import subprocess
 import sys
 import tempfile
@@ -9,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import jaxcode as jc
-from benchmarks.harness import EQUAL, Row, each, timed
+from benchmarks.harness import EQUAL, Row, each, sized, timed
 
 LEARNERS = {
     "autodecoder, k = 8": lambda rows: jc.autodecoder(rows, 8, key=0),
@@ -31,7 +33,7 @@ def _jobs(name: str) -> list[tuple[float, float]]:
     return [timed(lambda count=count: job(count)) for count in (1438, 900, 1438)]
 
 
-def _in_fresh_process(*arguments: str) -> list[tuple[float, float]]:
+def _in_fresh_process(*arguments: str) -> list:
     command = [sys.executable, "-m", "benchmarks.first_calls", *arguments]
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
 
@@ -47,8 +49,27 @@ def first_calls(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         )
 
 
-PARTS = {"first_calls": first_calls}
+def _sweep(name: str, count: int) -> tuple[float, float]:
+    """The seconds for so many values of k, and the process's peak memory in megabytes."""
+    rows = jc.datasets.digits()[:500]
+    learn = functools.partial(getattr(jc, name), rows, key=0, max_steps=10)
+    _, seconds = timed(lambda: [float(learn(k).risk) for k in range(2, 2 + count)])
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def sweep(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    count = sized(200, 2)
+    for name in each(["nmf", "kmeans"]):
+        seconds, peak = _in_fresh_process("sweep", name, str(count))
+        yield Row(f"{name} for {count} values of k", first_call=seconds, note=f"{peak:.0f} MB")
+
+
+PARTS = {"first_calls": first_calls, "sweep": sweep}
+
 
 if __name__ == "__main__":
-    jc.enable_cache(sys.argv[2])
-    print(json.dumps(_jobs(sys.argv[1])))
+    if sys.argv[1] == "sweep":
+        print(json.dumps(_sweep(sys.argv[2], int(sys.argv[3]))))
+    else:
+        jc.enable_cache(sys.argv[2])
+        print(json.dumps(_jobs(sys.argv[1])))

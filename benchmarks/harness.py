@@ -151,6 +151,7 @@ def environment() -> dict[str, Any]:
     """The device, and the versions of all that is timed."""
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
     names = "jaxcode jax jaxlib optax flax ott-jax numpy scikit-learn faiss-cpu spams-bin POT"
+    names += " superkmeans"
     return {
         "device": jax.devices()[0].device_kind,
         "machine": platform.machine(),

@@ -11,9 +11,16 @@ import numpy as np
 
 import jaxcode as jc
 from benchmarks import adam
-from benchmarks.harness import Row, cheapest, each, mean_error, race, residuals, sized, timed
+from benchmarks.harness import EQUAL, Row, cheapest, each, mean_error, race, residuals, sized, timed
 
 WIDTHS = (16, 128, 256, 784)
+DECODERS = [
+    (WIDTHS, "relu"),
+    ((20, 160, 320, 784), "relu"),
+    ((8, 400, 784), "relu"),
+    ((32, 256, 256, 784), "gelu"),
+    ((12, 64, 128, 784), "tanh"),
+]
 
 
 def learn(train: np.ndarray, steps: int | None = None, mask: Any = None) -> jc.Fit:
@@ -27,16 +34,37 @@ def held_out(rows: np.ndarray, scheme: jc.Scheme) -> float:
 
 
 def encoding(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    """Against projected Adam, on jaxcode's own decoder and on a ReLU one that Adam trained."""
-    theirs = adam.train(train, WIDTHS, "relu", 250, 0.02, 0.02, 12)
-    schemes, rows = {"a ReLU decoder": theirs, "its own decoder": learn(train).scheme}, test[:1024]
-    for name, scheme in each(schemes.items()):
+    """Against projected Adam, on prepared decoders that Adam trained, and on jaxcode's own."""
+    rows = test[:1024]
+    for widths, activation in sized(DECODERS, []):
+        rate = 0.02 if activation == "relu" else 0.01
+        scheme = jc.prepare(
+            adam.train(train, widths, activation, 250, rate, 0.02, 12), train, key=0
+        )
+        name = f"{activation} {'-'.join(map(str, widths))}"
         yield from _race_adam(f"Encode {len(rows):,} images, {name}", scheme, rows)
+    yield from _race_adam(
+        f"Encode {len(rows):,} images, its own decoder", learn(train).scheme, rows
+    )
+
+
+def one_row(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """Rows one at a time under `jit`, beside the same scheme unprepared. Times are for all."""
+    plain = adam.train(train, WIDTHS, "relu", 250, 0.02, 0.02, sized(12, 1))
+    rows, encode = test[: sized(100, 2)], jax.jit(jc.encode)
+
+    def one_by_one(scheme: jc.Scheme) -> np.ndarray:
+        return np.concatenate([np.asarray(encode(scheme, row[None]).codes) for row in rows])
+
+    ours = functools.partial(one_by_one, jc.prepare(plain, train, key=0))
+    peers = {"Not prepared": sized(functools.partial(one_by_one, plain), None)}
+    error = functools.partial(mean_error, plain, rows)
+    yield from race(f"Encode {len(rows)} images, one at a time", ours, peers, error)
 
 
 def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
     error = functools.partial(mean_error, scheme, rows)
-    goal = error(jc.encode(scheme, rows).codes)
+    goal = EQUAL * error(jc.encode(scheme, rows).codes)
 
     @jax.jit
     def nearest(scheme: jc.Scheme, rows: Any) -> Any:
@@ -44,7 +72,11 @@ def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
         return scheme.starts[((decoded**2).sum(1) - 2 * rows @ decoded.T).argmin(1)]
 
     def run(start: str, rate: float, steps: int, cosine: bool = True) -> Any:
-        codes = np.zeros((len(rows), 16), "f") if start == "0" else nearest(scheme, rows)
+        codes = (
+            np.zeros((len(rows), scheme.codebook.dim), "f")
+            if start == "0"
+            else nearest(scheme, rows)
+        )
         return adam.encode(scheme, rows, codes, rate, steps, cosine)
 
     peers = {"Adam from 0, rate 0.01, 1,000 steps": lambda: run("0", 0.01, 1000, False)}
@@ -62,23 +94,24 @@ def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
     found = [jc.encode(scheme, rows, solver=thorough).codes, *(call() for call in peers.values())]
     best = np.min([residuals(rows, jc.decode(scheme, codes)) for codes in found], 0).mean()
     results = race(job, lambda: jc.encode(scheme, rows).codes, peers, error, repeats=5)
-    results[0].note += f" {goal / best - 1:.2%} above the best known, {best:.5g}"
+    results[0].note += f" {results[0].error / best - 1:.2%} above the best known, {best:.5g}"
     return results
 
 
 def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
-    """Against Adam on stored codes, tuned to reach an error of 7.2 in the fewest passes."""
+    """Against Adam on stored codes, tuned to reach jaxcode's error in the fewest passes."""
     error = functools.partial(held_out, test[:2048])
 
     def run(setting: tuple[str, int, float, float], epochs: int) -> jc.Scheme:
         return adam.train(train, WIDTHS, *setting, epochs)
 
     grid = list(itertools.product(["relu"], [250], [0.02, 0.04, 0.06], [0.015]))
-    setting, epochs = cheapest(lambda *a: error(run(*a)), each(grid), each([7, 8, 10, 12]), 7.2)
+    result = learn(train)
+    goal, passes = EQUAL * error(result.scheme), each([8, 10, 12, 14, 17, 20, 24])
+    setting, epochs = cheapest(lambda *a: error(run(*a)), each(grid), passes, goal)
     name = "Tuned Adam: {}, batches of {}, rates {} and {}, ".format(*setting) + f"{epochs} passes"
     peers = {name: lambda: run(setting, epochs)}
     (row,) = race(f"Train on {len(train):,} images", lambda: learn(train).scheme, peers, error)
-    result = learn(train)
     row.note += f" Reading Fit.risk then takes {timed(lambda: float(result.risk))[1]:.1f} s"
     yield row
 
@@ -146,5 +179,6 @@ def digits(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
 
 
 PARTS = {
-    part.__name__: part for part in (encoding, training, convolution, certificate, scaling, digits)
+    part.__name__: part
+    for part in (encoding, one_row, training, convolution, certificate, scaling, digits)
 }

@@ -18,6 +18,7 @@ from jaxcode._core import (
     Mask,
     Pytree,
     cast_floats,
+    has_users_part,
     is_integer,
     is_traced,
     squared_error,
@@ -35,7 +36,7 @@ from jaxcode._rows import (
     same_shape,
 )
 from jaxcode.decoders import Decoder
-from jaxcode.decoders._decoder import decoding_cost, has_affine_form, is_block_diagonal
+from jaxcode.decoders._decoder import decoding_cost, has_affine_form, is_block_diagonal, is_built_in
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
@@ -239,3 +240,8 @@ def expect_job(scheme: Scheme, rows: Rows, mask: Rows | None = None) -> None:
     k = scheme.codebook.dim
     cost = max(decoding_cost(scheme.decoder), k * scheme.width)
     expect_rows(rows, mask, cost, k, linear=is_affine(scheme))
+
+
+def is_all_built_in(scheme: Scheme) -> bool:
+    """Whether no code of the user's is in the decoder, the codebook or the domain."""
+    return is_built_in(scheme.decoder) and not has_users_part((scheme.codebook, scheme.domain))

@@ -42,8 +42,8 @@ from jaxcode._core.numerics import (
 )
 from jaxcode._core.objective import Mask, finite_rows, masked, observed, relative, squared_error
 from jaxcode._core.protocols import definer, drop_stale_members, is_own, supplies
-from jaxcode._core.pytree import Fixed, Pytree, from_fields, static
-from jaxcode._core.threads import in_order, rehearsing, serial_blas
+from jaxcode._core.pytree import Fixed, Pytree, from_fields, has_users_part, static
+from jaxcode._core.threads import alone, in_order, rehearsing, serial_blas
 
 __all__ = [
     "BLOCK_NUMBERS",
@@ -61,6 +61,7 @@ __all__ = [
     "Mask",
     "Pytree",
     "Scalar",
+    "alone",
     "argmin",
     "branch",
     "briefly",
@@ -75,6 +76,7 @@ __all__ = [
     "expect_work",
     "finite_rows",
     "from_fields",
+    "has_users_part",
     "in_float64",
     "in_order",
     "is_float",

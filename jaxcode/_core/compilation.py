@@ -99,9 +99,9 @@ def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
             return variants[_Effort.FULL](*args, **kwargs)
         if hand_over is None:
             return variants[effort](*args, **kwargs)
-        shapes = variants[effort].eval_shape(*args, **kwargs)
-        hand_over(functools.partial(variants[effort], *args, **kwargs))
-        return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+        traced = variants[effort].trace(*args, **kwargs)
+        hand_over(lambda: traced.lower().compile())
+        return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), traced.out_info)
 
     return call
 
@@ -162,7 +162,7 @@ def _with_effort(effort: _Effort) -> Iterator[None]:
 def begin_dry_run(hand_over: Callable[[Callable[[], object]], object]) -> None:
     """From now on in this context, a kernel is only traced, and gives zeros.
 
-    The real call, which compiles it, is given to `hand_over`. No listener hears of it.
+    What compiles it is given to `hand_over`. No listener hears of it.
     """
     _listeners.set(())
     _hand_over.set(hand_over)

@@ -116,6 +116,15 @@ def from_fields(kind: type[Node], fields: dict[str, Any]) -> Node:
     return node
 
 
+def has_users_part(tree: object) -> bool:
+    """Whether any node is of a `Pytree` class that is not jaxcode's."""
+
+    def is_users(node: object) -> bool:
+        return isinstance(node, Pytree) and not is_own(type(node))
+
+    return any(map(is_users, jax.tree.leaves(tree, is_users)))
+
+
 def _make_dataclass(cls: type) -> None:
     """A field may stand in for an inherited property, which must not become its default.
 

@@ -2,6 +2,9 @@
 
 XLA's CPU back end runs a kernel's small operations, and compiles it, on one core. Threads change no
 result, and none outlives the call that started it.
+
+Two kernels that call LAPACK must never run at once. Each may block one of XLA's threads until the
+others have done its batch, and with two cores that is a deadlock.
 """
 
 import collections
@@ -12,7 +15,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -21,11 +24,13 @@ import threadpoolctl
 from jaxcode._core.compilation import begin_dry_run, compilation_scope, is_dry_run
 from jaxcode._core.device import profile
 from jaxcode._core.entry import own_modes
+from jaxcode._core.numerics import is_traced
 
 _COMPILERS = 4  # One traces, and the others compile.
 
 # For fewer, BLAS starts no threads, and for more they gain more than they cost.
 _SERIAL_NUMBERS = range(2**12, 2**19)
+_lapack = threading.RLock()
 _limiting = threading.Lock()  # The limit is the whole process's, so one thread holds it at a time.
 
 Item = TypeVar("Item")
@@ -36,7 +41,7 @@ def in_order(function: Callable[[Item], T], items: Iterable[Item], *, threads: b
     """Each item's finished result, with a few in progress at a time.
 
     Without `threads`, one computes while the next is read. Users' code is never given threads,
-    since it may call back into Python.
+    since it may call back into Python. With them, a kernel that calls LAPACK must run `alone`.
     """
     workers = min(profile().chunk_threads, os.cpu_count() or 1) if threads else 1
     rest = iter(items)
@@ -52,9 +57,9 @@ def in_order(function: Callable[[Item], T], items: Iterable[Item], *, threads: b
 
     with _pool(workers) as pool:
         tasks = (functools.partial(finished, item) for item in items)
-        started = ((task, pool.submit(_as_here(task))) for task in tasks)
+        started = ((task, _offer(pool, _as_here(task))) for task in tasks)
         for task, future in _ahead(started, 2 * workers):
-            results = future.result()
+            results = future and future.result()
             yield results[0] if results else task()
 
 
@@ -67,15 +72,14 @@ def rehearsing(*rehearsals: Callable[[], object]) -> Iterator[None]:
     """
 
     def dry_run() -> None:
-        begin_dry_run(lambda call: pool.submit(_as_here(call)))
+        begin_dry_run(lambda call: _offer(pool, _as_here(call)))
         for rehearsal in rehearsals:
             rehearsal()
 
     def begin() -> None:
-        if not debugging and once.acquire(blocking=False):
-            pool.submit(task)
+        if once.acquire(blocking=False):
+            _offer(pool, task)
 
-    debugging = jax.debug_nans.value or jax.debug_infs.value  # Dummies would set them off.
     task, once = _as_here(dry_run), threading.Lock()
     with _pool(_COMPILERS) as pool, compilation_scope(on_trace=begin):
         yield
@@ -103,6 +107,14 @@ def _blas() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
+def alone(function: Callable[..., T], *arguments: Any) -> T:
+    """Run a kernel that may call LAPACK to its end, while no other thread does that."""
+    if is_traced(arguments):
+        return function(*arguments)
+    with _lapack:
+        return jax.block_until_ready(function(*arguments))
+
+
 def _ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
     """The items, each given only after so many more have been made."""
     waiting: collections.deque[Item] = collections.deque()
@@ -120,6 +132,13 @@ def _pool(workers: int) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _offer(pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T] | None:
+    try:
+        return pool.submit(task)
+    except RuntimeError:  # Python starts no threads once the main one has ended.
+        return None
 
 
 def _as_here(task: Callable[[], T]) -> Callable[[], list[T]]:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcode._core import (
     Mask,
+    alone,
     cast_floats,
     choose,
     epsilon,
@@ -43,7 +44,7 @@ from jaxcode.solvers._status import Status
 # The cast moves a row by under eps |z| / 2, so an error above this many squares of eps |z| is true
 # to 1%.
 _SHARP = 1e4
-_LARGEST = float(np.finfo(np.float32).max) / 4
+_LARGEST = 1e28  # Of a weight, so that sums over the atoms are finite.
 
 Shared: TypeAlias = tuple[Scheme, Solver, PyTree]  # The last is what the solver prepared.
 
@@ -69,10 +70,8 @@ def _is_for_host(scheme: Scheme, solver: Solver) -> bool:
     if not prepares_in_numpy(solver, scheme) or is_traced((scheme, solver)) or is_tracing():
         return False
     # LAPACK raises on what is not finite, where a kernel gives each row a status.
-    return all(
-        float(np.abs(np.asarray(leaf)).max()) <= _LARGEST
-        for leaf in jax.tree.leaves(scheme.decoder)
-    )
+    leaves = jax.tree.leaves(scheme.decoder)
+    return all(float(np.abs(np.asarray(leaf)).max()) <= _LARGEST for leaf in leaves)
 
 
 def prepare(scheme: Scheme, solver: Solver, spec: BatchSpec) -> PyTree:
@@ -101,7 +100,7 @@ def encode_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
     if is_traced(first) or np.any(jax.device_get(first.solution.status) == Status.MAX_STEPS):
         # The active-set method is all loops, and no matrix products, so it needs the optimiser.
         with long_running() if is_linear(scheme) else contextlib.nullcontext():
-            return _solve_chunk(shared, count, *arrays, first.solution)
+            return alone(_solve_chunk, shared, count, *arrays, first.solution)
     return first
 
 

@@ -41,8 +41,7 @@ from jaxcode._rows import (
     warn_of_underflow,
     working_type,
 )
-from jaxcode._scheme import Scheme, expect_job
-from jaxcode.decoders._decoder import is_built_in
+from jaxcode._scheme import Scheme, expect_job, is_all_built_in
 from jaxcode.sets._codes import as_indices
 from jaxcode.solvers._default import chosen
 from jaxcode.solvers._local.proposals import with_checked_encoder, with_trusted_encoder
@@ -172,7 +171,8 @@ def _run(
     types = spec.dtype, init_type or spec.dtype, spec.dtype
     shared = share(scheme, solver, spec)
     width = solver.numbers_per_row(scheme)
-    threads = is_own(type(solver)) and is_built_in(scheme.decoder)
+    # With a mask or an `init`, a solver's first method may call LAPACK too.
+    threads = mask is None and init is None and is_own(type(solver)) and is_all_built_in(scheme)
 
     def run(rows: Rows, init: Rows | None, mask: Rows | None) -> tuple[Any, Array]:
         solution, errors, blurred = map_rows(
@@ -196,7 +196,7 @@ def _run(
 
 def rehearse_encoding(scheme: Scheme, data: TrainingSet) -> None:
     """Compile what `encode` needs for these rows and a scheme like this one, for `rehearsing`."""
-    if storage(data.rows).axes:
+    if storage(data.rows).axes or not is_all_built_in(scheme):
         return
     solver = chosen(scheme, None)
     expect_job(scheme, data.rows, data.mask)

@@ -22,7 +22,14 @@ from jaxcode._encoding import decode, encode
 from jaxcode._learning.kernel_regression import regress
 from jaxcode._nearest import unit_of
 from jaxcode._rows import TrainingSet, sample_hashes, working_type
-from jaxcode._scheme import Scheme, check_scheme, rows_for, trained_on, usual_starts
+from jaxcode._scheme import (
+    Scheme,
+    check_scheme,
+    rows_for,
+    trained_on,
+    training_hashes,
+    usual_starts,
+)
 from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.sets import Set
 from jaxcode.solvers import default
@@ -56,7 +63,7 @@ def prepare(
         key: a JAX key or an integer.
 
     Returns:
-        A `Scheme` with an `encoder`. If it had no `starts`, it has some now.
+        A `Scheme` with an `encoder`. If it had few `starts` or none, it has more now.
 
     References:
         Broomhead and Lowe (1988), Multivariable functional interpolation and adaptive networks.
@@ -72,7 +79,7 @@ def prepare(
     rows = None if data is None else TrainingSet.of(rows_for(scheme, data), None, spread=True)
     if not searches_locally(default(scheme)):
         return scheme
-    scheme = scheme.replace(encoder=None)
+    scheme = _with_enough_starts(scheme.replace(encoder=None), random)
     expect_work(sample_rows(scheme), decoding_cost(scheme.decoder), linear=False)
 
     if rows is None:
@@ -87,7 +94,9 @@ def prepare(
         others = _sample(scheme, random, codes.dtype)[len(own) : count]
         scheme = scheme.replace(starts=random.permutation(np.vstack([own, others])))
     prepared = with_encoder(scheme, sample, codes, random)
-    return trained_on(prepared, sample_hashes(sample, np.ones(len(sample)), None))
+    # They count as the oldest rows, so that they never push out those of a real fit.
+    hashes = sample_hashes(sample, np.ones(len(sample)), None)
+    return trained_on(prepared, hashes, *training_hashes(scheme))
 
 
 def sample_rows(scheme: Scheme) -> int:
@@ -109,6 +118,14 @@ def with_encoder(
     with np.errstate(over="ignore"):
         arrays = jax.device_put([np.nan_to_num(own.astype(rows.dtype)) for own in regression])
     return scheme.replace(encoder=Encoder(*arrays, *survey))
+
+
+def _with_enough_starts(scheme: Scheme, random: np.random.Generator) -> Scheme:
+    """A few starts show neither the decoder's size nor its curvature, so members join them."""
+    if scheme.starts is None or len(starts := np.unique(scheme.starts, axis=0)) >= PROBES:
+        return scheme
+    members = _sample(scheme, random, starts.dtype)[: _start_count(scheme) - len(starts)]
+    return scheme.replace(starts=np.vstack([starts, members]))
 
 
 def _start_count(scheme: Scheme) -> int:

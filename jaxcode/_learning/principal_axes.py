@@ -92,7 +92,8 @@ def power_iteration(
 def orthonormal(columns: Float[np.ndarray, "d rank"]) -> Float[np.ndarray, "d rank"]:
     """The Q of their QR, in float64: by Cholesky, which is faster, unless they are dependent."""
     columns = columns.astype(float, copy=False)
-    gram = columns.T @ columns
+    with np.errstate(all="ignore"):
+        gram = columns.T @ columns
     lengths = np.sqrt(np.diag(gram))
     if lengths.min() > 0 and lengths.max() < np.inf:
         gram /= np.outer(lengths, lengths)

@@ -72,7 +72,7 @@ def test_results_compile_nothing_for_a_new_row_count(compilations):
 def test_programs_are_released_before_the_maps_run_out(monkeypatch, tmp_path):
     def maps_after(sizes):
         for k in sizes:
-            jc.encode(jc.Scheme(jc.sets.Basis(k), jc.decoders.Linear(ROWS[:k])), ROWS)
+            jc.encode(jc.Scheme(jc.sets.Ball(k), jc.decoders.Linear(ROWS[:k])), ROWS)
         return len(compilation._MAPS.read_bytes().splitlines())
 
     first, second = maps_after([11]), maps_after(range(12, 16))

@@ -1,6 +1,9 @@
 """Threads change no result, and leave nothing behind."""
 
 import dataclasses
+import functools
+import subprocess
+import sys
 import threading
 
 import jax
@@ -9,9 +12,12 @@ import pytest
 import threadpoolctl
 
 import jaxcode as jc
-from jaxcode._core import device, kernel, rehearsing
+from jaxcode._core import device, kernel, rehearsing, threads
+from jaxcode._core.compilation import is_dry_run
 from jaxcode._core.threads import in_order, serial_blas
-from tests.examples import assert_same_tree, normal
+from jaxcode._encoding import chunk
+from jaxcode._rows import reduction
+from tests.examples import assert_same_tree, network, normal
 
 
 @pytest.fixture(autouse=True)
@@ -79,3 +85,64 @@ def test_blas_gets_its_threads_back():
         assert all(x["num_threads"] == 1 for x in own)
         raise KeyError
     assert threadpoolctl.threadpool_info() == before
+
+
+def test_a_users_set_stays_in_the_callers_thread():
+    seen = set()
+
+    class Watched(jc.sets.Box):
+        def project(self, x):
+            seen.add(threading.current_thread())
+            return super().project(x)
+
+    codebook = jc.sets.Product(Watched(1), jc.sets.Ball(1))
+    scheme = jc.Scheme(codebook, jc.decoders.Linear(normal(2, 4)))
+    jc.fit(scheme, normal(600, 4), key=0, steps=2)
+    assert seen == {threading.current_thread()}
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_learn():
+    program = """
+import threading, numpy as np, jaxcode as jc
+def late():
+    threading.main_thread().join()
+    print(jc.kmeans(np.arange(600.0)[:, None] % 2, 2, key=0).risk)
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0.0\n"
+
+
+ROWS = np.abs(normal(8200, 5))
+JOBS = {
+    "masked": lambda: jc.nmf(ROWS, 2, key=0, mask=ROWS < 1.5, max_steps=2),
+    "pursuit": lambda: jc.dictionary(ROWS, 3, key=0, nonzeros=2, max_steps=2),
+    "pursuit in a radius": lambda: jc.dictionary(ROWS, 3, key=0, nonzeros=2, radius=1, max_steps=2),
+    "nmf": lambda: jc.nmf(ROWS, 2, key=0, max_steps=2),
+    "network": lambda: jc.encode(network(), normal(600, 6), solver=jc.solvers.QuasiNewton(2)),
+}
+
+
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+def test_no_kernel_calls_lapack_beside_another(job, monkeypatch):
+    programs = {}
+
+    def watch(module, name):
+        real = getattr(module, name)
+
+        def call(*arguments):
+            side_by_side = not (where(None)[0] or is_dry_run() or threads._lapack._is_owned())
+            if side_by_side:
+                static = arguments[: name == "_call"]
+                programs.setdefault(
+                    name, (functools.partial(real, *static), arguments[len(static) :])
+                )
+            return real(*arguments)
+
+        monkeypatch.setattr(module, name, call)
+
+    watch(chunk, "_solve_chunk")
+    watch(reduction, "_call")
+    job()
+    assert bool(programs) == (job is not JOBS["masked"])
+    for function, arguments in programs.values():
+        assert "@lapack" not in jax.jit(function).lower(*arguments).as_text()

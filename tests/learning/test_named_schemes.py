@@ -146,3 +146,10 @@ def test_pca_reports_each_round_of_its_history(mask):
     assert [now.step for now in seen] == list(range(1, len(result.history) + 1))
     assert_allclose([now.estimate for now in seen], result.history, rtol=1e-6)
     assert seen[-1].scheme.codebook.dim == 2
+
+
+def test_sketched_kmeans_does_not_depend_on_the_units():
+    rows = 3 * normal(20, 192)[np.arange(4100) % 20] + normal(4100, 192, seed=1)
+    plain, huge = (jc.kmeans(unit * rows, 20, key=0) for unit in np.float32([1, 2.0**59]))
+    assert_allclose(plain.risk, 192, rtol=0.01)
+    assert_allclose(huge.risk, 2.0**118 * float(plain.risk), rtol=1e-4)

@@ -149,3 +149,17 @@ def test_autodecoder_prepares_and_fit_prepares_again():
     assert jax.tree.structure(again) == jax.tree.structure(scheme)
     for own in scheme, again:
         assert_allclose(own.encoder.witnesses[0], jc.decode(own, own.starts[0]), atol=1e-5)
+
+
+def test_one_start_is_joined_by_others():
+    scheme = jc.prepare(network().replace(starts=[[1.0, 1.0, 0.0]]), key=0)
+    assert scheme.starts[0].tolist() == [1, 1, 0] and scheme.encoder.unit > 0.1
+    assert jc.risk(scheme, ROWS) <= 1.005 * jc.risk(network(), ROWS)
+
+
+def test_preparing_again_and_again_forgets_no_fit():
+    scheme = jc.fit(network(), ROWS, key=0, steps=20).scheme
+    for part in np.split(OTHERS, 5):
+        scheme = jc.prepare(scheme, part, key=0)
+    with pytest.warns(UserWarning, match="of its 200 rows"):
+        jc.error_threshold(scheme, ROWS, coverage=0.9)

@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, optimize
 from scipy.spatial.distance import cdist
-from sklearn.linear_model import orthogonal_mp
 
 import jaxcode as jc
 from jaxcode import sets, solvers
@@ -110,11 +109,25 @@ def test_rows_in_the_range_of_an_orthonormal_decoder():
     assert np.sqrt(errors / np.sum(rows**2, 1)).max() < 2e-6
 
 
+def forward_selection(atoms, row, count):
+    """Try every atom with those chosen so far, by least squares in float64."""
+
+    def code_on(support):
+        code = np.zeros(len(atoms))
+        code[support] = np.linalg.lstsq(atoms[support].T, row)[0]
+        return code
+
+    chosen = []
+    for _ in range(count):
+        others = ([*chosen, atom] for atom in range(len(atoms)) if atom not in chosen)
+        chosen = min(others, key=lambda support: np.sum((row - code_on(support) @ atoms) ** 2))
+    return code_on(chosen)
+
+
 @pytest.mark.parametrize("shape", [(30, 12), (12, 30)])
-def test_matching_pursuit_against_scikit_learn(shape):
+def test_matching_pursuit_against_forward_selection(shape):
     weight, rows = normal(*shape).astype(float), normal(16, shape[1], seed=1)
-    lengths = np.linalg.norm(weight, axis=1)
-    wanted = orthogonal_mp((weight / lengths[:, None]).T, rows.T, n_nonzero_coefs=4).T / lengths
+    wanted = [forward_selection(weight, row, 4) for row in rows]
     scheme = jc.Scheme(sets.SparseBall(shape[0], 4, 100), Linear(weight))
     assert_allclose(jc.encode(scheme, rows).codes, wanted, atol=1e-4)
 
@@ -126,6 +139,11 @@ def test_matching_pursuit_against_scikit_learn(shape):
     exact = jc.encode(scheme, np.vstack([3 * weight[5], 0 * weight[5]]))
     assert exact.steps.tolist() == [1, 0] and exact.converged.all()
     assert exact.errors.max() < 1e-9
+
+
+def test_pursuit_that_runs_out_of_steps_keeps_a_short_atom():
+    scheme = jc.Scheme(sets.SparseBall(3, 3, 1e12), Linear(np.diag([1, 1e-7, 1])))
+    assert jc.risk(scheme, [[2, 1, 0]], solver=solvers.MatchingPursuit(max_steps=2)) < 1e-10
 
 
 def test_matching_pursuit_passes_over_an_atom_too_short_for_the_radius():

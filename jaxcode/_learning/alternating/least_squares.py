@@ -13,6 +13,7 @@ from jaxcode._core import (
     MOST_NUMBERS,
     divide,
     epsilon,
+    has_users_part,
     long_running,
     rehearsing,
     relative,
@@ -98,6 +99,11 @@ class Factorisation(Alternating):
     def greedy(self) -> bool:
         """Whether codes are found by pursuit, whose result can jump when the atoms barely move."""
         return structure(self.codebook).has_only("radius", "nonzeros") and not self.codebook.convex
+
+    @property
+    def takes_threads(self) -> bool:
+        calls_lapack = self.masked or self.exact or (self.greedy and not self.roomy)
+        return not (calls_lapack or has_users_part(self))
 
     def init(self, scheme: Scheme, rows: Float[Array, "sample d"], key: PRNGKeyArray) -> Factors:
         atoms = np.vstack(affine_parts(scheme)[: 1 + self.biased], dtype=rows.dtype)

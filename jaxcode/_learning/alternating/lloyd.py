@@ -75,6 +75,10 @@ class Lloyd(Alternating):
 
     spherical: bool = static(default=False)
 
+    @property
+    def takes_threads(self) -> bool:
+        return True
+
     def init(self, scheme: Scheme, rows: Float[Array, "sample d"], key: PRNGKeyArray) -> Centres:
         atoms = np.add(*affine_parts(scheme), dtype=rows.dtype)
         return Centres.at(atoms, np.zeros(len(atoms), bool), generator(key))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxcode._core import briefly, epsilon, kernel, long_running
+from jaxcode._core import briefly, epsilon, has_users_part, kernel, long_running
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.run import Round, Run
 from jaxcode._rows import Passes, TrainingBatch, TrainingSet, chunk_rows, chunks, storage
@@ -29,9 +29,9 @@ class Alternating(Learner):
     """A learner that also finds its own codes and estimates its own risk, which saves passes."""
 
     @property
-    def is_built_in(self) -> bool:
-        """Whether no code of the user's updates the state."""
-        return True
+    def takes_threads(self) -> bool:
+        """Whether batches may run side by side, as `in_order` allows."""
+        return False
 
     def plan(self, state: PyTree) -> PyTree:
         """The work that all batches of a round share. It runs outside any kernel."""
@@ -119,7 +119,7 @@ def after_rounds(
 
 def rehearse_round(learner: Alternating, state: PyTree, data: TrainingSet) -> None:
     """Compile a round on these rows for a state like this one, for `rehearsing`."""
-    if not storage(data.rows).axes:
+    if not (storage(data.rows).axes or has_users_part(learner)):
         _, size = next(chunks(len(data.rows), learner.chunk_rows(state, data.width)))
         zeros = np.zeros((size, data.width), data.dtype)
         blank = TrainingSet(zeros, np.zeros(size), mask=None if data.mask is None else zeros)
@@ -137,7 +137,7 @@ class _Stage:
     def __init__(self, learner: Alternating, state: PyTree, data: TrainingSet) -> None:
         self.learner, self.state = learner, state
         most = learner.chunk_rows(state, data.width)
-        self._passes = Passes(data, most, threads=learner.is_built_in)
+        self._passes = Passes(data, most, threads=learner.takes_threads)
         self._spent = 0
 
     def take(self, review: bool) -> tuple[float, float, bool]:

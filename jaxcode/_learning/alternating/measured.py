@@ -29,10 +29,6 @@ class _Measured(Alternating):
 
     learner: Learner
 
-    @property
-    def is_built_in(self) -> bool:
-        return False
-
     def init(self, scheme: Scheme, rows: Float[Array, "sample d"], key: PRNGKeyArray) -> _State:
         first = self.learner.init(scheme, rows, key)
         if not isinstance(found := self.learner.scheme(first), Scheme):

@@ -97,7 +97,7 @@ def _means(
         centred[shares == 0] = 0
         places = labels[which], np.arange(len(shares))
         sums += sparse.csr_array((shares, places), (k, len(shares))) @ centred
-        square += float(data.shares[which] @ np.vecdot(centred, centred))
+        square += float(data.shares[which] @ np.einsum("nd,nd->n", centred, centred, dtype=float))
     masses = np.bincount(labels, data.shares, k)
     means = sums / np.where(masses > 0, masses, 1)[:, None]
     return means, masses, max(square - float(np.sum(means * sums)), epsilon(data.dtype) * square)

@@ -29,9 +29,9 @@ from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback, Report, reporting
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
 from jaxcode._rows import Data, TrainingSet, as_source, bucket, chunk_rows, padded_size, storage
-from jaxcode._scheme import Scheme, usual_starts
+from jaxcode._scheme import Scheme, is_all_built_in, usual_starts
 from jaxcode.decoders._budget import Limits
-from jaxcode.decoders._decoder import decoding_cost, is_built_in
+from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.sets import Set
 from jaxcode.sets._domain import require_inside
 from jaxcode.sets._set import structure
@@ -209,7 +209,7 @@ class Trainer:
     def _rehearse(self, candidate: Candidate) -> None:
         """Call the kernels of a round and of a check, unless the user's code is in them."""
         descent, data = candidate.descent, self.data
-        if descent.axes or descent.optimizer or not is_built_in(descent.scheme.decoder):
+        if descent.axes or descent.optimizer or not is_all_built_in(descent.scheme):
             return
         codes = candidate.codes[:1].copy()
         host_round(descent, candidate.state, data, codes, np.zeros((self._round, self._batch), int))

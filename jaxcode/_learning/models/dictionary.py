@@ -35,7 +35,7 @@ def dictionary(
 ) -> Fit:
     """Learn k atoms of norm at most 1, for sparse codes. Dead atoms are replaced by rows.
 
-    Each round finds codes by ADMM, or by orthogonal matching pursuit if `nonzeros` is given, and
+    Each round finds codes by ADMM, or by matching pursuit if `nonzeros` is given, and
     then updates the atoms by block coordinate descent. That update is Mairal et al.'s, but here it
     runs in batch with extrapolation, and sparsity is a constraint rather than a penalty.
 

@@ -137,7 +137,13 @@ class MatchingPursuit(Reducing):
             scores, _, _ = trust_region_step(ClosedForm(), parts.gains, target, codebook.max_norm)
             values = shrink(jnp.where(sizes > 0, parts.left @ scores, 0), codebook.max_norm)
             status = status_of((steps == most) | (steps < self.max_steps))
-            return Solution(jnp.zeros_like(code).at[chosen].set(values), status, steps)
+            # The decomposition loses an atom that is far shorter than the others.
+            new, old = (
+                squared_error(masked(row - bias, mask) - h @ atoms) for h in (values, code[chosen])
+            )
+            return Solution(
+                code.at[chosen].set(jnp.where(new < old, values, code[chosen])), status, steps
+            )
 
         def block(which: Int[Array, " slots"]) -> Solution:
             own = batch.rows[which], entries(batch.mask, which)

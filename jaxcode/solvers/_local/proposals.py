@@ -5,11 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import briefly, cast_floats, choose, finite_rows, is_traced, is_tracing, kernel
+from jaxcode._core import (
+    briefly,
+    cast_floats,
+    choose,
+    epsilon,
+    finite_rows,
+    is_traced,
+    is_tracing,
+    kernel,
+)
 from jaxcode._encoder import WITNESSES
 from jaxcode._scheme import Scheme
 
-_DRIFT = 0.02  # How far an output may have moved, in the encoder's unit.
+_DRIFT = 0.02  # How far an output may have moved, in the encoder's unit,
+_ROUNDINGS = 8  # beyond so many roundings.
 
 
 def some_starts(scheme: Scheme, count: int) -> Float[Array, "count k"]:
@@ -31,7 +41,9 @@ def is_current(scheme: Scheme) -> bool | Bool[Array, ""]:
     assert encoder is not None
     if encoder.witnesses is None:
         return True
-    return jnp.all(jnp.abs(witnesses(scheme) - encoder.witnesses) <= _DRIFT * encoder.unit)
+    rounding = _ROUNDINGS * epsilon(encoder.witnesses) * jnp.abs(encoder.witnesses)
+    moves = jnp.abs(witnesses(scheme) - encoder.witnesses)
+    return jnp.all(moves <= _DRIFT * encoder.unit + rounding)
 
 
 @kernel
