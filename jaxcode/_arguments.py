@@ -62,7 +62,7 @@ def float_array(name: str, value: object, *, finite: bool = True) -> Array:
     if isinstance(array, jax.Array):
         return array.astype(working_type(array))
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(np.array(array, working_type(array), order="C"))
+        return jax.device_put(np.array(array, working_type(array), order="C"))
 
 
 def as_key(key: Any) -> PRNGKeyArray:

@@ -61,7 +61,7 @@ def share(scheme: Scheme, solver: Solver, spec: BatchSpec) -> Shared:
     centres = structure(scheme.codebook).is_one_hot and not scheme.codebook.convex
     if centres and padded_count(k) > k and not spec.has_init and _is_for_host(scheme, solver):
         atoms, bias = jax.device_get(affine_parts(scheme))
-        decoder = Linear(with_repeats(atoms), bias)
+        decoder = Linear(with_repeats(atoms), bias if bias.any() else None)
         scheme = Scheme(Basis(padded_count(k)), decoder, row_shape=scheme.row_shape)
     return scheme, solver, prepare(scheme, solver, spec)
 

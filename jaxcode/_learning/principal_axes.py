@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcode._core import divide, kernel, magnitude, namespace, static_kernel
-from jaxcode._rows import TrainingSet, bucket, chunk_rows, padded_size
+from jaxcode._core import SMALL_ROWS, divide, kernel, magnitude, namespace, static_kernel
+from jaxcode._rows import TrainingSet, bucket, chunk_rows
 
 _POWER_ITERATIONS = 3
 # For the least eigenvalue of some unit columns' Gram matrix. Cholesky's Q is orthonormal to about
@@ -28,7 +28,7 @@ class Summary(NamedTuple):
 
 def summarise(data: TrainingSet, random: np.random.Generator) -> Summary:
     """Describe the rows from a sample of at most a chunk."""
-    size = sample_size(padded_size(data.count), data.width)
+    size = sample_size(SMALL_ROWS, data.width)  # The same for any count, so kernels are shared.
     with np.errstate(all="ignore"):
         return _moments(np.asarray(data.read(np.sort(data.draw(random, size)))))  # type: ignore[arg-type]
 

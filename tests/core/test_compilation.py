@@ -125,5 +125,5 @@ def test_pca_of_an_array_compiles_nothing(compilations):
         with compilations() as names:
             fit = jc.pca(own, 5)
             risk = np.asarray(fit.risk)
-        assert set(names) <= {"jit(stage)", "jit(_probe)"}
+        assert set(names) <= {"jit(_probe)"}
         assert_allclose(risk, jc.risk(fit.scheme, own), rtol=2e-5)

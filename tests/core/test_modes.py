@@ -75,6 +75,7 @@ def test_programs_are_released_before_the_maps_run_out(monkeypatch, tmp_path):
             jc.encode(jc.Scheme(jc.sets.Ball(k), jc.decoders.Linear(ROWS[:k])), ROWS)
         return len(compilation._MAPS.read_bytes().splitlines())
 
+    monkeypatch.setattr(compilation, "_MOST_PROGRAMS", 10**9)
     first, second = maps_after([11]), maps_after(range(12, 16))
     (tmp_path / "limit").write_text(str(2 * first))
     monkeypatch.setattr(compilation, "_MOST_MAPS", tmp_path / "limit")

@@ -14,6 +14,7 @@ import threadpoolctl
 import jaxcode as jc
 from jaxcode._core import device, kernel, rehearsing, threads
 from jaxcode._core.compilation import is_dry_run
+from jaxcode._core.entry import own_modes
 from jaxcode._core.threads import in_order, serial_blas
 from jaxcode._encoding import chunk
 from jaxcode._rows import reduction
@@ -21,8 +22,10 @@ from tests.examples import assert_same_tree, network, normal
 
 
 @pytest.fixture(autouse=True)
-def two_cores(monkeypatch):
+def inside_a_call_on_two_cores(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
+    with own_modes():
+        yield
 
 
 def where(_):
@@ -38,17 +41,15 @@ def test_items_keep_their_order_and_their_callers_settings(x64):
 
 
 def test_an_exception_arrives_and_ends_the_threads():
-    before = threading.active_count()
     with pytest.raises(ZeroDivisionError):
         list(in_order(lambda n: 1 / (n - 3), range(50), threads=True))
-    assert threading.active_count() == before
+    assert not any(own.name.startswith("jaxcode") for own in threading.enumerate())
 
 
 def test_results_are_those_of_one_thread(monkeypatch):
     rows = np.abs(normal(9000, 5))
-    before = threading.active_count()
     together = jc.nmf(rows, 2, key=0, max_steps=5)
-    assert threading.active_count() == before
+    assert not any(own.name.startswith("jaxcode") for own in threading.enumerate())
     monkeypatch.setitem(
         device._BY_PLATFORM, "cpu", dataclasses.replace(device.CPU, chunk_threads=1)
     )
@@ -90,10 +91,13 @@ def test_blas_gets_its_threads_back():
 def test_a_users_set_stays_in_the_callers_thread():
     seen = set()
 
-    class Watched(jc.sets.Box):
+    class Watched(jc.sets.Set):
+        dim: int = jc.extend.static()
+        convex, max_norm = True, 1.0
+
         def project(self, x):
             seen.add(threading.current_thread())
-            return super().project(x)
+            return x.clip(-1, 1)
 
     codebook = jc.sets.Product(Watched(1), jc.sets.Ball(1))
     scheme = jc.Scheme(codebook, jc.decoders.Linear(normal(2, 4)))

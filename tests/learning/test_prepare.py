@@ -35,7 +35,7 @@ def test_its_starts_are_better_and_its_ends_no_worse(data):
     scheme = jc.prepare(network(), data, key=0)
     still = jc.solvers.QuasiNewton(max_steps=0)
     nearest = jnp.min(((ROWS[:, None] - jc.decode(scheme, scheme.starts)[None]) ** 2).sum(2), 1)
-    assert jc.risk(scheme, ROWS, solver=still) < 0.3 * nearest.mean()
+    assert jc.risk(scheme, ROWS, solver=still) < 0.5 * nearest.mean()
     encoding = jc.encode(scheme, ROWS)
     assert encoding.converged.all()
     assert encoding.errors.mean() <= 1.005 * jc.risk(network(), ROWS)

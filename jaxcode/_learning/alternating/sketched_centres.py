@@ -77,6 +77,8 @@ def _labels(
     scores: Float[np.ndarray, "rows rank"], centres: Float[np.ndarray, "k rank"]
 ) -> Int[np.ndarray, " rows"]:
     """About the nearest centres. Rounds on the real rows mend what rounding decides here."""
+    unit = np.abs(centres).max() or 1
+    scores, centres = scores / unit, centres / unit
     columns = np.vstack([-2 * centres.T, np.vecdot(centres, centres)])
     parts = np.array_split(scores, -(-len(scores) * len(centres) // BLOCK_NUMBERS))
     padding = (0, 0), (0, 1)
