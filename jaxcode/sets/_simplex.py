@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import whole
 from jaxcode._core import Scalar, divide, epsilon, norm, static
@@ -13,6 +13,10 @@ from jaxcode.bounds._covering import maurey, volumetric
 from jaxcode.sets._balls import Centred
 from jaxcode.sets._set import Points, Set
 from jaxcode.sets._structure import Structure
+
+# A point whose sum is this near the limit is a member. Projecting it would not always show that,
+# since the roundings of many tiny entries add up.
+_SUM_ROUNDINGS = 16
 
 
 def threshold_step(
@@ -92,6 +96,10 @@ class Simplex(Vertices):
     def convex(self) -> bool:
         return True
 
+    def _contains(self, x: Points) -> Bool[Array, " *batch"]:
+        summed = jnp.abs(jnp.sum(x, -1) - 1) <= _SUM_ROUNDINGS * epsilon(x)
+        return (summed & jnp.all(x >= 0, -1)) | super()._contains(x)
+
     def _structure(self) -> Structure:
         return Structure(low=0, total=1.0)
 
@@ -110,6 +118,10 @@ class L1Ball(Centred):
     def project(self, x: Points) -> Float[Array, "*batch dim"]:
         inside = jnp.sum(jnp.abs(x), -1, keepdims=True) <= self.radius
         return jnp.where(inside, x, jnp.sign(x) * _onto_simplex(jnp.abs(x), self.radius))
+
+    def _contains(self, x: Points) -> Bool[Array, " *batch"]:
+        limit = self.radius * (1 + _SUM_ROUNDINGS * epsilon(x))
+        return (jnp.sum(jnp.abs(x), -1) <= limit) | super()._contains(x)
 
     def _structure(self) -> Structure:
         return Structure(l1_radius=self.radius)

@@ -181,3 +181,13 @@ def test_sets_are_frozen():
     assert_allclose(codebook.points, normal(4, 2))
     with pytest.raises(AttributeError):
         codebook.points = points
+
+
+@pytest.mark.parametrize("codebook", [sets.L1Ball(2048), sets.Simplex(2048)])
+def test_a_member_with_many_tiny_entries_is_contained(codebook):
+    random = np.random.default_rng(0)
+    points = random.uniform(size=(64, 2048)) * np.logspace(-9, -6, 64)[:, None]
+    points[:, :4] = random.uniform(size=(64, 4))
+    points = np.float32(points / points.sum(1, keepdims=True) * (1 + 3e-7))
+    assert codebook.contains(points).all()
+    assert not codebook.contains(np.float32(1.001 * points)).any()
