@@ -34,8 +34,10 @@ def own_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def compilations():
+def compilations(monkeypatch):
     """A context manager that lists what XLA compiles inside it."""
+    # Otherwise the count of earlier tests' programs would decide when a kernel drops its own.
+    monkeypatch.setattr("jaxcode._core.compilation._MOST_PROGRAMS", 10**9)
 
     @contextlib.contextmanager
     def watch():
