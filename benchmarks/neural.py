@@ -107,7 +107,7 @@ def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
 
     grid = list(itertools.product(["relu"], [250], [0.02, 0.04, 0.06], [0.015]))
     result = learn(train)
-    goal, passes = EQUAL * error(result.scheme), each([8, 10, 12, 14, 17, 20, 24])
+    goal, passes = EQUAL * error(result.scheme), each([8, 9, 10, 11, 12, 14, 17, 20, 24])
     setting, epochs = cheapest(lambda *a: error(run(*a)), each(grid), passes, goal)
     name = "Tuned Adam: {}, batches of {}, rates {} and {}, ".format(*setting) + f"{epochs} passes"
     peers = {name: lambda: run(setting, epochs)}
