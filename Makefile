@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all lint api notebooks wheel bench bench-quick
+.PHONY: demo test test-all lint api notebooks wheel bench bench-quick device-report
 
 demo: $(VENV)/.base
 	$(BIN)/jaxcode
@@ -34,6 +34,9 @@ bench: $(VENV)/.bench
 # Most of a quick run is compilation, and the flag skips the costly last stage of that.
 bench-quick: $(VENV)/.bench
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m benchmarks --quick $(ARGS)
+
+device-report: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.device_report $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

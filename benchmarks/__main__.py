@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import (
+    accelerator,
     certificates,
     classical,
     coverage,
@@ -17,6 +18,7 @@ from benchmarks import (
     neural,
     outliers,
     pipelines,
+    streams,
     theory,
     transport,
 )
@@ -30,6 +32,8 @@ MODULES = (
     outliers,
     curves,
     pipelines,
+    streams,
+    accelerator,
     theory,
     transport,
     certificates,

@@ -1,6 +1,7 @@
 """Wasserstein brackets, generative laws and rate-distortion."""
 
 import importlib.util
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -70,6 +71,35 @@ def large_clouds(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     yield Row(job, seconds, None, float(bracket.estimate), note=note, holds=bool(bracket.converged))
 
 
+def sinkhorn(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """The estimate beside ott-jax's divergence as it comes, and then on shifted copies."""
+    x, y = train[: sized(2000, 200)], test[: sized(2000, 200)]
+    bracket = wasserstein(x, y, tolerance=1e-3)
+    job = f"Sinkhorn's estimate of W2 between two sets of {len(x):,} images"
+    ours = lambda: jc.transport.sinkhorn(x, y).estimate
+    peers = {"ott-jax's default divergence": sized(lambda: _divergence_by_ott(x, y), None)}
+    for row in race(job, ours, peers, float, allowed=math.inf):
+        row.note = f"W2 is in {_shown(bracket)}"
+        yield row
+    for width, p in each(itertools.product((2, 64), (1, 2))):
+        cloud = np.random.default_rng(0).standard_normal((sized(1000, 200), width))
+        misses = []
+        for length, (scale, offset) in itertools.product(
+            (0.1, 1, 10), [(1, 0), (1e-9, 0), (1e9, 0), (1, 1e6)]
+        ):
+            pair = (scale * own + offset for own in (cloud, cloud + length / width**0.5))
+            misses.append(abs(jc.transport.sinkhorn(*pair, p=p).estimate / scale / length - 1))
+        note = f"At most {max(misses):.3%} from the shift's length"
+        yield Row(f"W{p} to a shifted copy, d = {width}", note=note, holds=bool(max(misses) < 0.02))
+
+
+@jax.jit
+def _divergence_by_ott(x: Any, y: Any) -> Any:
+    from ott.tools.sinkhorn_divergence import sinkdiv
+
+    return sinkdiv(x, y)[0] ** 0.5
+
+
 def generation(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """Proposition 2.1 on 2,000 test images, and W2 from those to 2,000 drawn ones."""
     rows = test[:2000]
@@ -136,4 +166,7 @@ def distortion(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
             yield row
 
 
-PARTS = {part.__name__: part for part in (distances, large_clouds, generation, rates, distortion)}
+PARTS = {
+    part.__name__: part
+    for part in (distances, large_clouds, sinkhorn, generation, rates, distortion)
+}

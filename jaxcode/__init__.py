@@ -23,6 +23,7 @@ from jaxcode._certificates.training.fit_certified import fit_certified
 from jaxcode._certificates.transport import TransportCertificate, certify_transport
 from jaxcode._core.bracket import Bracket
 from jaxcode._core.cache import enable_cache
+from jaxcode._core.device import working_memory
 from jaxcode._encoding.decode import decode
 from jaxcode._encoding.encode import encode, risk
 from jaxcode._encoding.result import Encoding
@@ -90,4 +91,5 @@ __all__ = [
     "solvers",
     "training",
     "transport",
+    "working_memory",
 ]

@@ -3,7 +3,8 @@
 import copy
 import functools
 import math
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,11 @@ from jaxcode._core import (
     Mask,
     Pytree,
     cast_floats,
+    dependent_numbers,
     has_users_part,
     is_integer,
     is_traced,
+    profile,
     squared_error,
     static,
 )
@@ -31,6 +34,7 @@ from jaxcode._rows import (
     Rows,
     as_source,
     expect_rows,
+    in_blocks_of,
     is_array,
     row_shape,
     same_shape,
@@ -42,6 +46,8 @@ from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
 
 _REMEMBERED_FITS = 4  # A scheme that is trained again and again keeps the hashes of so many fits.
+_OBJECTIVE_ARRAYS = 4  # Of a row's size: the row, its residual, and their counterparts going back.
+T = TypeVar("T")
 
 
 class Scheme(Pytree):
@@ -165,11 +171,28 @@ def _call(decoder: Decoder, code: Float[Array, " k"]) -> Array:
     return jnp.asarray(cast_floats(decoder, code.dtype)(code))
 
 
+def activations(scheme: Scheme) -> int:
+    """About the most numbers that one row's error and its gradient hold."""
+    own = _OBJECTIVE_ARRAYS * scheme.width + scheme.codebook.dim
+    if is_built_in(scheme.decoder) and is_affine(scheme):
+        return own
+    code = jax.ShapeDtypeStruct((scheme.codebook.dim,), jnp.float32)
+    program = _call.trace(scheme.decoder, code).jaxpr.jaxpr
+    return own + dependent_numbers(program, [False] * (len(program.invars) - 1) + [True])
+
+
+def over_rows(scheme: Scheme, function: Callable[..., T], *arrays: Array | None) -> T:
+    """`jax.vmap` for a function that decodes one code, on as many rows at a time as fit."""
+    count = len(jax.tree.leaves(arrays)[0])
+    most = profile().fitting(activations(scheme), count)
+    return in_blocks_of(lambda block: jax.vmap(function)(*block), arrays, most)
+
+
 def decode_rows(scheme: Scheme, codes: Codes, dtype: DTypeLike) -> Float[Array, "rows d"]:
     """The flat rows for a chunk of codes, in either form."""
     if not is_integer(codes):
-        return jax.vmap(scheme.row)(codes)
-    return jax.vmap(lambda indices: member_row(scheme, indices, dtype))(codes)
+        return over_rows(scheme, scheme.row, codes)
+    return over_rows(scheme, lambda indices: member_row(scheme, indices, dtype), codes)
 
 
 def member_row(

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import data, harness
+from benchmarks import data, device_report, harness
 
 
 def test_a_race_reports_missing_peers_and_higher_errors(monkeypatch):
@@ -40,3 +40,17 @@ def test_a_wrong_result_fails_the_run(error, holds, status, tmp_path, monkeypatc
     monkeypatch.setattr(command, "PARTS", {"part": lambda train, test: [row]})
     assert command.main(["--quick", "--output", str(tmp_path)]) == status
     assert json.loads((tmp_path / "results.json").read_text())["rows"][0]["failed"] == status
+
+
+def test_a_devices_report_bears_its_name_and_shows_a_failure(tmp_path, monkeypatch):
+    def run(*arguments):
+        if arguments[0] == "-c":
+            return 0, ["- device: Some GPU/80"]
+        return (1, ["| nmf | 1 |", "MISS nmf/parts"]) if "--slice" in arguments else (0, ["| a |"])
+
+    monkeypatch.setattr(device_report, "_run", run)
+    assert device_report.main(["pca", "--output", str(tmp_path)]) == 1
+    report = (tmp_path / "some-gpu-80" / "report.md").read_text()
+    assert report.startswith("# jaxcode on Some GPU/80") and "- MISS nmf/parts" in report
+    assert report.index("**Failed**") < report.index("Benchmark: pca") < report.index("Passed")
+    assert set(device_report.PARTS.split()) <= set(command.PARTS)

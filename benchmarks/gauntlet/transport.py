@@ -1,9 +1,11 @@
-"""`wasserstein` against POT's network simplex."""
+"""`wasserstein` against POT's network simplex, and `sinkhorn` against POT's own iterations."""
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from scipy import special
 from scipy.spatial import distance
 
 import jaxcode as jc
@@ -15,6 +17,8 @@ from benchmarks.gauntlet.tables import STANDARD_TABLES, generator, table
 POINTS = 256
 FAR = 9999.0  # A common stand-in for a missing value.
 MOST_PIVOTS = 10**7
+MOST_ITERATIONS = 5000
+EPSILON = 0.01  # The default of `sinkhorn`.
 
 
 def against_exact(bracket: jc.Bracket, exact: float) -> Verdict:
@@ -26,8 +30,8 @@ def against_exact(bracket: jc.Bracket, exact: float) -> Verdict:
     return Verdict(1 + abs(estimate - exact) / exact, judge.CONVEX, faults)
 
 
-def _attempt(manner: str, name: str, p: int) -> Verdict:
-    ot = require("ot")
+def _clouds(manner: str, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict]:
+    """The points, their shares, and the arguments for their weights."""
     x, y = table(name)[: 2 * POINTS].reshape(2, POINTS, -1).copy()
     masses, weights = np.ones((2, POINTS)), {}
     if manner == "weighted":
@@ -37,10 +41,41 @@ def _attempt(manner: str, name: str, p: int) -> Verdict:
         x[0] = y[0] = FAR
     elif manner == "line":
         x, y = x[:, :1], y[:, :1]
-    shares = masses / masses.sum(1, keepdims=True)
+    return x, y, masses / masses.sum(1, keepdims=True), weights
+
+
+def _attempt(manner: str, name: str, p: int) -> Verdict:
+    ot = require("ot")
+    x, y, shares, weights = _clouds(manner, name)
     exact = ot.emd2(*shares, distance.cdist(x, y) ** p, numItermax=MOST_PIVOTS) ** (1 / p)
     bracket = jc.transport.wasserstein(np.float32(x), np.float32(y), p=p, **weights)
     return against_exact(bracket, exact)
+
+
+def entropic_estimate(x: np.ndarray, y: np.ndarray, shares: Any, p: int, epsilon: float) -> float:
+    """What `sinkhorn` is documented to give, from POT's plans in float64."""
+    ot = require("ot")
+    a, b = shares
+    means = a @ x, b @ y
+    first, second = means if p == 2 else [sum(means) / 2] * 2
+    variance = (a @ np.sum((x - first) ** 2, 1) + b @ np.sum((y - second) ** 2, 1)) / 2
+    weight = epsilon * variance ** (p / 2)
+
+    def least(u: np.ndarray, v: np.ndarray, a: np.ndarray, b: np.ndarray) -> float:
+        costs = distance.cdist(u, v) ** p
+        own = {"method": "sinkhorn_log", "numItermax": MOST_ITERATIONS, "stopThr": 1e-6}
+        plan = ot.sinkhorn(a, b, costs, weight, warn=False, **own)
+        return np.sum(plan * costs) + weight * np.sum(special.rel_entr(plan, np.outer(a, b)))
+
+    divergence = least(x, y, a, b) - (least(x, x, a, a) + least(y, y, b, b)) / 2
+    return max(max(divergence, 0) ** (1 / p), np.linalg.norm(means[0] - means[1]))
+
+
+def _attempt_sinkhorn(manner: str, name: str, p: int) -> Verdict:
+    x, y, shares, weights = _clouds(manner, name)
+    wanted = entropic_estimate(x, y, shares, p, EPSILON)
+    found = jc.transport.sinkhorn(np.float32(x), np.float32(y), p=p, **weights)
+    return Verdict(1 + abs(float(found.estimate) - wanted) / wanted, judge.CONVEX)
 
 
 def problems() -> Iterator[Problem]:
@@ -54,3 +89,10 @@ def problems() -> Iterator[Problem]:
     for manner, name, p in cases:
         attempt = functools.partial(_attempt, manner, name, p)
         yield Problem("wasserstein", f"{manner}/{name}/p{p}", attempt)
+    entropic = [
+        *(("plain", name, p) for name in (*few, "offset") for p in (1, 2)),
+        *((manner, "cancer-scaled", 2) for manner in ("weighted", "line")),
+    ]
+    for manner, name, p in entropic:
+        attempt = functools.partial(_attempt_sinkhorn, manner, name, p)
+        yield Problem("sinkhorn", f"{manner}/{name}/p{p}", attempt)

@@ -13,7 +13,7 @@ from jaxcode._certificates.rounding_allowance import decode_with_drift, past_sum
 from jaxcode._core import cast_floats, epsilon, in_float64, kernel, norm, static_kernel
 from jaxcode._encoding import Encoding, decode, decoding_width, encode, kept_codes
 from jaxcode._rows import Rows, blocks, map_rows, working_type
-from jaxcode._scheme import Scheme, decode_rows, start_codes
+from jaxcode._scheme import Scheme, decode_rows, over_rows, start_codes
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, code_type
@@ -108,7 +108,7 @@ def _least_reach(
     drift: Float[Array, " starts"],
     dtype: np.dtype,
 ) -> Float[Array, ""]:
-    exact = jax.vmap(scheme.row)(scheme.codebook.project(codes))
+    exact = over_rows(scheme, scheme.row, scheme.codebook.project(codes))
     reaches = domain.farthest(exact) + norm(working - exact) + drift
     return jnp.min(jnp.where(jnp.isnan(reaches), jnp.inf, reaches)) + domain_slack(domain, dtype)
 

@@ -69,7 +69,7 @@ class TransportCertificate:
             for any number of schemes, however they were chosen.
         """
         rows, _ = checked_rows(scheme, self._train, "train", self.delta)
-        if fingerprint(rows)[0] != self._fingerprint:
+        if fingerprint(np.asarray(rows))[0] != self._fingerprint:
             raise ValueError("the training rows were changed after certify_transport read them")
         errors = measured_errors(scheme, rows, "train", solver)
         empirical = errors.empirical
@@ -144,7 +144,8 @@ def certify_transport(
     fresh = as_rows(fresh, "fresh")
     delta = probability("delta", delta)
     require_same_shape(train, "train", fresh, "fresh")
-    mark, other = require_finite(train, "train"), require_finite(fresh, "fresh")
+    mark = require_finite(np.asarray(train), "train")
+    other = require_finite(np.asarray(fresh), "fresh")
     hashes = row_hashes(np.asarray(train)), row_hashes(np.asarray(fresh))
     is_copy = mark == other and np.array_equal(train, fresh) and np.any(train != train[:1])
     if is_copy or is_reordering(*hashes):

@@ -12,8 +12,10 @@ from jaxcode._core.compilation import (
     not_small,
     static_kernel,
 )
-from jaxcode._core.device import profile
-from jaxcode._core.entry import public, warn
+from jaxcode._core.device import committed_device, free_bytes, profile
+from jaxcode._core.entry import kept_for_call, public, warn
+from jaxcode._core.footprint import dependent_numbers
+from jaxcode._core.loops import repeat_while
 from jaxcode._core.margins import FLOAT32_MARGIN, FLOAT64_MARGIN, FORMULA_MARGIN, LEAST_POSITIVE
 from jaxcode._core.memory import BLOCK_NUMBERS, CACHE_NUMBERS, MOST_NUMBERS, SAMPLE_NUMBERS
 from jaxcode._core.numerics import (
@@ -37,12 +39,15 @@ from jaxcode._core.numerics import (
     normalised,
     pairwise_sum,
     require_concrete,
+    viewed,
     while_loop,
     widen,
 )
 from jaxcode._core.objective import Mask, finite_rows, masked, observed, relative, squared_error
+from jaxcode._core.products import decoder_precision, steering, steers_fast
 from jaxcode._core.protocols import definer, drop_stale_members, is_own, supplies
 from jaxcode._core.pytree import Fixed, Pytree, from_fields, has_users_part, static
+from jaxcode._core.segments import add_at, segment_summer
 from jaxcode._core.threads import alone, in_order, rehearsing, serial_blas
 
 __all__ = [
@@ -61,20 +66,25 @@ __all__ = [
     "Mask",
     "Pytree",
     "Scalar",
+    "add_at",
     "alone",
     "argmin",
     "branch",
     "briefly",
     "cast_floats",
     "choose",
+    "committed_device",
     "compilation_scope",
+    "decoder_precision",
     "definer",
+    "dependent_numbers",
     "divide",
     "drop_stale_members",
     "entries",
     "epsilon",
     "expect_work",
     "finite_rows",
+    "free_bytes",
     "from_fields",
     "has_users_part",
     "in_float64",
@@ -85,6 +95,7 @@ __all__ = [
     "is_small_job",
     "is_traced",
     "is_tracing",
+    "kept_for_call",
     "kernel",
     "long_running",
     "magnitude",
@@ -99,13 +110,18 @@ __all__ = [
     "public",
     "rehearsing",
     "relative",
+    "repeat_while",
     "require_concrete",
     "rounded_outwards",
+    "segment_summer",
     "serial_blas",
     "squared_error",
     "static",
     "static_kernel",
+    "steering",
+    "steers_fast",
     "supplies",
+    "viewed",
     "warn",
     "while_loop",
     "widen",

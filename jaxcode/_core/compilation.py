@@ -22,6 +22,7 @@ import numpy as np
 
 from jaxcode._core.device import profile
 from jaxcode._core.numerics import is_traced, is_tracing
+from jaxcode._core.products import full_products
 
 T = TypeVar("T")
 
@@ -75,7 +76,7 @@ def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
             for listener in _listeners.get():
                 listener()
             with (
-                jax.default_matmul_precision("highest"),
+                full_products(),
                 jax.numpy_dtype_promotion("standard"),
                 _with_effort(effort),
             ):
@@ -96,7 +97,7 @@ def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
         usual = effort is _Effort.FULL and hand_over is None
         # Only an outermost `jit` may have compiler options.
         if usual or is_traced((args, kwargs)) or is_tracing():
-            return variants[_Effort.FULL](*args, **kwargs)
+            return _run(variants[_Effort.FULL], args, kwargs)
         if hand_over is None:
             return variants[effort](*args, **kwargs)
         traced = variants[effort].trace(*args, **kwargs)
@@ -104,6 +105,11 @@ def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
         return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), traced.out_info)
 
     return call
+
+
+def _run(jitted: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    """Every kernel of an accelerator's is called here, where a test can lower it too."""
+    return jitted(*args, **kwargs)
 
 
 def static_kernel(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]:

@@ -5,7 +5,11 @@ accelerator wants few, large operations.
 """
 
 import dataclasses
+import functools
+import math
 from contextlib import AbstractContextManager
+from numbers import Real
+from typing import Any
 
 import jax
 
@@ -41,6 +45,13 @@ class Profile:
         skips_optimiser: whether a small job is compiled without the optimiser.
         shares_host_memory: whether NumPy can view the device's arrays without a copy.
         has_float64: whether the device computes in float64.
+        capacity: the device's bytes of memory, as assumed for one that does not report them.
+        held_numbers: what a decoder's activations may take, over all the rows in progress.
+        steps_per_test: the steps that a loop takes between tests, each of which is a wait.
+        branch_numbers: the least work, in numbers held, that repays the wait for a branch.
+        serial_steps: whether a chain of tiny operations costs no more than their arithmetic.
+        scatter_adds: whether adding into shared entries is fast, and rounds alike in every run.
+        dense_sinkhorn: whether iterations over all pairs of points are cheap.
     """
 
     chunk_numbers: int
@@ -56,6 +67,37 @@ class Profile:
     skips_optimiser: bool
     shares_host_memory: bool
     has_float64: bool
+    capacity: int
+    held_numbers: int
+    steps_per_test: int
+    branch_numbers: int
+    serial_steps: bool
+    scatter_adds: bool
+    dense_sinkhorn: bool
+
+    def fitting(self, numbers_each: int, most: int) -> int:
+        """How many rows may be in progress, up to `most`, if each holds so many numbers."""
+        return Budget(most, self.held_numbers).count(numbers_each)
+
+    def within(self, numbers: int) -> "Profile":
+        """The profile for a working memory of so many numbers.
+
+        Half is for activations, and the rest for the several temporaries of a chunk.
+        """
+
+        def capped(budget: Budget) -> Budget:
+            return Budget(budget.items, min(budget.numbers, numbers // 8))
+
+        return dataclasses.replace(
+            self,
+            held_numbers=numbers // 2,
+            chunk_numbers=min(self.chunk_numbers, numbers // 16),
+            admm_rows=self.admm_rows and capped(self.admm_rows),
+            finish_rows=capped(self.finish_rows),
+            tangents=capped(self.tangents),
+            doubtful_rows=capped(self.doubtful_rows),
+            tile_points=min(self.tile_points, math.isqrt(numbers // 16)),
+        )
 
 
 CPU = Profile(
@@ -72,6 +114,13 @@ CPU = Profile(
     skips_optimiser=True,
     shares_host_memory=True,
     has_float64=True,
+    capacity=2**34,
+    held_numbers=2**27,
+    steps_per_test=1,
+    branch_numbers=0,
+    serial_steps=True,
+    scatter_adds=True,
+    dense_sinkhorn=False,
 )
 GPU = Profile(
     chunk_numbers=2**26,
@@ -87,6 +136,13 @@ GPU = Profile(
     skips_optimiser=False,
     shares_host_memory=False,
     has_float64=True,
+    capacity=2**34,
+    held_numbers=2**29,
+    steps_per_test=4,
+    branch_numbers=2**27,
+    serial_steps=False,
+    scatter_adds=False,
+    dense_sinkhorn=True,
 )
 TPU = dataclasses.replace(GPU, has_float64=False)
 
@@ -94,13 +150,71 @@ TPU = dataclasses.replace(GPU, has_float64=False)
 _BY_PLATFORM = {"cpu": CPU, "gpu": GPU}
 # JAX keys its caches on this, so a kernel that was traced for one profile never serves another.
 _override = jax.make_user_context(None)
+_working_bytes = jax.make_user_context(None)
+_LEAST_BYTES = 2**20
+_WORKING_SHARE = 4  # By default, work takes at most one part in this many of a device's memory.
 
 
 def profile() -> Profile:
     """The profile of JAX's default device, unless `using_profile` has set another."""
     device = jax.default_device.value
     platform = getattr(device, "platform", device or jax.default_backend())
-    return _override.value or _BY_PLATFORM.get(platform, TPU)
+    usual = _override.value or _BY_PLATFORM.get(platform, TPU)
+    if usual.shares_host_memory and _working_bytes.value is None:
+        return usual
+    return _fitted(usual, default_device(), _working_bytes.value, jax.enable_x64.value)
+
+
+@functools.lru_cache
+def _fitted(usual: Profile, device: Any, nbytes: int | None, x64: bool) -> Profile:
+    capacity = (device.memory_stats() or {}).get("bytes_limit", usual.capacity)
+    itemsize = 8 if x64 else 4
+    numbers = min(2 * usual.held_numbers, capacity // _WORKING_SHARE // itemsize)
+    fitted = usual.within(numbers if nbytes is None else nbytes // itemsize)
+    return dataclasses.replace(fitted, capacity=capacity)
+
+
+def default_device() -> Any:
+    """The device on which JAX puts a new array."""
+    device = jax.default_device.value
+    return device if hasattr(device, "platform") else jax.local_devices(backend=device)[0]
+
+
+def committed_device(array: object) -> Any:
+    """The one device to which an array is committed, if there is one and no mesh is set."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return None
+    alone = array.committed and len(array.devices()) == 1 and array.is_fully_addressable
+    return next(iter(array.devices())) if alone and jax.sharding.get_abstract_mesh().empty else None
+
+
+def free_bytes() -> int:
+    """About how much of the default device's memory is not in use."""
+    return profile().capacity - (default_device().memory_stats() or {}).get("bytes_in_use", 0)
+
+
+def working_memory(nbytes: float) -> AbstractContextManager[None]:
+    """A context in which work is cut into pieces that take about this much memory on a device.
+
+    That covers a decoder's activations and gradients, and the solvers' own arrays. It leaves out
+    the rows, the weights, the result and a batch of gradient training. A piece is at least one row.
+    The default is 1 GB on a CPU, and on an accelerator a quarter of its memory, up to 4 GB.
+    A function under `jit` is compiled again for each new value.
+
+    Args:
+        nbytes: at least 2^20.
+
+    Returns:
+        A context manager.
+
+    >>> import jaxcode as jc
+    >>> with jc.working_memory(50e6):
+    ...     float(jc.kmeans([[0.0], [1.0]], 1, key=0).risk)
+    0.25
+    """
+    if not isinstance(nbytes, Real) or not _LEAST_BYTES <= nbytes < math.inf:
+        raise ValueError(f"nbytes must be a number of bytes of at least 2^20, not {nbytes!r}")
+    return _working_bytes(int(nbytes))
 
 
 def using_profile(chosen: Profile) -> AbstractContextManager[None]:

@@ -5,37 +5,53 @@ import contextvars
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
 
 from jaxcode._core.compilation import compilation_scope, forget_programs_if_crowded
+from jaxcode._core.device import committed_device, default_device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = str(Path(__file__).parents[1])
-_inside = contextvars.ContextVar("inside jaxcode", default=False)
+_kept = contextvars.ContextVar[dict[Any, Any] | None]("kept for the call", default=None)
 
 
 def public(function: Function) -> Function:
-    """Run a function under the JAX modes that jaxcode is written for, whatever the caller's are."""
+    """Run a function under the JAX modes that jaxcode is written for, whatever the caller's are.
+
+    It runs on the device of its first argument that is committed to one.
+    """
 
     @functools.wraps(function)
     def enter(*args: Any, **kwargs: Any) -> Any:
-        if _inside.get():
+        if _kept.get() is not None:
             with compilation_scope():
                 return function(*args, **kwargs)
         forget_programs_if_crowded()
-        outside = _inside.set(True)
+        outside = _kept.set({})
         try:
-            with compilation_scope(), own_modes():
+            with compilation_scope(), own_modes(), _beside((*args, *kwargs.values())):
                 return function(*args, **kwargs)
         finally:
-            _inside.reset(outside)
+            _kept.reset(outside)
 
     return cast(Function, enter)
+
+
+def _beside(arguments: Iterable[object]) -> contextlib.AbstractContextManager[Any]:
+    device = next(filter(None, map(committed_device, arguments)), None)
+    elsewhere = device is not None and device != default_device()
+    return jax.default_device(device) if elsewhere else contextlib.nullcontext()
+
+
+def kept_for_call() -> dict[Any, Any]:
+    """A store that lasts until the user's own call returns."""
+    kept = _kept.get()
+    return {} if kept is None else kept
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, Shaped
 
+from jaxcode._core.device import profile
+
 Scalar: TypeAlias = float | Float[Array, ""]
 LoopState: TypeAlias = Any  # A tuple that a loop carries, and unpacks in its first line.
 T = TypeVar("T")
@@ -124,10 +126,27 @@ def argmin(x: Float[Array, "*batch m"]) -> Int[Array, " *batch"]:
 
 @contextlib.contextmanager
 def in_float64(*trees: PyTree) -> Iterator[Any]:
-    """Give float64 copies on the CPU, since not every accelerator has float64."""
+    """Give float64 copies on the CPU and off any mesh, since not every accelerator has float64."""
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        raise RuntimeError(
+            "this is computed in float64 on the CPU, but JAX has no CPU back end; "
+            "add it to JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu"
+        ) from error
     host = jax.device_get(trees)
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    meshless = jax.sharding.get_abstract_mesh().empty or is_tracing()
+    with (
+        contextlib.nullcontext() if meshless else jax.set_mesh(None),
+        jax.enable_x64(True),
+        jax.default_device(cpu),
+    ):
         yield cast_floats(host, jnp.float64)
+
+
+def viewed(array: Any) -> Any:
+    """A concrete array as NumPy's if that moves nothing. Work on it then compiles nothing."""
+    return np.asarray(array) if profile().shares_host_memory else array
 
 
 def pairwise_sum(x: Float[Array, "n ..."]) -> Float[Array, "..."]:

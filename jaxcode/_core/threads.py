@@ -77,7 +77,8 @@ def rehearsing(*rehearsals: Callable[[], object]) -> Iterator[None]:
             rehearsal()
 
     def begin() -> None:
-        if once.acquire(blocking=False):
+        # An accelerator's rows stay on it, and dummies of their size would have to join them.
+        if profile().shares_host_memory and once.acquire(blocking=False):
             _offer(pool, task)
 
     task, once = _as_here(dry_run), threading.Lock()

@@ -30,6 +30,7 @@ from jaxcode._core import (
     squared_error,
     static_kernel,
     supplies,
+    viewed,
 )
 from jaxcode._nearest import padded_count, with_repeats
 from jaxcode._scheme import Scheme, affine_parts, decode_rows, is_linear
@@ -97,7 +98,7 @@ def encode_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
     scheme, solver, _ = shared
     if scheme.codebook.sizes is not None or not supplies(solver, Solver.finish):
         return first
-    if is_traced(first) or np.any(jax.device_get(first.solution.status) == Status.MAX_STEPS):
+    if is_traced(first) or (viewed(first.solution.status) == int(Status.MAX_STEPS)).any():
         # The active-set method is all loops, and no matrix products, so it needs the optimiser.
         with long_running() if is_linear(scheme) else contextlib.nullcontext():
             return alone(_solve_chunk, shared, count, *arrays, first.solution)

@@ -15,6 +15,7 @@ from jaxcode._core import (
     is_own,
     is_traced,
     public,
+    viewed,
     warn,
 )
 from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, share
@@ -180,7 +181,7 @@ def _run(
         )
         if is_traced(errors) or not is_array(rows) or not errors.is_fully_addressable:
             return solution, errors
-        warn_of_underflow(rows, jax.device_get(errors))
+        warn_of_underflow(rows, viewed(errors))
         if not is_narrowed(rows) or not np.asarray(blurred).any():
             return solution, errors
 
@@ -219,6 +220,6 @@ def _checked_init(problem: Problem, init: ArrayLike) -> tuple[Rows, DTypeLike | 
     if are_vectors and is_integer(codes) and 1 < len(codebook.sizes or ()) == codebook.dim:
         warn("init could be codes or indices here, and is read as codes; pass codes as floats")
     starts = as_indices(codebook, codes, "init") if named else codes
-    if starts.ndim != 2 or not (named or are_vectors) or count not in (None, len(codes)):
+    if starts.ndim != 2 or not (named or are_vectors) or count not in (None, codes.shape[0]):
         raise ValueError(f"init must have shape {(count, codebook.dim)}, not {codes.shape}")
     return starts, np.int32 if named else None

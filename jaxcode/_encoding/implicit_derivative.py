@@ -15,10 +15,11 @@ from jaxcode._core import (
     magnitude,
     norm,
     observed,
+    profile,
 )
 from jaxcode._encoding.problem import Problem
 from jaxcode._rows import map_rows, working_type
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, activations
 from jaxcode.solvers._solver import Solution
 from jaxcode.solvers._status import Status
 
@@ -28,7 +29,9 @@ def with_derivative(problem: Problem, solution: Solution) -> Float[Array, "rows 
     scheme = problem.scheme.replace(starts=None)
     k = problem.scheme.codebook.dim
     arrays = [problem.rows, solution.codes, solution.status, problem.mask]
-    width = k * max(k, scheme.width) // 4
+    # A row's Hessian takes a pass through the decoder for each entry of its code.
+    fitting = profile().fitting(2 * k * activations(scheme), profile().chunk_numbers)
+    width = max(k * max(k, scheme.width) // 4, profile().chunk_numbers // fitting)
     return map_rows(_attach_chunk, scheme, arrays, working_type(problem.rows), width)
 
 

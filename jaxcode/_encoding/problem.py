@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxtyping import ArrayLike
 
 from jaxcode._encoding.operators import Operator, measuring
-from jaxcode._rows import Data, Rows, as_mask, as_source, own_count, row_shape, working_type
+from jaxcode._rows import Data, Rows, as_source, mask_for, working_type
 from jaxcode._scheme import Scheme, check_scheme, rows_for
 
 
@@ -31,5 +31,4 @@ class Problem(NamedTuple):
             name = f"{name} (measurements)"
             scheme = measuring(scheme, operator, working_type(data))
         rows = rows_for(scheme, data, name, empty=True)
-        mask = None if mask is None else as_mask(mask, own_count(rows), row_shape(rows))
-        return cls(scheme, rows, mask)
+        return cls(scheme, rows, None if mask is None else mask_for(mask, rows))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Pytree, is_traced, kernel
+from jaxcode._core import Pytree, is_traced, kernel, profile
 from jaxcode._rows import map_rows
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, as_vectors
@@ -79,8 +79,9 @@ def kept_codes(encoding: Encoding) -> Codes:
 
 
 def _is_plain(array: Array) -> bool:
-    """Whether an array is concrete and free to move. Then a new row count compiles nothing."""
-    return not is_traced(array) and not getattr(array, "committed", False)
+    """Whether an array is in the host's memory, and free to move. NumPy can then work on it."""
+    free = not is_traced(array) and not getattr(array, "committed", False)
+    return free and profile().shares_host_memory
 
 
 @kernel

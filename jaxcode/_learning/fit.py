@@ -7,18 +7,17 @@ from jaxcode._arguments import as_key, generator, whole
 from jaxcode._core import public
 from jaxcode._learning.alternating.measured import fit_by_learner
 from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training
-from jaxcode._learning.gradient.trainer import Options, Trainer, random_access, require_in_domain
+from jaxcode._learning.gradient.trainer import Options, Trainer, require_in_domain
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.models.linear import fit_linear
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.run import Run
-from jaxcode._rows import TrainingSet, all_entries, as_mask, is_array, row_shape, storage
+from jaxcode._rows import TrainingSet, all_entries, as_mask, is_array, row_shape
 from jaxcode._scheme import Scheme, expect_job, is_linear, rows_for, trained_on, training_hashes
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import Limits, limits_of
 from jaxcode.decoders._decoder import is_built_in
-from jaxcode.sets._set import structure
 
 _TOLERANCE = 5e-4  # Rounds end once they lower the risk by less than this share.
 _MOST_ROUNDS = 1000
@@ -47,13 +46,13 @@ def fit(
     found by search if `solvers.Exhaustive` applies.
 
     A `Linear` decoder without a domain is instead trained by alternating least squares, with no
-    limits on its atoms, unless an optimizer or a budget is given. `steps` caps its rounds. On
-    shards, only a `Basis` codebook is trained that way.
+    limits on its atoms, unless an optimizer or a budget is given. `steps` caps its rounds.
 
     Args:
         scheme: what to train. Its codebook and domain stay as they are.
-        data: one row per entry of the first axis. Only with a `learner` may it be a re-iterable
-            source of batches.
+        data: one row per entry of the first axis; or a re-iterable source of such batches.
+            Gradient training reads rows in random order, so past 2^24 entries it first copies the
+            batches to a temporary file.
         key: a JAX key or an integer.
         weights: a weight per row. A weight of 2 acts as the row given twice.
         mask: which entries were observed, or their weights, as for `encode`.
@@ -84,25 +83,23 @@ def fit(
         if mask is not None:
             mask = as_mask(mask, len(given), row_shape(given)).reshape(-1, *scheme.row_shape)
         given = given.reshape(len(given), *scheme.row_shape)
-    if learner is None:
-        rows = random_access(given, weights, mask)
-    elif not isinstance(learner, Learner):
+    if learner is not None and not isinstance(learner, Learner):
         raise ValueError(
             f"learner must be an instance of a jaxcode.extend.Learner, not {learner!r}"
         )
-    elif optimizer is not None or budget is not None:
+    if learner is not None and (optimizer is not None or budget is not None):
         raise ValueError("a learner makes its own updates, so it takes no optimizer and no budget")
-    else:
-        rows = TrainingSet.of(given, weights, mask, spread=True)
+    rows = TrainingSet.of(given, weights, mask, spread=True)
     key = as_key(key)
     expect_job(scheme, rows.rows, rows.mask)
+    rows.keep_on_device()
     if scheme.domain is not None:
         require_in_domain(scheme.domain, rows)
-    if learner is None and not (optimizer is None and budget is None and _alternates(scheme, rows)):
+    if learner is None and not (optimizer is None and budget is None and _alternates(scheme)):
         limits = None if budget is None else limits_of(budget, scheme.decoder)
         prepared = scheme.encoder is not None and scheme.codebook.sizes is None
         options = Options(optimizer, steps, batch_size, callback, progress, prepared)
-        result = fit_by_gradients(scheme, rows, key, options, limits)
+        result = fit_by_gradients(scheme, rows.spooled(), key, options, limits)
     else:
         run = Run(
             _TOLERANCE, _MOST_ROUNDS if steps is None else whole("steps", steps), callback, progress
@@ -116,11 +113,9 @@ def fit(
     return result.replace(scheme=trained_on(result.scheme, *hashes))
 
 
-def _alternates(scheme: Scheme, rows: TrainingSet) -> bool:
+def _alternates(scheme: Scheme) -> bool:
     """Whether alternating least squares applies. A user's affine map may tie its weights."""
-    # On shards, only k-means can alternate without keeping codes between rounds.
-    keeps_codes = structure(scheme.codebook).is_one_hot or not storage(rows.rows).axes
-    return is_linear(scheme) and is_built_in(scheme.decoder) and keeps_codes
+    return is_linear(scheme) and is_built_in(scheme.decoder)
 
 
 def fit_by_gradients(
@@ -135,7 +130,7 @@ def fit_by_gradients(
     random = generator(key)
     trainer = Trainer(rows, random, options)
     sample = rows.draw(random, TRIAL_ROWS)
-    trial = rows.read(sample), rows.read_mask(sample)
+    trial = rows.fetch(sample)
     rescale = options.optimizer is None
     scheme, codes = open_training(
         scheme, rows.rows, rows.mask, trainer.summary, trial, key, limits, rescale=rescale

@@ -25,6 +25,7 @@ from jaxcode._rows import TrainingSet, sample_hashes, working_type
 from jaxcode._scheme import (
     Scheme,
     check_scheme,
+    over_rows,
     rows_for,
     trained_on,
     training_hashes,
@@ -170,8 +171,8 @@ def _survey(scheme: Scheme, zero: Array) -> tuple[Any, ...]:
     scheme = cast_floats(scheme, zero.dtype)
     assert scheme.starts is not None
     probes = some_starts(scheme, PROBES)
-    unit = unit_of(jax.vmap(scheme.row)(probes))
+    unit = unit_of(over_rows(scheme, scheme.row, probes))
     narrow = scheme.codebook.dim <= WIDEST_FOR_MATRICES
     curvature = gauss_newton(scheme, probes, unit) if narrow else None
-    decoded = jax.vmap(scheme.row)(scheme.codebook.project(scheme.starts))
+    decoded = over_rows(scheme, scheme.row, scheme.codebook.project(scheme.starts))
     return decoded, unit, curvature, witnesses(scheme)

@@ -1,6 +1,6 @@
 """The mean and the leading principal axes of a sample of the rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._core import SMALL_ROWS, divide, kernel, magnitude, namespace, static_kernel
-from jaxcode._rows import TrainingSet, bucket, chunk_rows
+from jaxcode._rows import TrainingSet, bucket, chunk_rows, fetch, is_on_accelerator
 
 _POWER_ITERATIONS = 3
 # For the least eigenvalue of some unit columns' Gram matrix. Cholesky's Q is orthonormal to about
@@ -29,8 +29,9 @@ class Summary(NamedTuple):
 def summarise(data: TrainingSet, random: np.random.Generator) -> Summary:
     """Describe the rows from a sample of at most a chunk."""
     size = sample_size(SMALL_ROWS, data.width)  # The same for any count, so kernels are shared.
+    rows: Any = fetch(data.rows, np.sort(data.draw(random, size)), data.dtype)
     with np.errstate(all="ignore"):
-        return _moments(np.asarray(data.read(np.sort(data.draw(random, size)))))  # type: ignore[arg-type]
+        return moments(rows) if is_on_accelerator(rows) else _moments(rows)
 
 
 def sample_size(count: int, width: int) -> int:
@@ -67,10 +68,13 @@ def rough_axes(
     return (basis @ rotation)[:, ::-1], variances[::-1]
 
 
-def rough_axes_on_host(
+def leading_axes(
     summary: Summary, random: np.random.Generator, rank: int
 ) -> tuple[Float[np.ndarray, "d rank"], Float[np.ndarray, " rank"]]:
-    """`rough_axes`, with nothing to compile."""
+    """`rough_axes` outside `jit`. On a CPU, it compiles nothing."""
+    if is_on_accelerator(summary.rows):
+        return jax.device_get(rough_axes(summary, jax.random.key(random.integers(2**31)), rank))
+    summary = jax.device_get(summary)
     with np.errstate(all="ignore"):
         rows = np.nan_to_num((summary.rows - summary.mean) / (summary.spread or 1), copy=False)
     basis = power_iteration(rows, rank, random)

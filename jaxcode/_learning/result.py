@@ -12,7 +12,6 @@ from jaxcode._core import Pytree, is_traced
 from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, risk
 from jaxcode._rows import (
     TrainingSet,
-    fingerprint,
     harmful_noise,
     overflow_message,
     sample_hashes,
@@ -35,7 +34,7 @@ class _Deferred:
 
     def measure(self) -> Float[Array, ""]:
         if self.value is None:
-            if fingerprint(self.data.rows)[0] != self.data.fingerprint:
+            if not self.data.is_unchanged():
                 raise ValueError(
                     "the training rows were changed before Fit.risk was first read; "
                     "call jaxcode.risk on the rows that you mean"
@@ -111,7 +110,7 @@ def fit_of(
         used = used[0] if len(used) == 1 else used
     elif known_risk is not None:
         value = jax.device_put(data.dtype.type(known_risk))
-    elif len(source) > at_once and source.random_access and not source.axes:
+    elif len(source) > at_once and source.lasting:
         value = _Deferred(scheme, data)
     else:
         value = _risk(scheme, data)

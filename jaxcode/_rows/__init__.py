@@ -1,15 +1,18 @@
 """Arrays in: checking, casting and weighting rows, and one executor over them in any form."""
 
-from jaxcode._rows.checks import blocks, fingerprint, require_finite
+from jaxcode._rows.alignment import repeated
+from jaxcode._rows.checks import blocks, fingerprint, require_finite, squared_lengths
 from jaxcode._rows.chunks import (
     bucket,
     chunk_rows,
     chunks,
     fold_blocks,
     in_blocks,
+    in_blocks_of,
     padded_size,
     read,
 )
+from jaxcode._rows.columns import columns_of
 from jaxcode._rows.executor import gather_on_host, map_blocks, map_rows
 from jaxcode._rows.hashes import Hashes, row_hashes, sample_hashes
 from jaxcode._rows.inputs import (
@@ -26,7 +29,7 @@ from jaxcode._rows.inputs import (
 )
 from jaxcode._rows.intake import all_entries, as_source, expect_rows, own_count, shares_of
 from jaxcode._rows.layout import on_host
-from jaxcode._rows.masks import as_mask, repeated
+from jaxcode._rows.masks import as_mask, mask_for
 from jaxcode._rows.precision import (
     UNAVOIDABLE,
     glimpse,
@@ -40,7 +43,8 @@ from jaxcode._rows.precision import (
     warn_of_underflow,
 )
 from jaxcode._rows.reduction import Leaders, Observer, Passes, merge
-from jaxcode._rows.shards import Shards
+from jaxcode._rows.residence import fetch, is_on_accelerator
+from jaxcode._rows.shards import Shards, sharded_array
 from jaxcode._rows.source import block_rows, is_array, storage
 from jaxcode._rows.training_set import ROOM, TrainingBatch, TrainingSet
 
@@ -67,18 +71,23 @@ __all__ = [
     "bucket",
     "chunk_rows",
     "chunks",
+    "columns_of",
     "expect_rows",
+    "fetch",
     "fingerprint",
     "fold_blocks",
     "gather_on_host",
     "glimpse",
     "harmful_noise",
     "in_blocks",
+    "in_blocks_of",
     "is_array",
     "is_harmful",
     "is_narrowed",
+    "is_on_accelerator",
     "map_blocks",
     "map_rows",
+    "mask_for",
     "merge",
     "offset_of",
     "on_host",
@@ -94,7 +103,9 @@ __all__ = [
     "row_width",
     "same_shape",
     "sample_hashes",
+    "sharded_array",
     "shares_of",
+    "squared_lengths",
     "storage",
     "variances",
     "warn_of_cast",

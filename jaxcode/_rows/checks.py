@@ -5,20 +5,35 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
-from jaxcode._core import require_concrete
+from jaxcode._core import namespace, require_concrete
+from jaxcode._rows.chunks import chunk_rows
 from jaxcode._rows.inputs import Rows, row_width, working_type
-from jaxcode._rows.source import is_array, storage
+from jaxcode._rows.residence import fetch, is_on_accelerator
+from jaxcode._rows.source import storage
 
 
 def blocks(rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
     """This process's rows on the host, a block at a time, each after its number."""
-    return storage(np.asarray(rows) if is_array(rows) else rows).blocks()
+    return storage(rows).blocks()
 
 
-def each_row(function: Callable[[np.ndarray], Any], rows: Rows) -> np.ndarray:
-    """One number per row, from a NumPy function of flat rows in the working type."""
+def squared_lengths(rows: Float[Any, "rows d"]) -> Float[Any, " rows"]:
+    """Each row's, in the library that holds the rows."""
+    return np.einsum("nd,nd->n", rows, rows) if namespace(rows) is np else (rows**2).sum(1)
+
+
+def each_row(function: Callable[[Any], Any], rows: Rows) -> np.ndarray:
+    """One number per row, from a function of flat rows in the working type.
+
+    Those are NumPy's, unless the rows are on an accelerator.
+    """
     width = row_width(rows)
+    if is_on_accelerator(rows) and len(rows):
+        size = chunk_rows(width)
+        runs = (slice(start, start + size) for start in range(0, len(rows), size))
+        return np.concatenate([function(fetch(rows, run, working_type(rows))) for run in runs])
 
     def apply(block: np.ndarray) -> Any:
         with np.errstate(all="ignore"):
@@ -35,12 +50,17 @@ def each_row(function: Callable[[np.ndarray], Any], rows: Rows) -> np.ndarray:
 def fingerprint(rows: Rows) -> tuple[int, int | None]:
     """A number that changes when the rows do, and the first row that is not finite, if any.
 
-    Both come from one product of the rows with a fixed vector, in the working type.
+    Both come from one product of the rows with a fixed vector, in the working type. The number may
+    differ between the host and an accelerator.
     """
     # The entries are small enough that a finite row has a finite product.
     width = row_width(rows)
     probe = ((2 + np.cos(np.arange(width))) / (4 * width)).astype(working_type(rows))
-    products = each_row(lambda part: np.einsum("nd,d->n", part, probe), rows)
+
+    def project(part: Any) -> Any:
+        return np.einsum("nd,d->n", part, probe) if namespace(part) is np else part @ probe
+
+    products = each_row(project, rows)
     finite = np.isfinite(products)
     return (zlib.crc32(products.data), None) if finite.all() else (-1, int(np.argmin(finite)))
 

@@ -53,19 +53,29 @@ def in_blocks(function: Callable[[Any], T], rows: PyTree, width: int) -> T:
 
     `rows` is an array, or a pytree of arrays with an entry for each row.
     """
-    most = max(16, profile().chunk_numbers // width)
+    return in_blocks_of(function, rows, max(16, profile().chunk_numbers // width))
+
+
+def in_blocks_of(function: Callable[[Any], T], rows: PyTree, most: int) -> T:
+    """`in_blocks`, for blocks of at most so many rows."""
     count = len(jax.tree.leaves(rows)[0])
     if count <= most:
         return function(rows)
-    blocks = -(-count // most)
-    size = -(-count // blocks)
+    blocks, size = even_cut(count, most)
 
     def cut(x: Array) -> Array:
         padded = jnp.pad(x, [(0, blocks * size - count)] + [(0, 0)] * (x.ndim - 1), mode="edge")
         return padded.reshape(blocks, size, *x.shape[1:])
 
-    results = lax.map(function, jax.tree.map(cut, rows))
+    # A gradient recomputes each block, so that it holds only one at a time.
+    results = lax.map(jax.checkpoint(function), jax.tree.map(cut, rows))
     return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:count], results)
+
+
+def even_cut(count: int, most: int) -> tuple[int, int]:
+    """How many equal pieces of at most `most` rows cover `count`, and their size."""
+    pieces = max(1, -(-count // most))
+    return pieces, max(1, -(-count // pieces))
 
 
 def fold_blocks(function: Callable[[T, Any], T], start: T, rows: PyTree, width: int) -> T:
@@ -80,15 +90,14 @@ def fold_blocks(function: Callable[[T, Any], T], start: T, rows: PyTree, width: 
 
 def read(
     rows: Rows, which: slice | np.ndarray, dtype: DTypeLike, size: int = 0
-) -> Float[Array | np.ndarray, "size d"]:
-    """Some rows, flat and in the working type, padded with zeros up to `size`."""
+) -> Float[np.ndarray, "size d"]:
+    """Some rows on the host, flat and in the working type, padded with zeros up to `size`."""
     part = storage(rows)[which]
     with np.errstate(over="ignore"):
         part = part.reshape(len(part), row_width(rows)).astype(dtype, copy=False)
     if len(part) >= size:
         return part
-    module = part.__array_namespace__()
-    return module.concatenate([part, module.zeros((size - len(part), part.shape[1]), dtype)])
+    return np.concatenate([part, np.zeros((size - len(part), part.shape[1]), dtype)])
 
 
 def overlapping_chunks(count: int, most: int) -> tuple[Int[Array, " chunks"], int]:
@@ -96,8 +105,7 @@ def overlapping_chunks(count: int, most: int) -> tuple[Int[Array, " chunks"], in
 
     The last overlaps the one before it, so that the rows need no padded copy.
     """
-    pieces = max(1, -(-count // most))
-    size = max(1, -(-count // pieces))
+    pieces, size = even_cut(count, most)
     return jnp.minimum(jnp.arange(pieces) * size, count - size), size
 
 

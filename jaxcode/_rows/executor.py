@@ -4,7 +4,7 @@
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -14,16 +14,24 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
-from jaxcode._core import in_order, is_traced, is_tracing, warn
+from jaxcode._core import (
+    committed_device,
+    in_order,
+    is_traced,
+    is_tracing,
+    profile,
+    static_kernel,
+    warn,
+)
+from jaxcode._rows.alignment import aligned, repeated
 from jaxcode._rows.checks import blocks
-from jaxcode._rows.chunks import chunk_at, chunk_rows, chunks, overlapping_chunks, read
+from jaxcode._rows.chunks import chunk_at, chunk_rows, chunks, overlapping_chunks
 from jaxcode._rows.inputs import Rows, working_type
 from jaxcode._rows.intake import all_entries
 from jaxcode._rows.layout import Layout, on_host
-from jaxcode._rows.masks import repeated
+from jaxcode._rows.residence import fetch
 from jaxcode._rows.shards import Shards, spread_out
 from jaxcode._rows.source import is_array, storage
-from jaxcode._rows.stream import Stream
 
 T = TypeVar("T")
 
@@ -42,7 +50,7 @@ def map_rows(
     Chunks are flat, and all but their first `count` rows are padding. `dtype` is their type, or one
     for each array. `width` is how many numbers the function holds per row. Outside `jit` the loop
     runs on the host, so that only a chunk is ever cast or moved to the device; inside, the same
-    function is scanned. `threads` is as for `in_order`.
+    function is scanned. Results are on the first array's device. `threads` is as for `in_order`.
 
     The first array decides the route. If it is sharded, each device scans its own part. If it is a
     `Stream` or `Shards`, the others may have a single row, which serves for all.
@@ -53,7 +61,8 @@ def map_rows(
     )
     scan = _Scan(function, types, chunk_rows(width))
     parts: list[Any]
-    if isinstance(first, Stream):
+    assert first is not None
+    if not storage(first).random_access:
         return map_blocks(
             lambda *block: map_rows(function, shared, block, dtype, width, threads=threads),
             shared,
@@ -61,33 +70,51 @@ def map_rows(
             others,
         )
     if isinstance(first, Shards):
-        parts = [
-            None if own is None else first.alike(repeated(own, len(first.numbers)))
-            for own in others
-        ]
+        parts = [None if own is None else _laid_out(own, first) for own in others]
         return jax.tree.map(first.mine, first.layout.apply(scan, shared, first.array, *parts)[1])
-    assert first is not None
-    count = len(first)
+    count = first.shape[0]
     arrays = [first, *(repeated(other, count) for other in others)]
+    if jax.export.is_symbolic_dim(count):
+        return scan.for_any_count(shared, *arrays)
     if (layout := Layout.of(first)) is not None:
         return layout.apply(scan, shared, *arrays)[1]
     if is_traced((shared, arrays)) or is_tracing():
         return scan(shared, *arrays)[1]
 
+    device = committed_device(first)
+    on_cpu = profile().shares_host_memory
+    shared = shared if on_cpu else jax.device_put(shared, device)
+
     def run(chunk: tuple[slice, int]) -> T:
         which, size = chunk
         pairs = zip(arrays, types, strict=True)
-        parts = [None if array is None else read(array, which, own, size) for array, own in pairs]
+        parts = [None if array is None else fetch(array, which, own, size) for array, own in pairs]
+        parts = parts if on_cpu else jax.device_put(parts, device)
         return function(shared, np.int32(which.stop - which.start), *parts)
 
     pieces = list(chunks(count, scan.most))
+    results = in_order(run, pieces, threads=threads)
+    if not on_cpu:
+        return _joined_on_device(list(results), count)
     joined: Any = None
-    for result, (which, _) in zip(in_order(run, pieces, threads=threads), pieces, strict=True):
+    for result, (which, _) in zip(results, pieces, strict=True):
         if joined is None:
             joined = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), result)
         for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
             whole[which] = np.asarray(part)[: which.stop - which.start]
-    return jax.device_put(joined)
+    return jax.device_put(joined, device)
+
+
+@static_kernel("count")
+def _joined_on_device(results: list[T], count: int) -> T:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *results)
+
+
+def _laid_out(values: Rows, rows: Shards) -> Array:
+    """An entry for each of this process's rows, or one for all, on the rows' devices."""
+    if isinstance(values, Shards):
+        return values.array
+    return rows.alike(repeated(values, len(rows.numbers)))
 
 
 def map_blocks(
@@ -100,7 +127,7 @@ def map_blocks(
         raise ValueError("a source of batches is read outside jit, vmap and grad; pass one batch")
     dtype = working_type(rows)
     results = []
-    for _, block, *parts in _aligned(blocks(rows), others):
+    for _, block, *parts in aligned(blocks(rows), others):
         if working_type(block).itemsize > dtype.itemsize:
             warn(
                 f"the first batch set the working type to {dtype}, so later ones of "
@@ -121,34 +148,18 @@ def gather_on_host(
     `function` is given the number of an array's first row, that array of rows, and their mask.
     """
     source: Any = spread_out(rows)
-    mask = None if mask is None else on_host(mask)
+    mask = mask.mine(mask.array) if isinstance(mask, Shards) else mask
+    mask = on_host(mask) if mask is not None and is_array(mask) else mask
     if source is not rows and mask is not None and len(mask) > 1:
         mask = mask[source.numbers]
     parts = [np.zeros((0, columns))]
     with storage(source).together():
-        for first, block, seen in _aligned(
+        for first, block, seen in aligned(
             [(0, rows)] if is_array(source) else source.blocks(), [mask]
         ):
             if len(block):
                 parts.append(np.column_stack(function(first, block, seen)))
     return all_entries(np.concatenate(parts), source).T
-
-
-def _aligned(
-    numbered: Iterable[tuple[int, Rows]], others: Sequence[Rows | None]
-) -> Iterator[tuple[Any, ...]]:
-    """Each block after its number, and then its part of the others. One row may serve for all."""
-    lengths = {len(own) for own in others if own is not None} - {1}
-    end = 0
-    for first, block in numbered:
-        start = end
-        end = end + len(block)
-        if any(length < end for length in lengths):
-            break
-        parts = (own if own is None or len(own) == 1 else own[start:end] for own in others)
-        yield first, block, *(repeated(part, len(block)) for part in parts)
-    if lengths - {end}:
-        raise ValueError(f"a mask or init must have an entry for each row, but has {min(lengths)}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,6 +195,27 @@ class _Scan:
         # A gradient recomputes all but the codes, so that it holds one chunk of activations.
         policy = jax.checkpoint_policies.save_only_these_names("solution")
         return None, jax.tree.map(join, lax.map(jax.checkpoint(apply, policy=policy), starts))
+
+    def for_any_count(self, shared: PyTree, *arrays: Any) -> PyTree:
+        """The same for an exported function, whose number of rows is only known when it runs."""
+        count = arrays[0].shape[0]
+        size = min(self.most, profile().search_rows)  # A single row costs a whole chunk.
+        shared, whole = lax.optimization_barrier(
+            (shared, list(map(_on_device, arrays, self.types)))
+        )
+
+        def cut(array: Array, start: Array, dtype: np.dtype) -> Array:
+            part = array.at[start + jnp.arange(size)].get(mode="fill", fill_value=0)
+            return part.reshape(size, -1).astype(dtype)
+
+        def apply(start: Array) -> PyTree:
+            pairs = zip(whole, self.types, strict=True)
+            parts = (None if x is None else cut(x, start, own) for x, own in pairs)
+            return self.function(shared, jnp.minimum(count - start, size).astype("int32"), *parts)
+
+        results = lax.map(apply, size * jnp.arange((count + size - 1) // size))
+        numbers = jnp.arange(count)
+        return jax.tree.map(lambda x: x[numbers // size, numbers % size], results)
 
 
 def _on_device(array: Rows | None, dtype: np.dtype) -> Array | None:

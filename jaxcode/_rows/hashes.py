@@ -4,11 +4,17 @@ import functools
 import hashlib
 from typing import TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, UInt32, UInt64
+from jaxtyping import Array, Float, Int, UInt32, UInt64
 
+from jaxcode._core import kernel
+from jaxcode._rows.alignment import aligned
 from jaxcode._rows.checks import blocks
+from jaxcode._rows.chunks import chunk_rows
 from jaxcode._rows.inputs import Rows, row_width
+from jaxcode._rows.residence import fetch, is_on_accelerator
 from jaxcode._rows.source import storage
 
 Hashes: TypeAlias = UInt32[np.ndarray, " rows"]
@@ -58,14 +64,33 @@ def sample_hashes(rows: Rows, shares: Float[np.ndarray, " rows"], mask: Rows | N
     pool = len(shares) if equal else np.flatnonzero(shares)
     size = min(_SAMPLE, int(np.count_nonzero(shares)))
     chosen = np.sort(random.choice(pool, size, replace=False))
-    hashes = np.zeros(len(chosen), np.uint32)
-    for start, block in blocks(rows):
-        end = start + len(block)
-        own = slice(*np.searchsorted(chosen, [start, end]))
-        seen = None if mask is None else np.asarray(mask[start:end])
-        hashes[own] = row_hashes(block, seen, chosen[own] - start)
-    hashes = storage(rows).total(hashes)
+    hashes = _hashes_of(rows, mask, chosen)
     return np.sort(hashes if equal else _with_repeats(hashes, shares[chosen], random))
+
+
+def _hashes_of(rows: Rows, mask: Rows | None, chosen: Int[np.ndarray, " few"]) -> Hashes:
+    """Those of some rows in any form, whose numbers are in order."""
+    if is_on_accelerator(rows) and mask is None:
+        parts = np.array_split(chosen, -(-len(chosen) // chunk_rows(4 * row_width(rows))))
+        with jax.enable_x64(True):
+            multipliers = jax.device_put(_multipliers(row_width(rows)))
+            return np.concatenate(
+                [_hash(fetch(rows, own, "float32"), multipliers) for own in parts]
+            )
+    hashes = np.zeros(len(chosen), np.uint32)
+    for start, block, seen in aligned(blocks(rows), [mask]):
+        own = slice(*np.searchsorted(chosen, [start, start + len(block)]))
+        seen = None if seen is None else np.asarray(seen)
+        hashes[own] = row_hashes(block, seen, chosen[own] - start)
+    return storage(rows).total(hashes)
+
+
+@kernel
+def _hash(rows: Float[Array, "rows d"], multipliers: UInt64[Array, " d"]) -> UInt32[Array, " rows"]:
+    """`row_hashes`, on a device."""
+    bits = rows.view(jnp.uint32)
+    bits = jnp.where(bits == np.float32(-0.0).view(np.uint32), 0, bits).astype(jnp.uint64)
+    return (jnp.sum(bits * multipliers[None], 1) >> 32).astype(jnp.uint32)
 
 
 def _with_repeats(

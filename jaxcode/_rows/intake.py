@@ -50,7 +50,8 @@ def all_entries(values: ArrayLike, rows: Rows) -> np.ndarray:
 def expect_rows(rows: Rows, mask: Rows | None, weights: int, k: int, *, linear: bool) -> None:
     """Declare a job on these rows, for a decoder of so many weights and codes of length k."""
     source = storage(rows)
-    count = len(source) if source.random_access and not source.axes else None
+    count = source.own_count if source.random_access and not source.axes else None
+    count = count if isinstance(count, int) else None  # An exported function may have a symbol.
     # With a mask, each row has its own Gram matrix.
     expect_work(
         count, weights if mask is None else weights + row_width(rows) * k * k, linear=linear

@@ -1,15 +1,59 @@
 """Which entries of the rows were observed, and how much each counts."""
 
-import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core import is_traced
-from jaxcode._rows.inputs import Rows, as_array, row_shape, same_shape, working_type
-from jaxcode._rows.source import Source, block_rows
+from jaxcode._core import namespace
+from jaxcode._rows.alignment import aligned
+from jaxcode._rows.inputs import (
+    Data,
+    Rows,
+    as_array,
+    row_shape,
+    row_width,
+    same_shape,
+    working_type,
+)
+from jaxcode._rows.shards import Shards, sharded_array
+from jaxcode._rows.source import Source, is_array, storage
+from jaxcode._rows.stream import Stream, is_stream
+
+
+def mask_for(mask: Data, rows: Rows) -> Rows:
+    """A checked mask for these rows. Batches and shards may have one in their own form."""
+    source = storage(rows)
+    if not source.random_access and is_stream(mask, "mask", source.row_shape):
+        mask = Stream(mask, "mask")
+    if not isinstance(mask, Source):
+        return as_mask(mask, source.own_count, source.row_shape)  # type: ignore[arg-type]
+    if mask.axes != source.axes or (mask.axes and not _is_cut_alike(mask, rows)):
+        raise ValueError("mask must be an array, or be sharded exactly as the data is")
+    if not same_shape(mask.row_shape, source.row_shape):
+        raise ValueError(
+            f"the rows of mask have shape {mask.row_shape}, but the data's have {source.row_shape}"
+        )
+    return mask
+
+
+def _is_cut_alike(first: Any, second: Any) -> bool:
+    return first.layout == second.layout and np.array_equal(first.counts, second.counts)
+
+
+def require_weights(mask: Rows) -> None:
+    """Raise unless all of a mask's entries are finite and not negative."""
+    if mask.dtype == bool:
+        return
+    with storage(mask).together():
+        for start, block in storage(mask).blocks():
+            part = block.reshape(len(block), row_width(mask))
+            if not (fine := ((part >= 0) & (part < np.inf)).all(1)).all():
+                raise ValueError(
+                    f"mask must be finite and not negative; row {start + np.argmin(fine)} is not"
+                )
 
 
 def as_mask(mask: ArrayLike, count: int | None, shape: tuple[int, ...]) -> Rows:
@@ -21,23 +65,17 @@ def as_mask(mask: ArrayLike, count: int | None, shape: tuple[int, ...]) -> Rows:
     if array.ndim <= len(shape) and same_shape(array.shape, shape):
         array = array.reshape(1, *shape)
     elif array.ndim > 1 and same_shape(array.shape[1:], shape):
-        array = array.reshape(len(array), *shape)
+        array = array.reshape(array.shape[0], *shape)
     array = array.reshape((1,) * (len(shape) + 1 - array.ndim) + array.shape)
-    wanted = (len(array) if count is None or len(array) == 1 else count, *shape)
+    wanted = (array.shape[0] if count is None or array.shape[0] == 1 else count, *shape)
     if array.ndim != len(wanted) or any(a not in (1, b) for a, b in zip(array.shape, wanted)):  # noqa: B905
         raise ValueError(
             f"mask must have the data's shape {(count or 'rows', *shape)}, or broadcast to it, "
             f"but has shape {np.shape(mask)}{_missing_axis(np.shape(mask), count, shape)}"
         )
-    if isinstance(array, np.ndarray) and array.dtype != bool:
-        size = block_rows(shape)
-        for start in range(0, len(array), size):
-            part = array[start : start + size].reshape(-1, math.prod(array.shape[1:]))
-            if not (fine := ((part >= 0) & (part < np.inf)).all(1)).all():
-                raise ValueError(
-                    f"mask must be finite and not negative; row {start + np.argmin(fine)} is not"
-                )
-    return array if array.shape == wanted else _module(array).broadcast_to(array, wanted)
+    if isinstance(array, np.ndarray):
+        require_weights(array)
+    return array if array.shape == wanted else namespace(array).broadcast_to(array, wanted)
 
 
 def _missing_axis(given: tuple[int, ...], count: int | None, shape: tuple[int, ...]) -> str:
@@ -54,45 +92,59 @@ def _missing_axis(given: tuple[int, ...], count: int | None, shape: tuple[int, .
     return ""
 
 
-def repeated(mask: Any, count: int) -> Any:
-    """A mask for `count` rows, with no copy of one that serves for all."""
-    if mask is None or len(mask) == count:
-        return mask
-    return _module(mask).broadcast_to(
-        mask if is_traced(mask) else np.asarray(mask), (count, *mask.shape[1:])
-    )
+def filled(rows: Rows, mask: Rows, shares: Float[np.ndarray, " rows"]) -> Rows:
+    """Rows with each unobserved entry replaced by its column's mean, for a first guess at them."""
+    if isinstance(rows, Shards):
+        means = _observed_means(rows, mask, shares).astype(working_type(rows))
+        return rows.holding(
+            rows.layout.apply(_fill_part, means, rows.array, sharded_array(mask))[1]
+        )
+    rows = np.asarray(rows) if is_array(rows) else rows
+    return Filled(rows, mask, _observed_means(rows, mask, shares))
 
 
-def _module(array: Any) -> Any:
-    return jnp if is_traced(array) else np
+def _observed_means(rows: Rows, mask: Rows, shares: np.ndarray) -> Float[np.ndarray, "..."]:
+    source = storage(rows)
+    totals = np.zeros((2, *source.row_shape))
+    for start, block, seen in aligned(source.blocks(), [mask]):
+        own = shares[start : start + len(block)]
+        with np.errstate(all="ignore"):
+            block = np.where(seen > 0, block.astype(working_type(rows), copy=False), 0)
+            totals[0] += np.einsum("n,n...,n...->...", own, seen, block)
+        totals[1] += np.einsum("n,n...->...", own, seen)
+    sums, masses = source.total(totals)
+    if not masses.any():
+        raise ValueError("mask leaves no entry observed")
+    sums = np.where(np.isfinite(sums), sums, 0)
+    # A column that is never observed gets the mean of all entries.
+    return np.where(masses > 0, sums, sums.sum()) / np.where(masses > 0, masses, masses.sum())
+
+
+def _fill_part(means: Array, rows: Array, mask: Array) -> tuple[None, Array]:
+    return None, jnp.where(mask.reshape(rows.shape) > 0, rows.astype(means.dtype), means[None])
 
 
 class Filled(Source):
-    """Rows with each unobserved entry replaced by its column's mean, for a first guess at them."""
+    """An array or batches, whose gaps are filled as they are read."""
 
-    def __init__(self, rows: Rows, mask: Rows, shares: np.ndarray) -> None:
-        self._rows, self._mask = np.asarray(rows), np.asarray(mask)
+    def __init__(self, rows: Rows, mask: Rows, means: Float[np.ndarray, "..."]) -> None:
+        self._rows, self._mask, self._means = rows, mask, means
         self.row_shape = row_shape(rows)
         self.dtype = working_type(rows)
-        self._means = np.zeros(self.row_shape)
-        sums, masses = np.zeros((2, *self.row_shape))
-        for start, block in self.blocks():
-            own = slice(start, start + len(block))
-            with np.errstate(invalid="ignore"):
-                sums += np.einsum("n,n...,n...->...", shares[own], self._mask[own], block)
-            masses += np.einsum("n,n...->...", shares[own], self._mask[own])
-        if not masses.any():
-            raise ValueError("mask leaves no entry observed")
-        # A column that is never observed gets the mean of all entries.
-        sums = np.where(np.isfinite(sums), sums, 0)
-        self._means = np.where(masses > 0, sums, sums.sum()) / np.where(
-            masses > 0, masses, masses.sum()
-        )
+        self.random_access = storage(rows).random_access
+        self.lasting = storage(rows).lasting
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
+        return self._fill(self._rows[which], self._mask[which])
+
+    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
+        for start, block, seen in aligned(storage(self._rows).blocks(), [self._mask]):
+            yield start, self._fill(block, seen)
+
+    def _fill(self, rows: Rows, mask: Rows) -> np.ndarray:
         with np.errstate(over="ignore"):
-            rows = self._rows[which].astype(self.dtype, copy=False)
-        return np.where(self._mask[which] > 0, rows, self._means.astype(self.dtype))
+            rows = rows.astype(self.dtype, copy=False)
+        return np.where(mask.reshape(rows.shape) > 0, rows, self._means.astype(self.dtype))

@@ -21,8 +21,9 @@ from jaxcode._core import (
     profile,
     static_kernel,
 )
-from jaxcode._rows.chunks import chunk_at, chunk_rows, overlapping_chunks
-from jaxcode._rows.shards import Shards
+from jaxcode._rows.chunks import chunk_at, chunk_rows, even_cut, overlapping_chunks
+from jaxcode._rows.residence import device_copy
+from jaxcode._rows.shards import Shards, sharded_array
 from jaxcode._rows.source import storage
 from jaxcode._rows.training_set import TrainingBatch, TrainingSet
 
@@ -62,27 +63,47 @@ class Passes:
         self._memory: dict[int, PyTree] = {}
         self._resident: Any = None  # What stays on the device between passes.
         if isinstance(rows := data.rows, Shards):
-            self._resident = rows.padded(data.shares.astype(data.dtype))
-        elif most and rows.size <= CACHE_NUMBERS and storage(rows).random_access:
+            mask = sharded_array(data.mask)
+            self._resident = rows.array, rows.padded(data.shares.astype(data.dtype)), mask
+            return
+        data.keep_on_device()
+        if most and rows.size <= CACHE_NUMBERS and storage(rows).random_access:
             self._resident = jax.device_put(list(data.chunks(most)))
 
     def run(
         self, observe: Observer, shared: PyTree, first: Callable[[int], PyTree] = lambda size: None
     ) -> PyTree:
-        """One pass. `first(size)` is a chunk's memory before its first; sharded rows keep none."""
+        """One pass. `first(size)` is a chunk's memory before its first."""
         if isinstance(rows := self._data.rows, Shards):
-            own = _OnEachDevice(observe, self._most, rows.axes)
-            return jax.device_get(rows.layout.apply(own, shared, rows.array, self._resident)[0])
+            return self._run_on_shards(rows, observe, shared, first)
+        on_cpu = profile().shares_host_memory
+        shared = shared if on_cpu else jax.device_put(shared)
+        # Rows that are too many for an accelerator may have too many codes for it as well.
+        stays = on_cpu or device_copy(rows) is not None
 
         def visit(numbered: tuple[int, TrainingBatch]) -> PyTree:
             place, chunk = numbered
             last = self._memory[place] if place in self._memory else first(len(chunk.rows))
-            part, self._memory[place] = _call(observe, shared, chunk, last)
+            part, memory = _call(observe, shared, chunk, last)
+            self._memory[place] = memory if stays else jax.device_get(memory)
             return part
 
         chunks = enumerate(self._resident or self._data.chunks(self._most))
-        add = _merge_on_host if profile().shares_host_memory else merge
+        add = _merge_on_host if on_cpu else merge
         return functools.reduce(add, in_order(visit, chunks, threads=self._threads))
+
+    def _run_on_shards(
+        self, rows: Shards, observe: Observer, shared: PyTree, first: Callable[[int], PyTree]
+    ) -> PyTree:
+        if not self._memory:
+            pieces, size = even_cut(rows.room, self._most)
+            count = pieces * rows.layout.parts
+            self._memory[0] = jax.tree.map(
+                lambda x: np.broadcast_to(x, (count, *x.shape)), first(size)
+            )
+        own = _OnEachDevice(observe, self._most, rows.axes)
+        total, self._memory[0] = rows.layout.apply(own, shared, *self._resident, self._memory[0])
+        return jax.device_get(total)
 
     def run_anywhere(self, observe: Observer, shared: PyTree) -> PyTree:
         """`run`, for an observer that has no memory and takes NumPy's arrays too.
@@ -139,22 +160,33 @@ class _OnEachDevice:
     most: int
     axes: tuple[str, ...]
 
-    def __call__(self, shared: PyTree, rows: Array, shares: Array) -> tuple[PyTree, None]:
+    def __call__(
+        self, shared: PyTree, rows: Array, shares: Array, mask: Array | None, memories: PyTree
+    ) -> tuple[PyTree, PyTree]:
         starts, size = overlapping_chunks(len(rows), self.most)
 
-        def part(piece: Int[Array, ""]) -> PyTree:
-            own, weights = (chunk_at(x, starts[piece], size, shares.dtype) for x in (rows, shares))
+        def part(piece: Int[Array, ""], memory: PyTree) -> tuple[PyTree, PyTree]:
+            own, weights, seen = jax.tree.map(
+                lambda x: chunk_at(x, starts[piece], size, shares.dtype), (rows, shares, mask)
+            )
             unseen = starts[piece] + jnp.arange(size) >= piece * size
-            chunk = TrainingBatch(own, jnp.where(unseen, weights[:, 0], 0), None)
-            return self.observe(shared, chunk, None)[0]
+            weights = jnp.where(unseen[:, None], weights, 0)
+            chunk = TrainingBatch(jnp.where(weights > 0, own, 0), weights[:, 0], seen)
+            return self.observe(shared, chunk, memory)
+
+        def add(total: PyTree, piece: tuple[Array, PyTree]) -> tuple[PyTree, PyTree]:
+            statistics, memory = part(*piece)
+            return merge(total, statistics), memory
 
         def overall(leaders: Leaders) -> Leaders:
             scores, winners = lax.all_gather(leaders, self.axes)
-            best = jnp.argmax(scores, 0, keepdims=True)[..., None]
+            best = jnp.argmax(scores, 0, keepdims=True)
+            best = best.reshape(best.shape + (1,) * (winners.ndim - best.ndim))
             return Leaders(jnp.max(scores, 0), jnp.take_along_axis(winners, best, 0)[0])
 
-        shapes = jax.eval_shape(part, np.int32(0))
+        pieces = jnp.arange(len(starts)), memories
+        shapes, _ = jax.eval_shape(part, *jax.tree.map(lambda x: x[0], pieces))
         zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
         total = _each(jnp.asarray, lambda own: own._replace(scores=own.scores - jnp.inf), zeros)
-        total = lax.fori_loop(0, len(starts), lambda piece, total: merge(total, part(piece)), total)
-        return _each(lambda own: lax.psum(own, self.axes), overall, total), None
+        total, memories = lax.scan(add, total, pieces)
+        return _each(lambda own: lax.psum(own, self.axes), overall, total), memories

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ class Shards(Source):
 
     Every process must make the same calls, since they exchange their results.
     """
+
+    lasting = False
 
     def __init__(self, array: Array, layout: Layout, counts: np.ndarray, own: bool) -> None:
         """`own` says that each process gives weights for its own rows alone."""
@@ -75,6 +77,10 @@ class Shards(Source):
             self.starts[part] + np.arange(self.counts[part]) for part, _ in self._local(self.array)
         ]
         return np.concatenate([np.zeros(0, int), *runs])
+
+    def holding(self, array: Array) -> "Shards":
+        """Other values for the same rows, from an array that is laid out as theirs is."""
+        return Shards(array, self.layout, self.counts, self.own)
 
     def alike(self, values: ArrayLike) -> Array:
         """An entry for each of this process's rows, laid out as they are."""
@@ -130,6 +136,11 @@ class Shards(Source):
 
     def __repr__(self) -> str:
         return f"Shards({self.dtype}{list(self.shape)} in {self.layout.parts} parts)"
+
+
+def sharded_array(values: Rows | None) -> Array | None:
+    """The padded array of a mask that is sharded as its rows are, if there is a mask."""
+    return None if values is None else cast(Shards, values).array
 
 
 def spread_out(rows: Rows) -> Rows:

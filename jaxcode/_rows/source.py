@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, ArrayLike, Shaped
 
-from jaxcode._core import BLOCK_NUMBERS, profile
+from jaxcode._core import BLOCK_NUMBERS, viewed
 from jaxcode._rows.layout import on_host
 
 
@@ -23,6 +23,7 @@ class Source(ABC):
     dtype: np.dtype
     random_access = True  # Whether some rows can be read without a pass over all.
     axes: tuple[str, ...] = ()  # Those of the mesh, if the rows are spread over devices.
+    lasting = True  # Whether a result may hold on to the rows, and read them later.
 
     @abstractmethod
     def __len__(self) -> int:
@@ -76,9 +77,12 @@ class Dense(Source):
     def __len__(self) -> int:
         return len(self.array)
 
-    def __getitem__(self, which: slice | np.ndarray) -> Any:
-        # A view on the host costs no compilation; rows on an accelerator stay there.
-        return (np.asarray(self.array) if profile().shares_host_memory else self.array)[which]
+    @property
+    def own_count(self) -> int:
+        return self.array.shape[0]  # Unlike `len`, this may be an exported function's symbol.
+
+    def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
+        return np.asarray(viewed(self.array)[which])
 
 
 def is_array(rows: object) -> bool:

@@ -36,6 +36,7 @@ class Stream(Source):
     """
 
     random_access = False
+    lasting = False
 
     def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]], name: str) -> None:
         self._source = source

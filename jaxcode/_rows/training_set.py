@@ -6,18 +6,23 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxcode._core import Mask, is_traced
-from jaxcode._rows.checks import blocks, each_row, require_finite
+from jaxcode._core import Mask, is_traced, kernel, namespace
+from jaxcode._rows.alignment import aligned, repeated
+from jaxcode._rows.checks import blocks, each_row, fingerprint, require_finite, squared_lengths
 from jaxcode._rows.chunks import chunks, read
-from jaxcode._rows.inputs import Data, Rows, as_array, row_shape, row_width, working_type
+from jaxcode._rows.inputs import Data, Rows, row_shape, row_width, working_type
 from jaxcode._rows.intake import as_source, expect_rows, shares_of
-from jaxcode._rows.masks import Filled, as_mask, repeated
+from jaxcode._rows.layout import on_host
+from jaxcode._rows.masks import as_mask, filled, mask_for, require_weights
 from jaxcode._rows.precision import harmful_noise
+from jaxcode._rows.residence import fetch, keep_on_device
 from jaxcode._rows.shards import Shards, spread_out
 from jaxcode._rows.source import is_array, storage
+from jaxcode._rows.spool import spooled
 from jaxcode._rows.stream import Stream
 
 # A default radius is this many times what the training rows need.
@@ -63,26 +68,24 @@ class TrainingSet:
     ) -> "TrainingSet":
         """Check what the user passed. `spread` says whether batches and shards are welcome."""
         rows = as_source(data)
-        if is_traced((rows, weights, mask)):
+        if is_traced((rows, weights)) or isinstance(mask, jax.core.Tracer):
             raise ValueError(
                 "an argument is traced, but this runs outside jit, vmap and grad; "
                 "for a training step that runs inside them, see jaxcode.training"
             )
         spans = isinstance(rows, jax.Array) and not rows.is_fully_addressable
-        if (spans or not is_array(rows)) and (mask is not None or not spread):
-            what = "training with a mask" if spread else "this function"
-            raise ValueError(f"{what} takes one array, not batches or shards")
+        if (spans or not is_array(rows)) and not spread:
+            raise ValueError("this function takes one array, not batches or shards")
         if isinstance(rows, Stream):
             rows.require_passes()
+        rows = spread_out(rows) if spread else rows
         if mask is None:
-            rows = spread_out(rows) if spread else rows
             mark = require_finite(rows)
             return cls(rows, np.asarray(shares_of(weights, rows)), mark)
-        mask = as_mask(np.asarray(as_array(mask, "mask")), len(rows), row_shape(rows))
-        mask = repeated(mask, len(rows))
+        mask = _training_mask(mask, rows)
         shares = np.asarray(shares_of(weights, rows))
-        filled = Filled(rows, mask, shares)
-        return cls(filled, shares, require_finite(filled), mask, harmful_noise(rows, mask))
+        whole = filled(rows, mask, shares)
+        return cls(whole, shares, require_finite(whole), mask, harmful_noise(rows, mask))
 
     @property
     def weights(self) -> Float[np.ndarray, " rows"] | None:
@@ -113,6 +116,21 @@ class TrainingSet:
     def expect_atoms(self, k: int) -> None:
         """Declare a job that learns k atoms from these rows."""
         expect_rows(self.rows, self.mask, k * self.width, k, linear=True)
+        self.keep_on_device()
+
+    def keep_on_device(self) -> None:
+        """Before several passes: give an accelerator a copy of what fits there."""
+        for own in (self.rows, self.mask, self.shares):
+            keep_on_device(own)
+
+    def spooled(self) -> "TrainingSet":
+        """The same rows, of which any can be read at any time."""
+        mask = None if self.mask is None else spooled(self.mask)
+        return dataclasses.replace(self, rows=spooled(self.rows), mask=mask)
+
+    def is_unchanged(self) -> bool:
+        """Whether the rows are still those that were checked."""
+        return isinstance(self.rows, jax.Array) or fingerprint(self.rows)[0] == self.fingerprint
 
     def less(self, origin: Float[np.ndarray, " d"]) -> "TrainingSet":
         """A copy of the rows, from which `origin` is subtracted before they are cast."""
@@ -120,27 +138,42 @@ class TrainingSet:
         np.subtract(self.rows, origin.reshape(self.row_shape), rows, dtype=np.float64)
         return dataclasses.replace(self, rows=rows, fingerprint=require_finite(rows))
 
-    def read(self, which: slice | np.ndarray, size: int = 0) -> Float[Array | np.ndarray, "size d"]:
-        """Some flat rows in the working type, padded with zeros up to `size`."""
+    def read(self, which: slice | np.ndarray, size: int = 0) -> Float[np.ndarray, "size d"]:
+        """Some flat rows on the host in the working type, padded with zeros up to `size`."""
         return read(self.rows, which, self.dtype, size)
 
     def read_mask(
         self, which: slice | np.ndarray, size: int = 0
     ) -> Float[np.ndarray, "size d"] | None:
         """The weights of those rows' entries, if there is a mask."""
-        return None if self.mask is None else np.asarray(read(self.mask, which, self.dtype, size))
+        return None if self.mask is None else read(self.mask, which, self.dtype, size)
+
+    def fetch(
+        self, which: slice | np.ndarray, size: int = 0
+    ) -> tuple[Float[Array | np.ndarray, "size d"], Float[Array | np.ndarray, "size d"] | None]:
+        """`read` and `read_mask`, for a kernel: from an accelerator's memory, if they are there."""
+        mask = None if self.mask is None else fetch(self.mask, which, self.dtype, size)
+        return fetch(self.rows, which, self.dtype, size), mask
 
     def chunks(self, most: int) -> Iterator[TrainingBatch]:
         """Padded chunks of rows, shares and mask, with at most so many rows."""
-        source = storage(self.rows)
-        for first, block in [(0, self.rows)] if source.random_access else source.blocks():
-            for which, size in chunks(len(block), most):
-                shares = np.zeros(size, self.dtype)
-                shares[: which.stop - which.start] = self.shares[first:][which]
-                rows = read(block, which, self.dtype, size)
-                if self.count < len(self.shares):  # Squaring an idle row might overflow.
-                    rows = np.where(shares[:, None] > 0, rows, 0)
-                yield TrainingBatch(rows, shares, self.read_mask(which, size))  # type: ignore[arg-type]
+        if not storage(self.rows).random_access:
+            for first, block, seen in aligned(blocks(self.rows), [self.mask]):
+                block = block.astype(self.rows.dtype, copy=False)
+                own = self.shares[first : first + len(block)]
+                yield from TrainingSet(block, own, mask=seen).chunks(most)
+            return
+        for which, size in chunks(len(self.rows), most):
+            rows, mask = self.fetch(which, size)
+            shares = fetch(self.shares, which, self.dtype, size)[:, 0]
+            if self.count < len(self.shares):  # Squaring an idle row might overflow.
+                on_cpu = namespace(rows, shares) is np
+                rows = (
+                    np.where(shares[:, None] > 0, rows, 0)
+                    if on_cpu
+                    else _idle_as_zeros(rows, shares)
+                )
+            yield TrainingBatch(rows, shares, mask)  # type: ignore[arg-type]
 
     def weighted_blocks(self) -> Iterator[TrainingBatch]:
         """The rows that have a share, on the host, a block at a time, with no padding or mask."""
@@ -150,8 +183,8 @@ class TrainingSet:
             if shares.any():
                 yield TrainingBatch(read(block, which, self.dtype), shares[which], None)  # type: ignore[arg-type]
 
-    def each(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """One value per row, from a NumPy function of flat rows."""
+    def each(self, function: Callable[[Any], Any]) -> np.ndarray:
+        """One value per row, from a function of flat rows, as for `each_row`."""
         return each_row(function, self.rows)
 
     def anywhere(self, flag: bool) -> bool:
@@ -165,7 +198,7 @@ class TrainingSet:
 
     def longest(self) -> float:
         """The largest norm of a row with a positive weight, or 1 if that is 0."""
-        squares = self.each(lambda rows: np.einsum("nd,nd->n", rows, rows))
+        squares = self.each(squared_lengths)
         return float(np.sqrt(squares[self.shares > 0].max())) or 1.0
 
     def sample(self, random: np.random.Generator, size: int) -> "TrainingSet":
@@ -174,12 +207,12 @@ class TrainingSet:
             # Batches and shards are gathered, since a sample is read many times over.
             if is_array(self.rows):
                 return self
-            return TrainingSet(self.read(slice(None)), self.shares, 0, self.mask)
+            return self._subset(slice(None), self.shares)
         if self.count <= size:
             which = np.flatnonzero(self.shares)
-            return TrainingSet(self.read(which), self.shares[which], 0, self.read_mask(which))
+            return self._subset(which, self.shares[which])
         which, counts = np.unique(self.draw(random, size), return_counts=True)
-        return TrainingSet(self.read(which), counts / size, 0, self.read_mask(which))
+        return self._subset(which, counts / size)
 
     def sample_with_far_rows(self, random: np.random.Generator, size: int) -> "TrainingSet":
         """A `sample`, joined by the rows that are too far out to miss, with their own shares."""
@@ -188,10 +221,8 @@ class TrainingSet:
             return sample
         centre = np.median(np.asarray(sample.read(slice(2 * _FAR))), 0)
 
-        def squares(rows: np.ndarray) -> np.ndarray:
-            return np.einsum("nd,nd->n", centred := rows - centre, centred)
-
-        parts = self.shares * np.where(self.shares > 0, self.each(squares), 0)
+        squares = self.each(lambda rows: squared_lengths(rows - centre[None]))
+        parts = self.shares * np.where(self.shares > 0, squares, 0)
         far = parts > _FAR / size * parts.sum()
         if not far.any() or far.sum() == self.count:
             return sample
@@ -199,7 +230,13 @@ class TrainingSet:
         which, counts = np.unique(rest.draw(random, size - far.sum()), return_counts=True)
         shares = np.r_[counts / counts.sum() * rest.shares.sum(), self.shares[far]]
         which = np.r_[which, np.flatnonzero(far)]
-        return TrainingSet(self.read(which), shares, 0, self.read_mask(which))
+        return self._subset(which, shares)
+
+    def _subset(
+        self, which: slice | np.ndarray, shares: Float[np.ndarray, " few"]
+    ) -> "TrainingSet":
+        rows, mask = self.fetch(which)
+        return TrainingSet(rows, shares, 0, mask)
 
     def draw(self, random: np.random.Generator, size: int) -> Int[np.ndarray, " size"]:
         """`size` row numbers in random order, each as often as its share says, to within 1."""
@@ -219,3 +256,26 @@ class TrainingSet:
                 waiting = np.concatenate([waiting, self.draw(random, count)])
             yield waiting[:size]
             waiting = waiting[size:]
+
+
+def _training_mask(mask: Data, rows: Rows) -> Rows:
+    """A checked mask with an entry for each row: on the host, or sharded as the rows are."""
+    mask = on_host(mask) if isinstance(mask, jax.Array) else mask
+    # A sharded array has one mask for all processes, as it has one array of weights.
+    whole = isinstance(rows, Shards) and not rows.own and is_array(mask)
+    checked = as_mask(mask, len(rows), row_shape(rows)) if whole else mask_for(mask, rows)  # type: ignore[arg-type]
+    if isinstance(checked, Stream):
+        checked.require_passes()
+    if not is_array(checked):
+        require_weights(checked)
+        return checked
+    checked = np.asarray(checked)
+    if not isinstance(rows, Shards):
+        return repeated(checked, len(rows)) if len(checked) == 1 else checked
+    own = repeated(checked, len(rows))[rows.numbers] if whole else repeated(checked, rows.own_count)
+    return rows.holding(rows.alike(own))
+
+
+@kernel
+def _idle_as_zeros(rows: Float[Array, "rows d"], shares: Float[Array, " rows"]) -> Array:
+    return jnp.where(shares[:, None] > 0, rows, 0)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxcode._arguments import float_array, whole
-from jaxcode._core import static
+from jaxcode._core import decoder_precision, static
 from jaxcode.decoders._decoder import Decoder, is_block_diagonal
 from jaxcode.decoders._norms import Geometry, Layer
 from jaxcode.sets import Set
@@ -43,7 +43,7 @@ class Blockwise(Decoder):
 
     def __call__(self, code: Float[Array, " code"]) -> Float[Array, " d"]:
         parts = code.reshape(self.blocks, -1), self._blocks()
-        return self._join(jnp.einsum("bk,bkw->bw", *parts, precision="highest"))
+        return self._join(jnp.einsum("bk,bkw->bw", *parts, precision=decoder_precision()))
 
     def decode_member(
         self, codebook: Set, indices: Int[Array, " factors"], dtype: DTypeLike

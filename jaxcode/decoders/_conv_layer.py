@@ -12,7 +12,7 @@ from flax import linen
 from jaxtyping import Array, Float
 
 from jaxcode._arguments import whole
-from jaxcode._core import Pytree, profile, static
+from jaxcode._core import Pytree, decoder_precision, profile, static
 from jaxcode.decoders._norms import Geometry
 
 _SIZES = ("size", "stride", "window", "pool_stride", "upsample")
@@ -108,7 +108,11 @@ class ConvLayer(Pytree):
         if math.prod(taps) > profile().unrolled_taps:
             kind = linen.ConvTranspose if self.transposed else linen.Conv
             module = kind(
-                self.channels, sizes, strides, use_bias="bias" in params, precision="highest"
+                self.channels,
+                sizes,
+                strides,
+                use_bias="bias" in params,
+                precision=decoder_precision(),
             )
             return jnp.asarray(module.apply({"params": params}, x))
         # On a CPU, XLA's gradient for a filter is about six times slower than matrix products.
@@ -180,9 +184,9 @@ def _correlate(kernel: Array, x: Array, padding: list[tuple[int, int]], strides:
     if inputs <= outputs * math.prod(strides):
         x = jnp.pad(x, [*padding, (0, 0)])
         patches = jnp.concatenate([x[window] for window in windows], -1)
-        return jnp.tensordot(patches, kernel.reshape(-1, outputs), 1, precision="highest")
+        return jnp.tensordot(patches, kernel.reshape(-1, outputs), 1, precision=decoder_precision())
     taps = kernel.reshape(-1, inputs, outputs)
-    parts = jnp.einsum("...i,tio->...to", x, taps, precision="highest")
+    parts = jnp.einsum("...i,tio->...to", x, taps, precision=decoder_precision())
     parts = jnp.pad(parts, [*padding, (0, 0), (0, 0)])
     first, *rest = (parts[(*window, tap)] for tap, window in enumerate(windows))
     return sum(rest, first)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
-from jaxcode._core import is_traced
+from jaxcode._core import decoder_precision, is_traced
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer, dense_layer
 from jaxcode.sets import Set
@@ -42,7 +42,7 @@ class Linear(Decoder):
         self._set(weight=weight, bias=bias)
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, " d"]:
-        return self._shifted(jnp.matmul(code, self.weight, precision="highest"))
+        return self._shifted(jnp.matmul(code, self.weight, precision=decoder_precision()))
 
     def decode_member(
         self, codebook: Set, indices: Int[Array, " factors"], dtype: DTypeLike

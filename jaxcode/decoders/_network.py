@@ -11,7 +11,7 @@ from flax import linen
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import float_array
-from jaxcode._core import briefly, static, static_kernel
+from jaxcode._core import briefly, decoder_precision, static, static_kernel
 from jaxcode.decoders._activations import Activation, activation_named
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer
@@ -86,7 +86,7 @@ def apply_dense(layer: dict[str, Array], x: Float[Array, "*batch inputs"]) -> An
     dense = linen.Dense(
         layer["kernel"].shape[1],
         "bias" in layer,
-        precision="highest",
+        precision=decoder_precision(),
         kernel_init=linen.initializers.zeros,
     )
     return dense.apply({"params": layer}, x)

@@ -21,7 +21,7 @@ def compact(codebook: Set, codes: Codes) -> Codes:
     if codebook.sizes is None:
         return codes
     named = codes if is_integer(codes) else codebook.locate(codes)
-    return named.reshape(len(codes), len(codebook.sizes)).astype(jnp.int32)
+    return named.reshape(codes.shape[0], len(codebook.sizes)).astype(jnp.int32)
 
 
 def as_vectors(codebook: Set, codes: Codes, dtype: DTypeLike) -> Float[Array, "rows k"]:

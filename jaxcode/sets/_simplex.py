@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import whole
-from jaxcode._core import Scalar, divide, epsilon, norm, static
+from jaxcode._core import Scalar, divide, epsilon, norm, profile, repeat_while, static
 from jaxcode.bounds._covering import maurey, volumetric
 from jaxcode.sets._balls import Centred
 from jaxcode.sets._set import Points, Set
@@ -17,6 +17,7 @@ from jaxcode.sets._structure import Structure
 # A point whose sum is this near the limit is a member. Projecting it would not always show that,
 # since the roundings of many tiny entries add up.
 _SUM_ROUNDINGS = 16
+_FEW_ENTRIES = 64  # An accelerator compares all pairs of so many, which needs no loop.
 
 
 def threshold_step(
@@ -32,24 +33,32 @@ def threshold_step(
     return level + ((above - total) / jnp.maximum(count, 1))[..., None]
 
 
-def _onto_simplex(x: Float[Array, "*batch k"], total: Scalar) -> Float[Array, "*batch k"]:
-    """Project onto {h >= 0 : sum h = total} without sorting, which is slow on every device."""
-    # Entries more than `total` below the largest end at 0, so this loses nothing to an offset.
-    x = x - jnp.max(lax.stop_gradient(x), -1, keepdims=True)
-    x = jnp.maximum(x / jnp.where(total > 0, total, 1), -2)
-    fixed = lax.stop_gradient(x)
+def _level(x: Float[Array, "*batch k"]) -> Float[Array, "*batch 1"]:
+    """The level at which max(x - level, 0) sums to 1, for entries of which the largest is 0."""
+    if not profile().serial_steps and x.shape[-1] <= _FEW_ENTRIES:
+        # Any group of the largest entries gives a lower level, unless it is the right group.
+        counted = x[..., None, :] >= x[..., None]
+        sums = jnp.sum(jnp.where(counted, x[..., None, :], 0), -1)
+        return jnp.max((sums - 1) / jnp.sum(counted, -1, x.dtype), -1, keepdims=True)
 
     # The sum is convex and piecewise linear in the level, so from below Newton's method rises
     # to the root, dropping at least one entry with each step.
     def rise(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         step, level, _ = state
-        higher = jnp.maximum(level, threshold_step(fixed, level, 1.0))
+        higher = jnp.maximum(level, threshold_step(x, level, 1.0))
         return step + 1, higher, jnp.any(higher > level + epsilon(level) / 4)
 
-    start = jnp.int32(0), jnp.full_like(fixed[..., :1], -1), jnp.bool_(True)
-    _, level, _ = lax.while_loop(lambda state: state[2] & (state[0] <= x.shape[-1]), rise, start)
+    start = jnp.int32(0), jnp.full_like(x[..., :1], -1), jnp.bool_(True)
+    return repeat_while(lambda state: state[2] & (state[0] <= x.shape[-1]), rise, start)[1]
+
+
+def _onto_simplex(x: Float[Array, "*batch k"], total: Scalar) -> Float[Array, "*batch k"]:
+    """Project onto {h >= 0 : sum h = total} without sorting, which is slow on every device."""
+    # Entries more than `total` below the largest end at 0, so this loses nothing to an offset.
+    x = x - jnp.max(lax.stop_gradient(x), -1, keepdims=True)
+    x = jnp.maximum(x / jnp.where(total > 0, total, 1), -2)
     # One more step, from the level as origin, gives the last digits and the derivative.
-    x = x - level
+    x = x - _level(lax.stop_gradient(x))
     count = jnp.sum((x > 0).astype(x.dtype), -1, keepdims=True)
     shares = x - (jnp.sum(jnp.maximum(x, 0), -1, keepdims=True) - 1) / jnp.maximum(count, 1)
     shares = jnp.where((x <= 0) | (shares < 0), 0, shares)

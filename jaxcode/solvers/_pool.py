@@ -32,6 +32,7 @@ def run_pool(
     finish: Callable[[State], Result],
     wanted: Bool[Array, " rows"],
     slots: int,
+    steps_per_test: int = 1,
 ) -> Result:
     """Run each wanted row from `begin` until `advance` says that it is done.
 
@@ -42,10 +43,11 @@ def run_pool(
         finish: what to keep of the final states. Rows that are not wanted get zeros.
         wanted: which rows to run.
         slots: how many rows to hold at a time.
+        steps_per_test: how many steps to take before asking again whether any row is left.
     """
     count = len(wanted)
     if count <= slots:
-        return _run_together(begin, advance, finish, wanted)
+        return _run_together(begin, advance, finish, wanted, steps_per_test)
     queue = _positions(wanted, count)
 
     def step(pool: _Pool) -> _Pool:
@@ -60,7 +62,8 @@ def run_pool(
 
     states = begin(jnp.minimum(queue[:slots], count - 1))
     pool = _Pool(queue[:slots], states, jnp.int32(slots), _zeros(finish(states), count))
-    return lax.while_loop(lambda pool: jnp.any(pool.rows < count), step, pool).results
+    burst = _repeated(step, steps_per_test)
+    return lax.while_loop(lambda pool: jnp.any(pool.rows < count), burst, pool).results
 
 
 def _run_together(
@@ -68,6 +71,7 @@ def _run_together(
     advance: Callable[[Array, State, Array], tuple[State, Array]],
     finish: Callable[[State], Result],
     wanted: Bool[Array, " rows"],
+    steps_per_test: int,
 ) -> Result:
     """`run_pool` with a slot for every row, which needs no queue."""
     rows = jnp.arange(len(wanted), dtype=jnp.int32)
@@ -79,7 +83,14 @@ def _run_together(
 
     states = begin(rows)
     pool = wanted, states, _zeros(finish(states), len(rows))
-    return lax.while_loop(lambda pool: jnp.any(pool[0]), step, pool)[2]
+    return lax.while_loop(lambda pool: jnp.any(pool[0]), _repeated(step, steps_per_test), pool)[2]
+
+
+def _repeated(step: Callable[[State], State], times: int) -> Callable[[State], State]:
+    """Several steps as one. A pool's step stores nothing once all its rows are done."""
+    if times == 1:
+        return step
+    return lambda pool: lax.fori_loop(0, times, lambda _, now: step(now), pool)
 
 
 def on_busy_slots(

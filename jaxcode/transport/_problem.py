@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import epsilon
+from jaxcode._core import epsilon, profile
 
 Orders: TypeAlias = tuple[Int[Array, " n"], Int[Array, " m"]]  # A permutation of each cloud.
-_PART_NUMBERS = 2**20  # The coordinates of one part of a plan, which should stay in cache.
 
 
 class Cloud(NamedTuple):
@@ -60,7 +59,7 @@ def pair_off(first: Float[Array, " n"], second: Float[Array, " m"], orders: Orde
 
 def in_parts(plan: Plan, width: int) -> Plan:
     """The plan cut into parts to scan over, whose points of this width fit in a cache."""
-    size = min(len(plan.masses), max(256, _PART_NUMBERS // width))
+    size = min(len(plan.masses), max(256, profile().chunk_numbers // width))
     return Plan(*(jnp.pad(own, (0, -len(own) % size)).reshape(-1, size) for own in plan))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxcode._core import choose, divide, epsilon, norm, pairwise_sum
+from jaxcode._core import choose, divide, epsilon, norm, pairwise_sum, profile
 from jaxcode._rows import in_blocks
 from jaxcode.transport._problem import (
     Cloud,
@@ -27,6 +27,7 @@ from jaxcode.transport._sweep import FAR, GROUPS, Partners, sweep
 _KEPT = 8  # Partners that a point keeps from one round to the next.
 _SAMPLE = 512  # Points of each cloud that give the first potentials and the typical cost.
 _BULK_REACH = 100  # A spread of more than this many typical costs is due to a few far points.
+_SHARPER = 4  # Iterations over all the points can afford an epsilon this many times lower.
 
 
 class _State(NamedTuple):
@@ -219,7 +220,7 @@ def _heaviest(partners: Partners, masses: Float[Array, "slots n"]) -> Partners:
 def _first_potentials(
     x: Cloud, y: Cloud, u: Float[Array, "few d"], v: Float[Array, "some d"], p: int, finest: Array
 ) -> tuple[Float[Array, " n"], Float[Array, " m"], Float[Array, ""]]:
-    """Smooth potentials from the samples u and v, extended to all points, and their epsilon."""
+    """Smooth potentials and their epsilon. On a CPU they come from the samples u and v alone."""
 
     def costs(u: Array, v: Array) -> Array:
         squares = jnp.sum(u**2, 1)[:, None] + jnp.sum(v**2, 1)[None] - 2 * u @ v.T
@@ -229,6 +230,11 @@ def _first_potentials(
     # What a row or a column has in common does not affect the plan.
     spread = jnp.std(matrix - matrix.mean(0, keepdims=True) - matrix.mean(1, keepdims=True))
     scale = 0.1 * spread + 1e-3 * jnp.std(matrix) + 16 * finest
+    if profile().dense_sinkhorn:
+        from jaxcode.transport._ott import dense_potentials  # ott takes seconds to import.
+
+        scale = jnp.maximum(scale / _SHARPER, 16 * finest)
+        return *dense_potentials(x, y, p, scale), scale
 
     def soft_least(costs: Array, potential: Array) -> Array:
         logs = jax.nn.logsumexp((potential[None] - costs) / scale, 1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core import divide, epsilon, pairwise_sum, widen
+from jaxcode._core import divide, epsilon, pairwise_sum, segment_summer, widen
 from jaxcode.transport._problem import (
     Cloud,
     Orders,
@@ -43,10 +43,10 @@ def nearby_order(x: Cloud, y: Cloud) -> Orders:
     levels = max(1, math.floor(math.log2(count)))
 
     def cut(level: Array, cells: Int[Array, " n+m"]) -> Array:
+        by_cell = segment_summer(cells, 2**levels)
+
         def mean(values: Array) -> Array:
-            sums = jax.ops.segment_sum(
-                jnp.pad(values, ((0, 0), (0, 1)), constant_values=1), cells, 2**levels
-            )
+            sums = by_cell(jnp.pad(values, ((0, 0), (0, 1)), constant_values=1))
             return (sums[:, :-1] / sums[:, -1:])[cells]
 
         # Each cell is cut through its mean, roughly across its longest direction.
@@ -148,9 +148,9 @@ def _marginal(
     """Each point's mass, and a bound on its relative rounding, with three more operations."""
     # A point with thousands of partners sums them in several lanes, which round less.
     lanes = max(1, math.isqrt(others // count))
-    places = own * lanes + other % lanes
+    by_lane = segment_summer(own * lanes + other % lanes, count * lanes)
     totals, terms = (
-        jax.ops.segment_sum(values, places, count * lanes).reshape(count, lanes)
+        by_lane(values).reshape(count, lanes)
         for values in (masses, (masses > 0).astype(masses.dtype))
     )
     return totals.sum(1), (terms.max(1) + lanes + 2) * epsilon(masses) / 2

@@ -1,21 +1,14 @@
-"""ott's Sinkhorn iterations, on the few pairs that a sweep found."""
+"""Sinkhorn's iterations on the few pairs that a sweep found, over-relaxed and with momentum."""
 
-import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Shaped
 
-from jaxcode._core import choose
-
-with warnings.catch_warnings():  # ott imports JAXopt, which announces its own retirement.
-    warnings.simplefilter("ignore", DeprecationWarning)
-    from ott.geometry.geometry import Geometry
-    from ott.problems.linear.linear_problem import LinearProblem
-    from ott.solvers.linear.acceleration import Momentum
-    from ott.solvers.linear.sinkhorn import Sinkhorn
+from jaxcode._core import choose, segment_summer
 
 _BURST = 16  # Iterations between absorptions of the scalings into the potentials.
 _MOST_BURSTS = 40  # Between sweeps.
@@ -53,63 +46,39 @@ def least_by_row(indices: Pairs, values: Pairs) -> Float[Array, " n"]:
     return jnp.min(values.by_row, 0).at[indices.by_column].min(values.by_column)
 
 
-@jax.tree_util.register_pytree_node_class
-class _Sparse(Geometry):
-    """A Gibbs kernel that is 0 except on some pairs."""
+def _scaler(
+    indices: Pairs, a: Float[Array, " n"], b: Float[Array, " m"]
+) -> Callable[[Pairs], tuple[Array, Array, Array]]:
+    """For a kernel on these pairs: the scalings after a burst, and the mass out of place."""
+    onto_x = segment_summer(indices.by_column.ravel(), len(a))
+    onto_y = segment_summer(indices.by_row.ravel(), len(b))
 
-    def __init__(self, indices: Pairs, kernel: Pairs) -> None:
-        super().__init__(epsilon=1.0)
-        self.indices, self.kernel = indices, kernel
+    def scale(kernel: Pairs) -> tuple[Array, Array, Array]:
+        def at_x(v: Array) -> Array:
+            own = jnp.sum(kernel.by_row * _at(v, indices.by_row), 0)
+            return own + onto_x((kernel.by_column * v[None]).ravel())
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.kernel.by_row.shape[1], self.kernel.by_column.shape[1]
+        def at_y(u: Array) -> Array:
+            own = jnp.sum(kernel.by_column * _at(u, indices.by_column), 0)
+            return own + onto_y((kernel.by_row * u[None]).ravel())
 
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.kernel.by_row.dtype
+        def iterate(_: int, scalings: tuple[Array, Array]) -> tuple[Array, Array]:
+            u, v = scalings
+            v = _relaxed(v, b, at_y(u))
+            return _relaxed(u, a, at_x(v)), v
 
-    def apply_kernel(self, vec: Array, eps: float | None = None, axis: int = 0) -> Array:
-        indices, kernel = (x if axis == 1 else x.turned for x in (self.indices, self.kernel))
-        own = jnp.sum(kernel.by_row * _at(vec, indices.by_row), 0)
-        return own.at[indices.by_column].add(
-            kernel.by_column * vec[None], mode="promise_in_bounds", wrap_negative_indices=False
-        )
+        u, v = lax.fori_loop(0, _BURST, iterate, (jnp.ones_like(a), jnp.ones_like(b)))
+        return u, v, jnp.sum(jnp.abs(v * at_y(u) - b))
 
-    def update_scaling(
-        self, scaling: Array, marginal: Array, iteration: Array | None = None, axis: int = 0
-    ) -> Array:
-        # If the pairs cannot carry the masses, the scalings would grow without end.
-        reached = self.apply_kernel(scaling, axis=axis)
-        return jnp.where(marginal > 0, jnp.clip(marginal / reached, 1 / _WIDEST, _WIDEST), 1)
-
-    def tree_flatten(self) -> tuple[tuple[Pairs, Pairs], None]:
-        return (self.indices, self.kernel), None
-
-    @classmethod
-    def tree_unflatten(cls, structure: None, children: tuple[Pairs, Pairs]) -> "_Sparse":
-        return cls(*children)
+    return scale
 
 
-class _Relaxed(Momentum):
-    """Over-relaxation, held back where a full overshoot would lower the dual objective."""
-
-    def __call__(
-        self, weight: float, value: Array, new_value: Array, lse_mode: bool = True
-    ) -> Array:
-        step = jnp.clip(jnp.log(new_value / value), -1, 1)
-        return new_value * jnp.exp((weight - 1) * step / (1 + jnp.maximum(step, 0) / 3))
-
-
-@jax.tree_util.register_pytree_node_class
-class _Burst(Sinkhorn):
-    """A fixed number of iterations. ott rebuilds solvers, and would drop a plain momentum."""
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(
-            lse_mode=False, inner_iterations=_BURST, min_iterations=_BURST, max_iterations=_BURST
-        )
-        self.momentum = _Relaxed(value=_RELAXATION, inner_iterations=_BURST)
+def _relaxed(scaling: Array, wanted: Array, reached: Array) -> Array:
+    """The next scaling, over-relaxed but held back where that would lower the dual objective."""
+    # If the pairs cannot carry the masses, the scalings would grow without end.
+    plain = jnp.where(wanted > 0, jnp.clip(wanted / reached, 1 / _WIDEST, _WIDEST), 1)
+    step = jnp.clip(jnp.log(plain / scaling), -1, 1)
+    return plain * jnp.exp((_RELAXATION - 1) * step / (1 + jnp.maximum(step, 0) / 3))
 
 
 class Balanced(NamedTuple):
@@ -139,6 +108,7 @@ def balance(
     potentials keep momentum from burst to burst, which carries mass over long distances sooner.
     """
     capacity = jax.tree.map(jnp.minimum, *indices.ends(a, b))
+    scale = _scaler(indices, a, b)
 
     def masses(f: Array, g: Array, epsilon: Array) -> Pairs:
         def mass(most: Array, cost: Array, f: Array, g: Array) -> Array:
@@ -149,12 +119,10 @@ def balance(
     def burst(now: Balanced) -> Balanced:
         epsilon = jnp.maximum(last, first * 0.6**now.bursts)
         df, dg = (jnp.maximum(now.run - 1, 0) / (now.run + 2) * move for move in now.moves)
-        geometry = _Sparse(indices, masses(now.f + df, now.g + dg, epsilon))
-        with jax.numpy_rank_promotion("allow"):
-            result = _Burst()(LinearProblem(geometry, a, b), (jnp.ones_like(a), jnp.ones_like(b)))
-        df, dg = df + epsilon * result.f, dg + epsilon * result.g
-        error = jnp.where(epsilon > last, jnp.inf, result.errors[-1])
-        onward = (a @ (result.f * df) + b @ (result.g * dg) > 0) & (error < 1.5 * now.error)
+        u, v, misplaced = scale(masses(now.f + df, now.g + dg, epsilon))
+        df, dg = df + epsilon * jnp.log(u), dg + epsilon * jnp.log(v)
+        error = jnp.where(epsilon > last, jnp.inf, misplaced)
+        onward = (a @ (jnp.log(u) * df) + b @ (jnp.log(v) * dg) > 0) & (error < 1.5 * now.error)
         run = jnp.where(onward, now.run + 1, 0)
         new = Balanced(now.f + df, now.g + dg, (df, dg), run, now.bursts + 1, error)
         overshot = (now.run > 1) & (a @ df + b @ dg < 0) & (error > 2 * now.error)

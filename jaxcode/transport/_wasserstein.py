@@ -12,6 +12,7 @@ from jaxcode._arguments import nonnegative, step_limit, whole
 from jaxcode._core import (
     Bracket,
     Scalar,
+    add_at,
     divide,
     epsilon,
     in_float64,
@@ -25,16 +26,10 @@ from jaxcode._core import (
     rounded_outwards,
     static_kernel,
 )
-from jaxcode._rows import (
-    as_array,
-    as_rows,
-    as_weights,
-    require_finite,
-    require_same_shape,
-    working_type,
-)
+from jaxcode.transport._clouds import centred_on_host, checked_clouds
 from jaxcode.transport._line import solve_line
 from jaxcode.transport._problem import Cloud, Plan, in_parts, product_rounding
+from jaxcode.transport._refinement import refine
 
 _FLOAT64 = np.dtype(np.float64)
 # Rounding is blamed for a bracket once its margin on the squares is this share of their width.
@@ -54,10 +49,11 @@ def wasserstein(
 ) -> Bracket:
     """Bracket the Wasserstein distance W_p between two weighted clouds of points.
 
-    Sinkhorn's algorithm runs on a sparse set of pairs, which each pass over all pairs renews. Its
-    potentials, made feasible, give the lower end by Kantorovich duality. Its plan, rounded to a
-    coupling, gives the upper: as in Altschuler, Weed and Rigollet it is shrunk under the marginals,
-    but the missing mass is then paired off between nearby points.
+    Sinkhorn's algorithm runs on a sparse set of pairs, which each pass over all pairs renews. On an
+    accelerator, it starts from ott-jax's iterations over all pairs. Its potentials, made feasible,
+    give the lower end by Kantorovich duality. Its plan, rounded to a coupling, gives the upper: as
+    in Altschuler, Weed and Rigollet it is shrunk under the marginals, but the missing mass is then
+    paired off between nearby points.
 
     Memory grows with n + m, and time with n m. Points on a line are solved exactly, by sorting. If
     float32's rounding keeps the bracket wide, as a far point that the clouds share does, the search
@@ -84,27 +80,15 @@ def wasserstein(
     >>> round(float(wasserstein([[0.0, 0.0]], [[3.0, 4.0]]).estimate), 3)
     5.0
     """
-    clouds = [as_rows(x, "x"), as_rows(y, "y")]
-    require_same_shape(clouds[0], "x", clouds[1], "y")
-    if is_traced(p) or np.ndim(p) or p not in (1, 2):
-        raise ValueError(f"p must be 1 or 2, and not traced, but is {p!r}")
+    points, masses, dtype = checked_clouds(x, y, p, x_weights, y_weights)
     tolerance = nonnegative("tolerance", tolerance)
-    dtype = np.result_type(*map(working_type, clouds))
     max_steps = step_limit(max_steps if is_traced(max_steps) else whole("max_steps", max_steps))
-    masses = []
-    for name, cloud, weights in zip("xy", clouds, (x_weights, y_weights), strict=True):
-        if not is_traced(cloud):
-            require_finite(cloud, name)
-        weights = as_array(weights, name).astype(dtype) if is_traced(weights) else weights
-        masses.append(as_weights(weights, len(cloud), f"{name}_weights"))
-
-    points = [cloud.reshape(len(cloud), -1) for cloud in clouds]
     traced = is_traced((points, masses, tolerance, max_steps))
     uniform = x_weights is y_weights is None
     concrete = not traced and not is_tracing()
 
     def solve(inner: np.dtype, centred: bool) -> tuple[Bracket, Bool[Array, ""]]:
-        moved = _centred(points, masses, inner) if centred else points
+        moved = centred_on_host(points, masses, inner) if centred else points
         arrays = [array.astype(inner, copy=False) for array in (*moved, *masses)]
         return _bracket(*arrays, centred, is_traced(masses), tolerance, max_steps, int(p), uniform)
 
@@ -121,16 +105,6 @@ def wasserstein(
         with jax.enable_x64(True):
             return _narrowed(jax.device_get(solve(_FLOAT64, True)[0]), dtype)
     return bracket
-
-
-def _centred(
-    points: list[Array | np.ndarray], masses: list[Array | np.ndarray], dtype: np.dtype
-) -> list[np.ndarray]:
-    """The clouds less their common mean, which is subtracted in float64."""
-    clouds = [np.asarray(cloud) for cloud in points]
-    pairs = zip(masses, clouds, strict=True)
-    centre = sum(np.einsum("n,nd->d", own, cloud, dtype=float) for own, cloud in pairs) / 2
-    return [np.subtract(c, centre, out=np.empty(c.shape, dtype), dtype=float) for c in clouds]
 
 
 def _narrowed(found: Bracket, dtype: np.dtype) -> Bracket:
@@ -171,8 +145,6 @@ def _bracket(
     if x.shape[1] == 1:
         found = solve_line(*clouds, p, uniform)
     else:
-        from jaxcode.transport._refinement import refine  # ott takes seconds to import.
-
         found = refine(*clouds, p, slack, tolerance.astype(a.dtype), max_steps)
 
     unit = jnp.where(
@@ -207,7 +179,8 @@ def _following_jvp(p: int, primals: PyTree[Array], tangents: PyTree[Array]) -> t
         on_x, on_y, cost = sums
         gaps = part.gaps(x, y)
         forces = part.masses[:, None] * (gaps if p == 2 else divide(gaps, norm(gaps)[:, None]))
-        on_x, on_y = on_x.at[part.sources].add(forces), on_y.at[part.targets].add(-forces)
+        on_x = add_at(on_x, part.sources, forces)
+        on_y = add_at(on_y, part.targets, -forces)
         return (on_x, on_y, cost + jnp.sum(forces * gaps)), None
 
     start = jnp.zeros_like(x.points), jnp.zeros_like(y.points), jnp.zeros_like(value)

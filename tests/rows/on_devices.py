@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import jaxcode as jc
+from jaxcode._core import device, in_float64
 
 
 def main(port=None, rank=0):
@@ -44,6 +45,20 @@ def main(port=None, rank=0):
         alone, together = learn(rows, weights=weights), learn(uneven, weights=weights[mine])
         assert_allclose(together.history, alone.history, rtol=1e-3)
         assert_allclose(together.risk, alone.risk, rtol=1e-3)
+    positive, seen = rows + 1, random.random(rows.shape) < 0.8
+    gappy = jc.shard(np.where(seen, positive, np.nan)[mine])
+    for learn, given in [
+        (lambda data, mask: jc.nmf(data, 2, key=0, mask=mask), seen[mine]),
+        (lambda data, mask: jc.pca(data, 2, mask=mask), jc.shard(seen[mine])),
+        (lambda data, mask: jc.fit(scheme, data, key=0, steps=40, mask=mask), seen[mine]),
+    ]:
+        assert_allclose(learn(gappy, given).risk, learn(positive, seen).risk, rtol=0.02)
+    for learn in [
+        lambda data: jc.dictionary(data, 3, key=0, nonzeros=2),
+        lambda data: jc.archetypes(data, 3, key=0),
+        lambda data: jc.product_quantizer(data, 2, 3, key=0),
+    ][slice(2, None) if port else slice(None)]:
+        assert_allclose(learn(uneven).risk, learn(rows).risk, rtol=0.02)
     # A row with no weight does no harm, even where a device's part of a batch is padded.
     spoiled, idle = np.r_[np.full((1, 6), 1e30, "f"), rows[1:]], np.arange(203) > 0
     own = {"key": 0, "hidden": (8,), "steps": 60}
@@ -96,6 +111,26 @@ def main(port=None, rank=0):
     assert_allclose(*slopes, atol=1e-5)
     with jax.set_mesh(explicit.sharding.mesh):
         assert_allclose(jc.kmeans(explicit, 4, key=0).risk, jc.risk(centres, rows), rtol=0.1)
+        with in_float64(rows) as (wide,):
+            assert (wide + 1).devices() == {jax.devices()[0]} and wide.dtype == np.float64
+        assert_allclose(jc.certify(centres, rows, domain=box).upper, bounds[1], rtol=1e-6)
+
+    last = jax.devices()[-1]
+    for profile in (device.CPU, device.GPU):
+        with device.using_profile(profile):
+            there = jax.device_put(rows, last)
+            learned = jc.pca(there, 2).scheme
+            found = jc.encode(jax.device_put(learned, jax.devices()[1]), there)
+            named = jc.encode(centres, there)
+            results = (
+                learned,
+                found,
+                named.codes,
+                jc.decode(learned, found),
+                jc.decode(centres, named),
+            )
+            arrays = [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
+            assert all(array.devices() == {last} for array in arrays)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Sources of batches and memory maps."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcode as jc
 from jaxcode import sets
+from jaxcode._rows import TrainingSet
 from tests.examples import normal
 
 ROWS = normal(1000, 3)
@@ -52,6 +54,53 @@ def test_uneven_batches_count_by_their_rows():
     assert_allclose(streamed.risk, np.linalg.eigvalsh(np.cov(rows.T, bias=True))[:2].sum(), 1e-4)
 
 
+POSITIVE = (
+    np.abs(normal(1000, 2)) @ np.abs(normal(2, 4, seed=1)) + np.abs(normal(1000, 4, seed=2)) / 4
+)
+SEEN = normal(1000, 4, seed=3) > -1
+LEARNERS = {
+    "nmf": lambda data, **own: jc.nmf(data, 2, key=0, **own),
+    "pca": lambda data, **own: jc.pca(data, 2, **own),
+    "autodecoder": lambda data, **own: jc.autodecoder(data, 2, key=0, hidden=(8,), steps=40, **own),
+    "dictionary": lambda data, **own: jc.dictionary(data, 3, key=0, nonzeros=2, **own),
+    "archetypes": lambda data, **own: jc.archetypes(data, 3, key=0, **own),
+    "quantizer": lambda data, **own: jc.product_quantizer(data, 2, 3, key=0, **own),
+}
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So a thousand rows are several blocks, and too many to keep in memory."""
+    monkeypatch.setattr("jaxcode._rows.source.BLOCK_NUMBERS", 256 * 64)
+    monkeypatch.setattr("jaxcode._rows.spool.CACHE_NUMBERS", 100)
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_every_learner_takes_batches(name, small_blocks):
+    weights = np.arange(1000) % 3
+    found = LEARNERS[name](Loader(POSITIVE, [1, 300]), weights=weights)
+    assert_allclose(found.risk, jc.risk(found.scheme, POSITIVE, weights=weights), rtol=1e-3)
+    assert_allclose(found.risk, LEARNERS[name](POSITIVE, weights=weights).risk, rtol=0.02)
+    assert pickle.loads(pickle.dumps(found)).risk == found.risk
+
+
+@pytest.mark.parametrize("name", ["nmf", "pca", "autodecoder"])
+def test_batches_take_a_mask_whole_or_in_batches(name, small_blocks):
+    wanted = LEARNERS[name](POSITIVE, mask=SEEN).risk
+    rows = Loader(np.where(SEEN, POSITIVE, np.nan), [1, 300])
+    for mask in (SEEN, Loader(SEEN, [700])):
+        found = LEARNERS[name](rows, mask=mask)
+        assert_allclose(found.risk, wanted, rtol=0.02)
+        assert_allclose(jc.risk(found.scheme, rows, mask=mask), found.risk, rtol=1e-3)
+
+
+def test_batches_in_a_file_are_read_in_any_order(small_blocks):
+    rows = TrainingSet.of(Loader(ROWS, [7]), None, spread=True).spooled().rows
+    assert not isinstance(rows, np.ndarray)
+    for which in (slice(None), slice(5, 5), np.array([999, 3, 4, 5, 5, 0])):
+        assert_array_equal(rows[which], ROWS[which])
+
+
 def test_sources_that_cannot_work():
     used = iter(np.split(ROWS, 4))
     for call, message in [
@@ -64,8 +113,12 @@ def test_sources_that_cannot_work():
         (lambda: jc.encode(SCHEME, iter([ROWS]), mask=np.ones((9, 3))), "an entry for each row"),
         (lambda: jc.pca(lambda: [[ROWS]], 2), "give the rows alone"),
         (lambda: jc.pca([ROWS, ROWS[:1] * np.nan], 2), "row 1000 of data"),
-        (lambda: jc.fit(SCHEME, Loader(ROWS, [9]), key=0), "not batches"),
-        (lambda: jc.nmf(Loader(ROWS, [9]), 2, key=0), "one array"),
+        (lambda: jc.fit(SCHEME, iter(Loader(ROWS, [9])), key=0), "is an iterator"),
+        (lambda: jc.pca(Loader(ROWS, [9]), 2, mask=iter([ROWS > 0])), "mask is an iterator"),
+        (lambda: jc.pca(Loader(ROWS, [9]), 2, mask=lambda: [ROWS[:9] > 0]), "an entry for each"),
+        (lambda: jc.pca(Loader(ROWS, [9]), 2, mask=ROWS[:9] > 0), "an entry for each"),
+        (lambda: jc.pca(Loader(ROWS, [9]), 2, mask=lambda: [ROWS]), "not negative"),
+        (lambda: jc.pca(Loader(ROWS, [9]), 2, mask=lambda: [ROWS[:, :2] > 0]), "rows of mask"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

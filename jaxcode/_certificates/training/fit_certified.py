@@ -27,9 +27,9 @@ from jaxcode._certificates.training.description_length.quantisation import (
 from jaxcode._certificates.training.small_networks import small_networks
 from jaxcode._core import Scalar, public
 from jaxcode._learning.fit import fit_by_gradients
-from jaxcode._learning.gradient.trainer import Options, random_access
+from jaxcode._learning.gradient.trainer import Options
 from jaxcode._learning.result import Fit
-from jaxcode._rows import as_rows, require_finite
+from jaxcode._rows import TrainingSet, as_rows, require_finite
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 from jaxcode.sets import Ball, Set
@@ -84,7 +84,7 @@ def fit_certified(
     require_finite(rows, "train")
     setting = Setting.of(rows, checked_domain(domain, rows, "train"), probability("delta", delta))
     sample = np.asarray(rows)[:: -(-len(rows) // _SAMPLE)]
-    data = random_access(sample, None, None)
+    data = TrainingSet.of(sample, None, spread=True)
     steps = whole("steps", steps)
 
     def fit(scheme: Scheme, optimizer: optax.GradientTransformation | None) -> Fit:

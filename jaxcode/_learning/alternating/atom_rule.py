@@ -27,6 +27,11 @@ class AtomRule(Pytree):
         return True
 
     @property
+    def learns(self) -> bool:
+        """Whether `constrain` changes the rule, so that atoms must take turns."""
+        return False
+
+    @property
     def most_sweeps(self) -> int:
         """The most sweeps over the atoms that are worth taking in one round."""
         return 96

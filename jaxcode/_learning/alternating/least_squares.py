@@ -1,7 +1,7 @@
 """Alternating least squares for a linear decoder, with a rule for what an atom may be."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxcode._core import (
     MOST_NUMBERS,
-    divide,
     epsilon,
     has_users_part,
+    kernel,
     long_running,
+    namespace,
+    profile,
     rehearsing,
     relative,
     squared_error,
@@ -22,6 +24,7 @@ from jaxcode._core import (
 )
 from jaxcode._encoding import prepare, rehearse_encoding
 from jaxcode._learning.alternating.atom_rule import AtomRule, Sums
+from jaxcode._learning.alternating.atom_updates import AtomProblem
 from jaxcode._learning.alternating.loop import (
     Alternating,
     after_rounds,
@@ -131,9 +134,13 @@ class Factorisation(Alternating):
         return state._replace(effort=np.minimum(2 * np.asarray(state.effort), _MOST_EFFORT))
 
     def plan(self, state: Factors) -> PyTree:
-        lead = np.asarray(state.lead)
+        if profile().shares_host_memory:
+            return self._plan(np.asarray(state.lead))
+        return _plan(self, state.lead)
+
+    def _plan(self, lead: Any) -> PyTree:
         # Atoms that have overflowed are left for the round's risk to report.
-        scheme = self._with_atoms(np.nan_to_num(lead))
+        scheme = self._with_atoms(namespace(lead).nan_to_num(lead))
         return prepare(scheme, default(scheme), BatchSpec(lead.dtype, True, self.masked))
 
     def first_memory(self, state: Factors, rows: int) -> tuple[np.ndarray, np.bool_]:
@@ -185,29 +192,10 @@ class Factorisation(Alternating):
         self, state: Factors, statistics: tuple[Sums, Leaders]
     ) -> tuple[Factors, Float[Array, ""], Float[Array, ""]]:
         sums, leaders = statistics
-        k = len(state.atoms)
-
-        def times_gram(index: Array | slice, moves: Array) -> Array:
-            if sums.grams is None:
-                return sums.gram[index] @ moves
-            return jnp.einsum("...jd,jd->...d", sums.grams[index], moves)
-
-        def improve(step: Array, carry: tuple[Array, AtomRule]) -> tuple[Array, AtomRule]:
-            moves, rule = carry
-            index = step % k
-            weight = (sums.gram if sums.grams is None else sums.grams)[index, index]
-            weight = weight if rule.separable else jnp.max(weight)
-            move = moves[index] + divide(sums.pull[index] - times_gram(index, moves), weight)
-            atom, rule = rule.constrain(index, state.lead[index] + move)
-            atom = jnp.where(state.held[index], state.atoms[index], atom)
-            return moves.at[index].set(atom - state.lead[index]), rule
-
-        start = state.atoms - state.lead, state.rule.absorb(leaders)
+        problem = AtomProblem(sums, state.lead, state.atoms, state.held)
         sweeps = jnp.minimum(_SWEEPS * state.effort * state.boost, state.rule.most_sweeps)
-        moves, rule = lax.fori_loop(0, sweeps * k, improve, start)
-        risk = remaining(
-            sums.error, jnp.sum(moves * (2 * sums.pull - times_gram(slice(None), moves)))
-        )
+        moves, rule = problem.improve(state.rule.absorb(leaders), sweeps)
+        risk = remaining(sums.error, problem.gain(moves))
 
         held = state.held[:, None]
         atoms = jnp.where(held, state.atoms, rule.settle(state.lead + moves, state.held))
@@ -224,6 +212,9 @@ class Factorisation(Alternating):
             rated = jnp.where(held, state.atoms, rule.settle(state.lead, state.held))
             risk = sums.error
         return new._replace(rated=rated, boost=jnp.ones_like(state.boost)), risk, floor
+
+
+_plan = kernel(Factorisation._plan)
 
 
 def factorise(

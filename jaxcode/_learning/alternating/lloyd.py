@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import generator
@@ -14,9 +13,12 @@ from jaxcode._core import (
     argmin,
     divide,
     epsilon,
+    kernel,
     magnitude,
     norm,
     normalised,
+    profile,
+    repeat_while,
     static,
 )
 from jaxcode._learning.alternating.loop import Alternating, remaining
@@ -87,6 +89,8 @@ class Lloyd(Alternating):
         return Scheme(Basis(len(state.atoms)), Linear(state.atoms))
 
     def plan(self, state: Centres) -> Table:
+        if not profile().shares_host_memory:
+            return _tabulate(state.lead, state.k)
         lead = np.array(state.lead)
         lead[int(state.k) :] = np.nan
         with np.errstate(all="ignore"):
@@ -113,19 +117,17 @@ class Lloyd(Alternating):
             labels = block.codes
             # Sums of residuals, unlike sums of rows, lose no digits to an offset.
             residuals = self._points(block) - state.lead[labels]
-            halves = (
-                labels,
-                (jnp.sum(residuals * state.normals[labels], 1) > 0).astype(labels.dtype),
-            )
+            sides = (jnp.sum(residuals * state.normals[labels], 1) > 0).astype(labels.dtype)
             weighted = block.shares[:, None] * residuals
             return _Sums(
                 sums.error + jnp.sum(weighted * residuals),
-                sums.masses.at[halves].add(block.shares),
-                sums.residuals.at[halves].add(weighted),
+                _add_by_half(sums.masses, labels, sides, block.shares),
+                _add_by_half(sums.residuals, labels, sides, weighted),
             )
 
         zeros = (jnp.zeros(shape, batch.rows.dtype) for shape in [(), (k, 2), (k, 2, width)])
-        return fold_blocks(add, _Sums(*zeros), batch, width)
+        held = width if profile().scatter_adds else max(width, 2 * k)
+        return fold_blocks(add, _Sums(*zeros), batch, held)
 
     def advance(
         self, state: Centres, statistics: _Sums
@@ -158,6 +160,24 @@ class Lloyd(Alternating):
 
     def _points(self, batch: TrainingBatch) -> Float[Array, "rows d"]:
         return normalised(batch.rows) if self.spherical else batch.rows
+
+
+@kernel
+def _tabulate(centres: Float[Array, "padded d"], k: Int[Array, ""]) -> Table:
+    return tabulate(jnp.where(jnp.arange(len(centres))[:, None] < k, centres, jnp.nan))
+
+
+def _add_by_half(
+    sums: Float[Array, "k 2 ..."],
+    labels: Int[Array, " rows"],
+    sides: Int[Array, " rows"],
+    values: Float[Array, "rows ..."],
+) -> Float[Array, "k 2 ..."]:
+    """Add each value to its half of its cluster. On an accelerator, that is one product."""
+    if profile().scatter_adds:
+        return sums.at[labels, sides].add(values)
+    members = jax.nn.one_hot(2 * labels + sides, 2 * len(sums), dtype=values.dtype)
+    return sums + (members.T @ values).reshape(sums.shape)
 
 
 def _exchange(
@@ -201,7 +221,7 @@ def _exchange(
 
     untouched = jnp.zeros(len(mass), bool)
     start = centres, untouched, jnp.zeros((), mass.dtype), choice(untouched)
-    new, _, saved, _ = lax.while_loop(lambda state: state[3][2] > 0, exchange, start)
+    new, _, saved, _ = repeat_while(lambda state: state[3][2] > 0, exchange, start)
     return new, saved
 
 

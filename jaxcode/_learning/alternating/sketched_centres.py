@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcode._core import BLOCK_NUMBERS, epsilon, normalised
+from jaxcode._core import BLOCK_NUMBERS, epsilon, normalised, profile
 from jaxcode._learning.alternating.lloyd import Centres, Lloyd
 from jaxcode._learning.alternating.loop import alternate
 from jaxcode._learning.alternating.seeding import seed_atoms
-from jaxcode._learning.principal_axes import rough_axes_on_host, summarise
+from jaxcode._learning.principal_axes import leading_axes, summarise
 from jaxcode._learning.run import Round, Run
 from jaxcode._rows import TrainingSet, blocks, read
 from jaxcode._scheme import Scheme
@@ -20,8 +20,9 @@ _LEAST_SAVING = 4  # A row has at least this many times as many entries as its s
 
 
 def sketch_pays(data: TrainingSet, k: int) -> bool:
-    """Whether rounds on a sketch save more than it costs to make."""
-    return _rank(data) >= _RANK // 2 and k >= 16 and data.count >= max(4096, 4 * k)
+    """Whether rounds on a sketch save more than it costs to make, which is on the host."""
+    large = _rank(data) >= _RANK // 2 and k >= 16 and data.count >= max(4096, 4 * k)
+    return large and profile().shares_host_memory
 
 
 def centres_by_sketch(
@@ -35,7 +36,7 @@ def centres_by_sketch(
     """Cluster the rows' scores, and end with a round that takes each cluster's mean in full."""
     summary = summarise(data, random)
     mean = np.asarray(summary.mean)
-    axes, variances = rough_axes_on_host(summary, random, _rank(data))
+    axes, variances = leading_axes(summary, random, _rank(data))
     with np.errstate(all="ignore"):  # A row with no weight may overflow.
         scores = np.concatenate([centred @ axes for _, centred in _centred(data, mean)])
     sketch = TrainingSet(scores, data.shares)

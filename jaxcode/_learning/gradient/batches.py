@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxcode._core import kernel, long_running, static_kernel
 from jaxcode._learning.gradient.descent import Batch, Descent, State, descend, open_round
-from jaxcode._rows import Shards, TrainingSet, on_host, padded_size
+from jaxcode._rows import Shards, TrainingSet, on_host, padded_size, sharded_array
 from jaxcode.sets._codes import Codes
 
 _open_round = kernel(open_round)
@@ -23,7 +23,7 @@ def host_round(
     """Take a step for each batch of row numbers, and update those rows' codes in place."""
     which, places = np.unique(batches, return_inverse=True)
     padded = np.resize(which, min(batches.size, padded_size(data.count)))
-    block = Batch(data.read(padded), data.read_mask(padded), codes[padded])  # type: ignore[arg-type]
+    block = Batch(*data.fetch(padded), codes[padded])  # type: ignore[arg-type]
     block, places = jax.device_put((block, places.astype(np.int32)))
     state, metric, own = _open_round(descent, state, block, places, codes[batches[0]])
     with long_running():  # There are thousands of steps, whatever the number of rows.
@@ -56,6 +56,7 @@ def sharded_round(
     places = np.where(numbers >= 0, rows.locate(numbers)[1], -1)
     cut = (
         rows.array,
+        sharded_array(data.mask),
         places.astype(np.int32),
         codes[numbers],
         local.reshape(-1, room).astype(np.int32),
@@ -67,12 +68,21 @@ def sharded_round(
 
 
 def _on_each_device(
-    shared: tuple[Descent, State, Codes], rows: Array, places: Array, codes: Codes, batches: Array
+    shared: tuple[Descent, State, Codes],
+    rows: Array,
+    mask: Array | None,
+    places: Array,
+    codes: Codes,
+    batches: Array,
 ) -> tuple[tuple[State, Array], Codes]:
     descent, state, probes = shared
-    # Padding must not read a real row: one with no weight may be large enough to overflow.
-    own = jnp.where(places[:, None] >= 0, rows[places].reshape(len(places), -1), 0)
-    block = Batch(own.astype(descent.unit.dtype), None, codes)
+
+    def gathered(whole: Array) -> Array:
+        # Padding must not read a real row: one with no weight may be large enough to overflow.
+        own = jnp.where(places[:, None] >= 0, whole[places].reshape(len(places), -1), 0)
+        return own.astype(descent.unit.dtype)
+
+    block = Batch(gathered(rows), None if mask is None else gathered(mask), codes)
     state, metric, codes = open_round(descent, state, block, batches, probes)
     block = block._replace(codes=codes)
     state, codes, estimate = descend(descent, state, metric, block, batches, len(probes))

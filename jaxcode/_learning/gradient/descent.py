@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxcode._core import (
+    LoopState,
     Mask,
     Pytree,
     cast_floats,
@@ -20,8 +21,11 @@ from jaxcode._core import (
     is_integer,
     kernel,
     relative,
+    repeat_while,
     squared_error,
     static,
+    steering,
+    steers_fast,
 )
 from jaxcode._learning.gradient import relative_adam
 from jaxcode._nearest import nearest, tabulate
@@ -38,6 +42,7 @@ from jaxcode.solvers._solver import applies
 ROUND = 20  # Steps between measurements of the decoder's curvature and sensitivity.
 _HOLD = 0.03  # The share of training for which codes wait until the decoder has adapted to them.
 _REACH = 0.022  # The longest step of a code, as a share of the codebook's diameter.
+_MEASURED = 4  # The batches of a round that give its risk, if its steps take fast products.
 
 
 class State(NamedTuple):
@@ -156,7 +161,8 @@ class Descent(Pytree):
         codes = self._vectors(batch.codes)
         square = self.unit**2
         differentiate = jax.value_and_grad(self._loss, (0, 1), has_aux=True)
-        (value, errors), (gradient, slopes) = differentiate(state.parameters, codes, batch)
+        with steering():
+            (value, errors), (gradient, slopes) = differentiate(state.parameters, codes, batch)
         done = (state.step.astype(codes.dtype) + 0.5) / self.steps.astype(codes.dtype)
         if metric is not None:
             weights = jnp.ones_like(errors) if batch.mask is None else jnp.mean(batch.mask, 1)
@@ -187,7 +193,12 @@ class Descent(Pytree):
             limits = cast_floats(self.limits, codes.dtype)
             parameters = project(self.at(parameters).decoder, limits).trainable_weights()
         codes = batch.codes if metric is None else self._like(batch.codes, codes)
+        value = self.error(state, batch) if steers_fast() else value
         return State(parameters, memory, state.curvature, state.step + 1), codes, value
+
+    def error(self, state: State, batch: Batch) -> Float[Array, ""]:
+        """The batch's mean error in squared units, at full precision."""
+        return self._loss(state.parameters, batch.codes, batch)[0]
 
     def _loss(self, parameters: PyTree, codes: Array, batch: Batch) -> tuple[Array, Array]:
         parameters = _shared(self.axes, parameters) if self.axes else parameters
@@ -247,16 +258,23 @@ def descend(
     """
     dtype = descent.unit.dtype
 
-    def step(index: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-        state, codes, total = carry
+    def step(carry: LoopState) -> LoopState:
+        index, state, codes, total = carry
         batch = _batch(descent, block._replace(codes=codes), batches[index], size)
         state, moved, value = descent.advance(state, metric, batch)
         codes = codes.at[batches[index]].set(moved, mode="drop", wrap_negative_indices=False)
-        return state, codes, total + value
+        return index + 1, state, codes, total if steers_fast() else total + value
 
     count = jnp.minimum(len(batches), descent.steps - state.step)
-    start = state, block.codes, jnp.zeros((), dtype)
-    state, codes, total = lax.fori_loop(jnp.int32(0), count, step, start)
+    total = jnp.zeros((), dtype)
+    if steers_fast():  # Measuring every batch at full precision would undo the gain.
+        few = batches[:_MEASURED]
+        errors = lax.map(
+            lambda which: descent.error(state, _batch(descent, block, which, size)), few
+        )
+        total = jnp.mean(errors) * count.astype(dtype)
+    start = jnp.int32(0), state, block.codes, total
+    _, state, codes, total = repeat_while(lambda carry: carry[0] < count, step, start)
     # The last update has met no batch yet, so its parameters are checked here.
     check = sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(state.parameters))
     return state, codes, total / count.astype(dtype) + check

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
 from jaxcode._core import briefly, divide, is_traced, kernel
-from jaxcode._learning.principal_axes import Summary, rough_axes, rough_axes_on_host
+from jaxcode._learning.principal_axes import Summary, leading_axes, rough_axes
 from jaxcode._rows import Rows, map_rows
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, compact
@@ -38,7 +38,7 @@ def principal_placement(codebook: Set, summary: Summary, key: PRNGKeyArray) -> P
     if is_traced((summary, key)):
         axes, variances = rough_axes(summary, key, rank)
     else:
-        found = rough_axes_on_host(jax.device_get(summary), generator(key), rank)
+        found = leading_axes(summary, generator(key), rank)
         axes, variances = (np.asarray(own, summary.mean.dtype) for own in found)  # type: ignore[assignment]
     with briefly(_MEMBERS * codebook.dim + axes.size):
         return _placement(codebook, summary.mean, summary.spread, axes, variances, key)

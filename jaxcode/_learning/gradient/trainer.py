@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import optax
-from jaxtyping import ArrayLike, Int
+from jaxtyping import Int
 
 from jaxcode._arguments import whole
 from jaxcode._core import briefly, epsilon, rehearsing
@@ -28,7 +28,7 @@ from jaxcode._learning.preparation import sample_rows, with_encoder
 from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback, Report, reporting
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
-from jaxcode._rows import Data, TrainingSet, as_source, bucket, chunk_rows, padded_size, storage
+from jaxcode._rows import TrainingSet, bucket, chunk_rows, padded_size, storage
 from jaxcode._scheme import Scheme, is_all_built_in, usual_starts
 from jaxcode.decoders._budget import Limits
 from jaxcode.decoders._decoder import decoding_cost
@@ -52,16 +52,6 @@ class Options(NamedTuple):
     callback: Callback | None = None
     progress: bool | None = None
     prepared: bool = False  # Whether the result gets an encoder, as from `prepare`.
-
-
-def random_access(data: Data, weights: ArrayLike | None, mask: ArrayLike | None) -> TrainingSet:
-    """Training rows of which any can be read at any time."""
-    if not storage(rows := as_source(data)).random_access:
-        raise ValueError(
-            "this training keeps a code per row and reads the rows in random order, so it takes "
-            "an array or a memory map, not batches; kmeans, pca and fit's learner= take those"
-        )
-    return TrainingSet.of(rows, weights, mask, spread=True)
 
 
 def require_in_domain(domain: Set, data: TrainingSet) -> None:
@@ -105,8 +95,8 @@ class Candidate:
 class Trainer:
     """One call's rows, settings and history, over all the decoders that it trains.
 
-    Codes stay on the host, and so do rows that are not sharded. Each round moves one block to the
-    device, so a step costs the same whatever the number of rows.
+    Codes stay on the host. Each round gathers one block of the rows, so a step costs the same
+    whatever their number.
 
     Attributes:
         summary: a sample of the rows, and its moments.
@@ -118,6 +108,7 @@ class Trainer:
 
     def __init__(self, data: TrainingSet, random: np.random.Generator, options: Options) -> None:
         self.data, self._random, self._options = data, random, options
+        data.keep_on_device()
         self.summary = summarise(data, random)
         self._batch = min(whole("batch_size", options.batch_size), bucket(data.count))
         self._round = max(1, min(ROUND, 16 * chunk_rows(data.width) // self._batch))

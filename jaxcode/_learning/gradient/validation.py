@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxcode._encoding import encode, kept_codes
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import TrainingSet, squared_lengths
 from jaxcode._scheme import Scheme
 
 MOST_ROWS = 256
@@ -83,7 +83,7 @@ def hold_out(
     far = light[:0]
     if centre is not None:
         with np.errstate(over="ignore", invalid="ignore"):
-            squares = data.each(lambda rows: _squares(rows - centre))[light]
+            squares = data.each(lambda rows: squared_lengths(rows - centre[None]))[light]
         far = light[np.argsort(squares)[-min(_FAR_ROWS, count // 4) :]]
     drawn = random.choice(np.setdiff1d(light, far), count - len(far), replace=False)
     held = Sample.of(data, np.union1d(far, drawn))
@@ -92,7 +92,3 @@ def hold_out(
     shares = np.array(data.shares)
     shares[held.numbers] = 0
     return dataclasses.replace(data, shares=shares / shares.sum()), held
-
-
-def _squares(rows: Float[np.ndarray, "rows d"]) -> Float[np.ndarray, " rows"]:
-    return np.einsum("nd,nd->n", rows, rows)

@@ -52,7 +52,7 @@ def archetypes(
     may still be only a local minimum.
 
     Args:
-        data: one row per entry of the first axis, in one array: not batches or shards.
+        data: one row per entry of the first axis; or a re-iterable source of such batches.
         k: the number of atoms.
         init: starting atoms, as for `kmeans`. They may lie outside the hull; those that are not
             fixed are inside it after the first round.
@@ -70,10 +70,11 @@ def archetypes(
     >>> sorted(result.scheme.decoder.weight.round(2).ravel().tolist())
     [0.0, 4.0]
     """
-    rows = TrainingSet.of(data, weights)
+    rows = TrainingSet.of(data, weights, spread=True)
     k = whole("k", k)
     random = generator(key)
     run = Run(tolerance, max_steps, callback, progress)
+    rows.keep_on_device()
     given, held = given_atoms(rows, k, init, fixed)
 
     def moved(scheme: Scheme, origin: Origin) -> Scheme:
@@ -143,6 +144,10 @@ class Hull(AtomRule):
     mixtures: Float[Array, "k corners"]
     anchors: Float[Array, "k d"]  # Near the atoms; scores are measured from them.
     pulls: Float[Array, "k d"]
+
+    @property
+    def learns(self) -> bool:
+        return True
 
     @property
     def most_sweeps(self) -> int:

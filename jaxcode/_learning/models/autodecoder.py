@@ -15,19 +15,13 @@ from jaxcode._arguments import as_key, generator, whole
 from jaxcode._core import briefly, cast_floats, divide, kernel, public
 from jaxcode._learning.gradient.affine_network import can_carry
 from jaxcode._learning.gradient.principal_codes import principal_placement
-from jaxcode._learning.gradient.trainer import (
-    Candidate,
-    Options,
-    Trainer,
-    random_access,
-    require_in_domain,
-)
+from jaxcode._learning.gradient.trainer import Candidate, Options, Trainer, require_in_domain
 from jaxcode._learning.models.pca_baseline import Baseline
 from jaxcode._learning.preparation import prepare
 from jaxcode._learning.principal_axes import Summary
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
-from jaxcode._rows import all_entries, expect_rows
+from jaxcode._rows import TrainingSet, all_entries, expect_rows
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import MLP
 from jaxcode.sets import Ball, Set
@@ -61,7 +55,7 @@ def autodecoder(
     too, the result is PCA, written as a network.
 
     Args:
-        data: one row per entry of the first axis. An iterable of batches is refused.
+        data: one row per entry of the first axis; or batches, as for `fit`.
         k: the length of a code.
         key: a JAX key or an integer.
         hidden: the widths of the hidden layers.
@@ -83,7 +77,7 @@ def autodecoder(
     >>> bool(jc.autodecoder(arc, 1, key=0, hidden=(16,), steps=1500).risk < 1e-3)
     True
     """
-    rows = random_access(data, weights, mask)
+    rows = TrainingSet.of(data, weights, mask, spread=True)
     k = whole("k", k)
     key = as_key(key)
     if not hasattr(hidden, "__len__"):
@@ -93,6 +87,7 @@ def autodecoder(
         require_in_domain(domain, rows)
     widths = [k, *(whole("each of hidden", width) for width in hidden), rows.width]
     size = sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
+    rows = rows.spooled()
     expect_rows(rows.rows, rows.mask, size, k, linear=False)
     random = generator(key)
     options = Options(optimizer, steps, batch_size, callback, progress, prepared=True)

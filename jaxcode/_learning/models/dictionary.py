@@ -40,7 +40,7 @@ def dictionary(
     runs in batch with extrapolation, and sparsity is a constraint rather than a penalty.
 
     Args:
-        data: one row per entry of the first axis, in one array: not batches or shards.
+        data: one row per entry of the first axis; or a re-iterable source of such batches.
         k: the number of atoms.
         radius: alone, it gives codes of l1 norm at most this, in the data's units. It is
             required unless `nonzeros` is given.
@@ -62,7 +62,7 @@ def dictionary(
     >>> bool(jc.dictionary(rows, 2, key=0, nonzeros=1).risk < 1e-6)
     True
     """
-    rows = TrainingSet.of(data, weights)
+    rows = TrainingSet.of(data, weights, spread=True)
     k = whole("k", k)
     random = generator(key)
     run = Run(tolerance, max_steps, callback, progress)

@@ -42,7 +42,7 @@ def nmf(
     replaced by rows. The result may be only a local minimum.
 
     Args:
-        data: one nonnegative row per entry of the first axis, in one array: not batches or shards.
+        data: as for `kmeans`, with no negative entries.
         k: the number of atoms.
         radius: the largest norm of a code. Without a mask, a best code is never longer than its
             row, since no two atoms cancel. The default is ten times the longest training row, over
@@ -65,7 +65,7 @@ def nmf(
     >>> bool(jc.nmf([[1.0, 0.0, 2.0], [0.0, 3.0, 0.0], [2.0, 3.0, 4.0]], 2, key=0).risk < 1e-6)
     True
     """
-    rows = TrainingSet.of(data, weights, mask)
+    rows = TrainingSet.of(data, weights, mask, spread=True)
     k = whole("k", k)
     random = generator(key)
     run = Run(tolerance, max_steps, callback, progress)

@@ -12,8 +12,9 @@ from jaxcode._arguments import nonnegative, whole
 from jaxcode._core import epsilon, public
 from jaxcode._learning.centring import Origin, learn_centred
 from jaxcode._learning.principal_axes import (
+    Summary,
+    leading_axes,
     orthonormal,
-    rough_axes_on_host,
     signed,
     summarise,
 )
@@ -28,7 +29,7 @@ from jaxcode._learning.subspace.second_moments import (
     iteration_pass,
     risk_in,
 )
-from jaxcode._rows import ROOM, Passes, TrainingSet, storage
+from jaxcode._rows import ROOM, Passes, TrainingSet, is_on_accelerator, storage
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import Ball
@@ -36,6 +37,10 @@ from jaxcode.sets import Ball
 _DIRECT = 2**26  # The most multiplications to spend on one SVD of the rows, which compiles nothing.
 _CLEAR = 0.01  # A difference of variances that is this share of them keeps five digits.
 _EXACT = 2**32  # The most multiplications to spend on a basis for all of the rows' span.
+_NEAR = 2  # A mean this many spreads from the origin costs a covariance about two bits.
+_USUAL_UNITS = (
+    2**12
+)  # A spread within this factor of 1 leaves squares far from over- and underflow.
 
 
 @public
@@ -54,9 +59,10 @@ def pca(
     """Learn the best affine subspace of k dimensions.
 
     A problem with rows x d x min(rows, d) <= 2^26 is one SVD, in float64 on the host. A larger one,
-    or one in batches or shards, is solved exactly from its second moments if that product is at
-    most 2^32 or min(rows, d) <= max(4k, 2k + 32). Any other is solved by randomised subspace
-    iteration, with a fixed seed. Either way, small axes are kept as an SVD would keep them.
+    or one in batches, in shards or on an accelerator, is solved exactly from its second moments if
+    that product is at most 2^32 or min(rows, d) <= max(4k, 2k + 32). Any other is solved by
+    randomised subspace iteration, with a fixed seed. Either way, small axes are kept as an SVD
+    would keep them.
 
     Args:
         data: one row per entry of the first axis; or a re-iterable source of such batches.
@@ -64,7 +70,6 @@ def pca(
         weights: a weight per row. A weight of 2 acts as the row given twice.
         mask: which entries were observed, or their weights, as for `encode`. The subspace is then
             grown a few axes at a time by alternating least squares, which finds a local minimum.
-            `data` must then be one array.
         radius: that of the ball of codes. By default it is ten times a bound on the training rows'
             distance from their mean, so it binds only for a row that is farther out than that.
         tolerance: iteration ends when the risk is estimated to be within this share of the least.
@@ -117,7 +122,8 @@ def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None) -> Fit:
         decoder = Linear(*jax.device_put((axes, frame.centre)))
         return Scheme(Ball(k, reach), decoder, row_shape=rows.row_shape)
 
-    in_memory = storage(rows.rows).random_access and not storage(rows.rows).axes
+    source = storage(rows.rows)
+    in_memory = source.random_access and not source.axes and not is_on_accelerator(rows.rows)
     direct = in_memory and count * width * min(count, width) <= _DIRECT
     rounds = _by_svd(rows, k) if direct else _passes(rows, k, run.tolerance, exact)
     # With a mask these passes only find a start, and the refinement does the reporting.
@@ -186,11 +192,13 @@ def _passes(rows: TrainingSet, k: int, tolerance: float, exact: bool) -> Iterato
     summary = summarise(rows, random)
     take_pass = functools.partial(exact_pass if exact else iteration_pass, Passes(rows))
     frame = Frame(summary.mean, rows.dtype.type(float(summary.spread) or 1), None)
-    unit = float(frame.unit)
     if not exact:
-        frame = frame._replace(basis=rough_axes_on_host(summary, random, _rank(k))[0])
+        frame = frame._replace(basis=leading_axes(summary, random, _rank(k))[0])
     elif rows.width > count:
         frame = frame._replace(basis=_span(rows, summary.mean))
+    elif _is_about_the_origin(summary):
+        frame = Frame(np.zeros(rows.width, rows.dtype), rows.dtype.type(1), None)
+    unit = float(frame.unit)
     graded = False
     for number in itertools.count():
         found = take_pass(frame, k, graded)
@@ -203,6 +211,13 @@ def _passes(rows: TrainingSet, k: int, tolerance: float, exact: bool) -> Iterato
         centre = np.asarray(frame.centre) + unit * found.offset
         frame = Frame(centre.astype(rows.dtype), frame.unit, found.basis.astype(rows.dtype))
         yield Round(found.risk * unit**2, found.trusted and settled, (frame, found))
+
+
+def _is_about_the_origin(summary: Summary) -> bool:
+    """Whether the rows can be multiplied as they are, which on a CPU saves half of a pass."""
+    spread = float(summary.spread)
+    usual = 1 / _USUAL_UNITS < spread < _USUAL_UNITS
+    return usual and bool(np.linalg.norm(np.asarray(summary.mean, float)) <= _NEAR * spread)
 
 
 def _took_offer(frame: Frame, found: Found, k: int) -> bool:

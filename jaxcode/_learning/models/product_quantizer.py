@@ -12,7 +12,7 @@ from jaxcode._learning.models.kmeans import learn_centres
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit, fit_of
 from jaxcode._learning.run import Run
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import TrainingSet, columns_of
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Blockwise
 from jaxcode.decoders._blockwise import runs
@@ -39,7 +39,7 @@ def product_quantizer(
     This is product quantization. Blocks are trained in turn, by the method of `kmeans`.
 
     Args:
-        data: one row per entry of the first axis, in one array: not batches or shards.
+        data: one row per entry of the first axis; or a re-iterable source of such batches.
         blocks: at most the d entries of a row, which are cut as by `numpy.array_split`.
         k: the number of centres in each block.
         init, fixed: as for `kmeans`. Row j of `init` joins centre j of every block.
@@ -60,7 +60,7 @@ def product_quantizer(
     >>> float(jc.product_quantizer(corners, 2, 2, key=0).risk)
     0.0
     """
-    rows = TrainingSet.of(data, weights)
+    rows = TrainingSet.of(data, weights, spread=True)
     random = generator(key)
     blocks, k = whole("blocks", blocks), whole("k", k)
     if blocks > rows.width:
@@ -69,24 +69,23 @@ def product_quantizer(
     given, held = given_atoms(rows, k, init, fixed)
     atoms = np.concatenate([given, rows.read(rows.draw(random, k))[len(given) :]])
     codebook = Product(*[Basis(k)] * blocks)
-    flat = rows.rows.reshape(len(rows.rows), -1)
 
     def scheme(atoms: Float[Array | np.ndarray, "k d"]) -> Scheme:
         return Scheme(codebook, Blockwise(atoms, blocks), row_shape=rows.row_shape)
 
     done: list[Run] = []
     for columns in runs(rows.width, blocks):
-        own = slice(columns[0], columns[-1] + 1)
+        own = slice(int(columns[0]), int(columns[-1]) + 1)
         run = Run(tolerance, max_steps, callback, progress)
 
         def with_block(centres: Float[Array | np.ndarray, "k d"], own: slice = own) -> Scheme:
             atoms[:, own] = centres
             return scheme(atoms)
 
-        part = TrainingSet(flat[:, own], rows.shares)
+        part = TrainingSet(columns_of(rows.rows, own.start, own.stop), rows.shares)
         atoms[:, own], _ = learn_centres(part, given[:, own], held, random, run, with_block)
         done.append(run)
-        if run.stopped:
+        if rows.anywhere(run.stopped):
             break
     rounds = max(len(run.history) for run in done)
     history = np.sum(

@@ -23,7 +23,7 @@ from jaxcode._learning.subspace.matrix_completion import (
     extended,
     residual_rows,
 )
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import TrainingSet, all_entries
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 
@@ -112,7 +112,7 @@ def _finish_on_device(
         """The same subspace, with orthonormal axes by the falling variance of the imputed rows."""
         weight, bias = _plane_of(scheme)
         basis, lift = np.linalg.qr(weight.T)
-        scores = np.asarray(encode(scheme, data.rows, mask=data.mask).codes) @ lift.T
+        scores = all_entries(encode(scheme, data.rows, mask=data.mask).codes, data.rows) @ lift.T
         mean = data.shares @ scores
         covariance = ((scores - mean).T * data.shares) @ (scores - mean)
         found = Completion(Plane(basis.T, bias), run.history[-1], mean, covariance)

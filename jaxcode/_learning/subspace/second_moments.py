@@ -201,8 +201,10 @@ def _scored(
 ) -> tuple[Float[Array, "rows d"], Float[Array, "rows rank"], Float[Array, " rows"]]:
     """The centred rows, their scores and their squared lengths; all 0 for a row with no share."""
     xp = namespace(rows)
-    centred = rows - frame.centre[None]
-    centred /= frame.unit
+    centred = rows
+    if xp is jnp or frame.unit != 1 or frame.centre.any() or not rows.flags.forc:  # type: ignore[attr-defined]
+        centred = rows - frame.centre[None]
+        centred /= frame.unit
     if xp is jnp:  # The host's blocks have no such rows.
         centred = jnp.where(shares[:, None] > 0, centred, 0)
     scores = centred if frame.basis is None else centred @ frame.basis
@@ -228,8 +230,16 @@ def _observe_scores(
     mean = shares @ centred
     score_mean = mean if frame.basis is None else shares @ scores
     farthest = _farthest(squares, squares, centred)
-    scores *= namespace(rows).sqrt(shares)[:, None]  # So BLAS computes only half of the product.
-    return (_Moments(shares @ squares, mean, score_mean, scores.T @ scores), farthest), None
+    return (_Moments(shares @ squares, mean, score_mean, _gram(scores, shares)), farthest), None
+
+
+def _gram(scores: Float[Array, "rows rank"], shares: Float[Array, " rows"]) -> Array:
+    """The weighted sum of outer products. BLAS computes only half of an array's own square."""
+    xp = namespace(scores)
+    if xp is np and shares.min() == shares.max() and np.isfinite(gram := scores.T @ scores).all():
+        return shares[0] * gram
+    scores = scores * xp.sqrt(shares)[:, None]
+    return scores.T @ scores
 
 
 def _observe_image(

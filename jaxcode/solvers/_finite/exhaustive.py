@@ -7,10 +7,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core import MOST_NUMBERS
+from jaxcode._core import MOST_NUMBERS, profile
 from jaxcode._nearest import Table, nearest, tabulate
 from jaxcode._rows import chunk_rows
-from jaxcode._scheme import Scheme, affine_parts, is_linear, member_row
+from jaxcode._scheme import Scheme, activations, affine_parts, is_linear, member_row
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._set import structure
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, Solver
@@ -53,6 +53,7 @@ def decode_members(scheme: Scheme, dtype: DTypeLike) -> Float[Array, "members d"
     """The flat row for every member of a finite codebook."""
     members = jnp.arange(math.prod(scheme.codebook.sizes or ()), dtype=jnp.int32)
     size = min(len(members), chunk_rows(max(scheme.codebook.dim, scheme.width)))
+    size = profile().fitting(activations(scheme), size)
     return lax.map(
         lambda indices: member_row(scheme, indices, dtype),
         _indices(scheme, members),

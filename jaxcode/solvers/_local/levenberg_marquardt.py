@@ -18,8 +18,9 @@ from jaxcode._core import (
     magnitude,
     masked,
     norm,
+    profile,
 )
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, activations
 from jaxcode.solvers._linear.active_set import least_squares
 from jaxcode.solvers._linear.constraints import Constraints, constraints_of
 from jaxcode.solvers._linear.iterative_refinement import orthonormalise, tableau_size
@@ -114,7 +115,9 @@ def levenberg_marquardt(
 
     width = scheme.width
     held = _PROBES * (k + width) if limits is None else 2 * k * width + tableau_size(limits, k)
-    results = run_pool(jax.vmap(begin), jax.vmap(advance), finish, budgets > 0, slots_for(held))
+    tangents = _PROBES if limits is None else k + 1
+    slots = profile().fitting(tangents * activations(scheme), slots_for(held))
+    results = run_pool(jax.vmap(begin), jax.vmap(advance), finish, budgets > 0, slots)
     return jax.tree.map(lambda x: x.reshape(count, searches, *x.shape[1:]), results)
 
 

@@ -1,6 +1,8 @@
 """The loop that local searches share: starts, restarts, the step cap and non-finite values."""
 
+import contextlib
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,10 +11,21 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcode._arguments import whole
-from jaxcode._core import Scalar, branch, choose, entries, epsilon, profile, squared_error, static
+from jaxcode._core import (
+    Scalar,
+    branch,
+    choose,
+    entries,
+    epsilon,
+    profile,
+    squared_error,
+    static,
+    steering,
+    steers_fast,
+)
 from jaxcode._encoder import Encoder
 from jaxcode._nearest import Table, tabulate, unit_of
-from jaxcode._scheme import Scheme, start_codes
+from jaxcode._scheme import Scheme, activations, over_rows, start_codes
 from jaxcode.decoders._decoder import has_layers
 from jaxcode.sets import Set
 from jaxcode.sets._codes import as_vectors
@@ -32,6 +45,8 @@ _CHECKED = 20  # The row's own curvature may still promise this many tolerances.
 _CLOSELY = 0.01  # A formula's, only this many: near a saddle, it promises little for a while.
 _ESTIMATED = 2  # A descent only estimates how far above the minimum it stops: so many tolerances.
 _FEW_CONSTANTS = 4  # For each output: as many as a curve's abscissae and coefficients might take.
+_FAST_STEPS = 16  # The most that are taken at a precision that the user has lowered.
+_MATRICES = 8  # About how many of k x k a step holds for each row.
 
 
 class _Prepared(NamedTuple):
@@ -128,9 +143,11 @@ class LocalSearch(Iterative):
     def _survey(self, scheme: Scheme, spec: BatchSpec) -> _Prepared:
         starts = start_codes(scheme, spec.dtype, max(PROBES, self.restarts + 1))
         probes = starts[:: len(starts) // PROBES][:PROBES]
-        unit = unit_of(jax.vmap(scheme.row)(probes))
+        unit = unit_of(over_rows(scheme, scheme.row, probes))
         table = (
-            None if spec.has_init and not self.restarts else tabulate(jax.vmap(scheme.row)(starts))
+            None
+            if spec.has_init and not self.restarts
+            else tabulate(over_rows(scheme, scheme.row, starts))
         )
         worthwhile = not spec.has_init and len(starts) > 4 * scheme.codebook.dim
         inverse = linear_inverse(starts, table) if table is not None and worthwhile else None
@@ -204,9 +221,37 @@ class LocalSearch(Iterative):
     def _solve_unchecked(
         self, scheme: Scheme, prepared: _Prepared | _Recalled, batch: Batch
     ) -> Solution:
+        starts = self._starts(scheme, prepared, batch)
+        most = first_share(self.max_steps)
+        if self.restarts or not steers_fast():
+            return self._descend(scheme, prepared, batch, starts, most)
+        # Fast products only find a better start. The descent from it decides everything.
+        few = jnp.minimum(most // 2, _FAST_STEPS)
+        early = self._descend(scheme, prepared, batch, starts, few, steering)
+        before, after = (
+            over_rows(scheme, scheme.error, codes, batch.rows, batch.mask)
+            for codes in (starts[:, 0], early.codes)
+        )
+        starts = choose(after < before, early.codes[:, None], starts)
+        found = self._descend(scheme, prepared, batch, starts, most - few)
+        return found._replace(steps=early.steps + found.steps)
+
+    def _descend(
+        self,
+        scheme: Scheme,
+        prepared: _Prepared | _Recalled,
+        batch: Batch,
+        starts: Float[Array, "rows searches k"],
+        most: Int[Array, ""],
+        products: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> Solution:
+        """At most so many steps from each start, with the decoder in the context `products`."""
         rows, wanted, _, mask = batch
         searches = self.restarts + 1
-        starts = self._starts(scheme, prepared, batch)
+        k = scheme.codebook.dim
+        held = activations(scheme) + _MATRICES * min(k, WIDEST_FOR_MATRICES) * k
+        size = profile().fitting(held, profile().search_rows)
+        fractions = (2, 8) if min(size, len(rows)) * held >= profile().branch_numbers else ()
         # Rounding the decoder's output leaves about this much error in a row that fits exactly.
         noise = squared_error(epsilon(rows) * rows / prepared.unit, mask)
 
@@ -223,10 +268,11 @@ class LocalSearch(Iterative):
             return squared_error((scheme.row(code) - rows[row]) / prepared.unit, entries(mask, row))
 
         def evaluate(row: Array, code: Array) -> Point:
-            return Point(code, *jax.value_and_grad(error)(code, row))
+            with products():
+                return Point(code, *jax.value_and_grad(error)(code, row))
 
         def advance(row: Array, slot: _Slot, trial: Point) -> tuple[_Slot, Array]:
-            slot, ended, exact = self._take(scheme.codebook, slot, trial, noise[row])
+            slot, ended, exact = self._take(scheme.codebook, slot, trial, noise[row], most)
             if searches == 1:
                 return slot, ended
             following = slot.search + 1
@@ -236,14 +282,14 @@ class LocalSearch(Iterative):
             return choose(ended, again, slot), ended & (exact | (following == searches))
 
         def step(row: Array, slots: _Slot, busy: Array) -> tuple[_Slot, Array]:
-            trials = on_busy_slots(jax.vmap(evaluate), busy, (2, 8), row, slots.trial)
+            trials = on_busy_slots(jax.vmap(evaluate), busy, fractions, row, slots.trial)
             return jax.vmap(advance)(row, slots, trials)
 
-        slots = profile().search_rows
-        return run_pool(jax.vmap(begin), step, lambda slot: slot.best, wanted, slots)
+        steps = profile().steps_per_test
+        return run_pool(jax.vmap(begin), step, lambda slot: slot.best, wanted, size, steps)
 
     def _take(
-        self, codebook: Set, slot: _Slot, trial: Point, noise: Array
+        self, codebook: Set, slot: _Slot, trial: Point, noise: Array, most: Array
     ) -> tuple[_Slot, Bool[Array, ""], Bool[Array, ""]]:
         """One step of one search: the new slot, whether it ended, and whether the fit is exact."""
         first = slot.step == 0
@@ -258,7 +304,7 @@ class LocalSearch(Iterative):
         memory, code, settled = self.step(codebook, slot.memory, search)
         failed = first & ~finite
         settled |= point.error <= noise
-        ended = failed | settled | (slot.step >= first_share(self.max_steps))
+        ended = failed | settled | (slot.step >= most)
         exact = ~failed & (point.error <= self.tolerance**2 * first_error + noise)
 
         found = Solution(point.code, status_of(settled), slot.best.steps)

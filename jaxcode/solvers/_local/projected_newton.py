@@ -9,13 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core import BLOCK_NUMBERS, LoopState, divide, epsilon
-from jaxcode._scheme import Scheme
+from jaxcode._core import BLOCK_NUMBERS, LoopState, divide, epsilon, profile, repeat_while
+from jaxcode._rows import in_blocks_of
+from jaxcode._scheme import Scheme, activations
 from jaxcode.sets import Set
 
 # Past this length of code, a k x k matrix per row costs more than the steps that it saves.
 WIDEST_FOR_MATRICES = 64
 RIDGE = 16  # A metric's diagonal is raised by this many eps for each entry of the code.
+_SHORTER = 3  # A step that fails is divided by this, down to about a thousandth.
+_LENGTHS = [_SHORTER**-power for power in range(7)]
 
 
 class Metric(NamedTuple):
@@ -51,7 +54,8 @@ def linearise(
 ) -> tuple[Float[Array, " d"], Float[Array, "k d"]]:
     """The decoder's output and its Jacobian."""
     row, _, push = derivatives(scheme.row, code)
-    return row, jax.vmap(push)(jnp.eye(len(code), dtype=code.dtype))
+    most = profile().fitting(activations(scheme), len(code))
+    return row, in_blocks_of(jax.vmap(push), jnp.eye(len(code), dtype=code.dtype), most)
 
 
 def gauss_newton(
@@ -64,6 +68,7 @@ def gauss_newton(
         return jnp.nan_to_num(2 * jacobian @ jacobian.T, posinf=0, neginf=0)
 
     size = max(1, BLOCK_NUMBERS // (codes.shape[1] * scheme.width))
+    size = profile().fitting(codes.shape[1] * activations(scheme), size)
     return jnp.mean(lax.map(square, codes, batch_size=min(size, len(codes))), 0)
 
 
@@ -102,7 +107,9 @@ def newton_step(
     """`face_step` in this metric, to the accuracy that a search's own steps need."""
     stiffness = jnp.max(jnp.sum(jnp.abs(metric.matrix), 1))
     times, solve = (functools.partial(jnp.matmul, matrix) for matrix in metric)
-    return face_step(codebook, times, solve, stiffness, code, gradient, 0.01, len(code))
+    # On an accelerator, so few conjugate gradients need no test. The next step goes on from them.
+    most = len(code) if profile().serial_steps else min(len(code), profile().steps_per_test)
+    return face_step(codebook, times, solve, stiffness, code, gradient, 0.01, most)
 
 
 def face_step(
@@ -148,15 +155,29 @@ def face_step(
     )
     direction = along(solution)
 
-    def shorten(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        length, _, _ = state
+    def attempt(length: Array) -> tuple[Array, Array]:
         candidate = codebook.project(corner + length * direction)
         lower = model(candidate) <= value
-        return length / 3, jnp.where(lower, candidate, corner), lower
+        return jnp.where(lower, candidate, corner), lower
 
-    start = jnp.ones((), code.dtype), corner, jnp.bool_(False)
-    _, best, _ = lax.while_loop(lambda state: ~state[2] & (state[0] > 1e-3), shorten, start)
-    return best, downhill @ solution / 2 - value
+    return _longest(attempt, corner), downhill @ solution / 2 - value
+
+
+def _longest(
+    attempt: Callable[[Array], tuple[Array, Array]], fallback: Float[Array, " k"]
+) -> Float[Array, " k"]:
+    """The result of the first of the `_LENGTHS` that succeeds. An accelerator tries all at once."""
+    lengths = jnp.asarray(_LENGTHS, fallback.dtype)
+    if not profile().serial_steps:
+        results, succeeded = jax.vmap(attempt)(lengths)
+        return results[jnp.argmax(succeeded)]
+
+    def shorten(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        length, _, _ = state
+        return length / _SHORTER, *attempt(length)
+
+    start = lengths[0], fallback, jnp.bool_(False)
+    return lax.while_loop(lambda now: ~now[2] & (now[0] > lengths[-1] / 2), shorten, start)[1]
 
 
 def _conjugate_gradients(
@@ -181,4 +202,4 @@ def _conjugate_gradients(
 
     first = preconditioner(target)
     start = jnp.int32(0), jnp.zeros_like(target), target, first, target @ first, jnp.bool_(True)
-    return lax.while_loop(lambda state: state[-1], iterate, start)[1]
+    return repeat_while(lambda state: state[-1], iterate, start, most)[1]

@@ -16,7 +16,7 @@ from jaxcode._core import (
     kernel,
 )
 from jaxcode._encoder import WITNESSES
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, over_rows
 
 _DRIFT = 0.02  # How far an output may have moved, in the encoder's unit,
 _ROUNDINGS = 8  # beyond so many roundings.
@@ -77,5 +77,7 @@ def proposed(scheme: Scheme, rows: Float[Array, "rows d"]) -> Float[Array, "rows
     codes = scheme.codebook.project(
         jnp.stack([choose(finite_rows(guesses), guesses, starts), starts])
     )
-    guessed, stored = jax.vmap(jax.vmap(scheme.error), (0, None))(codes, rows)
+    guessed, stored = over_rows(
+        scheme, jax.vmap(scheme.error, (0, None)), codes.swapaxes(0, 1), rows
+    ).T
     return choose(guessed < jnp.nan_to_num(stored, nan=jnp.inf), *codes)

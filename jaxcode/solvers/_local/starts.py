@@ -1,13 +1,12 @@
 """Where a row's searches begin."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxcode._core import Mask, argmin, choose, magnitude, squared_error
 from jaxcode._nearest import Table, scores
 from jaxcode._rows import in_blocks
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, over_rows
 from jaxcode.solvers._local.projected_newton import as_metric
 
 
@@ -58,5 +57,5 @@ def corrected(
     guesses = scheme.codebook.project(
         codes + (residuals if mask is None else mask * residuals) @ inverse
     )
-    errors = jax.vmap(scheme.error)(guesses, rows, mask)
+    errors = over_rows(scheme, scheme.error, guesses, rows, mask)
     return choose(errors < squared_error(residuals, mask), guesses, codes)

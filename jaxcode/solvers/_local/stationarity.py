@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import Mask, Scalar, entries, epsilon, magnitude, masked, norm, profile
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, activations
 from jaxcode.solvers._local.projected_newton import RIDGE, as_metric, linearise
 from jaxcode.solvers._pool import on_wanted_rows
 
@@ -24,7 +24,7 @@ def stationary(
         test = jax.vmap(_promises_little, (None, 0, 0, 0, None))
         return test(scheme, rows[which], entries(mask, which), codes[which], share)
 
-    tangents = profile().tangents.count(scheme.width)
+    tangents = profile().fitting(activations(scheme), profile().tangents.count(scheme.width))
     slots = max(1, tangents // scheme.codebook.dim)
     return on_wanted_rows(block, wanted, slots, jnp.zeros_like(wanted))
 
