@@ -32,7 +32,7 @@ class Traffic:
 def transfers() -> Iterator[Traffic]:
     """Count the bytes that are moved inside this context. They are known once it has ended."""
     traffic = Traffic()
-    with _uploads(traffic), _downloads(traffic):
+    with _downloads(traffic), _uploads(traffic):
         yield traffic
 
 

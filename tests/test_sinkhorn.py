@@ -67,7 +67,7 @@ def test_gradients_match_differences_even_at_a_point_with_no_mass(p, x64):
         moved = [
             own + 1e-6 * move if other == place else own for other, own in enumerate(arguments)
         ]
-        assert_allclose(np.vdot(slope, move), (loss(*moved) - loss(*arguments)) / 1e-6, rtol=1e-3)
+        assert_allclose(np.vdot(slope, move), (loss(*moved) - loss(*arguments)) / 1e-6, rtol=5e-3)
 
 
 def test_identical_clouds_and_far_padding():

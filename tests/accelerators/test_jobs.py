@@ -43,7 +43,7 @@ def laws(z):
 
 
 def training_steps(z):
-    state = jc.training.init(network(), z, key=0)
+    state = jc.training.init(network().replace(starts=z[:9, :3]), z, key=0)
     return jc.training.step(state, z[state.batch], state.batch)[1]
 
 

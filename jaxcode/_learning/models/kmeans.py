@@ -203,7 +203,7 @@ class _Clustering(NamedTuple):
 
 def _chords(centres: Float[np.ndarray, "k d"], rows: Float[np.ndarray, "rows d"]) -> np.ndarray:
     """The squared distance from each row's direction to the nearest centre of norm 1."""
-    rows = rows.astype(np.float64)
+    rows = np.asarray(rows, np.float64)
     return np.maximum(2 - 2 * np.max(rows @ centres.T, 1) / np.linalg.norm(rows, axis=1), 0)
 
 
