@@ -80,17 +80,14 @@ class Profile:
         return Budget(most, self.held_numbers).count(numbers_each)
 
     def within(self, numbers: int) -> "Profile":
-        """The profile for a working memory of so many numbers.
-
-        Half is for activations, and the rest for the several temporaries of a chunk.
-        """
+        """The profile for a working memory of so many numbers."""
 
         def capped(budget: Budget) -> Budget:
             return Budget(budget.items, min(budget.numbers, numbers // 8))
 
         return dataclasses.replace(
             self,
-            held_numbers=numbers // 2,
+            held_numbers=numbers // _HELD_SHARE,
             chunk_numbers=min(self.chunk_numbers, numbers // 16),
             admm_rows=self.admm_rows and capped(self.admm_rows),
             finish_rows=capped(self.finish_rows),
@@ -137,9 +134,9 @@ GPU = Profile(
     shares_host_memory=False,
     has_float64=True,
     capacity=2**34,
-    held_numbers=2**29,
+    held_numbers=2**28,
     steps_per_test=4,
-    branch_numbers=2**27,
+    branch_numbers=2**26,
     serial_steps=False,
     scatter_adds=False,
     dense_sinkhorn=True,
@@ -153,6 +150,8 @@ _override = jax.make_user_context(None)
 _working_bytes = jax.make_user_context(None)
 _LEAST_BYTES = 2**20
 _WORKING_SHARE = 4  # By default, work takes at most one part in this many of a device's memory.
+# Activations get one part in this many of that. A chunk's temporaries and XLA's own take the rest.
+_HELD_SHARE = 4
 
 
 def profile() -> Profile:
@@ -169,7 +168,7 @@ def profile() -> Profile:
 def _fitted(usual: Profile, device: Any, nbytes: int | None, x64: bool) -> Profile:
     capacity = (device.memory_stats() or {}).get("bytes_limit", usual.capacity)
     itemsize = 8 if x64 else 4
-    numbers = min(2 * usual.held_numbers, capacity // _WORKING_SHARE // itemsize)
+    numbers = min(_HELD_SHARE * usual.held_numbers, capacity // _WORKING_SHARE // itemsize)
     fitted = usual.within(numbers if nbytes is None else nbytes // itemsize)
     return dataclasses.replace(fitted, capacity=capacity)
 
@@ -198,7 +197,7 @@ def working_memory(nbytes: float) -> AbstractContextManager[None]:
 
     That covers a decoder's activations and gradients, and the solvers' own arrays. It leaves out
     the rows, the weights, the result and a batch of gradient training. A piece is at least one row.
-    The default is 1 GB on a CPU, and on an accelerator a quarter of its memory, up to 4 GB.
+    The default is 2 GB on a CPU, and on an accelerator a quarter of its memory, up to 4 GB.
     A function under `jit` is compiled again for each new value.
 
     Args:

@@ -138,4 +138,4 @@ def test_the_default_budget_follows_the_devices_capacity():
             return {"bytes_limit": 2**30}
 
     fitted = device._fitted(device.GPU, Device(), None, False)
-    assert fitted.capacity == 2**30 and 2 * 4 * fitted.held_numbers == 2**28
+    assert fitted.capacity == 2**30 and 4 * fitted.held_numbers == 2**26

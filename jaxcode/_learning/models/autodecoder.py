@@ -82,12 +82,13 @@ def autodecoder(
     key = as_key(key)
     if not hasattr(hidden, "__len__"):
         raise ValueError(f"hidden must be a sequence of widths, such as (64, 64), not {hidden!r}")
+    rows = rows.spooled()
+    rows.keep_on_device()
     if domain is not None:
         check_domain(domain, rows.width, convex=True)
         require_in_domain(domain, rows)
     widths = [k, *(whole("each of hidden", width) for width in hidden), rows.width]
     size = sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
-    rows = rows.spooled()
     expect_rows(rows.rows, rows.mask, size, k, linear=False)
     random = generator(key)
     options = Options(optimizer, steps, batch_size, callback, progress, prepared=True)
