@@ -15,6 +15,7 @@ from benchmarks.gauntlet.problem import Problem, require
 from benchmarks.gauntlet.tables import STANDARD_TABLES, generator, table
 
 POINTS = 256
+ENTROPIC_POINTS = 96  # POT's iterations in the log domain are slow.
 FAR = 9999.0  # A common stand-in for a missing value.
 MOST_PIVOTS = 10**7
 MOST_ITERATIONS = 5000
@@ -30,10 +31,12 @@ def against_exact(bracket: jc.Bracket, exact: float) -> Verdict:
     return Verdict(1 + abs(estimate - exact) / exact, judge.CONVEX, faults)
 
 
-def _clouds(manner: str, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict]:
+def _clouds(
+    manner: str, name: str, count: int = POINTS
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict]:
     """The points, their shares, and the arguments for their weights."""
-    x, y = table(name)[: 2 * POINTS].reshape(2, POINTS, -1).copy()
-    masses, weights = np.ones((2, POINTS)), {}
+    x, y = table(name)[: 2 * count].reshape(2, count, -1).copy()
+    masses, weights = np.ones((2, count)), {}
     if manner == "weighted":
         masses = judge.representable(generator(name).lognormal(0, 2, masses.shape))
         weights = {"x_weights": masses[0], "y_weights": masses[1]}
@@ -72,7 +75,7 @@ def entropic_estimate(x: np.ndarray, y: np.ndarray, shares: Any, p: int, epsilon
 
 
 def _attempt_sinkhorn(manner: str, name: str, p: int) -> Verdict:
-    x, y, shares, weights = _clouds(manner, name)
+    x, y, shares, weights = _clouds(manner, name, ENTROPIC_POINTS)
     wanted = entropic_estimate(x, y, shares, p, EPSILON)
     found = jc.transport.sinkhorn(np.float32(x), np.float32(y), p=p, **weights)
     return Verdict(1 + abs(float(found.estimate) - wanted) / wanted, judge.CONVEX)
