@@ -51,7 +51,7 @@ class Profile:
         branch_numbers: the least work, in numbers held, that repays the wait for a branch.
         serial_steps: whether a chain of tiny operations costs no more than their arithmetic.
         scatter_adds: whether adding into shared entries is fast, and rounds alike in every run.
-        dense_sinkhorn: whether iterations over all pairs of points are cheap.
+        dense_pairs: the most pairs of points over which Sinkhorn's iterations are a cheap start.
     """
 
     chunk_numbers: int
@@ -73,7 +73,7 @@ class Profile:
     branch_numbers: int
     serial_steps: bool
     scatter_adds: bool
-    dense_sinkhorn: bool
+    dense_pairs: int
 
     def fitting(self, numbers_each: int, most: int) -> int:
         """How many rows may be in progress, up to `most`, if each holds so many numbers."""
@@ -117,7 +117,7 @@ CPU = Profile(
     branch_numbers=0,
     serial_steps=True,
     scatter_adds=True,
-    dense_sinkhorn=False,
+    dense_pairs=0,
 )
 GPU = Profile(
     chunk_numbers=2**26,
@@ -139,7 +139,7 @@ GPU = Profile(
     branch_numbers=2**26,
     serial_steps=False,
     scatter_adds=False,
-    dense_sinkhorn=True,
+    dense_pairs=2**28,
 )
 TPU = dataclasses.replace(GPU, has_float64=False)
 
@@ -198,7 +198,7 @@ def working_memory(nbytes: float) -> AbstractContextManager[None]:
     That covers a decoder's activations and gradients, and the solvers' own arrays. It leaves out
     the rows, the weights, the result and a batch of gradient training. A piece is at least one row.
     The default is 2 GB on a CPU, and on an accelerator a quarter of its memory, up to 4 GB.
-    A function under `jit` is compiled again for each new value.
+    Under a budget, a CPU takes one piece at a time, and `jit` compiles again for each new value.
 
     Args:
         nbytes: at least 2^20.

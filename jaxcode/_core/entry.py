@@ -28,12 +28,13 @@ def public(function: Function) -> Function:
 
     @functools.wraps(function)
     def enter(*args: Any, **kwargs: Any) -> Any:
-        if _kept.get() is not None:
-            with compilation_scope():
-                return function(*args, **kwargs)
-        forget_programs_if_crowded()
-        outside = _kept.set({})
+        kept = _kept.get()
+        outside = _kept.set(dict(kept or {}))
         try:
+            if kept is not None:
+                with compilation_scope():
+                    return function(*args, **kwargs)
+            forget_programs_if_crowded()
             with compilation_scope(), own_modes(), _beside((*args, *kwargs.values())):
                 return function(*args, **kwargs)
         finally:
@@ -49,7 +50,7 @@ def _beside(arguments: Iterable[object]) -> contextlib.AbstractContextManager[An
 
 
 def kept_for_call() -> dict[Any, Any]:
-    """A store that lasts until the user's own call returns."""
+    """A store that lasts until the running public call returns. Calls inside that one see it."""
     kept = _kept.get()
     return {} if kept is None else kept
 

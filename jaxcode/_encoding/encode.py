@@ -15,7 +15,6 @@ from jaxcode._core import (
     is_own,
     is_traced,
     public,
-    viewed,
     warn,
 )
 from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, share
@@ -33,6 +32,7 @@ from jaxcode._rows import (
     chunks,
     is_array,
     is_narrowed,
+    is_on_accelerator,
     map_blocks,
     map_rows,
     own_count,
@@ -131,6 +131,8 @@ def risk(
     [[-8.0]]
     """
     problem = Problem.of(scheme, data, mask, operator)
+    if not isinstance(own_count(problem.rows), int | None):
+        raise ValueError("risk needs a known number of rows; export the errors of encode instead")
     # A stream's length is only known after its pass.
     shares = None if own_count(problem.rows) is None else shares_of(weights, problem.rows)
     errors = errors_of(problem, solver)
@@ -181,7 +183,9 @@ def _run(
         )
         if is_traced(errors) or not is_array(rows) or not errors.is_fully_addressable:
             return solution, errors
-        warn_of_underflow(rows, viewed(errors))
+        warn_of_underflow(
+            rows, cast(Any, errors) if is_on_accelerator(rows) else np.asarray(errors)
+        )
         if not is_narrowed(rows) or not np.asarray(blurred).any():
             return solution, errors
 

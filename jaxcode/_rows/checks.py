@@ -58,7 +58,8 @@ def fingerprint(rows: Rows) -> tuple[int, int | None]:
     probe = ((2 + np.cos(np.arange(width))) / (4 * width)).astype(working_type(rows))
 
     def project(part: Any) -> Any:
-        return np.einsum("nd,d->n", part, probe) if namespace(part) is np else part @ probe
+        on_host = namespace(part) is np
+        return np.einsum("nd,d->n", part, probe) if on_host else (part * probe[None]).sum(1)
 
     products = each_row(project, rows)
     finite = np.isfinite(products)

@@ -79,13 +79,15 @@ def even_cut(count: int, most: int) -> tuple[int, int]:
 
 
 def fold_blocks(function: Callable[[T, Any], T], start: T, rows: PyTree, width: int) -> T:
-    """Fold `function(total, block)` over such blocks. The rows must be one chunk."""
+    """Fold `function(total, block)` over such blocks."""
     count = len(jax.tree.leaves(rows)[0])
     size = chunk_rows(width)
-    if count <= size or count % size:
+    if count <= size:
         return function(start, rows)
-    blocks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows)
-    return lax.scan(lambda total, block: (function(total, block), None), start, blocks)[0]
+    whole = count - count % size
+    blocks = jax.tree.map(lambda x: x[:whole].reshape(-1, size, *x.shape[1:]), rows)
+    total = lax.scan(lambda total, block: (function(total, block), None), start, blocks)[0]
+    return total if whole == count else function(total, jax.tree.map(lambda x: x[whole:], rows))
 
 
 def read(

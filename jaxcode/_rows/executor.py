@@ -4,7 +4,8 @@
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -15,12 +16,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from jaxcode._core import (
+    BLOCK_NUMBERS,
     committed_device,
     in_order,
     is_traced,
     is_tracing,
     profile,
-    static_kernel,
     warn,
 )
 from jaxcode._rows.alignment import aligned, repeated
@@ -29,7 +30,7 @@ from jaxcode._rows.chunks import chunk_at, chunk_rows, chunks, overlapping_chunk
 from jaxcode._rows.inputs import Rows, working_type
 from jaxcode._rows.intake import all_entries
 from jaxcode._rows.layout import Layout, on_host
-from jaxcode._rows.residence import fetch
+from jaxcode._rows.residence import device_copy, fetch, write_rows
 from jaxcode._rows.shards import Shards, spread_out
 from jaxcode._rows.source import is_array, storage
 
@@ -93,21 +94,33 @@ def map_rows(
         return function(shared, np.int32(which.stop - which.start), *parts)
 
     pieces = list(chunks(count, scan.most))
-    results = in_order(run, pieces, threads=threads)
-    if not on_cpu:
-        return _joined_on_device(list(results), count)
+    results = zip(
+        (which for which, _ in pieces), in_order(run, pieces, threads=threads), strict=True
+    )
+    return _joined(results, count, device, stays=device_copy(first) is not None)
+
+
+def _joined(results: Iterable[tuple[slice, T]], count: int, device: Any, *, stays: bool) -> T:
+    """The chunks' results as one, on the device.
+
+    Small ones are joined on the host, which compiles nothing for a new number of rows, unless they
+    must stay on an accelerator.
+    """
     joined: Any = None
-    for result, (which, _) in zip(results, pieces, strict=True):
+    for which, result in results:
         if joined is None:
-            joined = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), result)
+            large = sum(x.size for x in jax.tree.leaves(result)) > BLOCK_NUMBERS
+            stays = stays or (large and not profile().shares_host_memory)
+            empty = functools.partial(jnp.zeros, device=device) if stays else np.empty
+            joined = jax.tree.map(
+                lambda x, make=empty: make((count, *x.shape[1:]), x.dtype), result
+            )
+        if stays:
+            joined = write_rows(joined, result, np.int32(which.start))
+            continue
         for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
             whole[which] = np.asarray(part)[: which.stop - which.start]
     return jax.device_put(joined, device)
-
-
-@static_kernel("count")
-def _joined_on_device(results: list[T], count: int) -> T:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *results)
 
 
 def _laid_out(values: Rows, rows: Shards) -> Array:

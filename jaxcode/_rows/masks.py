@@ -27,7 +27,9 @@ def mask_for(mask: Data, rows: Rows) -> Rows:
     """A checked mask for these rows. Batches and shards may have one in their own form."""
     source = storage(rows)
     if not source.random_access and is_stream(mask, "mask", source.row_shape):
-        mask = Stream(mask, "mask")
+        mask = _MaskStream(mask, "mask")
+    if callable(mask) or isinstance(mask, Iterator):
+        raise ValueError("mask may be a source of batches only if the data is one too")
     if not isinstance(mask, Source):
         return as_mask(mask, source.own_count, source.row_shape)  # type: ignore[arg-type]
     if mask.axes != source.axes or (mask.axes and not _is_cut_alike(mask, rows)):
@@ -36,14 +38,25 @@ def mask_for(mask: Data, rows: Rows) -> Rows:
         raise ValueError(
             f"the rows of mask have shape {mask.row_shape}, but the data's have {source.row_shape}"
         )
+    if mask.axes:
+        require_weights(mask)
     return mask
+
+
+class _MaskStream(Stream):
+    """Batches of a mask, which are checked as they are read."""
+
+    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
+        for start, block in super().blocks():
+            require_weights(block, start)
+            yield start, block
 
 
 def _is_cut_alike(first: Any, second: Any) -> bool:
     return first.layout == second.layout and np.array_equal(first.counts, second.counts)
 
 
-def require_weights(mask: Rows) -> None:
+def require_weights(mask: Rows, first: int = 0) -> None:
     """Raise unless all of a mask's entries are finite and not negative."""
     if mask.dtype == bool:
         return
@@ -51,9 +64,8 @@ def require_weights(mask: Rows) -> None:
         for start, block in storage(mask).blocks():
             part = block.reshape(len(block), row_width(mask))
             if not (fine := ((part >= 0) & (part < np.inf)).all(1)).all():
-                raise ValueError(
-                    f"mask must be finite and not negative; row {start + np.argmin(fine)} is not"
-                )
+                bad = first + start + np.argmin(fine)
+                raise ValueError(f"mask must be finite and not negative; row {bad} is not")
 
 
 def as_mask(mask: ArrayLike, count: int | None, shape: tuple[int, ...]) -> Rows:

@@ -1,5 +1,6 @@
 """Rows on an accelerator: those that fit go there once, and those that are there stay."""
 
+import functools
 import weakref
 from collections.abc import Hashable
 from typing import Any, cast
@@ -7,9 +8,8 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from jaxcode._core import free_bytes, is_traced, kept_for_call, kernel, profile, static_kernel
 from jaxcode._rows.chunks import read
@@ -35,7 +35,7 @@ def device_copy(rows: Rows | None) -> Shaped[Array, "rows ..."] | None:
 
 
 def keep_on_device(rows: Rows | None) -> None:
-    """Give an accelerator a copy, if it fits, for as long as the rows and the user's call last."""
+    """Give an accelerator a copy, if it fits, for as long as the rows and the call last."""
     if rows is None or profile().shares_host_memory or isinstance(rows, jax.Array):
         return
     source = storage(rows)
@@ -78,15 +78,19 @@ def _uploaded(rows: Rows, dtype: np.dtype) -> Shaped[Array, "rows d"]:
     whole = jnp.zeros(shape, dtype)
     for start in range(0, len(rows), size):
         block = read(rows, slice(start, start + size), dtype)
-        whole = _written(whole, block, np.int32(start))
+        whole = write_rows(whole, block, np.int32(start))
     return whole
 
 
-def _write(whole: Array, block: Array, start: Int[Array, ""]) -> Array:
-    return lax.dynamic_update_slice_in_dim(whole, block, start, 0)
+@functools.partial(kernel, donate_argnums=0)
+def write_rows(whole: PyTree, block: PyTree, start: Int[Array, ""]) -> PyTree:
+    """Each array with a block written over it in place. Rows past its end are dropped."""
 
+    def write(array: Array, part: Array) -> Array:
+        places = start + jnp.arange(len(part), dtype=jnp.int32)
+        return array.at[places].set(part, mode="drop", unique_indices=True)
 
-_written = kernel(_write, donate_argnums=0)
+    return jax.tree.map(write, whole, block)
 
 
 @static_kernel("dtype")

@@ -17,7 +17,7 @@ from jaxcode._rows.chunks import chunks, read
 from jaxcode._rows.inputs import Data, Rows, row_shape, row_width, working_type
 from jaxcode._rows.intake import as_source, expect_rows, shares_of
 from jaxcode._rows.layout import on_host
-from jaxcode._rows.masks import as_mask, filled, mask_for, require_weights
+from jaxcode._rows.masks import as_mask, filled, mask_for
 from jaxcode._rows.precision import harmful_noise
 from jaxcode._rows.residence import fetch, keep_on_device
 from jaxcode._rows.shards import Shards, spread_out
@@ -125,8 +125,13 @@ class TrainingSet:
 
     def spooled(self) -> "TrainingSet":
         """The same rows, of which any can be read at any time."""
+        if storage(self.rows).random_access:
+            return self
+        rows = spooled(self.rows)
         mask = None if self.mask is None else spooled(self.mask)
-        return dataclasses.replace(self, rows=spooled(self.rows), mask=mask)
+        # A source may give its rows in a new order on each pass.
+        mark = fingerprint(rows)[0] if storage(rows).lasting else 0
+        return dataclasses.replace(self, rows=rows, mask=mask, fingerprint=mark)
 
     def is_unchanged(self) -> bool:
         """Whether the rows are still those that were checked."""
@@ -267,7 +272,6 @@ def _training_mask(mask: Data, rows: Rows) -> Rows:
     if isinstance(checked, Stream):
         checked.require_passes()
     if not is_array(checked):
-        require_weights(checked)
         return checked
     checked = np.asarray(checked)
     if not isinstance(rows, Shards):

@@ -220,7 +220,7 @@ def _heaviest(partners: Partners, masses: Float[Array, "slots n"]) -> Partners:
 def _first_potentials(
     x: Cloud, y: Cloud, u: Float[Array, "few d"], v: Float[Array, "some d"], p: int, finest: Array
 ) -> tuple[Float[Array, " n"], Float[Array, " m"], Float[Array, ""]]:
-    """Smooth potentials and their epsilon. On a CPU they come from the samples u and v alone."""
+    """Smooth potentials and their epsilon. Unless all pairs are cheap, they come from samples."""
 
     def costs(u: Array, v: Array) -> Array:
         squares = jnp.sum(u**2, 1)[:, None] + jnp.sum(v**2, 1)[None] - 2 * u @ v.T
@@ -230,7 +230,7 @@ def _first_potentials(
     # What a row or a column has in common does not affect the plan.
     spread = jnp.std(matrix - matrix.mean(0, keepdims=True) - matrix.mean(1, keepdims=True))
     scale = 0.1 * spread + 1e-3 * jnp.std(matrix) + 16 * finest
-    if profile().dense_sinkhorn:
+    if len(x.masses) * len(y.masses) <= profile().dense_pairs:
         from jaxcode.transport._ott import dense_potentials  # ott takes seconds to import.
 
         scale = jnp.maximum(scale / _SHARPER, 16 * finest)

@@ -109,8 +109,9 @@ def sinkhorn(
         x, y, p, x_weights, y_weights: as for `wasserstein`.
         epsilon: in units of s^p, and 0.01 by default. s is the points' root mean square distance
             from their own cloud's mean; for p = 1, from the mean of both. A lower epsilon is
-            nearer to W_p, and takes more iterations, of which there are at most 2,000.
-
+            nearer to W_p, and takes more iterations, of which there are at most 2,000. Distances
+            under about s epsilon^(1/p) are blurred. So with a far point, or clusters far apart, the
+            estimate can be several times too low unless epsilon is lowered.
     Returns:
         A `SinkhornEstimate`. Its `estimate` has a gradient in the points and in the weights.
 

@@ -13,7 +13,7 @@ import jaxcode as jc
 from benchmarks import traffic
 from benchmarks.accelerator import compiled_bytes
 from jaxcode._core import device, segment_summer
-from jaxcode._rows import sample_hashes
+from jaxcode._rows import fold_blocks, sample_hashes
 from tests.examples import normal
 
 ROWS = normal(20_000, 8) @ normal(8, 512, seed=1) + 0.1 * normal(20_000, 512, seed=2)
@@ -139,3 +139,31 @@ def test_the_default_budget_follows_the_devices_capacity():
 
     fitted = device._fitted(device.GPU, Device(), None, False)
     assert fitted.capacity == 2**30 and 4 * fitted.held_numbers == 2**26
+
+
+def test_a_call_inside_a_callback_sees_its_own_rows():
+    buffer, means = np.zeros((50, 4), "f"), []
+
+    def callback(progress):
+        buffer[:] = len(means)
+        means.append(float(jc.kmeans(buffer, 1, key=0).scheme.decoder.weight.mean()))
+
+    jc.kmeans(normal(50, 4), 2, key=0, callback=callback, max_steps=2)
+    assert means == [0, 1]
+
+
+def test_host_rows_of_another_length_compile_nothing(compilations):
+    scheme = jc.Scheme(jc.sets.Box(3), jc.decoders.Linear(normal(3, 6)))
+    jc.encode(scheme, normal(100, 6))
+    with compilations() as compiled:
+        jc.encode(scheme, normal(101, 6))
+    assert not compiled
+
+
+def test_blocks_stay_small_when_they_do_not_divide_the_rows():
+    def add(total, block):
+        assert len(block) <= 256
+        return total + block.sum()
+
+    with device.using_profile(device.CPU):
+        assert fold_blocks(add, jnp.zeros(()), jnp.ones(1001), 4096) == 1001

@@ -163,3 +163,12 @@ def test_the_span_of_wide_rows_holds_them_to_one_rounding():
     basis = np.linalg.qr(np.asarray(decoder.weight, float).T)[0]
     outside = centred - centred @ basis @ basis.T
     assert np.linalg.norm(outside) <= np.finfo(np.float32).eps / 2 * np.linalg.norm(rows)
+
+
+def test_a_constant_column_costs_no_digits():
+    """Its float32 sums would round the same way at every row, unless it is centred first."""
+    rows = 0.058 * np.random.default_rng(0).standard_normal((400_000, 16), np.float32)
+    rows[:, 0] *= 17
+    rows[:, -1] = 1.9
+    least = np.linalg.eigvalsh(np.cov(rows.T, bias=True))[:-1].sum()
+    assert float(jc.pca(rows, 1).risk) == pytest.approx(least, rel=1e-4)

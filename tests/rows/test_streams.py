@@ -101,6 +101,12 @@ def test_batches_in_a_file_are_read_in_any_order(small_blocks):
         assert_array_equal(rows[which], ROWS[which])
 
 
+def test_batches_may_come_in_a_new_order_each_time():
+    random = np.random.default_rng(0)
+    data = TrainingSet.of(lambda: [random.permutation(ROWS)], None, spread=True)
+    assert data.spooled().is_unchanged()
+
+
 def test_sources_that_cannot_work():
     used = iter(np.split(ROWS, 4))
     for call, message in [
@@ -119,6 +125,9 @@ def test_sources_that_cannot_work():
         (lambda: jc.pca(Loader(ROWS, [9]), 2, mask=ROWS[:9] > 0), "an entry for each"),
         (lambda: jc.pca(Loader(ROWS, [9]), 2, mask=lambda: [ROWS]), "not negative"),
         (lambda: jc.pca(Loader(ROWS, [9]), 2, mask=lambda: [ROWS[:, :2] > 0]), "rows of mask"),
+        (lambda: jc.risk(SCHEME, Loader(ROWS, [9]), mask=lambda: [ROWS]), "not negative"),
+        (lambda: jc.risk(SCHEME, jc.shard(ROWS), mask=jc.shard(ROWS)), "not negative"),
+        (lambda: jc.risk(SCHEME, ROWS, mask=lambda: [ROWS > 0]), "only if the data is"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

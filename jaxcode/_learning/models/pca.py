@@ -12,7 +12,6 @@ from jaxcode._arguments import nonnegative, whole
 from jaxcode._core import epsilon, public
 from jaxcode._learning.centring import Origin, learn_centred
 from jaxcode._learning.principal_axes import (
-    Summary,
     leading_axes,
     orthonormal,
     signed,
@@ -37,7 +36,6 @@ from jaxcode.sets import Ball
 _DIRECT = 2**26  # The most multiplications to spend on one SVD of the rows, which compiles nothing.
 _CLEAR = 0.01  # A difference of variances that is this share of them keeps five digits.
 _EXACT = 2**32  # The most multiplications to spend on a basis for all of the rows' span.
-_NEAR = 2  # A mean this many spreads from the origin costs a covariance about two bits.
 _USUAL_UNITS = (
     2**12
 )  # A spread within this factor of 1 leaves squares far from over- and underflow.
@@ -191,14 +189,13 @@ def _passes(rows: TrainingSet, k: int, tolerance: float, exact: bool) -> Iterato
     random = np.random.default_rng(0)
     summary = summarise(rows, random)
     take_pass = functools.partial(exact_pass if exact else iteration_pass, Passes(rows))
-    frame = Frame(summary.mean, rows.dtype.type(float(summary.spread) or 1), None)
+    unit = float(summary.spread) or 1.0
+    unit = 1.0 if 1 / _USUAL_UNITS < unit < _USUAL_UNITS else unit  # That saves a division.
+    frame = Frame(summary.mean, rows.dtype.type(unit), None)
     if not exact:
         frame = frame._replace(basis=leading_axes(summary, random, _rank(k))[0])
     elif rows.width > count:
         frame = frame._replace(basis=_span(rows, summary.mean))
-    elif _is_about_the_origin(summary):
-        frame = Frame(np.zeros(rows.width, rows.dtype), rows.dtype.type(1), None)
-    unit = float(frame.unit)
     graded = False
     for number in itertools.count():
         found = take_pass(frame, k, graded)
@@ -211,13 +208,6 @@ def _passes(rows: TrainingSet, k: int, tolerance: float, exact: bool) -> Iterato
         centre = np.asarray(frame.centre) + unit * found.offset
         frame = Frame(centre.astype(rows.dtype), frame.unit, found.basis.astype(rows.dtype))
         yield Round(found.risk * unit**2, found.trusted and settled, (frame, found))
-
-
-def _is_about_the_origin(summary: Summary) -> bool:
-    """Whether the rows can be multiplied as they are, which on a CPU saves half of a pass."""
-    spread = float(summary.spread)
-    usual = 1 / _USUAL_UNITS < spread < _USUAL_UNITS
-    return usual and bool(np.linalg.norm(np.asarray(summary.mean, float)) <= _NEAR * spread)
 
 
 def _took_offer(frame: Frame, found: Found, k: int) -> bool:

@@ -201,9 +201,8 @@ def _scored(
 ) -> tuple[Float[Array, "rows d"], Float[Array, "rows rank"], Float[Array, " rows"]]:
     """The centred rows, their scores and their squared lengths; all 0 for a row with no share."""
     xp = namespace(rows)
-    centred = rows
-    if xp is jnp or frame.unit != 1 or frame.centre.any() or not rows.flags.forc:  # type: ignore[attr-defined]
-        centred = rows - frame.centre[None]
+    centred = rows - frame.centre[None]
+    if xp is jnp or frame.unit != 1:
         centred /= frame.unit
     if xp is jnp:  # The host's blocks have no such rows.
         centred = jnp.where(shares[:, None] > 0, centred, 0)
