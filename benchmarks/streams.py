@@ -18,7 +18,14 @@ LEARNERS = {
     "autodecoder, k = 8": lambda data: jc.autodecoder(data, 8, key=0, hidden=(32, 64)),
     "nmf, k = 16": lambda data: jc.nmf(data, 16, key=0),
 }
-CLOSE = 1.02  # How far the risk on a stream may lie above that in memory.
+CLOSE = 1.02  # How far the risk on a stream may lie above that on the same rows in memory.
+
+
+def _measured(learn: Callable[..., jc.Fit], data: object) -> jc.Fit:
+    """A fit whose risk has been read, which some learners put off."""
+    fit = learn(data)
+    float(fit.risk)
+    return fit
 
 
 def _peak_megabytes(job: Callable[[], object]) -> float:
@@ -39,12 +46,17 @@ def long_streams(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
 
     copies = sized(2, 1)
     for name, learn in each(LEARNERS.items()):
-        expected = float(learn(np.tile(rows, (copies, 1))).risk)
-        short, long = (functools.partial(learn, stream(n)) for n in (copies, 10 * copies))
+        expected = float(learn(np.tile(rows, (10 * copies, 1))).risk)
+        short, long = (
+            functools.partial(_measured, learn, stream(n)) for n in (copies, 10 * copies)
+        )
         peaks = [_peak_megabytes(job) for job in (short, long)]  # These runs compile, too.
         (first, before), (second, seconds) = timed(short), timed(long)
-        risk = float(max(first.risk, second.risk))
-        note = f"{seconds / before:.1f} times the time for a tenth; NumPy's peak memory "
+        risk = float(second.risk)
+        note = (
+            f"{seconds / before:.1f} times the time for a tenth, in {len(second.history)} rounds "
+        )
+        note += f"against {len(first.history)}; NumPy's peak memory "
         note += f"{peaks[0]:.0f} MB, then {peaks[1]:.0f} MB; the risk in memory is {expected:.5g}"
         job = f"{name}, on a stream of {10 * copies * len(rows):,} rows"
         yield Row(job, seconds, None, risk, note=note, holds=risk <= CLOSE * expected)
