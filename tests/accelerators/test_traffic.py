@@ -104,16 +104,18 @@ def test_sums_by_label_take_no_scatter():
     assert "scatter-add" not in str(distance.trace(values).jaxpr)
 
 
-def wide_inside(params, code):
-    """Its activations are a thousand times the size of its row."""
+def two_layers(params, code):
     return jnp.tanh(jnp.sin(code @ params[0])) @ params[1]
 
 
-@pytest.mark.parametrize("profile", [device.CPU, device.GPU], ids=["cpu", "gpu"])
-def test_a_budget_holds_for_a_decoder_of_ones_own(profile):
-    weights = normal(3, 6000), normal(6000, 6) / 100
-    scheme = jc.Scheme(jc.sets.Ball(3), jc.decoders.from_function(wide_inside, weights))
-    budget = 2**24
+@pytest.mark.parametrize(
+    ("profile", "hidden", "width"),
+    [(device.CPU, 6000, 6), (device.GPU, 6000, 6), (device.GPU, 6, 1024)],
+)
+def test_a_budget_holds_for_a_decoder_of_ones_own(profile, hidden, width):
+    weights = normal(3, hidden), normal(hidden, width) / 100
+    scheme = jc.Scheme(jc.sets.Ball(3), jc.decoders.from_function(two_layers, weights))
+    budget = 2**25
     with device.using_profile(profile), jc.working_memory(budget):
         assert compiled_bytes(scheme, 5000) <= budget
 

@@ -47,6 +47,7 @@ _ESTIMATED = 2  # A descent only estimates how far above the minimum it stops: s
 _FEW_CONSTANTS = 4  # For each output: as many as a curve's abscissae and coefficients might take.
 _FAST_STEPS = 16  # The most that are taken at a precision that the user has lowered.
 _MATRICES = 8  # About how many of k x k a step holds for each row.
+_LONGER = 4  # A chunk may have this many times the usual rows.
 
 
 class _Prepared(NamedTuple):
@@ -99,8 +100,9 @@ class LocalSearch(Iterative):
         self._set(restarts=whole("restarts", self.restarts, 0))
 
     def numbers_per_row(self, scheme: Scheme) -> int:
-        # Only the pool holds much per row, and it idles at the end of every chunk.
-        return max(scheme.width, scheme.codebook.dim) // 4
+        # The pool idles at the end of every chunk, so chunks are longer where there is room.
+        roomy = _LONGER**2 * profile().chunk_numbers <= profile().held_numbers
+        return max(scheme.width, scheme.codebook.dim) // (_LONGER if roomy else 1)
 
     def study(
         self, scheme: Scheme, codes: Float[Array, "probes k"], unit: Float[Array, ""]
