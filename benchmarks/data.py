@@ -1,10 +1,12 @@
 """The benchmarks' data."""
 
 import gzip
+import importlib.metadata
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
+from safetensors.numpy import load_file
 
 import jaxcode as jc
 
@@ -48,3 +50,10 @@ def patches(count: int, seed: int) -> Float[np.ndarray, "count 64"]:
     norms = np.linalg.norm(rows, axis=1, keepdims=True)
     textured = np.flatnonzero(norms > 0.1)[:count]
     return (rows[textured] / norms[textured]).astype(np.float32)
+
+
+def token_embeddings() -> Float[np.ndarray, "32000 256"]:
+    """The token embeddings in the `wordllama` wheel (Lee Miller, MIT licence), shuffled."""
+    wheel = importlib.metadata.distribution("wordllama")
+    tensors = load_file(str(wheel.locate_file("wordllama/weights/l2_supercat_256.safetensors")))
+    return np.random.default_rng(0).permutation(tensors["embedding.weight"]).astype(np.float32)

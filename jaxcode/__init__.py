@@ -35,6 +35,7 @@ from jaxcode._learning.models.kmeans import kmeans
 from jaxcode._learning.models.nmf import nmf
 from jaxcode._learning.models.pca import pca
 from jaxcode._learning.models.product_quantizer import product_quantizer
+from jaxcode._learning.models.quantizer import quantizer
 from jaxcode._learning.preparation import prepare
 from jaxcode._learning.progress import Progress
 from jaxcode._learning.result import Fit
@@ -83,6 +84,7 @@ __all__ = [
     "plot",
     "prepare",
     "product_quantizer",
+    "quantizer",
     "rate_distortion",
     "risk",
     "save",

@@ -4,6 +4,7 @@ from jaxcode import decoders, sets
 from jaxcode._core import Pytree
 from jaxcode._encoder import Encoder
 from jaxcode._scheme import Scheme
+from jaxcode.decoders._trellis import Trellis
 
 # A file holds a class's name and fields, and a message holds its place here. So only append.
 CLASSES: tuple[type[Pytree], ...] = (
@@ -25,5 +26,8 @@ CLASSES: tuple[type[Pytree], ...] = (
     sets.SparseBall,
     sets.Sphere,
     Encoder,
+    sets.Grid,
+    decoders.Quantizer,
+    Trellis,
 )
 BY_NAME = {kind.__name__: kind for kind in CLASSES}

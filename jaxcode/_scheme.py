@@ -20,6 +20,7 @@ from jaxcode._core import (
     Pytree,
     cast_floats,
     dependent_numbers,
+    expect_work,
     has_users_part,
     is_integer,
     is_traced,
@@ -41,6 +42,7 @@ from jaxcode._rows import (
 )
 from jaxcode.decoders import Decoder
 from jaxcode.decoders._decoder import decoding_cost, has_affine_form, is_block_diagonal, is_built_in
+from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
@@ -260,6 +262,8 @@ def affine_parts(scheme: Scheme) -> tuple[Float[Array, "k d"], Float[Array, " d"
 
 def expect_job(scheme: Scheme, rows: Rows, mask: Rows | None = None) -> None:
     """Declare a job with this scheme on these rows."""
+    if as_quantizer(scheme.decoder):  # Its search is all loops, which need the optimiser.
+        return expect_work(None, 0, linear=False)
     k = scheme.codebook.dim
     cost = max(decoding_cost(scheme.decoder), k * scheme.width)
     expect_rows(rows, mask, cost, k, linear=is_affine(scheme))
@@ -267,4 +271,6 @@ def expect_job(scheme: Scheme, rows: Rows, mask: Rows | None = None) -> None:
 
 def is_all_built_in(scheme: Scheme) -> bool:
     """Whether no code of the user's is in the decoder, the codebook or the domain."""
-    return is_built_in(scheme.decoder) and not has_users_part((scheme.codebook, scheme.domain))
+    decoder = scheme.decoder
+    own = is_built_in(decoder) or (as_quantizer(decoder) and not has_users_part(decoder))
+    return bool(own) and not has_users_part((scheme.codebook, scheme.domain))

@@ -111,3 +111,11 @@ def orthonormal(columns: Float[np.ndarray, "d rank"]) -> Float[np.ndarray, "d ra
 def signed(axes: Float[np.ndarray, "k d"]) -> Float[np.ndarray, "k d"]:
     """The axes, each with the sign that makes its largest entry positive."""
     return axes * np.sign(np.take_along_axis(axes, np.abs(axes).argmax(1, keepdims=True), 1))
+
+
+def water_filling(variances: Float[np.ndarray, " rank"], rate: float) -> tuple[float, float]:
+    """D(rate) of the Gaussian with these variances, which no other such law exceeds; its level."""
+    positive = variances[variances > 0]
+    levels = np.exp((np.cumsum(np.log(positive)) - 2 * rate) / np.arange(1, len(positive) + 1))
+    level = float(levels.max(initial=0))
+    return float(np.minimum(variances, level).sum()), level

@@ -61,7 +61,7 @@ class Fit(Pytree):
             rounds may work on a sample or a sketch of the rows.
         converged: whether the risk had levelled off when training ended.
         used: for a finite codebook, how many members the training rows use, with an entry per
-            factor if there are several; otherwise None.
+            factor if there are several; otherwise, and from `quantizer`, None.
     """
 
     scheme: Scheme
@@ -73,9 +73,10 @@ class Fit(Pytree):
     @property
     def risk(self) -> Float[Array, ""]:
         """`jaxcode.risk` of the scheme on all the training rows, with their weights.
-        For PCA and gradient training, that can take longer than the training did. So on more than
-        8,192 rows of one array they measure it when it is first read. Until then, the rows must
-        not change, and the risk is no leaf of the pytree: read it before you stack several fits.
+        
+        For PCA, `quantizer` and gradient training, that can take longer than the training did. So
+        on more than 8,192 rows of one array they measure it when it is first read. Until then, the
+        rows must not change, and the risk is no leaf of the pytree: read it before you stack fits.
         """
         if isinstance(self._risk, _Deferred):
             self._set(_risk=self._risk.measure())
@@ -97,12 +98,13 @@ def fit_of(
     at_once: float = math.inf,
     encoding: Encoding | None = None,
     known_risk: float | None = None,
+    count_used: bool = True,
 ) -> Fit:
     """The result of training. The risk of more than `at_once` rows is measured when it is read."""
     used: Any = None
     value: Any
     source = storage(data.rows)
-    if scheme.codebook.sizes is not None:
+    if scheme.codebook.sizes is not None and count_used:
         encoding = encoding or encode(scheme, data.rows, mask=data.mask)
         value = mean_error(source.everyones(encoding.errors), data.shares)
         indices = source.everyones(kept_codes(encoding))[data.shares > 0]

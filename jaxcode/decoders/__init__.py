@@ -10,6 +10,7 @@ from jaxcode.decoders._function import from_function
 from jaxcode.decoders._linear import Linear
 from jaxcode.decoders._mlp import MLP
 from jaxcode.decoders._norms import Norms
+from jaxcode.decoders._quantizer import Quantizer
 from jaxcode.decoders._shallow import Shallow
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Decoder",
     "Linear",
     "Norms",
+    "Quantizer",
     "Shallow",
     "from_flax",
     "from_function",

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import jax
 from jax.typing import DTypeLike
@@ -22,9 +22,9 @@ class Decoder(Pytree, ABC):
     """
 
     def __init_subclass__(cls) -> None:
-        derived = "code_dim", "affine_form", "as_layers", "decode_member", "rescaled", "_blocks"
+        derived = "code_dim", "affine_form", "as_layers", "decode_member", "rescaled"
         super().__init_subclass__()
-        drop_stale_members(cls, Decoder, "__call__", derived)
+        drop_stale_members(cls, Decoder, "__call__", (*derived, "_blocks", "_quantizer"))
 
     @abstractmethod
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
@@ -98,6 +98,9 @@ class Decoder(Pytree, ABC):
         return None, None
 
     def _blocks(self) -> Float[Array, "blocks k run"] | None:
+        return None
+
+    def _quantizer(self) -> Any:
         return None
 
     @property

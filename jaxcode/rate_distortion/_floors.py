@@ -23,7 +23,8 @@ from jaxcode._rows import TrainingSet, as_array
 from jaxcode._scheme import Scheme, check_scheme, is_affine, rows_for
 from jaxcode.decoders._decoder import has_layers
 from jaxcode.rate_distortion._search import Search
-from jaxcode.rate_distortion._spectrum import centred, principal, water_filling
+from jaxcode._learning.principal_axes import water_filling
+from jaxcode.rate_distortion._spectrum import centred, principal
 from jaxcode.sets._set import affine_dim
 from jaxcode.solvers import Solver
 

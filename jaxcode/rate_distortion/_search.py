@@ -13,7 +13,8 @@ from jaxcode._learning.alternating.seeding import seed_atoms
 from jaxcode._rows import TrainingSet
 from jaxcode.rate_distortion._duals import BATCH, PART, highest_peak, on_the_rows
 from jaxcode.rate_distortion._particles import Observed, Particles, Source, descend, settle
-from jaxcode.rate_distortion._spectrum import principal, water_filling
+from jaxcode._learning.principal_axes import water_filling
+from jaxcode.rate_distortion._spectrum import principal
 
 _SEARCHED = 4  # The most dimensions in which all of space is searched for the lower end.
 _MOST_POINTS = 2048  # A step's time grows with the number of reproduction points.

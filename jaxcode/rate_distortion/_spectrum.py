@@ -26,11 +26,3 @@ def principal(
     blocks = (slice(start, start + 4096) for start in range(0, len(rows), 4096))
     variances, axes = np.linalg.eigh(sum((rows[i].T * shares[i]) @ rows[i] for i in blocks))
     return np.maximum(variances[::-1], 0), axes[:, ::-1]
-
-
-def water_filling(variances: Float[np.ndarray, " rank"], rate: float) -> tuple[float, float]:
-    """D(rate) of the Gaussian with these variances, which no other such law exceeds; its level."""
-    positive = variances[variances > 0]
-    levels = np.exp((np.cumsum(np.log(positive)) - 2 * rate) / np.arange(1, len(positive) + 1))
-    level = float(levels.max(initial=0))
-    return float(np.minimum(variances, level).sum()), level

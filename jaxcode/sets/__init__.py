@@ -3,6 +3,7 @@
 from jaxcode.sets._balls import Ball, NonnegativeBall, SparseBall, Sphere
 from jaxcode.sets._box import Box
 from jaxcode.sets._finite import Basis, Finite
+from jaxcode.sets._grid import Grid
 from jaxcode.sets._product import Product
 from jaxcode.sets._set import Set
 from jaxcode.sets._simplex import L1Ball, Simplex
@@ -12,6 +13,7 @@ __all__ = [
     "Basis",
     "Box",
     "Finite",
+    "Grid",
     "L1Ball",
     "NonnegativeBall",
     "Product",

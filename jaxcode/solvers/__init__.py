@@ -1,6 +1,7 @@
 """Methods for `encode`, and the function that chooses among them."""
 
 from jaxcode.solvers._default import default
+from jaxcode.solvers._finite.beam import Beam
 from jaxcode.solvers._finite.block_coordinate import BlockByBlock
 from jaxcode.solvers._finite.exhaustive import Exhaustive
 from jaxcode.solvers._linear.admm import ADMM
@@ -12,6 +13,7 @@ from jaxcode.solvers._solver import Solver
 
 __all__ = [
     "ADMM",
+    "Beam",
     "BlockByBlock",
     "ClosedForm",
     "Exhaustive",

@@ -3,6 +3,7 @@
 from jaxcode._core import Scalar, public
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.decoders._decoder import is_block_diagonal
+from jaxcode.solvers._finite.beam import Beam
 from jaxcode.solvers._finite.block_coordinate import BlockByBlock
 from jaxcode.solvers._finite.exhaustive import Exhaustive
 from jaxcode.solvers._linear.admm import ADMM
@@ -13,6 +14,7 @@ from jaxcode.solvers._local.projected_gradient import ProjectedGradient
 from jaxcode.solvers._local.projected_newton import WIDEST_FOR_MATRICES
 from jaxcode.solvers._solver import Rough, Solver, applies, stopping_slack
 
+_BEAM = Beam()
 _FINITE: tuple[Solver, ...] = Exhaustive(), BlockByBlock()
 _CLOSED_FORM = ClosedForm()
 _PURSUIT = MatchingPursuit()
@@ -31,7 +33,7 @@ def default(scheme: Scheme) -> Solver:
     Returns:
         The first of these that applies.
 
-        1. `Exhaustive` or `BlockByBlock`. For a `Blockwise` decoder, the latter is tried first.
+        1. `Beam`, `Exhaustive` or `BlockByBlock`. For a `Blockwise` decoder, the last comes first.
         2. `ClosedForm`, `ADMM` or `MatchingPursuit`. If codes are longer than rows, ADMM's
            tolerance is 0.01, since its duality gap then closes slowly.
         3. `QuasiNewton` for codes of at most 64 entries, and `ProjectedGradient` for longer ones.
@@ -50,6 +52,7 @@ def default_with_admm(scheme: Scheme, **settings: Scalar) -> Solver:
     dim = scheme.codebook.dim
     admm = _OVERCOMPLETE_ADMM if dim > scheme.width else _ADMM
     order = (
+        _BEAM,
         *(_FINITE[::-1] if is_block_diagonal(scheme.decoder) else _FINITE),
         _CLOSED_FORM,
         admm.replace(**settings) if settings else admm,

@@ -19,6 +19,8 @@ class Status(enum.IntEnum):
     """The row's entry in `init` holds NaN or an infinity. Its error is NaN."""
     NONFINITE_ERROR = 4
     """The error or its gradient was not finite: the decoder failed, or the square overflowed."""
+    APPROXIMATE = 5
+    """A search of fixed width ran to its end. Its error is true, and a better code may exist."""
 
 
 def status_of(settled: Bool[Array, " *rows"]) -> Int[Array, " *rows"]:

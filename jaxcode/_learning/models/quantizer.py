@@ -1,0 +1,184 @@
+"""A scheme whose codes take a given number of bytes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, PRNGKeyArray
+
+from jaxcode._arguments import generator, whole
+from jaxcode._core import SAMPLE_NUMBERS, expect_work, public
+from jaxcode._learning.progress import reporting
+from jaxcode._learning.quantizers.correction import with_network
+from jaxcode._learning.quantizers.effort import EFFORTS, Effort
+from jaxcode._learning.quantizers.rotated_product import finish_product, trial_product
+from jaxcode._learning.quantizers.sample import Frame, Sample, framed
+from jaxcode._learning.quantizers.stages import learn_stages
+from jaxcode._learning.quantizers.trellises import learn_trellises
+from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
+from jaxcode._rows import TrainingSet
+from jaxcode._scheme import Scheme
+from jaxcode.decoders import Quantizer
+from jaxcode.decoders._trellis import Trellis
+from jaxcode.sets import Grid, Set
+from jaxcode.sets._domain import check_domain, require_inside
+
+METHODS = "product", "residual", "trellis", "neural"
+MOST_BYTES = 1024
+_WIDEST = 4096  # Wider rows are cut down to so many principal axes,
+_WIDE = 2048  # or to so many, if that still leaves
+_AXES_PER_BYTE = 32  # this many for each byte.
+_PROMISING = 1.5  # A rough product quantizer is trained on if its error is under so many of the best.
+_PLANNED_ROUNDS = 16
+_MOST_ROUNDS = 2**12
+
+
+class _Tables(NamedTuple):
+    """A quantizer in its sample's frame, its held-out error there, and whether that levelled off."""
+
+    centres: Float[np.ndarray, "stages size rank"]
+    trellises: list[Trellis]
+    error: float
+    levelled: bool
+
+
+@public
+def quantizer(
+    data: Float[ArrayLike, "rows ..."],
+    nbytes: int,
+    *,
+    key: PRNGKeyArray | int,
+    method: str | None = None,
+    domain: Set | None = None,
+    effort: str = "balanced",
+    progress: bool | None = None,
+) -> Fit:
+    """Learn a scheme for `compress`, whose codes take `nbytes` bytes.
+
+    It learns from a sample, of which an eighth, up to 2,048 rows, is set aside for its choices.
+
+    Args:
+        data: one row per entry of the first axis; or a re-iterable source of such batches.
+        nbytes: from 1 to 1,024.
+        key: a JAX key or an integer.
+        method: by default, whichever of these does best on the rows set aside.
+
+            - "product": a learned rotation, then 256 centres for each of `nbytes` runs of
+              coordinates. A row needs at least `nbytes` entries.
+            - "residual": a sum of one centre from each stage, refitted on a beam's codes.
+            - "trellis": as many such stages as pay, then a trellis code on the principal axes.
+            - "neural": the same, corrected by a network that trains with the quantiser in the loop.
+        domain: a convex set that holds every flattened row, now and in future. Decoded rows are
+            projected onto it.
+        effort: "fast", "balanced" or "thorough". It sets how long training goes on, the size of
+            the tables, and the width of `solvers.Beam`. "fast" tries no method but "trellis".
+        progress: whether to show a bar; by default, if a terminal or a notebook is watching.
+
+    Returns:
+        A `Fit` whose scheme has a `sets.Grid` as its codebook and a `decoders.Quantizer`.
+        `decoder.method` says which was chosen. `history` is the least error so far on the rows set
+        aside, and `used` is None. On more than 8,192 rows, `risk` is measured when first read.
+
+    References:
+        - Ge et al. (2013), Optimized product quantization for approximate nearest neighbor search.
+        - Martinez et al. (2016), Revisiting additive quantization.
+        - Marcellin and Fischer (1990), Trellis coded quantization of memoryless and Gauss-Markov
+          sources.
+
+    >>> import jaxcode as jc
+    >>> rows = np.random.default_rng(0).normal(size=(500, 8))
+    >>> fit = jc.quantizer(rows, 2, key=0, effort="fast")
+    >>> fit.scheme.decoder.method, bool(fit.risk < 1)
+    ('trellis', True)
+    """
+    rows = TrainingSet.of(data, None, spread=True)
+    nbytes = whole("nbytes", nbytes)
+    random = generator(key)
+    rank = min(_WIDEST, max(_WIDE, _AXES_PER_BYTE * nbytes))
+    limits = _checked(nbytes, method, effort, rows.width)
+    if domain is not None:
+        check_domain(domain, rows.width, convex=True)
+        require_inside(domain, rows.rows, "data")
+    drawn = rows.sample(random, min(limits.rows, max(2**12, SAMPLE_NUMBERS // rows.width)))
+    drawn = drawn.read(random.permutation(len(drawn.rows)))
+    frame, sample = framed(rows, drawn, rank, random)
+    expect_work(None, 0, linear=True)
+    history: list[float] = []
+
+    with reporting(_MOST_ROUNDS, None, progress, _PLANNED_ROUNDS) as show:
+
+        def report(error: float) -> None:
+            history.append(min([error, *history[-1:]]))
+            show(len(history), history[-1], lambda: scheme)
+
+        def report_in_frame(error: float) -> None:
+            report(error * frame.unit**2)
+
+        explores = method is None and effort != "fast"
+        tables = _learn(sample, nbytes, method, explores, limits, random, report_in_frame)
+        decoder = _in_own_units(tables, frame, limits.beam)
+        scheme = Scheme(Grid(decoder.sizes), decoder, domain, row_shape=rows.row_shape)
+        levelled = tables.levelled
+        if method == "neural" or (explores and decoder.method != "product"):
+            neural = with_network(
+                scheme, drawn, frame, sample, limits, random, report, insist=not explores
+            )
+            scheme, levelled = neural or (scheme, levelled)
+    return fit_of(scheme, rows, history, levelled, at_once=MEASURED_AT_ONCE, count_used=False)
+
+
+def _checked(nbytes: int, method: object, effort: object, width: int) -> Effort:
+    if nbytes > MOST_BYTES:
+        raise ValueError(f"nbytes must be at most {MOST_BYTES:,}, not {nbytes:,}")
+    if method is not None and method not in METHODS:
+        raise ValueError(f"method must be None or one of {METHODS}, not {method!r}")
+    if method == "product" and nbytes > width:
+        raise ValueError(
+            f'the method "product" needs an entry for each of the {nbytes} bytes, '
+            f"but a row has {width}"
+        )
+    if not isinstance(effort, str) or effort not in EFFORTS:
+        raise ValueError(f"effort must be one of {tuple(EFFORTS)}, not {effort!r}")
+    return EFFORTS[effort]
+
+
+def _learn(
+    sample: Sample,
+    nbytes: int,
+    method: str | None,
+    explores: bool,
+    effort: Effort,
+    random: np.random.Generator,
+    report: Callable[[float], object],
+) -> _Tables:
+    """The tables of this method; or, if it `explores`, of whichever does best."""
+    width = sample.rows.shape[1]
+    candidates = []
+    if method != "product":
+        # A trellis that was asked for gets at least a byte.
+        spare = 8 * (method == "trellis")
+        stages = learn_stages(
+            sample, 8 * nbytes, effort, random, report, spare=spare, spend_all=method == "residual"
+        )
+        left = 8 * nbytes - stages.bits
+        trellises, error, levelled = learn_trellises(stages.left, left, effort, random, report)
+        candidates.append(_Tables(stages.centres, trellises, error, stages.levelled and levelled))
+    if method == "product" or (explores and nbytes <= width):
+        product = trial_product(sample, nbytes, random)
+        if not candidates or product.error < _PROMISING * candidates[0].error:
+            levelled = finish_product(product, sample, effort, report)
+            none = np.zeros((0, 1, width), sample.rows.dtype)
+            candidates.append(_Tables(none, [product.trellis], product.error, levelled))
+    return min(candidates, key=lambda own: own.error)
+
+
+def _in_own_units(tables: _Tables, frame: Frame, beam: int) -> Quantizer:
+    def moved(trellis: Trellis) -> Trellis:
+        # A lone gain goes into the tables, which are then in the rows' unit.
+        gains = np.asarray(trellis.gains) * frame.unit
+        factor, gains = (gains[0], np.ones_like(gains)) if len(gains) == 1 else (1, gains)
+        entries = np.asarray(trellis.tables) * factor
+        return trellis.replace(tables=entries, axes=frame.directions(trellis.axes), gains=gains)
+
+    centres = frame.directions(tables.centres) * frame.unit
+    return Quantizer(frame.mean, centres, tuple(map(moved, tables.trellises)), beam=beam)

@@ -1,0 +1,1 @@
+"""The parts of a quantizer: its stages, its trellises, its blocks and its network."""

@@ -1,0 +1,189 @@
+"""A network that corrects a quantizer's sums, trained on the codes that its own search finds."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxcode._core import kernel, magnitude, squared_error, steering
+from jaxcode._encoding import encode, kept_codes
+from jaxcode._learning.quantizers.allocation import rates_at
+from jaxcode._learning.quantizers.effort import Effort
+from jaxcode._learning.quantizers.sample import Frame, Sample, held_count
+from jaxcode._learning.quantizers.stages import LEVELLED
+from jaxcode._rows import map_rows
+from jaxcode._scheme import Scheme
+from jaxcode.decoders import MLP, Quantizer
+from jaxcode.decoders._quantizer import as_quantizer, corrected, table_sum
+
+_MOST_FEATURES = 128
+_HIDDEN_PER_FEATURE = 4
+_LEAST_HIDDEN = 64
+_BATCH = 256
+_BURST = 50  # The steps of one kernel.
+_MOST_PASSES = 40  # Over the same codes.
+_LEARNING_RATE = 5e-3
+_WARM_UP = 0.05  # The share of the steps over which the rate rises.
+_PILOT_ROWS = 2**13
+_PILOT_STEPS = 200
+_WORTHWHILE = 0.02  # A network is kept, and trained past its pilot, only if it gains this share.
+_ADAM = optax.scale_by_adam(b2=0.99)
+
+
+class _Coded(NamedTuple):
+    """Rows, and the table sums of their codes. The rows set aside come first."""
+
+    rows: Float[np.ndarray, "rows d"]
+    sums: Float[np.ndarray, "rows d"]
+
+
+def with_network(
+    scheme: Scheme,
+    rows: Float[np.ndarray, "count d"],
+    frame: Frame,
+    sample: Sample,
+    effort: Effort,
+    random: np.random.Generator,
+    report: Callable[[float], object],
+    *,
+    insist: bool,
+) -> tuple[Scheme, bool] | None:
+    """The corrected scheme, and whether its error levelled off; or None if a pilot gains little.
+
+    Args:
+        rows: the sample's, in their own units.
+        insist: whether to skip the pilot.
+    """
+    aside = held_count(len(rows))
+    coded = _coded(scheme, rows if insist else rows[: aside + _PILOT_ROWS])
+    first = _untrained(scheme, coded, frame, sample, random)
+    plain = _held_error(first, coded, aside)
+    if not insist:
+        _, error = _train(first, coded, aside, _PILOT_STEPS, random)
+        if not error < (1 - _WORTHWHILE) * plain:
+            return None
+        coded = coded if len(coded.rows) == len(rows) else _coded(scheme, rows)
+    best, least = _train(first, coded, aside, effort.network_steps // 2, random)
+    report(least)
+    # The search now sees the network, so the codes change, and the network follows them.
+    coded = _coded(best, rows)
+    before = _held_error(best, coded, aside)
+    best, least = _train(best, coded, aside, effort.network_steps // 2, random)
+    report(least)
+    return best, least >= (1 - LEVELLED) * before
+
+
+def _decoder(scheme: Scheme) -> Quantizer:
+    decoder = as_quantizer(scheme.decoder)
+    assert decoder is not None
+    return decoder
+
+
+def _coded(scheme: Scheme, rows: Float[np.ndarray, "rows d"]) -> _Coded:
+    indices = kept_codes(encode(scheme, rows))
+    return _Coded(rows, map_rows(_sums_chunk, scheme.decoder, [indices], np.int32, scheme.width))
+
+
+def _untrained(
+    scheme: Scheme, coded: _Coded, frame: Frame, sample: Sample, random: np.random.Generator
+) -> Scheme:
+    """A network that adds nothing yet. It sees the k axes that water-filling gives any bits."""
+    decoder = _decoder(scheme)
+    dtype = coded.rows.dtype
+    spectrum = sample.spectrum()
+    rates, level = rates_at(spectrum.variances, math.log2(math.prod(decoder.sizes)))
+    k = int(np.clip(np.count_nonzero(rates), 1, _MOST_FEATURES))
+    # Whitening halfway trains fastest: the weak axes are heard, and their noise is not blown up.
+    deviations = np.sqrt(np.maximum(spectrum.variances[:k], level))
+    factors = 1 / (frame.unit * np.sqrt(deviations * deviations.mean()))
+    features = (frame.directions(spectrum.axes.T[:k]).T * factors).astype(dtype)
+    widths = k, max(_LEAST_HIDDEN, _HIDDEN_PER_FEATURE * k), scheme.width
+    network = MLP(widths, key=int(random.integers(2**31)), activation="gelu")
+    hidden, last = jax.tree.map(lambda leaf: np.asarray(leaf, dtype), network.layers)
+    misses = (coded.rows - np.asarray(decoder.mean) - np.asarray(coded.sums)) / frame.unit
+    scale = np.full(scheme.width, frame.unit * np.sqrt(np.mean(misses**2)), dtype)
+    layers = hidden, jax.tree.map(np.zeros_like, last)
+    network = jax.device_put(network.replace(layers=layers, scale=scale))
+    return scheme.replace(decoder=decoder.replace(features=features, network=network))
+
+
+def _train(
+    scheme: Scheme, coded: _Coded, aside: int, steps: int, random: np.random.Generator
+) -> tuple[Scheme, float]:
+    """Adam with a cosine schedule. Gives the scheme that did best on the rows set aside."""
+    count = len(coded.rows)
+    bursts = -(-min(steps, _MOST_PASSES * count // _BATCH + 1) // _BURST)
+    times = (np.arange(bursts * _BURST) + 0.5) / (bursts * _BURST)
+    rates = _LEARNING_RATE * np.minimum(times / _WARM_UP, 1) * np.cos(times * np.pi / 2) ** 2
+    best, least = scheme, _held_error(scheme, coded, aside)
+    moments = _fresh_moments(_decoder(scheme).network)
+    on_device = jax.device_put(coded)
+    for burst, own in enumerate(rates.reshape(bursts, _BURST).astype(coded.rows.dtype)):
+        batches = random.integers(aside, count, (_BURST, _BATCH), np.int32)
+        network, moments = _burst(scheme, moments, on_device, batches, own)
+        scheme = scheme.replace(decoder=scheme.decoder.replace(network=network))
+        is_checked = (bursts - 1 - burst) % -(-bursts // 8) == 0
+        if is_checked and (error := _held_error(scheme, coded, aside)) < least:
+            best, least = scheme, error
+    return best, least
+
+
+def _held_error(scheme: Scheme, coded: _Coded, aside: int) -> float:
+    return float(_mean_error(scheme, _Coded(*(own[: aside or None] for own in coded))))
+
+
+def _outputs(scheme: Scheme, sums: Float[Array, "rows d"]) -> tuple[Array, Array]:
+    """The decoder's rows, and their projections onto the domain."""
+    rows = jax.vmap(corrected, (None, 0))(_decoder(scheme), sums)
+    return rows, rows if scheme.domain is None else scheme.domain.project(rows)
+
+
+@kernel
+def _sums_chunk(decoder: Quantizer, count: Array, indices: Int[Array, "rows factors"]) -> Array:
+    return jax.vmap(table_sum, (None, 0))(decoder, indices)
+
+
+@kernel
+def _mean_error(scheme: Scheme, coded: _Coded) -> Float[Array, ""]:
+    return squared_error(_outputs(scheme, jnp.asarray(coded.sums))[1] - coded.rows).mean()
+
+
+@kernel
+def _fresh_moments(network: MLP) -> optax.OptState:
+    return _ADAM.init(network.layers)
+
+
+@kernel
+def _burst(
+    scheme: Scheme,
+    moments: optax.OptState,
+    coded: _Coded,
+    batches: Int[Array, "steps batch"],
+    rates: Float[Array, " steps"],
+) -> tuple[MLP, optax.OptState]:
+    decoder = _decoder(scheme)
+    network = decoder.network
+    assert network is not None and network.scale is not None
+    unit = magnitude(network.scale)
+
+    def surrogate(layers: optax.Params, batch: Array) -> Float[Array, ""]:
+        """Its gradient is the error's, passed straight through the projection."""
+        trial = scheme.replace(decoder=decoder.replace(network=network.with_weights(layers)))
+        rows, projected = _outputs(trial, coded.sums[batch])
+        return jnp.mean(lax.stop_gradient(projected - coded.rows[batch]) / unit * (rows / unit))
+
+    def step(state: tuple[optax.Params, optax.OptState], own: tuple[Array, Array]) -> tuple:
+        layers, moments = state
+        batch, rate = own
+        moves, moments = _ADAM.update(jax.grad(surrogate)(layers, batch), moments)
+        return (jax.tree.map(lambda x, move: x - rate * move, layers, moves), moments), None
+
+    with steering():
+        (layers, moments), _ = lax.scan(step, (network.layers, moments), (batches, rates))
+    return network.with_weights(layers), moments

@@ -1,0 +1,169 @@
+"""Residual stages: learned one at a time, and then refitted together on a beam's codes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxcode._core import kernel, segment_summer, static_kernel, steering
+from jaxcode._learning.quantizers.allocation import rates_at
+from jaxcode._learning.quantizers.centres import first_centres, lloyd, nearest_centres, shrunk_means
+from jaxcode._learning.quantizers.effort import Effort
+from jaxcode._learning.quantizers.sample import Sample, Spectrum
+from jaxcode.solvers._finite.beam import beam_search
+
+LEVELLED = 0.003  # Rounds end once they lower the held-out error by less than this share.
+_ROWS_PER_CENTRE = 8  # With fewer for each of 256 centres, a stage has 16.
+# A trellis does about as well as an ideal code with this share of its bits.
+_TRELLIS_EFFICIENCY = 0.9
+_SWEEPS = 2
+_GREEDY_ROWS = 2**15
+_DEPTH = 3  # An axis matters if its variance is over the water level divided by this.
+_RANK_STEP = 32  # Nearby numbers of such axes share their kernels.
+
+
+class Stages(NamedTuple):
+    """Centres, what they leave of the sample, and whether their refits levelled off."""
+
+    centres: Float[np.ndarray, "stages size d"]
+    left: Sample
+    levelled: bool
+
+    @property
+    def bits(self) -> int:
+        stages, size, _ = self.centres.shape
+        return stages * (size.bit_length() - 1)
+
+
+def learn_stages(
+    sample: Sample,
+    bits: int,
+    effort: Effort,
+    random: np.random.Generator,
+    report: Callable[[float], object],
+    *,
+    spare: int,
+    spend_all: bool,
+) -> Stages:
+    """Stages for all the bits, or else for as long as one does better than a trellis would.
+
+    `spare` bits are left in any case.
+    """
+    each = 8 if sample.count >= _ROWS_PER_CENTRE * 256 else 4
+    most = bits // each if spend_all else min(bits - spare, 8 * effort.stages) // each
+    spectrum = sample.spectrum()
+    # Labels are found along the axes that matter at this rate, and the others then follow them.
+    level = rates_at(spectrum.variances, bits)[1]
+    rank = _RANK_STEP * -(-np.count_nonzero(spectrum.variances > level / _DEPTH) // _RANK_STEP)
+    basis = spectrum.axes[:, : max(rank, _RANK_STEP)]
+    leading = sample._replace(rows=_projected(sample.rows, basis))
+    tail = float(spectrum.held[basis.shape[1] :].sum())
+
+    stages: list[Array] = []
+    left = leading.head(_GREEDY_ROWS)
+    spectrum = left.spectrum()
+    while len(stages) < most:
+        drawn = (left.draw(random, 2**each) for _ in range(2))
+        rounds = np.int32(effort.lloyd_rounds)
+        centres, rows = _new_stage(left.rows, left.trained, *drawn, _dimensions(spectrum), rounds)
+        left = left._replace(rows=rows)
+        unspent = bits - each * len(stages)
+        without = spectrum.error_at(_TRELLIS_EFFICIENCY * unspent)
+        spectrum = left.spectrum()
+        if not spend_all and spectrum.error_at(_TRELLIS_EFFICIENCY * (unspent - each)) >= without:
+            break
+        stages.append(centres)
+        report(left.error() + tail)
+    if not stages:
+        return Stages(np.zeros((0, 1, len(basis)), basis.dtype), sample, True)
+    centres, labels, levelled = _refitted(
+        np.stack(stages), leading, effort, lambda error: report(error + tail)
+    )
+    # The rows set aside join the last refit, so it is the one before whose residuals are fair.
+    centres = np.asarray(centres) @ basis.T
+    centres, rows = _backfit(centres, labels, sample.rows, sample.trained)
+    final, _ = _backfit(centres, labels, sample.rows, sample.real)
+    return Stages(np.asarray(final), sample._replace(rows=rows), levelled)
+
+
+def _dimensions(spectrum: Spectrum) -> float:
+    """The participation ratio: how many equal variances would be as concentrated as these."""
+    shares = spectrum.trained / (spectrum.trained.sum() or 1)
+    return float(1 / (shares @ shares or 1))
+
+
+def _refitted(
+    centres: Any, sample: Sample, effort: Effort, report: Callable[[float], object]
+) -> tuple[Float[Array, "stages size d"], Int[Array, "stages rows"], bool]:
+    """Alternate the beam's labels and the centres, and say whether the error levelled off."""
+    width = min(effort.beam, centres.shape[1] ** len(centres))
+    labels, rows = _encoded(centres, sample.rows, width)
+    error = sample._replace(rows=rows).error()
+    for _ in range(effort.refits):
+        trial, _ = _backfit(centres, labels, sample.rows, sample.trained)
+        found, rows = _encoded(trial, sample.rows, width)
+        before, error = error, sample._replace(rows=rows).error()
+        if error < before:
+            centres, labels = trial, found
+            report(error)
+        if error >= (1 - LEVELLED) * before:
+            return centres, labels, True
+    return centres, labels, False
+
+
+@kernel
+def _projected(rows: Float[Array, "rows d"], basis: Float[Array, "d rank"]) -> Array:
+    return rows @ basis
+
+
+@kernel
+def _new_stage(
+    rows: Float[Array, "rows d"],
+    weights: Float[Array, " rows"],
+    seeds: Int[Array, " size"],
+    spares: Int[Array, " size"],
+    dimensions: Float[Array, ""],
+    rounds: Int[Array, ""],
+) -> tuple[Float[Array, "size d"], Float[Array, "rows d"]]:
+    start = first_centres(rows[seeds], dimensions)
+    centres, _ = lloyd(start, rows, weights, rows[spares], rounds)
+    return centres, rows - centres[nearest_centres(centres, rows)]
+
+
+@static_kernel("width")
+def _encoded(
+    centres: Float[Array, "stages size d"], rows: Float[Array, "rows d"], width: int
+) -> tuple[Int[Array, "stages rows"], Float[Array, "rows d"]]:
+    with steering():
+        labels, residuals = beam_search(centres, rows, width, 1)
+    return labels[:, 0].T, residuals[:, 0]
+
+
+@kernel
+def _backfit(
+    centres: Float[Array, "stages size d"],
+    labels: Int[Array, "stages rows"],
+    rows: Float[Array, "rows d"],
+    weights: Float[Array, " rows"],
+) -> tuple[Float[Array, "stages size d"], Float[Array, "rows d"]]:
+    """Gauss-Seidel sweeps on the ridge regression of the rows on their labels; and its residuals."""
+    size = centres.shape[1]
+
+    def refit(residuals: Array, stage: tuple[Array, Array]) -> tuple[Array, Array]:
+        old, own = stage
+        summed = segment_summer(jnp.where(weights > 0, own, size), size + 1)
+        sums = summed(residuals)[:size]
+        counts = summed(weights)[:size, None]
+        total = weights @ jnp.sum(residuals**2, 1) + jnp.sum(old * (2 * sums + counts * old))
+        new = jnp.where(counts > 0, shrunk_means(sums + counts * old, counts[:, 0], total), old)
+        return residuals - (new - old)[own], new
+
+    def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        residuals, centres = state
+        return lax.scan(refit, residuals, (centres, labels))
+
+    residuals, _ = lax.scan(lambda left, own: (left - own[0][own[1]], None), rows, (centres, labels))
+    return lax.fori_loop(0, _SWEEPS, sweep, (residuals, centres))[::-1]
