@@ -21,6 +21,8 @@ from jaxcode._certificates.paper_table import PaperBounds, paper_bounds
 from jaxcode._certificates.training.certify import certify_training
 from jaxcode._certificates.training.fit_certified import fit_certified
 from jaxcode._certificates.transport import TransportCertificate, certify_transport
+from jaxcode._compression.compress import compress, decompress
+from jaxcode._compression.search import Neighbours, search
 from jaxcode._core.bracket import Bracket
 from jaxcode._core.cache import enable_cache
 from jaxcode._core.device import working_memory
@@ -53,6 +55,7 @@ __all__ = [
     "CoveringEstimate",
     "Encoding",
     "Fit",
+    "Neighbours",
     "PaperBounds",
     "Progress",
     "Scheme",
@@ -65,9 +68,11 @@ __all__ = [
     "certify_encoding",
     "certify_training",
     "certify_transport",
+    "compress",
     "datasets",
     "decode",
     "decoders",
+    "decompress",
     "dictionary",
     "enable_cache",
     "encode",
@@ -88,6 +93,7 @@ __all__ = [
     "rate_distortion",
     "risk",
     "save",
+    "search",
     "sets",
     "shard",
     "solvers",

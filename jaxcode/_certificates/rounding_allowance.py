@@ -6,6 +6,7 @@ XLA orders its sums by the shapes of their arrays, so each shape rounds in its o
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float
 from jaxcode._core import Mask, cast_floats, epsilon, masked, norm
 from jaxcode._encoding import is_lookup
 from jaxcode._scheme import Scheme, decode_rows
+from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.sets._codes import Codes, as_vectors
 from jaxcode.solvers._solver import Solver, stopping_slack
 
@@ -34,12 +36,23 @@ def decode_with_drift(
     if is_lookup(scheme):
         return rows, jnp.zeros(len(rows), dtype)
     # The entries shrink by unequal shares, so that terms which cancel in the row do not here.
-    shares = 1 + np.cos(np.arange(scheme.codebook.dim)) / 2
-    factors = jnp.asarray(1 - _NUDGE * epsilon(dtype) * shares, dtype)
-    nudged = as_vectors(scheme.codebook, codes, dtype) * factors[None]
-    moves = masked(decode_rows(scheme, nudged, dtype) - rows, mask)
+    if as_quantizer(scheme.decoder):  # Its codes only name the terms.
+        weights = scheme.decoder.trainable_weights()
+        weights = jax.tree.map(lambda own: own * _shrinking(own.shape, dtype), weights)
+        nudged = decode_rows(
+            scheme.replace(decoder=scheme.decoder.with_weights(weights)), codes, dtype
+        )
+    else:
+        factors = _shrinking((1, scheme.codebook.dim), dtype)
+        nudged = decode_rows(scheme, as_vectors(scheme.codebook, codes, dtype) * factors, dtype)
+    moves = masked(nudged - rows, mask)
     # A nudged code may have left the codebook, and the decoder need not work there.
     return rows, norm(jnp.where(jnp.isfinite(moves), moves, 0)) * (_DECODER_ROUNDINGS / _NUDGE)
+
+
+def _shrinking(shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "..."]:
+    shares = 1 + jnp.cos(jnp.arange(math.prod(shape), dtype=dtype)).reshape(shape) / 2
+    return 1 - _NUDGE * epsilon(dtype) * shares
 
 
 def past_summation(errors: Any, width: int, dtype: DTypeLike) -> Any:

@@ -1,24 +1,29 @@
 """`encode` and `risk`: the problem that a solver is given, and what is made of its codes."""
 
-from jaxcode._encoding.chunk import prepare
-from jaxcode._encoding.decode import decode, decode_kept, decoding_width, is_lookup
-from jaxcode._encoding.encode import encode, mean_error, rehearse_encoding, risk
+from jaxcode._encoding.chunk import Chunk, Shared, encode_chunk, prepare
+from jaxcode._encoding.decode import decode, decode_kept, decoding_width, is_lookup, output_type
+from jaxcode._encoding.encode import encode, mean_error, rehearse_encoding, risk, run_solver
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding, kept_codes
 
 __all__ = [
+    "Chunk",
     "Encoding",
     "Operator",
     "Problem",
+    "Shared",
     "decode",
     "decode_kept",
     "decoding_width",
     "encode",
+    "encode_chunk",
     "is_lookup",
     "kept_codes",
     "mean_error",
+    "output_type",
     "prepare",
     "rehearse_encoding",
     "risk",
+    "run_solver",
 ]

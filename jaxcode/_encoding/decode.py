@@ -46,16 +46,21 @@ def decode(
     check_scheme(scheme)
     if (codes is None) == (indices is None):
         raise ValueError("decode takes either codes or indices")
-    typed = jax.tree.leaves(scheme.decoder)
+    dtype = output_type(scheme)
     if isinstance(codes, Encoding):
-        typed = [codes.errors]
+        dtype = working_type(codes.errors)
         indices = codes.indices
         codes = codes.codes if indices is None else None
     if codes is not None:
         array = _as_codes(scheme.codebook, codes)
         return _decode(scheme, array, working_type(array), working_type(array))
-    dtype = np.result_type(np.float32, *(working_type(x) for x in typed if hasattr(x, "dtype")))
     return decode_kept(scheme, as_indices(scheme.codebook, indices, "indices"), dtype)
+
+
+def output_type(scheme: Scheme) -> np.dtype:
+    """The type of rows that are decoded from indices: the decoder's own."""
+    leaves = jax.tree.leaves(scheme.decoder)
+    return np.result_type(np.float32, *(working_type(x) for x in leaves if hasattr(x, "dtype")))
 
 
 def decode_kept(scheme: Scheme, codes: Codes, dtype: DTypeLike) -> Float[Array, "..."]:
@@ -102,5 +107,5 @@ def _decode_chunk(shared: tuple[Scheme, Array], count: Array, codes: Codes) -> A
     scheme, zero = shared
     rows = decode_rows(cast_floats(scheme, zero.dtype), codes, zero.dtype)
     if is_integer(codes):
-        rows = jnp.where(in_range(scheme.codebook, codes)[:, None], rows, jnp.nan)
+        rows = jnp.where(in_range(scheme.codebook.sizes, codes)[:, None], rows, jnp.nan)
     return rows.reshape(len(codes), *scheme.decoded_shape)

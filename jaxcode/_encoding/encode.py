@@ -87,7 +87,7 @@ def encode(
     ([[0.5], [1.0]], [0.0, 16.0])
     """
     problem = Problem.of(scheme, data, mask, operator)
-    return _encoding(problem, *_run(encode_chunk, problem, solver, init))
+    return _encoding(problem, *run_solver(encode_chunk, problem, solver, init))
 
 
 def _encoding(problem: Problem, solution: Solution, errors: Float[Array, " rows"]) -> Encoding:
@@ -141,7 +141,7 @@ def risk(
 
 def errors_of(problem: Problem, solver: Solver | None) -> Float[Array, " rows"]:
     """The error of every row, in whichever process it is."""
-    _, errors = _run(error_chunk, problem, solver, None)
+    _, errors = run_solver(error_chunk, problem, solver, None)
     return errors if is_traced(errors) else all_entries(errors, problem.rows)  # type: ignore[return-value]
 
 
@@ -158,7 +158,7 @@ def mean_error(
     return jnp.sum(shares * jnp.where((shares == 0) & ~jnp.isfinite(errors), 0, errors))
 
 
-def _run(
+def run_solver(
     chunk_kernel: Callable[..., Chunk],
     problem: Problem,
     solver: Solver | None,

@@ -15,6 +15,7 @@ from jaxcode._scheme import Scheme, is_affine, member_row
 from jaxcode.decoders import Decoder, Linear
 from jaxcode.decoders._blockwise import split_runs
 from jaxcode.decoders._decoder import diagonal_blocks
+from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.sets import Set
 
 Operator: TypeAlias = Float[ArrayLike, "d m"] | Callable[[Array], Array]
@@ -77,6 +78,8 @@ class _Measured(Decoder):
 
 def measuring(scheme: Scheme, operator: Operator, dtype: DTypeLike) -> Scheme:
     """The scheme with the same codes, whose rows are the measurements of this one's."""
+    if as_quantizer(scheme.decoder):
+        raise ValueError("a quantizer's codes cannot be searched through an operator; use mask=")
     inner = scheme.replace(starts=None, row_shape=scheme.decoded_shape or None)
     if callable(operator):
         measure = _Traced.of(operator, jax.ShapeDtypeStruct(inner.decoded_shape, dtype))

@@ -73,7 +73,7 @@ class Fit(Pytree):
     @property
     def risk(self) -> Float[Array, ""]:
         """`jaxcode.risk` of the scheme on all the training rows, with their weights.
-        
+
         For PCA, `quantizer` and gradient training, that can take longer than the training did. So
         on more than 8,192 rows of one array they measure it when it is first read. Until then, the
         rows must not change, and the risk is no leaf of the pytree: read it before you stack fits.

@@ -46,6 +46,7 @@ from jaxcode._rows.reduction import Leaders, Observer, Passes, merge
 from jaxcode._rows.residence import fetch, is_on_accelerator
 from jaxcode._rows.shards import Shards, sharded_array
 from jaxcode._rows.source import block_rows, is_array, storage
+from jaxcode._rows.stream import is_stream
 from jaxcode._rows.training_set import ROOM, TrainingBatch, TrainingSet
 
 __all__ = [
@@ -85,6 +86,7 @@ __all__ = [
     "is_harmful",
     "is_narrowed",
     "is_on_accelerator",
+    "is_stream",
     "map_blocks",
     "map_rows",
     "mask_for",

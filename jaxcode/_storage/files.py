@@ -15,11 +15,12 @@ import safetensors.numpy
 
 from jaxcode._core import public, require_concrete
 from jaxcode._scheme import Scheme, check_scheme, trained_on, training_hashes
-from jaxcode._storage.structure import NeedsTemplate, describe, rebuild
+from jaxcode._storage.structure import NeedsTemplate, class_names, describe, rebuild
 from jaxcode._storage.tensors import as_numpy
 
-FORMAT_VERSION = 2
-_WITHOUT_ENCODER = 1  # Written where it will do, so that older releases can read the file.
+FORMAT_VERSION = 3
+# The first format to hold each class. A file gets the oldest that will do, for older releases.
+_SINCE = {"Encoder": 2, "Grid": 3, "Quantizer": 3}
 
 
 @public
@@ -47,7 +48,7 @@ def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
         raise ValueError(f"the scheme is not valid, so it was not saved: {error}") from error
     hashes = {f"training.{fit}": sample for fit, sample in enumerate(training_hashes(scheme))}
     arrays |= hashes
-    version = _WITHOUT_ENCODER if scheme.encoder is None else FORMAT_VERSION
+    version = max(_SINCE.get(name, 1) for name in ["", *class_names(structure)])
     header = {"version": version, "scheme": structure, "training": list(hashes)}
     header["crc32"] = _content_checksum(structure, arrays)
     header["layout_crc32"] = _layout_checksum(header, arrays)

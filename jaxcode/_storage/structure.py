@@ -1,6 +1,7 @@
 """A scheme as JSON and named arrays, and back. Only jaxcode's own classes can be named."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -38,6 +39,15 @@ def describe(value: Any, arrays: dict[str, np.ndarray], path: str = "scheme") ->
         raise ValueError(f"{path} cannot be saved: it is not an array or a number, but {value!r}")
     named = {jax.tree_util.keystr(keys): leaf for keys, leaf in leaves}
     return {"own": {key: describe(leaf, arrays, path + key) for key, leaf in named.items()}}
+
+
+def class_names(node: Any) -> Iterator[str]:
+    """Those of the classes in a description."""
+    if isinstance(node, dict) and isinstance(node.get("class"), str):
+        yield node["class"]
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from class_names(child)
 
 
 def rebuild(node: Any, arrays: dict[str, Any], like: Any, path: str = "scheme") -> Any:

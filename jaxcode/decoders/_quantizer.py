@@ -33,6 +33,7 @@ class Quantizer(Decoder):
             its orthonormal `axes`. The method "product" has one, with a table for each byte.
         features: the k directions of y that the network sees, or None.
         network: the correction, or None.
+        limits: the least and the greatest value of each entry, to which rows are clipped; or None.
         beam: the width that `solvers.Beam` uses by default.
 
     >>> decoder = Quantizer([1.0, 1.0], [[[0.0, 0.0], [4.0, 0.0]], [[0.0, 0.0], [0.0, 2.0]]])
@@ -45,6 +46,7 @@ class Quantizer(Decoder):
     trellises: tuple[Trellis, ...] = ()
     features: Float[Array, "d k"] | None = None
     network: MLP | None = None
+    limits: Float[Array, "2 d"] | None = None
     beam: int = static(default=4)
 
     def __post_init__(self) -> None:
@@ -65,6 +67,10 @@ class Quantizer(Decoder):
             widths = self.network.widths
             if np.shape(self.features) != (shape[2], widths[0]) or widths[-1] != shape[2]:
                 raise ValueError(f"the network must map y @ features to {shape[2]} entries")
+        if self.limits is not None:
+            self._set(limits=float_array("limits", self.limits))
+            if np.shape(self.limits) != (2, shape[2]):
+                raise ValueError(f"limits must have shape (2, {shape[2]})")
 
     @property
     def method(self) -> str:
@@ -86,14 +92,14 @@ class Quantizer(Decoder):
         return len(self.sizes)
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, " d"]:
-        return corrected(self, table_sum(self, Grid(self.sizes).locate(code)))
+        return row_for(self, table_sum(self, Grid(self.sizes).locate(code)))
 
     def decode_member(
         self, codebook: Set, indices: Int[Array, " factors"], dtype: DTypeLike
     ) -> Float[Array, " d"]:
         if not is_own_grid(self, codebook):
             return super().decode_member(codebook, indices, dtype)
-        return corrected(self, table_sum(self, indices))
+        return row_for(self, table_sum(self, indices))
 
     def trainable_weights(self) -> PyTree:
         # The axes must stay orthonormal for the search.
@@ -147,8 +153,18 @@ def table_sum(decoder: Quantizer, indices: Int[Array, " factors"]) -> Float[Arra
     return sum(parts[1:], parts[0])
 
 
-def corrected(decoder: Quantizer, y: Float[Array, " d"]) -> Float[Array, " d"]:
+def row_for(decoder: Quantizer, y: Float[Array, " d"]) -> Float[Array, " d"]:
     """The row for a `table_sum`."""
+    return clipped(decoder, corrected(decoder, y))
+
+
+def clipped(decoder: Quantizer, row: Float[Array, " d"]) -> Float[Array, " d"]:
+    """The row within the decoder's limits."""
+    return row if decoder.limits is None else jnp.clip(row, *decoder.limits)
+
+
+def corrected(decoder: Quantizer, y: Float[Array, " d"]) -> Float[Array, " d"]:
+    """The row for a `table_sum`, before it is clipped."""
     if decoder.network is not None and decoder.features is not None:
         y = y + decoder.network(jnp.matmul(y, decoder.features, precision=decoder_precision()))
     return y + decoder.mean

@@ -19,11 +19,11 @@ from jaxcode._core import (
     require_concrete,
 )
 from jaxcode._encoding import risk
+from jaxcode._learning.principal_axes import water_filling
 from jaxcode._rows import TrainingSet, as_array
 from jaxcode._scheme import Scheme, check_scheme, is_affine, rows_for
 from jaxcode.decoders._decoder import has_layers
 from jaxcode.rate_distortion._search import Search
-from jaxcode._learning.principal_axes import water_filling
 from jaxcode.rate_distortion._spectrum import centred, principal
 from jaxcode.sets._set import affine_dim
 from jaxcode.solvers import Solver

@@ -10,10 +10,10 @@ from jaxtyping import Float
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._core import FORMULA_MARGIN, cast_floats, in_float64
 from jaxcode._learning.alternating.seeding import seed_atoms
+from jaxcode._learning.principal_axes import water_filling
 from jaxcode._rows import TrainingSet
 from jaxcode.rate_distortion._duals import BATCH, PART, highest_peak, on_the_rows
 from jaxcode.rate_distortion._particles import Observed, Particles, Source, descend, settle
-from jaxcode._learning.principal_axes import water_filling
 from jaxcode.rate_distortion._spectrum import principal
 
 _SEARCHED = 4  # The most dimensions in which all of space is searched for the lower end.

@@ -39,16 +39,16 @@ def as_indices(codebook: Set, value: ArrayLike | None, name: str) -> Int[Array, 
     indices = indices[..., None] if factors == 1 else indices
     if indices.shape[-1:] != (factors,):
         raise ValueError(f"{name} must have a last axis of {factors}, not shape {indices.shape}")
-    if not is_traced(indices) and not in_range(codebook, np.asarray(indices)).all():
+    if not is_traced(indices) and not in_range(codebook.sizes, np.asarray(indices)).all():
         raise ValueError(f"{name} must lie from 0 to under the codebook's sizes, {codebook.sizes}")
     return indices
 
 
-def in_range(codebook: Set, indices: Int[Array | np.ndarray, "*batch factors"]) -> Any:
-    """Which indices name a member."""
-    return ((indices >= 0) & (indices < np.broadcast_to(codebook.sizes or 0, indices.shape))).all(
-        -1
-    )
+def in_range(
+    sizes: Sequence[int] | None, indices: Int[Array | np.ndarray, "*batch factors"]
+) -> Any:
+    """Which indices name a member of a codebook of these sizes."""
+    return ((indices >= 0) & (indices < np.broadcast_to(sizes or 0, indices.shape))).all(-1)
 
 
 def combine(

@@ -28,7 +28,9 @@ MOST_BYTES = 1024
 _WIDEST = 4096  # Wider rows are cut down to so many principal axes,
 _WIDE = 2048  # or to so many, if that still leaves
 _AXES_PER_BYTE = 32  # this many for each byte.
-_PROMISING = 1.5  # A rough product quantizer is trained on if its error is under so many of the best.
+_PROMISING = (
+    1.5  # A rough product quantizer is trained on if its error is under so many of the best.
+)
 _PLANNED_ROUNDS = 16
 _MOST_ROUNDS = 2**12
 

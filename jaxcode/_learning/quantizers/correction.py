@@ -20,7 +20,7 @@ from jaxcode._learning.quantizers.stages import LEVELLED
 from jaxcode._rows import map_rows
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import MLP, Quantizer
-from jaxcode.decoders._quantizer import as_quantizer, corrected, table_sum
+from jaxcode.decoders._quantizer import as_quantizer, clipped, corrected, table_sum
 
 _MOST_FEATURES = 128
 _HIDDEN_PER_FEATURE = 4
@@ -28,11 +28,13 @@ _LEAST_HIDDEN = 64
 _BATCH = 256
 _BURST = 50  # The steps of one kernel.
 _MOST_PASSES = 40  # Over the same codes.
-_LEARNING_RATE = 5e-3
+_LEARNING_RATE = 1e-4  # Times the root of the steps, since a short run has no time to settle,
+_HIGHEST_RATE = 4e-3  # but at most this.
 _WARM_UP = 0.05  # The share of the steps over which the rate rises.
 _PILOT_ROWS = 2**13
 _PILOT_STEPS = 200
 _WORTHWHILE = 0.02  # A network is kept, and trained past its pilot, only if it gains this share.
+_RESTING = 0.01  # The share of the rows that must lie at a column's end for it to be a limit.
 _ADAM = optax.scale_by_adam(b2=0.99)
 
 
@@ -63,7 +65,7 @@ def with_network(
     aside = held_count(len(rows))
     coded = _coded(scheme, rows if insist else rows[: aside + _PILOT_ROWS])
     first = _untrained(scheme, coded, frame, sample, random)
-    plain = _held_error(first, coded, aside)
+    plain = _held_error(scheme, coded, aside)
     if not insist:
         _, error = _train(first, coded, aside, _PILOT_STEPS, random)
         if not error < (1 - _WORTHWHILE) * plain:
@@ -110,7 +112,19 @@ def _untrained(
     scale = np.full(scheme.width, frame.unit * np.sqrt(np.mean(misses**2)), dtype)
     layers = hidden, jax.tree.map(np.zeros_like, last)
     network = jax.device_put(network.replace(layers=layers, scale=scale))
-    return scheme.replace(decoder=decoder.replace(features=features, network=network))
+    limits = _limits(coded.rows)
+    return scheme.replace(
+        decoder=decoder.replace(features=features, network=network, limits=limits)
+    )
+
+
+def _limits(rows: Float[np.ndarray, "rows d"]) -> Float[np.ndarray, "2 d"] | None:
+    """Each column's ends where many rows rest on them, as pixels and counts do at 0."""
+    ends = np.stack([rows.min(0), rows.max(0)])
+    resting = np.stack([np.count_nonzero(rows == end, axis=0) for end in ends])
+    firm = resting >= max(2, _RESTING * len(rows))
+    largest = np.finfo(rows.dtype).max
+    return np.where(firm, ends, np.array([[-largest], [largest]])) if firm.any() else None
 
 
 def _train(
@@ -120,7 +134,8 @@ def _train(
     count = len(coded.rows)
     bursts = -(-min(steps, _MOST_PASSES * count // _BATCH + 1) // _BURST)
     times = (np.arange(bursts * _BURST) + 0.5) / (bursts * _BURST)
-    rates = _LEARNING_RATE * np.minimum(times / _WARM_UP, 1) * np.cos(times * np.pi / 2) ** 2
+    peak = min(_LEARNING_RATE * math.sqrt(len(times)), _HIGHEST_RATE)
+    rates = peak * np.minimum(times / _WARM_UP, 1) * np.cos(times * np.pi / 2) ** 2
     best, least = scheme, _held_error(scheme, coded, aside)
     moments = _fresh_moments(_decoder(scheme).network)
     on_device = jax.device_put(coded)
@@ -139,9 +154,10 @@ def _held_error(scheme: Scheme, coded: _Coded, aside: int) -> float:
 
 
 def _outputs(scheme: Scheme, sums: Float[Array, "rows d"]) -> tuple[Array, Array]:
-    """The decoder's rows, and their projections onto the domain."""
+    """The decoder's rows, before and after they are clipped and projected onto the domain."""
     rows = jax.vmap(corrected, (None, 0))(_decoder(scheme), sums)
-    return rows, rows if scheme.domain is None else scheme.domain.project(rows)
+    within = jax.vmap(clipped, (None, 0))(_decoder(scheme), rows)
+    return rows, within if scheme.domain is None else scheme.domain.project(within)
 
 
 @kernel
@@ -173,7 +189,7 @@ def _burst(
     unit = magnitude(network.scale)
 
     def surrogate(layers: optax.Params, batch: Array) -> Float[Array, ""]:
-        """Its gradient is the error's, passed straight through the projection."""
+        """Its gradient is the error's, passed straight through the clipping and the projection."""
         trial = scheme.replace(decoder=decoder.replace(network=network.with_weights(layers)))
         rows, projected = _outputs(trial, coded.sums[batch])
         return jnp.mean(lax.stop_gradient(projected - coded.rows[batch]) / unit * (rows / unit))

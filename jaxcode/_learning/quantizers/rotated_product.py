@@ -32,7 +32,9 @@ class Blocks:
         error: on the rows set aside.
     """
 
-    def __init__(self, axes: Float[np.ndarray, "blocks run d"], random: np.random.Generator) -> None:
+    def __init__(
+        self, axes: Float[np.ndarray, "blocks run d"], random: np.random.Generator
+    ) -> None:
         self.axes = axes
         self.error = np.inf
         self._random = random
@@ -66,7 +68,9 @@ def trial_product(sample: Sample, blocks: int, random: np.random.Generator) -> B
     """The better of two rough starts: the rows' own columns, and balanced principal axes."""
     width = sample.rows.shape[1]
     run = -(-width // blocks)
-    own = np.array([np.pad(x, (0, run - len(x)), constant_values=width) for x in runs(width, blocks)])
+    own = np.array(
+        [np.pad(x, (0, run - len(x)), constant_values=width) for x in runs(width, blocks)]
+    )
     spectrum = sample.spectrum()
     logs = np.log(spectrum.variances / (spectrum.variances[0] or 1) + _LEAST_VARIANCE)
     balanced, _ = dealt(logs - logs.min() + _LEAST_VARIANCE, np.zeros(blocks), run, width)

@@ -82,11 +82,8 @@ def learn_stages(
     centres, labels, levelled = _refitted(
         np.stack(stages), leading, effort, lambda error: report(error + tail)
     )
-    # The rows set aside join the last refit, so it is the one before whose residuals are fair.
-    centres = np.asarray(centres) @ basis.T
-    centres, rows = _backfit(centres, labels, sample.rows, sample.trained)
-    final, _ = _backfit(centres, labels, sample.rows, sample.real)
-    return Stages(np.asarray(final), sample._replace(rows=rows), levelled)
+    centres, rows = _backfit(np.asarray(centres) @ basis.T, labels, sample.rows, sample.trained)
+    return Stages(np.asarray(centres), sample._replace(rows=rows), levelled)
 
 
 def _dimensions(spectrum: Spectrum) -> float:
@@ -165,5 +162,7 @@ def _backfit(
         residuals, centres = state
         return lax.scan(refit, residuals, (centres, labels))
 
-    residuals, _ = lax.scan(lambda left, own: (left - own[0][own[1]], None), rows, (centres, labels))
+    residuals, _ = lax.scan(
+        lambda left, own: (left - own[0][own[1]], None), rows, (centres, labels)
+    )
     return lax.fori_loop(0, _SWEEPS, sweep, (residuals, centres))[::-1]

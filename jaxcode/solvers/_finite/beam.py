@@ -11,14 +11,14 @@ from jaxcode._arguments import whole
 from jaxcode._core import Mask, argmin, choose, magnitude, squared_error, static
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme, over_rows
-from jaxcode.decoders._quantizer import Quantizer, as_quantizer, corrected, is_own_grid, table_sum
+from jaxcode.decoders._quantizer import Quantizer, as_quantizer, is_own_grid, row_for, table_sum
 from jaxcode.solvers._finite.viterbi import best_strings
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, Solver
 from jaxcode.solvers._status import Status
 
 _PER_FINALIST = 4  # One in this many of the beam's sums goes on through the trellises.
 _WIDEST = 1024
-_MASKED_ROUNDS = 4
+_MASKED_ROUNDS = 3
 
 
 class _Found(NamedTuple):
@@ -32,7 +32,7 @@ class Beam(Solver):
 
     A quarter of the beam goes through the trellises, and the code with the least true error wins.
     With a network or a mask, the row is moved by the gradient of that error and quantised again:
-    once for each doubling of the width, and at least three times with a mask.
+    for a network once from a width of 4, twice from 16, and so on; and three times for a mask.
 
     A product quantizer, a lone stage, and a lone trellis with one gain are solved exactly.
     Otherwise the status is `Status.APPROXIMATE`.
@@ -81,7 +81,7 @@ class Beam(Solver):
         mask = None if batch.mask is None else batch.mask / magnitude(batch.mask, 1)
 
         def error(y: Array, row: Array, mask: Mask) -> Float[Array, ""]:
-            output = corrected(decoder, unit * y)
+            output = row_for(decoder, unit * y)
             output = output if scheme.domain is None else scheme.domain.project(output)
             return squared_error((row - output) / unit, mask)
 
@@ -100,8 +100,8 @@ class Beam(Solver):
 
         targets = (rows - decoder.mean[None]) / unit
         targets = targets if mask is None else jnp.where(mask > 0, targets, 0)
-        rounds = 1 if decoder.network is None else width.bit_length()
-        rounds = rounds if mask is None else max(_MASKED_ROUNDS, width.bit_length())
+        rounds = 1 if decoder.network is None else (width.bit_length() + 1) // 2
+        rounds += 0 if mask is None else _MASKED_ROUNDS
         if rounds == 1 and batch.init is None:
             best = attempt(targets)
         else:
@@ -134,7 +134,7 @@ def _finalists(width: int) -> int:
 
 def _is_exact(decoder: Quantizer) -> bool:
     parts = len(decoder.centres) + sum(len(own.gains) for own in decoder.trellises)
-    return parts == 1 and decoder.network is None
+    return parts == 1 and decoder.network is None and decoder.limits is None
 
 
 def _candidates(

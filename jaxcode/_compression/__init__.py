@@ -1,0 +1,1 @@
+"""Rows to bytes and back, and search among those bytes."""

@@ -1,0 +1,200 @@
+"""`search`: each query's best rows, from their bytes."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, UInt8
+
+from jaxcode._arguments import whole
+from jaxcode._compression.packing import Packing, packed_rows
+from jaxcode._compression.scan import Best, block_size, scan
+from jaxcode._compression.screens import METRICS, keys_of
+from jaxcode._core import BLOCK_NUMBERS, MOST_NUMBERS, is_traced, is_tracing, namespace, public
+from jaxcode._rows import (
+    Rows,
+    as_rows,
+    blocks,
+    bucket,
+    fetch,
+    in_blocks,
+    is_array,
+    is_on_accelerator,
+    read,
+    require_finite,
+    working_type,
+)
+from jaxcode._scheme import Scheme, rows_for
+
+_MOST_ROWS = 2**31 - 1  # Row numbers are int32.
+_SEGMENT_BYTES = 2**25  # Of packed rows, in one call of the kernel.
+_SHORTLIST = 10  # Times `count`.
+
+
+class Neighbours(NamedTuple):
+    """Each query's best rows, best first.
+
+    Attributes:
+        indices: their numbers.
+        scores: their squared distances, inner products or cosines.
+    """
+
+    indices: Int[Array, "queries count"]
+    scores: Float[Array, "queries count"]
+
+
+@public
+def search(
+    scheme: Scheme,
+    packed: UInt8[ArrayLike, "rows nbytes"],
+    queries: Float[ArrayLike, "queries ..."],
+    count: int = 10,
+    *,
+    metric: str = "euclidean",
+    originals: Float[ArrayLike, "rows ..."] | None = None,
+    shortlist: int | None = None,
+) -> Neighbours:
+    """Find each query's best rows by a scan of all the bytes, a chunk at a time.
+
+    The result is that of brute force on `decompress(scheme, packed)`, apart from rounding and the
+    choice among ties. Under `jit`, bytes that name no member are never found, and a query that is
+    not finite gets the index -1 and the score NaN.
+
+    Args:
+        scheme: the one that `compress` was given.
+        packed: uint8, of shape (rows, nbytes); or an iterable of such batches. Under 2^31 rows.
+        queries: rows, which are not quantised.
+        count: how many rows to find for each query.
+        metric: "euclidean" for the least squared distance; "inner_product" or "cosine" for the
+            greatest of those. A row of zeros has the cosine 0.
+        originals: the rows that were compressed, as an array or a memory map. With them, each
+            query's `shortlist` is ranked again, and the scores are those of the originals.
+        shortlist: by default, ten times `count`.
+
+    Returns:
+        `Neighbours`: `indices` and `scores`, each of shape (queries, count), best first.
+
+    References:
+        Jégou, Douze and Schmid (2011), Product quantization for nearest neighbor search.
+
+    >>> import jaxcode as jc
+    >>> scheme = jc.Scheme(jc.sets.Basis(3), jc.decoders.Linear([[0.0], [5.0], [9.0]]))
+    >>> found = jc.search(scheme, jc.compress(scheme, [[9.0], [0.0], [5.0]]), [[6.0]], 2)
+    >>> found.indices.tolist(), found.scores.tolist()
+    ([[2, 0]], [[1.0, 9.0]])
+    """
+    codes = packed_rows(Packing.of(scheme), packed)
+    if is_array(codes) and codes.ndim != 2:
+        raise ValueError(f"packed must have shape (rows, nbytes), not {codes.shape}")
+    if not isinstance(metric, str) or metric not in METRICS:
+        raise ValueError(f"metric must be one of {METRICS}, not {metric!r}")
+    asked = _flat_queries(scheme, queries)
+    count = whole("count", count)
+    wanted = count
+    if originals is not None:
+        originals = as_rows(rows_for(scheme, originals, "originals"), "originals")
+        wanted = _SHORTLIST * count if shortlist is None else whole("shortlist", shortlist, count)
+        wanted = max(count, min(wanted, len(originals)))
+    elif shortlist is not None:
+        raise ValueError("a shortlist is ranked again by the original rows; pass originals=")
+    if is_array(codes):
+        _require_rows(len(codes), count, originals)
+    if len(asked) * wanted > MOST_NUMBERS:
+        raise ValueError(
+            f"{len(asked):,} queries with {wanted:,} rows each are over 2^28 results; "
+            "pass fewer queries at a time"
+        )
+
+    best, total = _scanned(scheme.replace(starts=None), codes, asked, wanted, metric)
+    _require_rows(total, count, originals)
+    if originals is not None:
+        best = Best(_true_keys(originals, asked, best.rows, metric), best.rows)
+    xp = namespace(*best)
+    order = xp.lexsort((best.rows, best.keys), axis=1)[:, :count]
+    keys, rows = (xp.take_along_axis(own, order, 1) for own in best)
+    scores = xp.where(rows < 0, np.nan, keys if metric == "euclidean" else 0 - keys)
+    if not is_traced(rows) and (lost := (np.asarray(rows) < 0).any(1)).any():
+        raise ValueError(f"the scores of query {np.argmax(lost)} overflow {asked.dtype}")
+    return jax.device_put(Neighbours(rows, scores.astype(asked.dtype)))
+
+
+def _flat_queries(scheme: Scheme, queries: ArrayLike) -> Float[Any, "queries d"]:
+    rows = as_rows(rows_for(scheme, queries, "queries", empty=True), "queries", empty=True)
+    if not is_traced(rows):
+        require_finite(rows, "queries")
+    return rows.reshape(len(rows), scheme.width).astype(working_type(rows))
+
+
+def _require_rows(total: int, count: int, originals: Rows | None) -> None:
+    if total > _MOST_ROWS:
+        raise ValueError("packed must have under 2^31 rows; search it in parts")
+    if count > total:
+        raise ValueError(f"count is {count}, but packed has only {total} rows")
+    if originals is not None and len(originals) != total:
+        raise ValueError(f"packed has {total} rows, but originals has {len(originals)}")
+
+
+def _scanned(
+    scheme: Scheme, codes: Rows, queries: Float[Any, "queries d"], count: int, metric: str
+) -> tuple[Best, int]:
+    """Each query's best rows, and how many rows there were."""
+    xp = namespace(queries)
+    size = block_size(scheme, metric, len(queries), count)
+    spare = -len(queries) % size if len(queries) else size
+    padded = xp.pad(queries, [(0, spare), (0, 0)], "edge" if len(queries) else "constant")
+    padded = jax.device_put(padded.reshape(-1, size, scheme.width))
+    shape = *padded.shape[:2], count
+    best: Any = Best(np.full(shape, np.inf, queries.dtype), np.full(shape, -1, np.int32))  # type: ignore[arg-type]
+    total = 0
+    traced = is_traced((scheme, codes, queries)) or is_tracing()
+    for segment, length in _segments(codes, traced):
+        _require_rows(total + length, 0, None)
+        best = scan(scheme, segment, np.int32(total), np.int32(length), padded, best, metric)
+        best = jax.block_until_ready(best)  # Otherwise segments would pile up in memory.
+        total += length
+    best = best if traced or is_on_accelerator(queries) else jax.device_get(best)
+    return Best(*(own.reshape(-1, count)[: len(queries)] for own in best)), total
+
+
+def _segments(codes: Rows, traced: bool) -> Iterator[tuple[UInt8[Any, "size nbytes"], int]]:
+    """Runs of rows, each padded to one of a few sizes, with its true length."""
+    if traced and not is_array(codes):
+        raise ValueError("a source of batches is read outside jit, vmap and grad; pass one batch")
+    if traced:
+        yield codes, len(codes)
+        return
+    for _, part in [(0, codes)] if is_array(codes) else blocks(codes):
+        most = bucket(_SEGMENT_BYTES // part.shape[1] + 1) // 4
+        size = min(most, bucket(len(part)))
+        for start in range(0, len(part), size):
+            length = min(size, len(part) - start)
+            yield fetch(part, slice(start, start + length), np.uint8, size), length
+
+
+def _true_keys(
+    originals: Rows, queries: Float[Any, "queries d"], found: Int[Any, "queries few"], metric: str
+) -> Float[Any, "queries few"]:
+    """The keys of the original rows. Only those that were found are read."""
+    few, width = found.shape[1], queries.shape[1]
+    if is_traced((originals, queries, found)) or is_on_accelerator(originals):
+        rows = jnp.asarray(originals).reshape(len(originals), width)
+        keys = in_blocks(
+            lambda own: keys_of(metric, own[0], rows[own[1]].astype(queries.dtype)),
+            (jnp.asarray(queries), jnp.asarray(found)),
+            few * width,
+        )
+        return jnp.where(found < 0, jnp.inf, keys)
+    found, queries = np.asarray(found), np.asarray(queries, float)
+    keys = np.empty(found.shape)
+    step = max(1, BLOCK_NUMBERS // (few * width))
+    for start in range(0, len(found), step):
+        own = slice(start, start + step)
+        shortlisted = read(originals, found[own].ravel(), float)
+        if not (finite := np.isfinite(shortlisted).all(1)).all():
+            raise ValueError(
+                f"row {found[own].ravel()[np.argmin(finite)]} of originals is not finite"
+            )
+        keys[own] = keys_of(metric, queries[own], shortlisted.reshape(-1, few, width))
+    return keys
