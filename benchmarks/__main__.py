@@ -10,6 +10,7 @@ from benchmarks import (
     accelerator,
     certificates,
     classical,
+    compression,
     coverage,
     curves,
     data,
@@ -28,6 +29,7 @@ from benchmarks.gauntlet import report
 MODULES = (
     neural,
     classical,
+    compression,
     first_calls,
     outliers,
     curves,

@@ -53,7 +53,7 @@ def patches(count: int, seed: int) -> Float[np.ndarray, "count 64"]:
 
 
 def token_embeddings() -> Float[np.ndarray, "32000 256"]:
-    """The token embeddings in the `wordllama` wheel (Lee Miller, MIT licence), shuffled."""
+    """The token embeddings in the `wordllama` wheel (MIT licence), shuffled."""
     wheel = importlib.metadata.distribution("wordllama")
     tensors = load_file(str(wheel.locate_file("wordllama/weights/l2_supercat_256.safetensors")))
     return np.random.default_rng(0).permutation(tensors["embedding.weight"]).astype(np.float32)

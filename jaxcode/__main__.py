@@ -1,4 +1,4 @@
-"""The `jaxcode` command: learn a scheme, compare it with PCA, and certify it."""
+"""The `jaxcode` command: learn a scheme, measure it on held-out rows, and certify it."""
 
 import argparse
 import contextlib
@@ -7,14 +7,18 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jaxcode as jc
 from jaxcode._arguments import probability, whole
+from jaxcode._learning.models.quantizer import METHODS, checked_effort
+from jaxcode._learning.quantizers.effort import EFFORTS
 from jaxcode._rows import Rows, as_rows, require_finite, row_width
-from jaxcode._storage.files import writable_target
+from jaxcode._storage.files import replacing, writable_target
 from jaxcode.sets._domain import require_inside
 
+_MOST_HELD_OUT = 2**15  # For a quantizer, whose data may be huge.
 _NO_CERTIFICATE = (
     "none, because no range was declared. Without one a rare row could have any error, and the "
     "rows seen cannot rule that out. Pass --range LOW HIGH if you know it in advance."
@@ -25,13 +29,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jaxcode",
         description="Learn a neural coding scheme on four fifths of the rows, then measure it "
-        "beside PCA and certify it on the other fifth.",
+        "beside PCA and certify it on the other fifth. With --bytes, learn a quantizer.",
     )
     # Before Python 3.13, argparse takes -1e3 for an option.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     add = parser.add_argument
     add("data", nargs="?", type=Path, metavar="DATA.npy", help="your rows (default: UCI digits)")
     add("-k", "--k", type=int, help="the length of a code (default: 8, or half a row if less)")
+    add("--bytes", type=int, metavar="N", help="learn a quantizer with N bytes a row instead")
+    add("--method", choices=METHODS, help="the quantizer's (default: the best on rows set aside)")
+    add("--effort", choices=EFFORTS, help="the quantizer's (default: balanced)")
+    add("--packed", type=Path, metavar="FILE.npy", help="write every row's bytes to this file")
     add("--range", nargs=2, type=float, metavar=("LOW", "HIGH"), help="bounds on every entry")
     add("--save", type=Path, metavar="FILE", help="write the scheme to this file")
     add("--delta", type=float, default=0.05, help="the certificate's chance of failing (0.05)")
@@ -57,19 +65,15 @@ def _run(options: argparse.Namespace) -> None:
         rows = _read(options.data)
         ends = options.range
     width = row_width(rows)
-    k = max(1, min(8, width // 2)) if options.k is None else whole("k", options.k)
     delta = probability("delta", options.delta)
     seed = whole("seed", options.seed, 0)
     held = max(1, len(rows) // 5)
-    if k > min(width, len(rows) - held):
-        raise ValueError(
-            f"k = {k} needs at least that many entries in a row and rows to train on, "
-            f"but there are {width} and {len(rows) - held}"
-        )
-    if options.save is not None:
-        target = writable_target(options.save)
-        if options.data is not None and target == options.data.resolve():
-            raise ValueError(f"--save would overwrite the data in {options.data}")
+    if options.bytes is None:
+        k = _code_length(options, width, len(rows) - held)
+    else:
+        held = min(held, _MOST_HELD_OUT)
+        _check_quantizer(options, width, len(rows) - held)
+    _check_targets(options)
     require_finite(rows, name)
     domain = None if ends is None else jc.sets.Box(width, *ends)
     if domain is not None:
@@ -78,16 +82,75 @@ def _run(options: argparse.Namespace) -> None:
     with contextlib.suppress(OSError):  # With no cache, it is only slower.
         jc.enable_cache()
     order = np.random.default_rng(seed).permutation(len(rows))
-    train, test = rows[np.sort(order[held:])], rows[np.sort(order[:held])]
+    # A quantizer learns from a sample, so a large file need not be read into memory.
+    end = None if options.bytes is None else held + EFFORTS[options.effort or "balanced"].rows
+    train, test = rows[np.sort(order[held:end])], rows[np.sort(order[:held])]
     print(f"{name}: rows of shape {rows.shape[1:]}, {len(train):,} to train on, {held:,} held out")
-    scheme = jc.autodecoder(train, k, key=seed, domain=domain).scheme
+    if options.bytes is None:
+        scheme = jc.autodecoder(train, k, key=seed, domain=domain).scheme
+    else:
+        settings = {"method": options.method, "effort": options.effort or "balanced"}
+        scheme = jc.quantizer(train, options.bytes, key=seed, domain=domain, **settings).scheme
     if options.save is not None:
         jc.save(scheme, options.save)
         print(f"saved the scheme to {options.save}")
-    print(f"held-out error at k = {k}")
-    print(f"  jaxcode  {float(jc.risk(scheme, test)):.4g}")
-    print(f"  PCA      {float(jc.risk(jc.pca(train, k).scheme, test)):.4g}")
+    if options.bytes is None:
+        print(f"held-out error at k = {k}")
+        print(f"  jaxcode  {float(jc.risk(scheme, test)):.4g}")
+        print(f"  PCA      {float(jc.risk(jc.pca(train, k).scheme, test)):.4g}")
+    else:
+        _report_quantizer(scheme, options.bytes, rows, test)
+    if options.packed is not None:
+        packed = jc.compress(scheme, rows)
+        with replacing(writable_target(options.packed)) as file:
+            np.save(file, packed)
+        print(f"wrote the bytes of all {len(rows):,} rows to {options.packed}")
     print("certificate:", jc.certify(scheme, test, delta=delta) if domain else _NO_CERTIFICATE)
+
+
+def _code_length(options: argparse.Namespace, width: int, count: int) -> int:
+    if options.packed or options.method or options.effort:
+        raise ValueError("--packed, --method and --effort are for a quantizer; pass --bytes too")
+    k = max(1, min(8, width // 2)) if options.k is None else whole("k", options.k)
+    if k > min(width, count):
+        raise ValueError(
+            f"k = {k} needs at least that many entries in a row and rows to train on, "
+            f"but there are {width} and {count}"
+        )
+    return k
+
+
+def _check_quantizer(options: argparse.Namespace, width: int, count: int) -> None:
+    if options.k is not None:
+        raise ValueError("-k is for a neural scheme and --bytes for a quantizer; pass one of them")
+    if count < 1:
+        raise ValueError("one row is too few to train on some and hold out others")
+    if options.packed is not None and options.save is None:
+        raise ValueError("the packed rows are of no use without their scheme; pass --save too")
+    checked_effort(
+        whole("--bytes", options.bytes), options.method, options.effort or "balanced", width
+    )
+
+
+def _check_targets(options: argparse.Namespace) -> None:
+    taken = {} if options.data is None else {options.data.resolve(): f"the data in {options.data}"}
+    for flag, path in ("--save", options.save), ("--packed", options.packed):
+        if path is not None:
+            if (target := writable_target(path)) in taken:
+                raise ValueError(f"{flag} would overwrite {taken[target]}")
+            taken[target] = f"the file of {flag}"
+
+
+def _report_quantizer(scheme: jc.Scheme, nbytes: int, rows: Rows, test: Rows) -> None:
+    error = float(jc.risk(scheme, test))
+    variance = np.var(test, 0, dtype=float).sum()
+    share = f", {error / variance:.1%} of the variance" if variance else ""
+    raw = row_width(rows) * rows.itemsize
+    total = len(rows) * nbytes + sum(leaf.nbytes for leaf in jax.tree.leaves(scheme.decoder))
+    print(f"learned {scheme.decoder}")
+    print(f"held-out error  {error:.4g}{share}")
+    print(f"bytes per row   {nbytes:,} in place of {raw:,}, a ratio of {raw / nbytes:.3g}")
+    print(f"bytes in all    {total:,} with the weights, in place of {rows.nbytes:,}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

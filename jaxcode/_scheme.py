@@ -42,7 +42,7 @@ from jaxcode._rows import (
 )
 from jaxcode.decoders import Decoder
 from jaxcode.decoders._decoder import decoding_cost, has_affine_form, is_block_diagonal, is_built_in
-from jaxcode.decoders._quantizer import as_quantizer
+from jaxcode.decoders._quantizer import Quantizer, as_quantizer
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
@@ -258,6 +258,13 @@ def affine_parts(scheme: Scheme) -> tuple[Float[Array, "k d"], Float[Array, " d"
     form = scheme.decoder.affine_form()
     assert form is not None
     return form
+
+
+def quantizer_of(scheme: Scheme) -> Quantizer:
+    """A quantizer's decoder."""
+    decoder = as_quantizer(scheme.decoder)
+    assert decoder is not None
+    return decoder
 
 
 def expect_job(scheme: Scheme, rows: Rows, mask: Rows | None = None) -> None:

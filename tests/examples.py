@@ -23,6 +23,7 @@ NONCONVEX = {
     "sparse": sets.SparseBall(3, 2, 1.5),
     "basis": sets.Basis(3),
     "finite": sets.Finite(np.random.default_rng(0).normal(size=(7, 3))),
+    "grid": sets.Grid([3, 1, 2]),
     "finite product": sets.Product(sets.Basis(2), sets.Finite([[-1.0], [0.5], [2.0]])),
 }
 SETS = CONVEX | NONCONVEX

@@ -32,6 +32,20 @@ def test_own_rows_without_a_range(capsys, tmp_path):
     assert "certificate: none, because no range was declared" in text
 
 
+def test_a_quantizer_with_its_files(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = np.random.default_rng(0).random((300, 2, 3)).astype(np.float16)
+    np.save("rows.npy", rows)
+    arguments = "rows.npy --bytes 3 --effort fast --save scheme --packed codes --range 0 1"
+    assert main(arguments.split()) == 0
+    text = capsys.readouterr().out
+    assert "'trellis'" in text and "3 in place of 12, a ratio of 4" in text
+    errors = np.sum((jc.decompress(jc.load("scheme"), np.load("codes")) - rows) ** 2, (1, 2))
+    held = np.random.default_rng(0).permutation(300)[:60]
+    assert figure("held-out error", text) == pytest.approx(errors[held].mean(), rel=1e-3)
+    assert figure("held-out error", text) < figure("risk <=", text)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -42,6 +56,13 @@ def test_own_rows_without_a_range(capsys, tmp_path):
         (["rows.npy", "--save", "rows.npy"], "overwrite the data"),
         (["rows.npy", "--save", "nowhere/scheme"], "writable folder"),
         (["rows.npy", "--save", "text.npy/scheme"], "writable folder"),
+        (["rows.npy", "--bytes", "0"], "--bytes must be a whole number"),
+        (["rows.npy", "--bytes", "3", "--method", "product"], "needs an entry for each"),
+        (["rows.npy", "--bytes", "1", "-k", "1"], "pass one of them"),
+        (["rows.npy", "--packed", "codes.npy"], "pass --bytes too"),
+        (["rows.npy", "--bytes", "1", "--packed", "codes.npy"], "pass --save too"),
+        (["rows.npy", "--bytes", "1", "--save", "s", "--packed", "rows.npy"], "overwrite the data"),
+        (["rows.npy", "--bytes", "1", "--save", "s", "--packed", "s"], "the file of --save"),
     ],
 )
 def test_bad_input(arguments, message, capsys, tmp_path, monkeypatch):

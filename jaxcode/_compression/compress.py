@@ -35,7 +35,7 @@ def compress(
     Every row takes the same whole number of bytes, so any row can be read alone.
 
     Args:
-        scheme: one from `quantizer`, `kmeans` or `product_quantizer`, or any with a finite codebook.
+        scheme: one from `quantizer`, `kmeans` or `product_quantizer`; its codebook is finite.
         data: one row per entry of the first axis; or an iterable of such batches.
         solver: as for `encode`. For a quantizer, `solvers.Beam(width)` trades time for error.
 
@@ -73,7 +73,7 @@ def _refusal(row: int, dtype: DTypeLike) -> ValueError:
 
 
 def _guard(refused: Bool[Array, " rows"], dtype: DTypeLike) -> UInt8[Array, ""]:
-    """0, or an exception when the program runs. Any bytes may be a code, so none can mark a fault."""
+    """0, or an exception at run time. Any bytes may be a code, so none can mark a fault."""
 
     def check(row: np.ndarray) -> np.uint8:
         if row < len(refused):

@@ -68,12 +68,12 @@ class Packing:
 
         def part(step: int) -> Any:
             byte = wide[:, np.minimum(first + step, self.nbytes - 1)]
-            shift = np.uint32(np.minimum(abs(8 * step - skipped), 31))[None]
+            shift = np.minimum(abs(8 * step - skipped), 32).astype(np.uint32)[None]
             return byte << shift if step else byte >> shift
 
         reach = max(1, -(-int((skipped + self.widths).max()) // 8))
         joined = sum(map(part, range(1, reach)), part(0))
-        return (joined & np.uint32(2**self.widths - 1)[None]).astype(np.int32)
+        return (joined & (2**self.widths - 1).astype(np.uint32)[None]).astype(np.int32)
 
     def names_member(self, packed: UInt8[Any, "rows nbytes"]) -> Bool[Any, " rows"]:
         used = int(self.widths.sum()) - 8 * (self.nbytes - 1)
@@ -82,7 +82,7 @@ class Packing:
 
 
 def packed_rows(packing: Packing, packed: Data) -> Rows:
-    """Checked bytes: an array with any leading axes, or a stream, which is checked as it is read."""
+    """Checked bytes: an array with any leading axes, or a stream that is checked as it is read."""
     if is_array(packed) and not is_stream(packed, "packed", (packing.nbytes,)):
         return _checked(packing, packed, "packed", 0)
     if not is_array(packed):

@@ -5,14 +5,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Num, UInt8
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxcode._compression.screens import Screen, by_decoding, by_tables, has_tables
-from jaxcode._core import LoopState, cast_floats, profile, static_kernel
+from jaxcode._core import argmin, cast_floats, is_integer, profile, static_kernel
 from jaxcode._rows import bucket, chunk_rows
 from jaxcode._scheme import Scheme
 
-_GROUP = 16  # Rows are looked at only if the least bound of their group is low enough.
+_GROUP = 8  # Rows are looked at only if the least bound of their group is low enough.
+_HELD_CHUNKS = 16  # The rows that are being settled may take the memory of so many chunks.
 _TABLE_QUERIES = 64
 _DECODING_QUERIES = 1024
 
@@ -20,20 +21,22 @@ _DECODING_QUERIES = 1024
 class Best(NamedTuple):
     """The least keys so far, rising, and their rows. A place that is not yet filled has row -1."""
 
-    keys: Float[Array, "*blocks queries count"]
-    rows: Int[Array, "*blocks queries count"]
+    keys: Float[Array, "queries count"]
+    rows: Int[Array, "queries count"]
 
 
 def block_size(scheme: Scheme, metric: str, queries: int, count: int) -> int:
     """How many queries go through the rows together."""
     most = _TABLE_QUERIES if has_tables(scheme, metric) else _DECODING_QUERIES
-    most = min(most, max(1, 4 * profile().chunk_numbers // (_settled(count) * scheme.width)))
+    most = min(
+        most, max(1, _HELD_CHUNKS * profile().chunk_numbers // (_settled(count) * scheme.width))
+    )
     return 1 if queries == 1 else min(most, bucket(queries))
 
 
 def _settled(count: int) -> int:
     """How many rows of a chunk get their true keys at a time, for each query."""
-    return max(4, count // 4)
+    return _GROUP * max(1, count // 16)
 
 
 @static_kernel("metric")
@@ -42,71 +45,60 @@ def scan(
     packed: UInt8[Array, "rows nbytes"],
     first: Int[Array, ""],
     length: Int[Array, ""],
-    queries: Float[Array, "blocks queries d"],
+    queries: Float[Array, "queries d"],
     best: Best,
     metric: str,
 ) -> Best:
     """Take in the first `length` of these rows, whose numbers begin at `first`."""
     scheme, packed = lax.optimization_barrier((cast_floats(scheme, queries.dtype), packed))
     tabular = has_tables(scheme, metric)
-    most = 4 * chunk_rows(packed.shape[1] if tabular else max(queries.shape[1:]))
+    most = 4 * chunk_rows(packed.shape[1] if tabular else max(queries.shape))
     size = _GROUP * -(-min(most, len(packed)) // _GROUP)
     packed = jnp.pad(packed, [(0, max(0, size - len(packed))), (0, 0)])
 
-    def one_block(block: tuple[Array, Best]) -> Best:
-        screener = (by_tables if tabular else by_decoding)(scheme, block[0], metric)
+    screener = (by_tables if tabular else by_decoding)(scheme, queries, metric)
 
-        def one_chunk(number: Array, best: Best) -> Best:
-            start = jnp.minimum(number * size, len(packed) - size)  # The last overlaps another.
-            screen = screener(lax.dynamic_slice_in_dim(packed, start, size))
-            places = start + jnp.arange(size, dtype=jnp.int32)
-            fresh = (places >= number * size) & (places < length)
-            raw = jnp.where(fresh[:, None], screen.raw, _largest(screen.raw))
-            return _merged(best, screen._replace(raw=raw), first + start)
+    def one_chunk(number: Array, best: Best) -> Best:
+        start = jnp.minimum(number * size, len(packed) - size)  # The last overlaps another.
+        screen = screener(lax.dynamic_slice_in_dim(packed, start, size))
+        places = start + jnp.arange(size, dtype=jnp.int32)
+        fresh = (places >= number * size) & (places < length)
+        return _merged(best, screen, fresh, first + start)
 
-        return lax.fori_loop(jnp.int32(0), -(-length // size), one_chunk, block[1])
-
-    return lax.map(one_block, (queries, best))
+    return lax.fori_loop(jnp.int32(0), -(-length // size), one_chunk, best)
 
 
-def _largest(raw: Num[Array, "..."]) -> np.generic:
-    return raw.dtype.type(np.iinfo(raw.dtype).max if raw.dtype.kind == "i" else np.inf)
+def _merged(best: Best, screen: Screen, fresh: Bool[Array, " rows"], first: Int[Array, ""]) -> Best:
+    """Settle the groups with the least bounds, until no bound is under a query's worst key.
 
-
-def _merged(best: Best, screen: Screen, first: Int[Array, ""]) -> Best:
-    """Settle the rows with the least bounds, until no bound is under a query's worst key.
-
-    A settled row's bound is struck out, so there are at most as many rounds as rows.
+    A settled group's bound is struck out, so there are at most as many rounds as groups.
     """
     size, queries = screen.raw.shape
-    groups = size // _GROUP
     count = best.keys.shape[1]
-    few = min(groups, _settled(count))
-    struck = _largest(screen.raw)
+    few = min(size, _settled(count)) // _GROUP
     own = jnp.arange(queries)[:, None]
 
-    def bounds(raw: Num[Array, "queries n"]) -> Float[Array, "queries n"]:
-        values = raw * screen.scale[:, None] + screen.offset[:, None]
-        return jnp.where((raw < struck) & (values < jnp.inf), values, jnp.inf)
+    def is_open(state: tuple[Best, Array]) -> Array:
+        best, bounds = state
+        return jnp.any(bounds.min(1) < best.keys[:, -1])
 
-    def is_open(state: LoopState) -> Array:
-        best, _, least = state
-        return jnp.any(least.min(1) < best.keys[:, -1])
-
-    def settle(state: LoopState) -> LoopState:
-        best, raw, least = state
-        _, chosen = lax.top_k(-least, few)
-        members = chosen[..., None] + groups * np.arange(_GROUP, dtype=np.int32)[None, None]
-        members = members.reshape(queries, -1)
-        lows, which = lax.top_k(-bounds(raw[members, own]), few)
-        places = members[own, which]
-        raw = raw.at[places, own].set(struck)
-        remaining = bounds(raw[members, own]).reshape(queries, few, _GROUP).min(2)
+    def settle(state: tuple[Best, Array]) -> tuple[Best, Array]:
+        best, bounds = state
+        groups = argmin(bounds)[:, None] if few == 1 else lax.top_k(-bounds, few)[1]
+        places = _GROUP * groups[..., None] + np.arange(_GROUP, dtype=np.int32)[None, None]
+        is_new = (fresh[places] & (bounds[own, groups] < jnp.inf)[..., None]).reshape(queries, -1)
+        places = places.reshape(queries, -1)
         keys = screen.keys(places)
-        keys = jnp.where((lows > -jnp.inf) & (keys < jnp.inf), keys, jnp.inf)
+        keys = jnp.where(is_new & jnp.isfinite(keys), keys, jnp.inf)
         values, order = lax.top_k(-jnp.concatenate([best.keys, keys], 1), count)
         rows = jnp.concatenate([best.rows, first + places], 1)[own, order]
-        return Best(-values, rows), raw, least.at[own, chosen].set(remaining)
+        return Best(-values, rows), bounds.at[own, groups].set(jnp.inf)
 
-    least = bounds(screen.raw.reshape(_GROUP, groups, queries).min(0).T)
-    return lax.while_loop(is_open, settle, (best, screen.raw, least))[0]
+    # XLA would fuse a plain minimum with the sums before it, and then not vectorise either.
+    top = np.iinfo(np.int16).max if is_integer(screen.raw) else np.inf
+    window = _GROUP, 1
+    least = lax.reduce_window(screen.raw, screen.raw.dtype.type(top), lax.min, window, window).T
+    bounds = least * screen.scale[:, None] + screen.offset[:, None]
+    bounds = jnp.where(jnp.isnan(bounds), -jnp.inf, bounds)
+    bounds = jnp.where(fresh.reshape(1, -1, _GROUP).any(2), bounds, jnp.inf)
+    return lax.while_loop(is_open, settle, (best, bounds))[0]

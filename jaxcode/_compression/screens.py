@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, Num, UInt8
 
 from jaxcode._compression.compress import decoded_bytes
 from jaxcode._compression.packing import Packing
-from jaxcode._core import divide, epsilon, finite_rows, namespace, normalised, profile
+from jaxcode._core import divide, epsilon, namespace, normalised, profile
 from jaxcode._scheme import Scheme
 from jaxcode.decoders._blockwise import picks_one_atom_per_block, split_runs
 from jaxcode.decoders._decoder import diagonal_blocks
@@ -25,10 +25,11 @@ _LEVELS = 32000  # For the sum of the rounded entries, which int16 holds.
 
 
 class Screen(NamedTuple):
-    """Each key is at least `raw * scale + offset`. The largest value of `raw`'s type marks no row.
+    """Each key is at least `raw * scale + offset`, to the key's own rounding.
 
     Attributes:
-        keys: the true keys, given some places in the chunk for each query.
+        keys: the true keys, given some places in the chunk for each query. Bytes that name no
+            member have NaN.
     """
 
     raw: Num[Array, "rows queries"]
@@ -69,7 +70,6 @@ def by_decoding(scheme: Scheme, queries: Float[Array, "queries d"], metric: str)
             unit = normalised if metric == "cosine" else jnp.asarray
             raw = unit(rows) @ -unit(queries).T
             offset = 0 * ones
-        raw = jnp.where(finite_rows(rows)[:, None], raw, jnp.inf)
         return Screen(raw, ones, offset, lambda places: keys_of(metric, queries, rows[places]))
 
     return screen
@@ -91,7 +91,7 @@ def has_tables(scheme: Scheme, metric: str) -> bool:
 
 
 def by_tables(scheme: Scheme, queries: Float[Array, "queries d"], metric: str) -> Screener:
-    """Asymmetric distance computation, with entries rounded down to int16 and queries side by side."""
+    """Asymmetric distance computation, in int16 rounded down, with the queries side by side."""
     packing = Packing.of(scheme)
     tables, constant = _tables(scheme, queries, metric)
     lowest = tables.min(1, keepdims=True)
@@ -103,17 +103,18 @@ def by_tables(scheme: Scheme, queries: Float[Array, "queries d"], metric: str) -
     own = jnp.arange(len(queries))[:, None, None]
 
     def screen(packed: UInt8[Array, "rows nbytes"]) -> Screen:
-        indices = packing.unpack(packed)
+        indices = jnp.minimum(packing.unpack(packed), tables.shape[1] - 1)
         terms = [
-            table.at[column].get(mode="clip", wrap_negative_indices=False)
+            table.at[column].get(mode="promise_in_bounds", wrap_negative_indices=False)
             for table, column in zip(rounded, indices.T, strict=True)
         ]
         raw = sum(terms[1:], terms[0])
-        if not packing.is_full:
-            raw = jnp.where(packing.names_member(packed)[:, None], raw, jnp.iinfo(raw.dtype).max)
 
         def keys(places: Int[Array, "queries few"]) -> Float[Array, "queries few"]:
-            return tables[factors, indices[places], own].sum(2) + constant[:, None]
+            found = tables[factors, indices[places], own].sum(2) + constant[:, None]
+            return jnp.where(
+                packing.is_full or packing.names_member(packed)[places], found, jnp.nan
+            )
 
         return Screen(raw, scale, offset, keys)
 

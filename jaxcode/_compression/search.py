@@ -1,18 +1,28 @@
 """`search`: each query's best rows, from their bytes."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 
 from jaxcode._arguments import whole
 from jaxcode._compression.packing import Packing, packed_rows
 from jaxcode._compression.scan import Best, block_size, scan
 from jaxcode._compression.screens import METRICS, keys_of
-from jaxcode._core import BLOCK_NUMBERS, MOST_NUMBERS, is_traced, is_tracing, namespace, public
+from jaxcode._core import (
+    BLOCK_NUMBERS,
+    MOST_NUMBERS,
+    in_order,
+    is_traced,
+    is_tracing,
+    namespace,
+    public,
+)
 from jaxcode._rows import (
     Rows,
     as_rows,
@@ -26,7 +36,7 @@ from jaxcode._rows import (
     require_finite,
     working_type,
 )
-from jaxcode._scheme import Scheme, rows_for
+from jaxcode._scheme import Scheme, is_all_built_in, rows_for
 
 _MOST_ROWS = 2**31 - 1  # Row numbers are int32.
 _SEGMENT_BYTES = 2**25  # Of packed rows, in one call of the kernel.
@@ -43,6 +53,14 @@ class Neighbours(NamedTuple):
 
     indices: Int[Array, "queries count"]
     scores: Float[Array, "queries count"]
+
+
+class _Segment(NamedTuple):
+    """A run of rows, padded to one of a few sizes; the number of its first, and its true length."""
+
+    packed: UInt8[Any, "size nbytes"]
+    first: np.int32
+    length: np.int32
 
 
 @public
@@ -144,33 +162,40 @@ def _scanned(
     size = block_size(scheme, metric, len(queries), count)
     spare = -len(queries) % size if len(queries) else size
     padded = xp.pad(queries, [(0, spare), (0, 0)], "edge" if len(queries) else "constant")
-    padded = jax.device_put(padded.reshape(-1, size, scheme.width))
-    shape = *padded.shape[:2], count
-    best: Any = Best(np.full(shape, np.inf, queries.dtype), np.full(shape, -1, np.int32))  # type: ignore[arg-type]
+    padded = padded.reshape(-1, size, scheme.width)
+    empty: Any = np.full((size, count), np.inf, queries.dtype), np.full((size, count), -1, np.int32)
+
+    def advance(segment: _Segment, block: tuple[Array, Best]) -> Best:
+        return scan(scheme, *segment, *block, metric)
+
+    if is_traced((scheme, codes, queries)) or is_tracing():
+        if not is_array(codes):
+            raise ValueError(
+                "a source of batches is read outside jit, vmap and grad; pass one batch"
+            )
+        whole = _Segment(codes, np.int32(0), np.int32(len(codes)))
+        stacked = lax.map(lambda own: advance(whole, (own, Best(*empty))), padded)
+        return Best(*(own.reshape(-1, count)[: len(queries)] for own in stacked)), len(codes)
+
+    found = [Best(*empty)] * len(padded)
     total = 0
-    traced = is_traced((scheme, codes, queries)) or is_tracing()
-    for segment, length in _segments(codes, traced):
-        _require_rows(total + length, 0, None)
-        best = scan(scheme, segment, np.int32(total), np.int32(length), padded, best, metric)
-        best = jax.block_until_ready(best)  # Otherwise segments would pile up in memory.
-        total += length
-    best = best if traced or is_on_accelerator(queries) else jax.device_get(best)
-    return Best(*(own.reshape(-1, count)[: len(queries)] for own in best)), total
+    for segment in _segments(codes):
+        step = functools.partial(advance, segment)
+        pairs = zip(padded, found, strict=True)
+        found = list(in_order(step, pairs, threads=is_all_built_in(scheme)))
+        total = int(segment.first + segment.length)
+    xp = jnp if is_on_accelerator(queries) else np
+    return Best(*(xp.concatenate(own)[: len(queries)] for own in zip(*found, strict=True))), total
 
 
-def _segments(codes: Rows, traced: bool) -> Iterator[tuple[UInt8[Any, "size nbytes"], int]]:
-    """Runs of rows, each padded to one of a few sizes, with its true length."""
-    if traced and not is_array(codes):
-        raise ValueError("a source of batches is read outside jit, vmap and grad; pass one batch")
-    if traced:
-        yield codes, len(codes)
-        return
-    for _, part in [(0, codes)] if is_array(codes) else blocks(codes):
-        most = bucket(_SEGMENT_BYTES // part.shape[1] + 1) // 4
-        size = min(most, bucket(len(part)))
+def _segments(codes: Rows) -> Iterator[_Segment]:
+    for first, part in [(0, codes)] if is_array(codes) else blocks(codes):
+        _require_rows(first + len(part), 0, None)
+        size = min(bucket(_SEGMENT_BYTES // part.shape[1] + 1) // 4, bucket(len(part)))
         for start in range(0, len(part), size):
             length = min(size, len(part) - start)
-            yield fetch(part, slice(start, start + length), np.uint8, size), length
+            packed = jax.device_put(fetch(part, slice(start, start + length), np.uint8, size))
+            yield _Segment(packed, np.int32(first + start), np.int32(length))
 
 
 def _true_keys(

@@ -1,12 +1,14 @@
 """`save` and `load`: one safetensors file, with the structure as JSON metadata."""
 
+import contextlib
 import json
 import os
 import shutil
 import tempfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -53,11 +55,17 @@ def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
     header["crc32"] = _content_checksum(structure, arrays)
     header["layout_crc32"] = _layout_checksum(header, arrays)
     content = safetensors.numpy.save(arrays, {"jaxcode": json.dumps(header)})
+    with replacing(target) as file:
+        file.write(content)
 
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the target's place only once it is whole."""
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".jaxcode-") as folder:
         draft = Path(folder, "draft")
         with draft.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.exists():

@@ -63,9 +63,9 @@ class Quantizer(Decoder):
         if (self.features is None) != (self.network is None):
             raise ValueError("features and network go together")
         if self.network is not None:
-            self._set(features=float_array("features", self.features))
+            self._set(features=(features := float_array("features", self.features)))
             widths = self.network.widths
-            if np.shape(self.features) != (shape[2], widths[0]) or widths[-1] != shape[2]:
+            if features.shape != (shape[2], widths[0]) or widths[-1] != shape[2]:
                 raise ValueError(f"the network must map y @ features to {shape[2]} entries")
         if self.limits is not None:
             self._set(limits=float_array("limits", self.limits))
@@ -138,7 +138,8 @@ def as_quantizer(decoder: Decoder) -> Quantizer | None:
 
 def is_own_grid(decoder: Quantizer, codebook: Set) -> bool:
     """Whether the codebook's members are the decoder's indices."""
-    return jax.tree.structure(codebook) == jax.tree.structure(Grid(decoder.sizes))
+    given, own = (jax.tree.structure(x).node_data() for x in (codebook, Grid(decoder.sizes)))
+    return given == own
 
 
 def table_sum(decoder: Quantizer, indices: Int[Array, " factors"]) -> Float[Array, " d"]:

@@ -11,7 +11,7 @@ from jaxcode._core import Pytree, decoder_precision, static
 
 
 class Trellis(Pytree):
-    """Symbols pass through a shift register, which at each step names an entry of that step's table.
+    """Symbols pass through a shift register, which names an entry of each step's table.
 
     The entries are coordinates along orthonormal axes. A product quantizer is the case in which
     the register holds one symbol.
@@ -67,9 +67,18 @@ class Trellis(Pytree):
         return value
 
     def coordinates(self, indices: Int[Array, " factors"]) -> Float[Array, " steps*run"]:
-        """What one string of indices stands for, along the axes."""
-        entries = self.tables[np.arange(len(self.tables)), self.registers(indices)]
-        return entries.ravel() * self.gains[indices[-1] if len(self.gains) > 1 else 0]
+        """What one string of indices stands for along the axes, before its gain."""
+        steps, entries, run = self.tables.shape
+        places = entries * np.arange(steps, dtype=np.int32) + self.registers(indices)
+        return (
+            self.tables.reshape(-1, run)
+            .at[places]
+            .get(mode="clip", wrap_negative_indices=False)
+            .ravel()
+        )
 
     def __call__(self, indices: Int[Array, " factors"]) -> Float[Array, " d"]:
-        return jnp.matmul(self.coordinates(indices), self.axes, precision=decoder_precision())
+        gain = self.gains[indices[-1] if len(self.gains) > 1 else 0]
+        return gain * jnp.matmul(
+            self.coordinates(indices), self.axes, precision=decoder_precision()
+        )

@@ -87,7 +87,7 @@ def check_set(codebook: Set) -> None:
             indices.shape == (len(x), len(codebook.sizes)),
             breach="`locate` needs an index per size",
         )
-        holds(in_range(codebook, indices), breach="`locate` must give indices under `sizes`")
+        holds(in_range(codebook.sizes, indices), breach="`locate` must give indices under `sizes`")
         holds(agree(codebook.members(indices), nearest), breach="`members` must undo `locate`")
         last = np.array([codebook.sizes]) - 1
         drawn = np.random.default_rng(0).integers(0, last + 1, (PROBES, last.size))

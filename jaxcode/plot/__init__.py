@@ -5,12 +5,13 @@ shape (height, width), with or without a last axis of 1, 3 or 4 channels, are dr
 flat rows as curves. Pass `row_shape` to draw flat rows as images.
 """
 
-from jaxcode.plot._charts import bounds, errors, history, rate_distortion
+from jaxcode.plot._charts import bounds, error_against_bytes, errors, history, rate_distortion
 from jaxcode.plot._pictures import atoms, gallery, interpolations, latent_map, reconstructions
 
 __all__ = [
     "atoms",
     "bounds",
+    "error_against_bytes",
     "errors",
     "gallery",
     "history",

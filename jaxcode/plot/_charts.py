@@ -1,17 +1,18 @@
 """Charts of training, errors and bounds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import nonnegative
+from jaxcode._compression.packing import Packing
 from jaxcode._core import public
 from jaxcode._encoding import Encoding, risk
 from jaxcode._learning.result import Fit
-from jaxcode._rows import as_array, as_rows
+from jaxcode._rows import as_array, as_rows, require_finite
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.plot._canvas import Axes, axes_for
 from jaxcode.rate_distortion import distortion_rate
@@ -170,6 +171,46 @@ def rate_distortion(
         else:
             ax.axhline(value, linestyle=":", **style)
     return _finished(ax, xlabel="rate (nats)", ylabel="risk", ylim=(0, None))
+
+
+@public
+def error_against_bytes(
+    data: Float[ArrayLike, "rows ..."],
+    schemes: Mapping[str, Scheme | Sequence[Scheme]],
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the risk of schemes on these rows against the bytes that `compress` takes for a row.
+
+    Args:
+        data: one row per entry of the first axis. For a fair picture, the schemes have not seen it.
+        schemes: for each curve's name, one or more schemes with finite codebooks.
+        ax: where to draw; by default, on a new figure.
+
+    Returns:
+        The `Axes` drawn on.
+    """
+    if not isinstance(schemes, Mapping) or not all(schemes.values()) or not schemes:
+        raise ValueError("schemes must be a dict from names to schemes, or to lists of them")
+    listed = {name: own if isinstance(own, Sequence) else [own] for name, own in schemes.items()}
+    sizes = {name: [Packing.of(scheme).nbytes for scheme in own] for name, own in listed.items()}
+    require_finite(rows := as_rows(data))
+    risks = {name: [float(risk(scheme, rows)) for scheme in own] for name, own in listed.items()}
+    ax = axes_for(ax)
+    lines = [
+        ax.plot(*zip(*sorted(zip(sizes[name], risks[name], strict=True)), strict=True), "o-")[0]
+        for name in listed
+    ]
+    # Given like this, a name may begin with an underscore; and dollar signs are not mathematics.
+    for text in ax.legend(lines, list(map(str, listed)), fontsize="small").get_texts():
+        text.set_parse_math(False)
+    values = np.concatenate(list(risks.values()))
+    ax.set_xscale("log", base=2)
+    ticks = np.unique(np.concatenate(list(sizes.values())))
+    ax.set_xticks(ticks, list(map(str, ticks)))
+    ax.set_yscale("log" if 0 < 10 * values.min() < values.max() else "linear")
+    ax.set(xlabel="bytes per row", ylabel="risk")
+    return ax
 
 
 def _vector(values: ArrayLike, name: str) -> Float[np.ndarray, " values"]:

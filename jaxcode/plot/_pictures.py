@@ -14,6 +14,7 @@ from jaxcode._encoding import decode, encode
 from jaxcode._rows import as_array, as_mask, as_rows
 from jaxcode._scheme import Scheme, check_scheme, rows_for, start_codes
 from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
+from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.plot._canvas import Axes, Shape, axes_for, draw_grid, drawable, wrapped
 from jaxcode.sets import Set
 from jaxcode.sets._set import structure
@@ -96,7 +97,8 @@ def atoms(
     drawn as points.
 
     Args:
-        scheme: one with a `Linear` or a `Blockwise` decoder.
+        scheme: one with a `Linear` or a `Blockwise` decoder. Of a quantizer, the first stage's
+            centres are drawn, or else its axes.
         count: the most atoms to draw.
         row_shape, ax: as for `gallery`.
 
@@ -105,15 +107,25 @@ def atoms(
     """
     check_scheme(scheme)
     decoder = scheme.decoder
-    if not (has_affine_form(decoder) or is_block_diagonal(decoder)):
+    if quantizer := as_quantizer(decoder):
+        has_stages = len(quantizer.centres) > 0
+        weight = (
+            quantizer.mean[None] + quantizer.centres[0]
+            if has_stages
+            else quantizer.trellises[0].axes
+        )
+        weight = weight if has_stages else weight[weight.any(1)]
+    elif has_affine_form(decoder) or is_block_diagonal(decoder):
+        weight = (decoder.affine_form() or [decoder.as_layers()[0].kernel])[0]
+    else:
         raise ValueError("only a linear decoder has atoms; see latent_map and interpolations")
-    weight = (decoder.affine_form() or [decoder.as_layers()[0].kernel])[0]
     rows = drawable(weight[: whole("count", count)], row_shape or scheme.decoded_shape)
     if rows.shape[1:] == (2,):
         ax = axes_for(ax)
         ax.scatter(*rows.T, marker="x", color="C3")
         return ax
-    if (form := structure(scheme.codebook)).factors or form.total is not None:
+    form = structure(scheme.codebook)
+    if form.factors or form.total is not None or (quantizer and len(quantizer.centres)):
         return draw_grid(ax, _sheet(rows))
     sizes = np.abs(rows).max(tuple(range(1, rows.ndim)), keepdims=True)
     rows = rows / np.where(sizes > 0, sizes, 1)

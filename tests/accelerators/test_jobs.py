@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import jaxcode as jc
 from jaxcode import sets
 from jaxcode._core import compilation, device
-from jaxcode.decoders import Conv, Linear
+from jaxcode.decoders import Blockwise, Conv, Linear
 from tests.examples import SETS, network, normal
 
 PARTS = np.abs(normal(3, 6, seed=2))
@@ -47,6 +47,17 @@ def training_steps(z):
     return jc.training.step(state, z[state.batch], state.batch)[1]
 
 
+def quantized(method):
+    return lambda z: jc.quantizer(z, 2, key=0, method=method, effort="fast").history[-1]
+
+
+def search(z):
+    scheme = jc.Scheme(sets.Product(*[sets.Basis(8)] * 2), Blockwise(1.01 * ROWS[:8], 2))
+    packed = jc.compress(scheme, z)
+    found = jc.search(scheme, packed, z[:20], 3)
+    return found.scores.mean(), jc.decompress(scheme, packed).mean()
+
+
 def distance(p):
     return lambda z: jc.transport.wasserstein(z[:120], z[120:], p=p).estimate
 
@@ -68,6 +79,11 @@ JOBS = {
     "dictionary": (lambda z: jc.dictionary(WIDE, 10, key=0, radius=3.0).risk, LEARNED),
     "archetypes": (lambda z: jc.archetypes(z, 3, key=0).risk, LEARNED),
     "quantizer": (lambda z: jc.product_quantizer(z, 2, 3, key=0).risk, LEARNED),
+    **{
+        f"{method} bytes": (quantized(method), LEARNED)
+        for method in ("product", "residual", "trellis", "neural")
+    },
+    "search": (search, EXACT),
     "fit": (
         lambda z: jc.fit(network().replace(starts=z[:9, :3]), z, key=0, steps=40).risk,
         LEARNED,

@@ -28,15 +28,14 @@ MOST_BYTES = 1024
 _WIDEST = 4096  # Wider rows are cut down to so many principal axes,
 _WIDE = 2048  # or to so many, if that still leaves
 _AXES_PER_BYTE = 32  # this many for each byte.
-_PROMISING = (
-    1.5  # A rough product quantizer is trained on if its error is under so many of the best.
-)
+# A rough product quantizer trains on if its error is under this many times the trellis's.
+_PROMISING = 1.25
 _PLANNED_ROUNDS = 16
 _MOST_ROUNDS = 2**12
 
 
 class _Tables(NamedTuple):
-    """A quantizer in its sample's frame, its held-out error there, and whether that levelled off."""
+    """A quantizer in its sample's frame, its held-out error there, and if that levelled off."""
 
     centres: Float[np.ndarray, "stages size rank"]
     trellises: list[Trellis]
@@ -97,12 +96,12 @@ def quantizer(
     nbytes = whole("nbytes", nbytes)
     random = generator(key)
     rank = min(_WIDEST, max(_WIDE, _AXES_PER_BYTE * nbytes))
-    limits = _checked(nbytes, method, effort, rows.width)
+    limits = checked_effort(nbytes, method, effort, rows.width)
     if domain is not None:
         check_domain(domain, rows.width, convex=True)
         require_inside(domain, rows.rows, "data")
-    drawn = rows.sample(random, min(limits.rows, max(2**12, SAMPLE_NUMBERS // rows.width)))
-    drawn = drawn.read(random.permutation(len(drawn.rows)))
+    chosen = rows.sample(random, min(limits.rows, max(2**12, SAMPLE_NUMBERS // rows.width)))
+    drawn = chosen.read(random.permutation(len(chosen.rows)))
     frame, sample = framed(rows, drawn, rank, random)
     expect_work(None, 0, linear=True)
     history: list[float] = []
@@ -129,7 +128,8 @@ def quantizer(
     return fit_of(scheme, rows, history, levelled, at_once=MEASURED_AT_ONCE, count_used=False)
 
 
-def _checked(nbytes: int, method: object, effort: object, width: int) -> Effort:
+def checked_effort(nbytes: int, method: object, effort: object, width: int) -> Effort:
+    """What the effort allows, if these arguments suit rows of this width."""
     if nbytes > MOST_BYTES:
         raise ValueError(f"nbytes must be at most {MOST_BYTES:,}, not {nbytes:,}")
     if method is not None and method not in METHODS:
@@ -183,4 +183,4 @@ def _in_own_units(tables: _Tables, frame: Frame, beam: int) -> Quantizer:
         return trellis.replace(tables=entries, axes=frame.directions(trellis.axes), gains=gains)
 
     centres = frame.directions(tables.centres) * frame.unit
-    return Quantizer(frame.mean, centres, tuple(map(moved, tables.trellises)), beam=beam)
+    return Quantizer(frame.mean, centres, tuple(map(moved, tables.trellises)), beam=beam)  # type: ignore[arg-type]

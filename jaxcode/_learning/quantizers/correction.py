@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,9 @@ from jaxcode._learning.quantizers.effort import Effort
 from jaxcode._learning.quantizers.sample import Frame, Sample, held_count
 from jaxcode._learning.quantizers.stages import LEVELLED
 from jaxcode._rows import map_rows
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, quantizer_of
 from jaxcode.decoders import MLP, Quantizer
-from jaxcode.decoders._quantizer import as_quantizer, clipped, corrected, table_sum
+from jaxcode.decoders._quantizer import clipped, corrected, table_sum
 
 _MOST_FEATURES = 128
 _HIDDEN_PER_FEATURE = 4
@@ -81,22 +81,17 @@ def with_network(
     return best, least >= (1 - LEVELLED) * before
 
 
-def _decoder(scheme: Scheme) -> Quantizer:
-    decoder = as_quantizer(scheme.decoder)
-    assert decoder is not None
-    return decoder
-
-
 def _coded(scheme: Scheme, rows: Float[np.ndarray, "rows d"]) -> _Coded:
     indices = kept_codes(encode(scheme, rows))
-    return _Coded(rows, map_rows(_sums_chunk, scheme.decoder, [indices], np.int32, scheme.width))
+    sums: Any = map_rows(_sums_chunk, scheme.decoder, [indices], np.int32, scheme.width)
+    return _Coded(rows, sums)
 
 
 def _untrained(
     scheme: Scheme, coded: _Coded, frame: Frame, sample: Sample, random: np.random.Generator
 ) -> Scheme:
     """A network that adds nothing yet. It sees the k axes that water-filling gives any bits."""
-    decoder = _decoder(scheme)
+    decoder = quantizer_of(scheme)
     dtype = coded.rows.dtype
     spectrum = sample.spectrum()
     rates, level = rates_at(spectrum.variances, math.log2(math.prod(decoder.sizes)))
@@ -137,7 +132,7 @@ def _train(
     peak = min(_LEARNING_RATE * math.sqrt(len(times)), _HIGHEST_RATE)
     rates = peak * np.minimum(times / _WARM_UP, 1) * np.cos(times * np.pi / 2) ** 2
     best, least = scheme, _held_error(scheme, coded, aside)
-    moments = _fresh_moments(_decoder(scheme).network)
+    moments = _fresh_moments(quantizer_of(scheme).network)
     on_device = jax.device_put(coded)
     for burst, own in enumerate(rates.reshape(bursts, _BURST).astype(coded.rows.dtype)):
         batches = random.integers(aside, count, (_BURST, _BATCH), np.int32)
@@ -155,8 +150,8 @@ def _held_error(scheme: Scheme, coded: _Coded, aside: int) -> float:
 
 def _outputs(scheme: Scheme, sums: Float[Array, "rows d"]) -> tuple[Array, Array]:
     """The decoder's rows, before and after they are clipped and projected onto the domain."""
-    rows = jax.vmap(corrected, (None, 0))(_decoder(scheme), sums)
-    within = jax.vmap(clipped, (None, 0))(_decoder(scheme), rows)
+    rows = jax.vmap(corrected, (None, 0))(quantizer_of(scheme), sums)
+    within = jax.vmap(clipped, (None, 0))(quantizer_of(scheme), rows)
     return rows, within if scheme.domain is None else scheme.domain.project(within)
 
 
@@ -183,7 +178,7 @@ def _burst(
     batches: Int[Array, "steps batch"],
     rates: Float[Array, " steps"],
 ) -> tuple[MLP, optax.OptState]:
-    decoder = _decoder(scheme)
+    decoder = quantizer_of(scheme)
     network = decoder.network
     assert network is not None and network.scale is not None
     unit = magnitude(network.scale)

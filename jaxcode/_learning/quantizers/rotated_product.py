@@ -41,7 +41,7 @@ class Blocks:
         self._tables: Array | None = None
 
     def improve(self, sample: Sample, rounds: int) -> Float[Array, "blocks*run d"]:
-        """Take Lloyd's rounds in each block. Gives the decoded coordinates' moments with the rows."""
+        """Take Lloyd's rounds in each block, and give the moments that `rotate` needs."""
         drawn = sample.draw(self._random, _SIZE)
         if self._tables is None:
             self._tables = _first_tables(self.axes, sample.rows, sample.draw(self._random, _SIZE))

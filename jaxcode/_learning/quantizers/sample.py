@@ -71,7 +71,7 @@ class Sample(NamedTuple):
         return np.maximum(self.trained, self.held)
 
     @property
-    def count(self) -> int:
+    def training_count(self) -> int:
         """How many rows are for training."""
         return int(self.trained.sum())
 

@@ -52,7 +52,7 @@ def learn_stages(
 
     `spare` bits are left in any case.
     """
-    each = 8 if sample.count >= _ROWS_PER_CENTRE * 256 else 4
+    each = 8 if sample.training_count >= _ROWS_PER_CENTRE * 256 else 4
     most = bits // each if spend_all else min(bits - spare, 8 * effort.stages) // each
     spectrum = sample.spectrum()
     # Labels are found along the axes that matter at this rate, and the others then follow them.
@@ -146,7 +146,7 @@ def _backfit(
     rows: Float[Array, "rows d"],
     weights: Float[Array, " rows"],
 ) -> tuple[Float[Array, "stages size d"], Float[Array, "rows d"]]:
-    """Gauss-Seidel sweeps on the ridge regression of the rows on their labels; and its residuals."""
+    """Gauss-Seidel sweeps on the ridge regression of rows on their labels; and its residuals."""
     size = centres.shape[1]
 
     def refit(residuals: Array, stage: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -36,7 +36,7 @@ def learn_trellises(
     random: np.random.Generator,
     report: Callable[[float], object],
 ) -> tuple[list[Trellis], float, bool]:
-    """Trellises that spend exactly these bits, their held-out error, and whether that levelled off."""
+    """Trellises for exactly these bits, their held-out error, and whether that levelled off."""
     trellises: list[Trellis] = []
     levelled = True
     error = sample.error()
@@ -45,7 +45,7 @@ def learn_trellises(
         is_last = len(trellises) == _MOST_LAYERS - 1
         own = bits if is_last else first_layer_bits(spectrum.variances, bits)
         trellis = _untrained(sample, spectrum, own, effort.span, random)
-        if sample.count >= _ROWS_PER_ENTRY * trellis.tables.shape[1]:
+        if sample.training_count >= _ROWS_PER_ENTRY * trellis.tables.shape[1]:
             trellis, ended = _trained(trellis, sample, effort.table_rounds)
             levelled &= ended
         bits -= own
@@ -60,7 +60,7 @@ def learn_trellises(
 def _untrained(
     sample: Sample, spectrum: Spectrum, bits: int, span: int, random: np.random.Generator
 ) -> Trellis:
-    """Tables of well-spread normal entries, with the variances of an ideal Gaussian code's words."""
+    """Well-spread normal entries, with the variances of an ideal Gaussian code's words."""
     dtype = sample.rows.dtype
     variances = spectrum.variances
     gains = _gains(sample, spectrum, bits).astype(dtype)
@@ -75,7 +75,7 @@ def _untrained(
     deviations = picked(np.sqrt(np.maximum(variances - level, 0)), groups).reshape(steps, 1, run)
     # The gains carry the size, so the tables are for rows whose norm is about 1.
     tables = (tables * deviations / np.sqrt(variances[rates > 0].sum() or 1)).astype(dtype)
-    return Trellis(tables, picked(spectrum.axes.T, groups), gains, _BRANCHES)
+    return Trellis(tables, picked(spectrum.axes.T, groups), gains, _BRANCHES)  # type: ignore[arg-type]
 
 
 def _spread_entries(span: int, run: int, random: np.random.Generator) -> np.ndarray:

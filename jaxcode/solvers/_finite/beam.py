@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxcode._arguments import whole
 from jaxcode._core import Mask, argmin, choose, magnitude, squared_error, static
 from jaxcode._rows import in_blocks
-from jaxcode._scheme import Scheme, over_rows
+from jaxcode._scheme import Scheme, over_rows, quantizer_of
 from jaxcode.decoders._quantizer import Quantizer, as_quantizer, is_own_grid, row_for, table_sum
 from jaxcode.solvers._finite.viterbi import best_strings
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, Solver
@@ -62,18 +62,18 @@ class Beam(Solver):
         return None
 
     def numbers_per_row(self, scheme: Scheme) -> int:
-        return scheme.width * _finalists(self._width(_decoder(scheme)))
+        return scheme.width * _finalists(self._width(quantizer_of(scheme)))
 
     def prepare(self, scheme: Scheme, spec: BatchSpec) -> tuple[Quantizer, Float[Array, ""]]:
         # In a unit of the tables' own size, no score overflows or underflows.
-        decoder = _decoder(scheme)
+        decoder = quantizer_of(scheme)
         sizes = [own.gains.max() * abs(own.tables).max() for own in decoder.trellises]
         unit = magnitude(jnp.stack([abs(decoder.centres).max(initial=0), *sizes]))
         trellises = tuple(own.replace(gains=own.gains / unit) for own in decoder.trellises)
         return decoder.replace(centres=decoder.centres / unit, trellises=trellises), unit
 
     def solve(self, scheme: Scheme, prepared: tuple[Quantizer, Array], batch: Batch) -> Solution:
-        decoder = _decoder(scheme)
+        decoder = quantizer_of(scheme)
         scaled, unit = prepared
         width = self._width(decoder)
         rows = batch.rows
@@ -120,12 +120,6 @@ class Beam(Solver):
 
     def _width(self, decoder: Quantizer) -> int:
         return self.width or decoder.beam
-
-
-def _decoder(scheme: Scheme) -> Quantizer:
-    decoder = as_quantizer(scheme.decoder)
-    assert decoder is not None
-    return decoder
 
 
 def _finalists(width: int) -> int:
@@ -179,7 +173,7 @@ def beam_search(
 
     def search(block: Array) -> tuple[Array, Array]:
         residuals = block[:, None]
-        opening = []
+        opening: list[Array] = []
         while residuals.shape[1] < width and len(opening) < stages:  # The beam is still filling.
             residuals, choices = extend(residuals, centres[len(opening)])
             opening.append(jnp.pad(choices, [(0, 0), (0, width - choices.shape[1])])[None])

@@ -24,7 +24,7 @@ def best_strings(trellis: Trellis, points: Float[Array, "rows steps*run"]) -> In
         return _best_symbols(trellis, divide(points, gains[0]))
     guess = gains[_nearest_gain(gains, norm(points))]
     symbols = _best_symbols(trellis, divide(points, guess[:, None]))
-    shapes = jax.vmap(trellis.replace(gains=jnp.ones(1, gains.dtype)).coordinates)(symbols)
+    shapes = jax.vmap(trellis.coordinates)(symbols)
     ideal = divide(jnp.sum(shapes * points, 1), jnp.sum(shapes**2, 1))
     return jnp.concatenate([symbols, _nearest_gain(gains, ideal)[:, None]], 1)
 
