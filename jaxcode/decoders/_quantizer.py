@@ -1,7 +1,7 @@
 """The decoder of a quantizer: a sum of table entries, which a network may then correct."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -138,8 +138,8 @@ def as_quantizer(decoder: Decoder) -> Quantizer | None:
 
 def is_own_grid(decoder: Quantizer, codebook: Set) -> bool:
     """Whether the codebook's members are the decoder's indices."""
-    given, own = (jax.tree.structure(x).node_data() for x in (codebook, Grid(decoder.sizes)))
-    return given == own
+    structures: Any = jax.tree.structure(codebook), jax.tree.structure(Grid(decoder.sizes))
+    return structures[0] == structures[1]
 
 
 def table_sum(decoder: Quantizer, indices: Int[Array, " factors"]) -> Float[Array, " d"]:

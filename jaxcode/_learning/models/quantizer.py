@@ -30,6 +30,7 @@ _WIDE = 2048  # or to so many, if that still leaves
 _AXES_PER_BYTE = 32  # this many for each byte.
 # A rough product quantizer trains on if its error is under this many times the trellis's.
 _PROMISING = 1.25
+_FEW_AXES = 32  # On no more, stages alone may beat a trellis, and are cheap to try.
 _PLANNED_ROUNDS = 16
 _MOST_ROUNDS = 2**12
 
@@ -155,16 +156,19 @@ def _learn(
 ) -> _Tables:
     """The tables of this method; or, if it `explores`, of whichever does best."""
     width = sample.rows.shape[1]
-    candidates = []
-    if method != "product":
-        # A trellis that was asked for gets at least a byte.
-        spare = 8 * (method == "trellis")
+
+    def staged(method: str | None) -> _Tables:
+        spare = 8 * (method == "trellis")  # A trellis that was asked for gets at least a byte.
         stages = learn_stages(
             sample, 8 * nbytes, effort, random, report, spare=spare, spend_all=method == "residual"
         )
         left = 8 * nbytes - stages.bits
         trellises, error, levelled = learn_trellises(stages.left, left, effort, random, report)
-        candidates.append(_Tables(stages.centres, trellises, error, stages.levelled and levelled))
+        return _Tables(stages.centres, trellises, error, stages.levelled and levelled)
+
+    candidates = [] if method == "product" else [staged(method)]
+    if explores and nbytes <= effort.stages and 0 < _coded_axes(candidates[0]) <= _FEW_AXES:
+        candidates.append(staged("residual"))
     if method == "product" or (explores and nbytes <= width):
         product = trial_product(sample, nbytes, random)
         if not candidates or product.error < _PROMISING * candidates[0].error:
@@ -172,6 +176,10 @@ def _learn(
             none = np.zeros((0, 1, width), sample.rows.dtype)
             candidates.append(_Tables(none, [product.trellis], product.error, levelled))
     return min(candidates, key=lambda own: own.error)
+
+
+def _coded_axes(tables: _Tables) -> int:
+    return max((np.asarray(own.axes).any(1).sum() for own in tables.trellises), default=0)
 
 
 def _in_own_units(tables: _Tables, frame: Frame, beam: int) -> Quantizer:

@@ -15,13 +15,22 @@ _PARTING = 0.05  # How far a moved centre goes from the one that it splits, towa
 
 
 def first_centres(
-    rows: Float[Array, "size d"], dimensions: Float[Array, ""] | float
+    rows: Float[Array, "rows d"],
+    weights: Float[Array, " rows"],
+    gumbel: Float[Array, " rows"],
+    size: int,
+    dimensions: Float[Array, ""] | float,
 ) -> Float[Array, "size d"]:
     """Drawn rows, shrunk to the size of an ideal code's words for a law of so many dimensions.
 
-    At their full size, in many dimensions, each would keep little but its own row.
+    At their full size, in many dimensions, each would keep little but its own row. Half of the odds
+    go by a row's square, so that a heavy tail gets its share.
     """
-    return rows * jnp.sqrt(1 - len(rows) ** (-2 / dimensions))
+    squares = jnp.sum(rows**2, 1)
+    odds = weights * (1 + divide(squares, weights @ squares / weights.sum()))
+    _, drawn = lax.top_k(jnp.log(odds) + gumbel, size)
+    drawn = drawn[jnp.arange(size) % jnp.count_nonzero(weights)]
+    return rows[drawn] * jnp.sqrt(1 - size ** (-2 / dimensions))
 
 
 def nearest_centres(centres: Float[Array, "size d"], rows: Float[Array, "rows d"]) -> Array:

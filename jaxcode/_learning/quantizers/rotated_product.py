@@ -44,7 +44,7 @@ class Blocks:
         """Take Lloyd's rounds in each block, and give the moments that `rotate` needs."""
         drawn = sample.draw(self._random, _SIZE)
         if self._tables is None:
-            self._tables = _first_tables(self.axes, sample.rows, sample.draw(self._random, _SIZE))
+            self._tables = _first_tables(self.axes, sample, sample.gumbel(self._random))
         self._tables, moments, error = _rounds(
             self._tables, self.axes, sample, drawn, np.int32(rounds)
         )
@@ -102,9 +102,10 @@ def finish_product(
 
 @kernel
 def _first_tables(
-    axes: Float[Array, "blocks run d"], rows: Float[Array, "rows d"], drawn: Int[Array, " size"]
+    axes: Float[Array, "blocks run d"], sample: Sample, gumbel: Float[Array, " rows"]
 ) -> Float[Array, "blocks size run"]:
-    return jax.vmap(lambda own: first_centres(rows[drawn] @ own.T, len(own)))(axes)
+    rows, trained, _ = jax.tree.map(jnp.asarray, sample)
+    return lax.map(lambda own: first_centres(rows @ own.T, trained, gumbel, _SIZE, len(own)), axes)
 
 
 @kernel

@@ -79,6 +79,10 @@ class Sample(NamedTuple):
         """The numbers of so many training rows, which repeat only if they must."""
         return np.resize(random.permutation(np.flatnonzero(self.trained)), count)
 
+    def gumbel(self, random: np.random.Generator) -> Float[np.ndarray, " rows"]:
+        """Noise by which a kernel can draw rows without replacement."""
+        return random.gumbel(size=len(self.trained)).astype(self.trained.dtype)
+
     def head(self, count: int) -> "Sample":
         """The rows set aside, and at most so many others."""
         end = _MOST_HELD + count

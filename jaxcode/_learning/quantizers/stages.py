@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxcode._core import kernel, segment_summer, static_kernel, steering
-from jaxcode._learning.quantizers.allocation import rates_at
+from jaxcode._learning.quantizers.allocation import first_layer_bits, rates_at
 from jaxcode._learning.quantizers.centres import first_centres, lloyd, nearest_centres, shrunk_means
 from jaxcode._learning.quantizers.effort import Effort
 from jaxcode._learning.quantizers.sample import Sample, Spectrum
@@ -19,6 +19,7 @@ LEVELLED = 0.003  # Rounds end once they lower the held-out error by less than t
 _ROWS_PER_CENTRE = 8  # With fewer for each of 256 centres, a stage has 16.
 # A trellis does about as well as an ideal code with this share of its bits.
 _TRELLIS_EFFICIENCY = 0.9
+_SHORT_TRELLIS = 12  # One with no more bits is a single table, which a stage would beat.
 _SWEEPS = 2
 _GREEDY_ROWS = 2**15
 _DEPTH = 3  # An axis matters if its variance is over the water level divided by this.
@@ -66,14 +67,16 @@ def learn_stages(
     left = leading.head(_GREEDY_ROWS)
     spectrum = left.spectrum()
     while len(stages) < most:
-        drawn = (left.draw(random, 2**each) for _ in range(2))
+        drawn = left.gumbel(random), left.draw(random, 2**each)
         rounds = np.int32(effort.lloyd_rounds)
         centres, rows = _new_stage(left.rows, left.trained, *drawn, _dimensions(spectrum), rounds)
         left = left._replace(rows=rows)
         unspent = bits - each * len(stages)
-        without = spectrum.error_at(_TRELLIS_EFFICIENCY * unspent)
+        is_short = first_layer_bits(spectrum.variances, unspent) <= _SHORT_TRELLIS
+        without = spectrum.error_at(0 if is_short else _TRELLIS_EFFICIENCY * unspent)
         spectrum = left.spectrum()
-        if not spend_all and spectrum.error_at(_TRELLIS_EFFICIENCY * (unspent - each)) >= without:
+        later = 0 if is_short else _TRELLIS_EFFICIENCY * (unspent - each)
+        if not spend_all and spectrum.error_at(later) >= without:
             break
         stages.append(centres)
         report(left.error() + tail)
@@ -120,12 +123,12 @@ def _projected(rows: Float[Array, "rows d"], basis: Float[Array, "d rank"]) -> A
 def _new_stage(
     rows: Float[Array, "rows d"],
     weights: Float[Array, " rows"],
-    seeds: Int[Array, " size"],
+    gumbel: Float[Array, " rows"],
     spares: Int[Array, " size"],
     dimensions: Float[Array, ""],
     rounds: Int[Array, ""],
 ) -> tuple[Float[Array, "size d"], Float[Array, "rows d"]]:
-    start = first_centres(rows[seeds], dimensions)
+    start = first_centres(rows, weights, gumbel, len(spares), dimensions)
     centres, _ = lloyd(start, rows, weights, rows[spares], rounds)
     return centres, rows - centres[nearest_centres(centres, rows)]
 

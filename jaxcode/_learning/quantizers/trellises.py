@@ -27,6 +27,7 @@ _ROWS_PER_ENTRY = 8  # With fewer, training a table gains less than it overfits.
 _PRIOR_ROWS = 8  # An entry's old value counts for so many rows.
 _OVERSHOOT = 1.5  # Lloyd's rounds on a trellis creep, so each goes this far past the mean.
 _SPREADINGS = 4
+_HEADROOM = 2  # The largest gain, over the norm of the longest row seen.
 
 
 def learn_trellises(
@@ -107,8 +108,8 @@ def _gains(sample: Sample, spectrum: Spectrum, bits: int) -> Float[np.ndarray, "
         return np.sqrt([total])
     logs = np.log(norms[norms > 0])
     usual = np.quantile(logs, (np.arange(_BRANCHES) + 0.5) / _BRANCHES)
-    even = np.linspace(usual[0], logs.max(), _BRANCHES)
-    # The levels follow the bulk of the rows at the low end, and reach the longest at the high end.
+    even = np.linspace(usual[0], logs.max() + np.log(_HEADROOM), _BRANCHES)
+    # The levels follow the bulk of the rows at the low end, and pass the longest at the high end.
     return np.exp(usual + np.linspace(0, 1, _BRANCHES) * (even - usual))
 
 
