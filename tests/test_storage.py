@@ -92,7 +92,7 @@ def test_every_exported_set_and_decoder_is_registered():
         for name in module.__all__
         if isinstance(getattr(module, name), type)
     }
-    assert exported - {"Set", "Decoder", "Norms"} == set(BY_NAME) - {"Scheme", "Encoder"}
+    assert exported - {"Set", "Decoder", "Norms"} == set(BY_NAME) - {"Scheme", "Encoder", "Trellis"}
 
 
 def test_a_pickle_from_a_release_opens_in_a_fresh_process():

@@ -117,7 +117,11 @@ def normalised(x: Float[Array, "*batch k"]) -> Float[Array, "*batch k"]:
 
 
 def argmin(x: Float[Array, "*batch m"]) -> Int[Array, " *batch"]:
-    """The first least entry. Two plain reductions are several times faster than XLA's own."""
+    """The first least entry. Two plain reductions are several times faster than XLA's own.
+
+    XLA may compute `x` anew for each, and fuse a product with a sum in only one of them. So if
+    entrywise steps that made `x` add something to a product, use `jax.numpy.argmin`.
+    """
     last = x.shape[-1] - 1
     positions = jnp.arange(last + 1, dtype=jnp.float32 if last < 2**24 else jnp.int32)
     least = x == jnp.min(x, -1, keepdims=True)

@@ -44,6 +44,7 @@ from jaxcode._rows import (
 )
 from jaxcode._scheme import Scheme, expect_job, is_all_built_in
 from jaxcode.sets._codes import as_indices
+from jaxcode.sets._set import structure
 from jaxcode.solvers._default import chosen
 from jaxcode.solvers._local.proposals import with_checked_encoder, with_trusted_encoder
 from jaxcode.solvers._solver import BatchSpec, Solution, Solver
@@ -221,7 +222,8 @@ def _checked_init(problem: Problem, init: ArrayLike) -> tuple[Rows, DTypeLike | 
     codes = as_array(init, "init")
     are_vectors = codes.shape[1:] == (codebook.dim,)
     named = codebook.sizes and is_integer(codes) and not are_vectors
-    if are_vectors and is_integer(codes) and 1 < len(codebook.sizes or ()) == codebook.dim:
+    alike = 1 < len(codebook.sizes or ()) == codebook.dim and not structure(codebook).whole
+    if are_vectors and is_integer(codes) and alike:
         warn("init could be codes or indices here, and is read as codes; pass codes as floats")
     starts = as_indices(codebook, codes, "init") if named else codes
     if starts.ndim != 2 or not (named or are_vectors) or count not in (None, codes.shape[0]):

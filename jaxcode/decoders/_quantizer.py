@@ -1,7 +1,7 @@
 """The decoder of a quantizer: a sum of table entries, which a network may then correct."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxcode.decoders._mlp import MLP
 from jaxcode.decoders._trellis import Trellis
 from jaxcode.sets import Grid, Set
 from jaxcode.sets._codes import split
+from jaxcode.sets._set import structure
 
 _UNROLLED_STAGES = 16  # A sum of separate look-ups is faster than one, but slower to compile.
 
@@ -104,14 +105,15 @@ class Quantizer(Decoder):
     def trainable_weights(self) -> PyTree:
         # The axes must stay orthonormal for the search.
         tables = tuple(own.tables for own in self.trellises)
-        return self.mean, self.centres, tables, self.network and self.network.layers
+        centres = self.centres if len(self.centres) else None
+        return self.mean, centres, tables, self.network and self.network.layers
 
     def with_weights(self, trainable: PyTree) -> Self:
         mean, centres, tables, layers = trainable
         pairs = zip(self.trellises, tables, strict=True)
         return self.replace(
             mean=mean,
-            centres=centres,
+            centres=self.centres if centres is None else centres,
             trellises=tuple(own.replace(tables=new) for own, new in pairs),
             network=self.network and self.network.with_weights(layers),
         )
@@ -138,8 +140,7 @@ def as_quantizer(decoder: Decoder) -> Quantizer | None:
 
 def is_own_grid(decoder: Quantizer, codebook: Set) -> bool:
     """Whether the codebook's members are the decoder's indices."""
-    structures: Any = jax.tree.structure(codebook), jax.tree.structure(Grid(decoder.sizes))
-    return structures[0] == structures[1]
+    return bool(structure(codebook).whole) and codebook.sizes == decoder.sizes
 
 
 def table_sum(decoder: Quantizer, indices: Int[Array, " factors"]) -> Float[Array, " d"]:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxcode._arguments import whole
 from jaxcode._core import norm, static, widen
 from jaxcode.sets._set import Points, Set
+from jaxcode.sets._structure import Structure
 
 _LARGEST_SIZE = 2**24  # float32 holds every whole number below it.
 
@@ -84,6 +85,9 @@ class Grid(Set):
 
     def log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
         return widen(jnp.full_like(eps, math.log(math.prod(self.counts))))
+
+    def _structure(self) -> Structure:
+        return Structure(whole=True)
 
     def _middle(self) -> Float[Array, " dim"]:
         return self._last(jnp.zeros(self.dim)) / 2

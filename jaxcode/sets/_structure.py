@@ -17,6 +17,7 @@ class Structure(NamedTuple):
         radius, l1_radius: bounds on the Euclidean norm and on the l1 norm.
         nonzeros: the most entries that are not 0.
         factors: sets of which this is the Cartesian product.
+        whole: True if the members are the vectors of their own indices.
     """
 
     low: Any = None
@@ -26,6 +27,7 @@ class Structure(NamedTuple):
     l1_radius: Scalar | None = None
     nonzeros: int | None = None
     factors: "tuple[Set, ...] | None" = None
+    whole: bool | None = None
 
     def has_only(self, *names: str) -> bool:
         """Whether exactly these constraints are given."""

@@ -121,7 +121,7 @@ def quantizer(
         decoder = _in_own_units(tables, frame, limits.beam)
         scheme = Scheme(Grid(decoder.sizes), decoder, domain, row_shape=rows.row_shape)
         levelled = tables.levelled
-        if method == "neural" or (explores and decoder.method != "product"):
+        if method == "neural" or explores:
             neural = with_network(
                 scheme, drawn, frame, sample, limits, random, report, insist=not explores
             )

@@ -9,6 +9,7 @@ from jaxcode._learning.principal_axes import water_filling
 from jaxcode._learning.quantizers.sample import NATS_PER_BIT
 
 SYMBOL_BITS = 4
+BRANCHES = 2**SYMBOL_BITS
 _MOST_RATE = 4.5  # The bits that one trellis gives an axis. More take another, on what it leaves.
 _SLACK = 1.1  # A step may have this many times the mean number of axes, to balance the bits.
 

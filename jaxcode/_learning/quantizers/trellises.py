@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxcode._core import kernel, norm, segment_summer, steering
 from jaxcode._learning.quantizers.allocation import (
+    BRANCHES,
     SYMBOL_BITS,
     first_layer_bits,
     picked,
@@ -16,17 +17,17 @@ from jaxcode._learning.quantizers.allocation import (
     trellis_groups,
 )
 from jaxcode._learning.quantizers.effort import Effort
+from jaxcode._learning.quantizers.normal_tables import normal_table
 from jaxcode._learning.quantizers.sample import NATS_PER_BIT, Sample, Spectrum
 from jaxcode._learning.quantizers.stages import LEVELLED
 from jaxcode.decoders._trellis import Trellis
 from jaxcode.solvers._finite.viterbi import best_strings
 
-_BRANCHES = 2**SYMBOL_BITS
 _MOST_LAYERS = 6  # They reach the last digit of float32.
 _ROWS_PER_ENTRY = 8  # With fewer, training a table gains less than it overfits.
 _PRIOR_ROWS = 8  # An entry's old value counts for so many rows.
 _OVERSHOOT = 1.5  # Lloyd's rounds on a trellis creep, so each goes this far past the mean.
-_SPREADINGS = 4
+_WIDENING = 0.06  # For each bit past an axis's first, its entries spread farther by this share.
 _HEADROOM = 2  # The largest gain, over the norm of the longest row seen.
 
 
@@ -70,27 +71,15 @@ def _untrained(
     rates, level = rates_at(variances, symbols * SYMBOL_BITS)
     groups = trellis_groups(rates, symbols - span + 1, span)
     steps, run = groups.shape
-    base = _spread_entries(span, run, random)
+    base = normal_table(span, run, random)
     tables = np.stack([base[:, random.permutation(run)] for _ in range(steps)])
     tables *= random.choice([-1, 1], (steps, 1, run))
-    deviations = picked(np.sqrt(np.maximum(variances - level, 0)), groups).reshape(steps, 1, run)
+    deviations = np.sqrt(np.maximum(variances - level, 0))
+    deviations *= 1 + _WIDENING * np.clip(rates - 1, 0, SYMBOL_BITS)
+    deviations = picked(deviations, groups).reshape(steps, 1, run)
     # The gains carry the size, so the tables are for rows whose norm is about 1.
     tables = (tables * deviations / np.sqrt(variances[rates > 0].sum() or 1)).astype(dtype)
-    return Trellis(tables, picked(spectrum.axes.T, groups), gains, _BRANCHES)  # type: ignore[arg-type]
-
-
-def _spread_entries(span: int, run: int, random: np.random.Generator) -> np.ndarray:
-    """Normal entries, whitened among those that leave a state and among those that enter one."""
-    oldest, middle, newest = _BRANCHES, _BRANCHES ** max(0, span - 2), _BRANCHES if span > 1 else 1
-    entries = random.standard_normal((oldest, middle, newest, run))
-    for _ in range(_SPREADINGS):
-        entries = entries.swapaxes(0, 2)
-        if entries.shape[2] > 1:
-            centred = entries - entries.mean(2, keepdims=True)
-            left, _, right = np.linalg.svd(centred, full_matrices=False)
-            rank = min(run, _BRANCHES - 1)
-            entries = left[..., :rank] @ right[..., :rank, :]
-    return entries.reshape(-1, run) / np.sqrt(np.mean(entries**2))
+    return Trellis(tables, picked(spectrum.axes.T, groups), gains, BRANCHES)  # type: ignore[arg-type]
 
 
 def _gains(sample: Sample, spectrum: Spectrum, bits: int) -> Float[np.ndarray, " levels"]:
@@ -107,10 +96,10 @@ def _gains(sample: Sample, spectrum: Spectrum, bits: int) -> Float[np.ndarray, "
     if bits < 4 * SYMBOL_BITS or not norms.any() or excess * np.sum(variances - level) <= price:
         return np.sqrt([total])
     logs = np.log(norms[norms > 0])
-    usual = np.quantile(logs, (np.arange(_BRANCHES) + 0.5) / _BRANCHES)
-    even = np.linspace(usual[0], logs.max() + np.log(_HEADROOM), _BRANCHES)
+    usual = np.quantile(logs, (np.arange(BRANCHES) + 0.5) / BRANCHES)
+    even = np.linspace(usual[0], logs.max() + np.log(_HEADROOM), BRANCHES)
     # The levels follow the bulk of the rows at the low end, and pass the longest at the high end.
-    return np.exp(usual + np.linspace(0, 1, _BRANCHES) * (even - usual))
+    return np.exp(usual + np.linspace(0, 1, BRANCHES) * (even - usual))
 
 
 def _trained(trellis: Trellis, sample: Sample, rounds: int) -> tuple[Trellis, bool]:

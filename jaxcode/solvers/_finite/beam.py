@@ -89,7 +89,7 @@ class Beam(Solver):
             indices, residuals = _candidates(scaled, targets, width)
             sums = targets[:, None] - residuals
             errors = over_rows(scheme, jax.vmap(error, (0, None, None)), sums, rows, mask)
-            best = jnp.arange(len(rows)), argmin(errors) if sums.shape[1] > 1 else 0
+            best = jnp.arange(len(rows)), jnp.argmin(errors, 1) if sums.shape[1] > 1 else 0
             return _Found(indices[best], sums[best], errors[best])
 
         def again(_: Array, state: tuple[_Found, Array]) -> tuple[_Found, Array]:

@@ -30,7 +30,7 @@ def best_strings(trellis: Trellis, points: Float[Array, "rows steps*run"]) -> In
 
 
 def _nearest_gain(gains: Float[Array, " levels"], wanted: Float[Array, " rows"]) -> Array:
-    return argmin(abs(wanted[:, None] - gains[None]))
+    return jnp.argmin(abs(wanted[:, None] - gains[None]), 1).astype(jnp.int32)
 
 
 def _best_symbols(trellis: Trellis, points: Float[Array, "rows steps*run"]) -> Array:
@@ -78,7 +78,8 @@ def _viterbi(
         table, column, costs = step
         registers = states * jnp.arange(branches, dtype=jnp.int32)[None] + state[:, None]
         scores = jnp.sum(table[registers] * column.T[:, None], 2)
-        oldest = argmin(scores + costs[registers // branches, jnp.arange(count)[:, None]])
+        scores += costs[registers // branches, jnp.arange(count)[:, None]]
+        oldest = jnp.argmin(scores, 1).astype(jnp.int32)
         return (oldest * states + state) // branches, oldest
 
     last, costs = lax.scan(forward, jnp.zeros((states, count), runs.dtype), (weights, columns))
