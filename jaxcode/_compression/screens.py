@@ -21,6 +21,8 @@ from jaxcode.decoders._quantizer import as_quantizer, is_own_grid
 METRICS = "euclidean", "inner_product", "cosine"
 _MOST_TABLES = 128  # Each is a term of one fused sum,
 _MOST_ENTRIES = 2**15  # and together they should stay in cache.
+_CAP = 8  # Times a table's mean,
+_TRIMS = 3  # which is taken again so many times, of the capped entries.
 _LEVELS = 32000  # For the sum of the rounded entries, which int16 holds.
 
 
@@ -28,14 +30,14 @@ class Screen(NamedTuple):
     """Each key is at least `raw * scale + offset`, to the key's own rounding.
 
     Attributes:
-        keys: the true keys, given some places in the chunk for each query. Bytes that name no
-            member have NaN.
+        keys: the true keys, given some queries' numbers, and for each some places in the chunk.
+            Bytes that name no member have NaN.
     """
 
     raw: Num[Array, "rows queries"]
     scale: Float[Array, " queries"]
     offset: Float[Array, " queries"]
-    keys: Callable[[Int[Array, "queries few"]], Float[Array, "queries few"]]
+    keys: Callable[[Int[Array, " own"], Int[Array, "own few"]], Float[Array, "own few"]]
 
 
 Screener = Callable[[UInt8[Array, "rows nbytes"]], Screen]
@@ -70,7 +72,9 @@ def by_decoding(scheme: Scheme, queries: Float[Array, "queries d"], metric: str)
             unit = normalised if metric == "cosine" else jnp.asarray
             raw = unit(rows) @ -unit(queries).T
             offset = 0 * ones
-        return Screen(raw, ones, offset, lambda places: keys_of(metric, queries, rows[places]))
+        return Screen(
+            raw, ones, offset, lambda own, places: keys_of(metric, queries[own], rows[places])
+        )
 
     return screen
 
@@ -95,12 +99,17 @@ def by_tables(scheme: Scheme, queries: Float[Array, "queries d"], metric: str) -
     packing = Packing.of(scheme)
     tables, constant = _tables(scheme, queries, metric)
     lowest = tables.min(1, keepdims=True)
-    scale = jnp.sum(tables.max(1) - lowest[:, 0], 0) / _LEVELS
-    rounded = jnp.floor(divide(tables - lowest, scale[None, None])).astype(jnp.int16)
+    # A capped entry is still a lower bound, and far centres then leave the others their digits.
+    excess = tables - lowest
+    typical = excess.mean(1, keepdims=True)
+    for _ in range(_TRIMS):
+        typical = jnp.minimum(excess, _CAP * typical).mean(1, keepdims=True)
+    excess = jnp.minimum(excess, _CAP * typical)
+    scale = jnp.sum(excess.max(1), 0) / _LEVELS
+    rounded = jnp.floor(divide(excess, scale[None, None])).astype(jnp.int16)
     offset = constant + lowest.sum((0, 1))
     offset -= scale + len(tables) * epsilon(offset) * abs(offset)  # For the rounding of these sums.
     factors = jnp.arange(len(tables))[None, None]
-    own = jnp.arange(len(queries))[:, None, None]
 
     def screen(packed: UInt8[Array, "rows nbytes"]) -> Screen:
         indices = jnp.minimum(packing.unpack(packed), tables.shape[1] - 1)
@@ -110,8 +119,9 @@ def by_tables(scheme: Scheme, queries: Float[Array, "queries d"], metric: str) -
         ]
         raw = sum(terms[1:], terms[0])
 
-        def keys(places: Int[Array, "queries few"]) -> Float[Array, "queries few"]:
-            found = tables[factors, indices[places], own].sum(2) + constant[:, None]
+        def keys(own: Int[Array, " own"], places: Int[Array, "own few"]) -> Array:
+            found = tables[factors, indices[places], own[:, None, None]].sum(2)
+            found += constant[own][:, None]
             return jnp.where(
                 packing.is_full or packing.names_member(packed)[places], found, jnp.nan
             )

@@ -23,6 +23,7 @@ from jaxcode._core import (
     namespace,
     public,
 )
+from jaxcode._encoding import output_type
 from jaxcode._rows import (
     Rows,
     as_rows,
@@ -34,6 +35,7 @@ from jaxcode._rows import (
     is_on_accelerator,
     read,
     require_finite,
+    warn_of_underflow,
     working_type,
 )
 from jaxcode._scheme import Scheme, is_all_built_in, rows_for
@@ -135,14 +137,18 @@ def search(
     scores = xp.where(rows < 0, np.nan, keys if metric == "euclidean" else 0 - keys)
     if not is_traced(rows) and (lost := (np.asarray(rows) < 0).any(1)).any():
         raise ValueError(f"the scores of query {np.argmax(lost)} overflow {asked.dtype}")
-    return jax.device_put(Neighbours(rows, scores.astype(asked.dtype)))
+    scores = scores.astype(asked.dtype)
+    if not is_traced((scores, asked)):
+        warn_of_underflow(asked, abs(scores))
+    return jax.device_put(Neighbours(rows, scores))
 
 
 def _flat_queries(scheme: Scheme, queries: ArrayLike) -> Float[Any, "queries d"]:
     rows = as_rows(rows_for(scheme, queries, "queries", empty=True), "queries", empty=True)
     if not is_traced(rows):
         require_finite(rows, "queries")
-    return rows.reshape(len(rows), scheme.width).astype(working_type(rows))
+    dtype = np.result_type(working_type(rows), output_type(scheme))
+    return rows.reshape(len(rows), scheme.width).astype(dtype)
 
 
 def _require_rows(total: int, count: int, originals: Rows | None) -> None:

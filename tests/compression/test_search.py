@@ -68,6 +68,25 @@ def test_row_numbers_run_on_through_a_long_stream():
     assert_array_equal(found.indices, [[5, 69_999]])
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
+def test_ties_and_far_centres_change_nothing(metric):
+    atoms = normal(11, 6) * np.where(np.arange(11) == 10, 1e5, 1)[:, None]
+    scheme = SCHEMES["blocks"].replace(decoder=Blockwise(atoms, 4))
+    packed = random_bytes(scheme, 3001)
+    packed[::3] = 0
+    rows = np.asarray(jc.decompress(scheme, packed))
+    queries = np.vstack([1.01 * rows[:1], QUERIES[1:]])
+    with jc.working_memory(2**21):
+        found = jc.search(scheme, packed, queries, metric=metric)
+    assert_best(found, rows, queries, metric)
+
+
+def test_scores_that_underflow_get_a_warning():
+    scheme = jc.Scheme(Basis(2), Linear([[0.0], [1e-25]]))
+    with pytest.warns(RuntimeWarning, match="underflow float32"):
+        jc.search(scheme, np.uint8([[0], [1]]), [[1e-25]], 1)
+
+
 def test_near_rows_are_told_apart_in_far_clusters():
     centres = normal(200, 6) / 10 + 1e4 * np.float32(np.arange(200) % 2)[:, None]
     scheme = jc.Scheme(Basis(200), Linear(centres))

@@ -73,7 +73,8 @@ def quantizer(
         domain: a convex set that holds every flattened row, now and in future. Decoded rows are
             projected onto it.
         effort: "fast", "balanced" or "thorough". It sets how long training goes on, the size of
-            the tables, and the width of `solvers.Beam`. "fast" tries no method but "trellis".
+            the tables, and the width of `solvers.Beam`. "fast" compares no methods: by default
+            it gives "trellis", or "residual" if the stages take every bit.
         progress: whether to show a bar; by default, if a terminal or a notebook is watching.
 
     Returns:
