@@ -43,7 +43,7 @@ def fit(
 
     The method is generative latent optimisation: each row keeps a code, and every batch moves the
     decoder and its rows' codes together. Here a code takes a projected Gauss-Newton step, or is
-    found by search if `solvers.Exhaustive` applies.
+    found by search if `solvers.Beam` or `solvers.Exhaustive` applies.
 
     A `Linear` decoder without a domain is instead trained by alternating least squares, with no
     limits on its atoms, unless an optimizer or a budget is given. `steps` caps its rounds.

@@ -34,7 +34,7 @@ from jaxcode.decoders._budget import Limits, confine, project
 from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
 from jaxcode.sets._codes import Codes, as_vectors, compact
-from jaxcode.solvers import Exhaustive
+from jaxcode.solvers import Beam, Exhaustive, Solver
 from jaxcode.solvers._local.projected_newton import Metric, as_metric, gauss_newton, newton_step
 from jaxcode.solvers._solver import Batch as SolverBatch
 from jaxcode.solvers._solver import applies
@@ -86,7 +86,11 @@ class Descent(Pytree):
     @property
     def exact(self) -> bool:
         """Whether codes are found by a search of a finite codebook, and take no steps."""
-        return applies(Exhaustive(), self.scheme)
+        return self._search is not None
+
+    @property
+    def _search(self) -> Solver | None:
+        return next((own for own in (Beam(), Exhaustive()) if applies(own, self.scheme)), None)
 
     def at(self, parameters: PyTree) -> Scheme:
         """The scheme with these parameters, in the working type."""
@@ -110,8 +114,7 @@ class Descent(Pytree):
         """Codes that short steps could not reach: the best of a finite set, or across a gap."""
         scheme = self.at(state.parameters)
         mask = relative(block.mask)
-        if self.exact:
-            search = Exhaustive()
+        if (search := self._search) is not None:
             rows = SolverBatch(block.rows, jnp.ones(len(block.rows), bool), None, mask)
             best = search.solve(scheme, search.prepare(scheme, rows.spec), rows)
             return self._like(block.codes, best.codes)
