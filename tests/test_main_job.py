@@ -42,7 +42,7 @@ def test_a_quantizer_with_its_files(capsys, tmp_path, monkeypatch):
     assert "'trellis'" in text and "3 in place of 12, a ratio of 4" in text
     errors = np.sum((jc.decompress(jc.load("scheme"), np.load("codes")) - rows) ** 2, (1, 2))
     held = np.random.default_rng(0).permutation(300)[:60]
-    assert figure("held-out error", text) == pytest.approx(errors[held].mean(), rel=1e-3)
+    assert figure("held-out error", text) == pytest.approx(float(errors[held].mean()), rel=1e-3)
     assert figure("held-out error", text) < figure("risk <=", text)
 
 

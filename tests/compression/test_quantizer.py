@@ -72,7 +72,8 @@ def test_rows_of_unequal_lengths_get_a_gain():
     train, test = np.split(np.vstack([TRAIN, TEST]) * lengths, [3000])
     scheme = jc.quantizer(train, 8, key=0, effort="fast").scheme
     errors = jc.encode(scheme, test).errors / lengths[3000:, 0] ** 2
-    assert np.median(errors) < 4 * gaussian_limit(8)
+    assert len(scheme.decoder.trellises[0].gains) == 16
+    assert np.median(errors) < 2 * gaussian_limit(6)  # Two bytes may go to gains and to overload.
 
 
 @SLOW
