@@ -5,6 +5,7 @@ from jaxcode import (
     datasets,
     decoders,
     extend,
+    losses,
     plot,
     rate_distortion,
     sets,
@@ -28,6 +29,7 @@ from jaxcode._core.cache import enable_cache
 from jaxcode._core.device import working_memory
 from jaxcode._encoding.decode import decode
 from jaxcode._encoding.encode import encode, risk
+from jaxcode._encoding.inference import anomaly_scores, impute
 from jaxcode._encoding.result import Encoding
 from jaxcode._learning.fit import fit
 from jaxcode._learning.models.archetypes import archetypes
@@ -41,6 +43,8 @@ from jaxcode._learning.models.quantizer import quantizer
 from jaxcode._learning.preparation import prepare
 from jaxcode._learning.progress import Progress
 from jaxcode._learning.result import Fit
+from jaxcode._learning.risk_curve import RiskCurve, risk_curve
+from jaxcode._prior import Prior
 from jaxcode._rows.shards import shard
 from jaxcode._scheme import Scheme
 from jaxcode._storage.files import load, save
@@ -57,10 +61,13 @@ __all__ = [
     "Fit",
     "Neighbours",
     "PaperBounds",
+    "Prior",
     "Progress",
+    "RiskCurve",
     "Scheme",
     "Status",
     "TransportCertificate",
+    "anomaly_scores",
     "archetypes",
     "autodecoder",
     "bounds",
@@ -81,8 +88,10 @@ __all__ = [
     "extend",
     "fit",
     "fit_certified",
+    "impute",
     "kmeans",
     "load",
+    "losses",
     "nmf",
     "paper_bounds",
     "pca",
@@ -92,6 +101,7 @@ __all__ = [
     "quantizer",
     "rate_distortion",
     "risk",
+    "risk_curve",
     "save",
     "search",
     "sets",

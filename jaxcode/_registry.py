@@ -1,8 +1,9 @@
 """The classes that a saved file or a certificate's message may name."""
 
-from jaxcode import decoders, sets
+from jaxcode import decoders, losses, sets
 from jaxcode._core import Pytree
 from jaxcode._encoder import Encoder
+from jaxcode._prior import Prior
 from jaxcode._scheme import Scheme
 from jaxcode.decoders._trellis import Trellis
 
@@ -29,5 +30,11 @@ CLASSES: tuple[type[Pytree], ...] = (
     sets.Grid,
     decoders.Quantizer,
     Trellis,
+    Prior,
+    losses.Squared,
+    losses.Huber,
+    losses.Poisson,
 )
+# Fields of a scheme that format 1 lacks, each with the first format to hold it. None is left out.
+LATER_FIELDS = {"encoder": 2, "loss": 4, "prior": 4, "columns": 4}
 BY_NAME = {kind.__name__: kind for kind in CLASSES}

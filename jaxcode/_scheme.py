@@ -25,10 +25,10 @@ from jaxcode._core import (
     is_integer,
     is_traced,
     profile,
-    squared_error,
     static,
 )
 from jaxcode._encoder import Encoder
+from jaxcode._prior import Prior
 from jaxcode._rows import (
     Data,
     Hashes,
@@ -43,6 +43,9 @@ from jaxcode._rows import (
 from jaxcode.decoders import Decoder
 from jaxcode.decoders._decoder import decoding_cost, has_affine_form, is_block_diagonal, is_built_in
 from jaxcode.decoders._quantizer import Quantizer, as_quantizer
+from jaxcode.losses import Loss
+from jaxcode.losses._loss import column_weights, total_loss
+from jaxcode.losses._standard import as_loss
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
@@ -63,6 +66,11 @@ class Scheme(Pytree):
         row_shape: the shape of a decoded row; by default, that of the decoder's output.
         encoder: what `prepare` learned, or None. It is dropped with the starts, or if a size
             changes, and is passed over while the decoder or the starts are not those that it saw.
+        loss: what the error measures: one of `jaxcode.losses`, or its name. None is squared error.
+        prior: the law of the codes and the noise, which learners record. Only `impute`,
+            `anomaly_scores` and `prior=True` use it. `replace` drops it if k changes.
+        columns: the name of each entry of a row, by which a data frame's columns are matched.
+            `replace` drops them if the row's length changes.
     """
 
     codebook: Set
@@ -71,6 +79,9 @@ class Scheme(Pytree):
     starts: Float[Array, "starts k"] | None = None
     row_shape: tuple[int, ...] | None = static(default=None)
     encoder: Encoder | None = None
+    loss: Loss | None = None
+    prior: Prior | None = None
+    columns: tuple[str, ...] | None = static(default=None)
     # Hashes of a sample of each fit's training rows, for certificates to recognise them by. They
     # are no field, so they change neither the pytree's structure nor what is compiled for it.
     _training_hashes: ClassVar[tuple[Hashes, ...]] = ()
@@ -107,10 +118,31 @@ class Scheme(Pytree):
                 raise ValueError(f"encoder must come from jaxcode.prepare, not {self.encoder!r}")
             if self.starts is None or not self.encoder.fits(len(self.starts), dim, width):
                 self._set(encoder=None)
+        self._set(loss=as_loss(self.loss))
+        if (weights := column_weights(self.loss)) is not None and weights.shape != (width,):
+            raise ValueError(f"the loss has {weights.size} weights, but a row has {width} entries")
+        if self.prior is not None:
+            if not isinstance(self.prior, Prior):
+                raise ValueError(f"prior must be a jaxcode.Prior, not {self.prior!r}")
+            if self.prior.dim not in (None, dim):
+                raise ValueError(f"the prior is for codes of length {self.prior.dim}, not {dim}")
+        if self.columns is not None:
+            names = tuple(self.columns)
+            if not all(isinstance(name, str) for name in names) or len(set(names)) != width:
+                raise ValueError(f"columns must be {width} different names, as text")
+            self._set(columns=tuple(map(str, names)))
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with some fields changed."""
+        if changes.keys() & {"codebook", "decoder"} and (self.prior or self.columns):
+            plain = super().replace(**changes | {"prior": None, "columns": None})
+            stale = {"prior": plain.codebook.dim != self.codebook.dim}
+            stale["columns"] = plain.width != self.width
+            changes = {name: None for name in stale if stale[name]} | changes
         return super().replace(**changes)._remember(self._training_hashes)
+
+    def _summary(self) -> dict[str, Any]:
+        return super()._summary() | {"columns": self.columns and len(self.columns)}
 
     def _remember(self, hashes: tuple[Hashes, ...]) -> Self:
         """Mark a scheme that nobody else holds yet."""
@@ -147,13 +179,41 @@ class Scheme(Pytree):
     def error(
         self, code: Float[Array, " k"], row: Float[Array, " d"], mask: Mask = None
     ) -> Float[Array, ""]:
-        """The objective |z - f(h)|^2 for one code and one flat row, with its mask's weights."""
-        return squared_error(self.row(code) - jnp.asarray(row), mask)
+        """|z - f(h)|^2, or the scheme's loss, for one code and one flat row with its mask."""
+        return total_loss(lax.stop_gradient(self.loss), self.row(code), jnp.asarray(row), mask)
 
     def _confine(self, output: Array, dtype: DTypeLike) -> Float[Array, " d"]:
         row = jnp.asarray(output, dtype).reshape(-1)
         # The domain is a declared fact, so it gets no gradient.
         return row if self.domain is None else lax.stop_gradient(self.domain).project(row)
+
+
+def objective(
+    scheme: Scheme, code: Float[Array, " k"], row: Float[Array, " d"], mask: Mask
+) -> Float[Array, ""]:
+    """What a search minimises: the error, and the penalty of any prior that is left on."""
+    error, prior = scheme.error(code, row, mask), scheme.prior
+    return error if prior is None else error + prior.noise * prior.surprise(code)
+
+
+def unannotated(scheme: Scheme) -> Scheme:
+    """The scheme without its prior and its columns, so that kernels do not depend on them."""
+    if scheme.prior is None and scheme.columns is None:
+        return scheme
+    plain = copy.copy(scheme)
+    plain._set(prior=None, columns=None)
+    return plain
+
+
+def require_squared(scheme: Scheme, job: str) -> None:
+    """Raise unless the scheme's error is plain squared distance."""
+    check_scheme(scheme)
+    if scheme.loss is not None:
+        weighted = " with weights" * (column_weights(scheme.loss) is not None)
+        raise ValueError(
+            f"{job} is proved only for plain squared error, but the scheme's loss is "
+            f"{type(scheme.loss).__name__}{weighted}; certify takes any bounded loss"
+        )
 
 
 def usual_starts(width: int) -> int:
@@ -220,7 +280,7 @@ def rows_for(scheme: Scheme, data: Data, name: str = "data", *, empty: bool = Fa
     """`data`, checked against the shape of the scheme's rows."""
     check_scheme(scheme)
     shape = scheme.decoded_shape
-    rows = as_source(data, name, shape, empty=empty)
+    rows = as_source(data, name, shape, scheme.columns, empty=empty)
     if is_array(rows) and rows.shape == (0,):
         return rows.reshape(0, *shape)
     if not same_shape(row_shape(rows), shape):
@@ -277,7 +337,7 @@ def expect_job(scheme: Scheme, rows: Rows, mask: Rows | None = None) -> None:
 
 
 def is_all_built_in(scheme: Scheme) -> bool:
-    """Whether no code of the user's is in the decoder, the codebook or the domain."""
+    """Whether no code of the user's is in the decoder, the codebook, the domain or the loss."""
     decoder = scheme.decoder
     own = is_built_in(decoder) or (as_quantizer(decoder) and not has_users_part(decoder))
-    return bool(own) and not has_users_part((scheme.codebook, scheme.domain))
+    return bool(own) and not has_users_part((scheme.codebook, scheme.domain, scheme.loss))

@@ -1,4 +1,4 @@
-"""jaxcode's schemes as a scikit-learn transformer."""
+"""jaxcode's schemes as a scikit-learn transformer, imputer and outlier detector."""
 
 import contextlib
 import inspect
@@ -7,14 +7,22 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Float, Int
+from scipy import sparse
 
 import jaxcode as jc
 from jaxcode._core import in_float64, profile
+from jaxcode._rows import as_array
 
 try:
-    from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-    from sklearn.utils import check_array, check_random_state
+    from sklearn.base import (
+        BaseEstimator,
+        ClassNamePrefixFeaturesOutMixin,
+        OneToOneFeatureMixin,
+        OutlierMixin,
+        TransformerMixin,
+    )
+    from sklearn.utils import check_array, check_random_state, get_tags
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:  # An older release has no `validate_data`.
     raise type(error)(
@@ -23,16 +31,115 @@ except ImportError as error:  # An older release has no `validate_data`.
         name=error.name,
     ) from error
 
-__all__ = ["SchemeTransformer"]
+__all__ = ["SchemeImputer", "SchemeOutlierDetector", "SchemeTransformer"]
 
 _NAMES = "pca", "kmeans", "nmf", "dictionary", "archetypes", "product_quantizer", "autodecoder"
 _OPTION_PREFIX = "options__"
 
 
-class SchemeTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class _SchemeEstimator(BaseEstimator):
+    """What the estimators share: their options, their training and their checks."""
+
+    scheme: str | jc.Scheme
+    n_components: int
+    options: Mapping[str, Any] | None
+    random_state: int | np.random.RandomState | None
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments; if `deep`, also each option as `options__name`."""
+        params = super().get_params(deep)
+        if deep and isinstance(self.options, Mapping):
+            params |= {_OPTION_PREFIX + name: value for name, value in self.options.items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set the constructor's arguments, or one option as `options__name`."""
+        nested = [name for name in params if name.startswith(_OPTION_PREFIX)]
+        options = {name.removeprefix(_OPTION_PREFIX): params.pop(name) for name in nested}
+        super().set_params(**params)
+        if options:
+            self.options = {**(self.options or {}), **options}
+        return self
+
+    def _train(self, rows: Any, mask: np.ndarray | None, sample_weight: Any) -> None:
+        learner, arguments = self._learner()
+        if self.scheme == "nmf" and ((rows.data if sparse.issparse(rows) else rows) < 0).any():
+            raise ValueError("Negative values in data cannot be passed to NMF")
+        takes = inspect.signature(learner).parameters
+        if mask is not None and "mask" not in takes:
+            raise ValueError(f"X holds NaN, and {self.scheme} cannot train on missing entries")
+        if sample_weight is not None and "weights" in arguments:
+            raise ValueError("pass either sample_weight or the option weights, not both")
+        key = int(check_random_state(self.random_state).randint(2**31 - 1))
+        usual = {"key": key, "progress": False, "mask": mask, "weights": _weights(sample_weight)}
+        arguments = {name: value for name, value in usual.items() if name in takes} | arguments
+        with _precision(rows.dtype):
+            result = learner(data=rows, **arguments)
+        self.scheme_ = jax.tree.map(_keeping_digits, result.scheme)
+        self.n_iter_ = len(result.history)
+
+    def _learner(self) -> tuple[Callable[..., jc.Fit], dict[str, Any]]:
+        """The function that trains, and the arguments that the user chose for it."""
+        learner: Callable[..., jc.Fit]
+        if isinstance(self.scheme, jc.Scheme):
+            learner = jc.fit
+            arguments = dict[str, Any](scheme=self.scheme)
+        elif self.scheme in _NAMES:
+            learner = getattr(jc, self.scheme)
+            arguments = {"k": self.n_components}
+        else:
+            raise ValueError(f"scheme must be a Scheme or one of {_NAMES}, not {self.scheme!r}")
+        arguments |= dict(self.options or {})
+        known = [name for name in inspect.signature(learner).parameters if name != "data"]
+        if unknown := [name for name in arguments if name not in known]:
+            raise ValueError(f"{learner.__name__} has no option {unknown[0]!r}; it has {known}")
+        if learner is jc.product_quantizer and "blocks" not in arguments:
+            raise ValueError(
+                'product_quantizer needs its number of blocks, as in options={"blocks": 4}'
+            )
+        return learner, arguments
+
+    @contextlib.contextmanager
+    def _widened(self, array: np.ndarray) -> Iterator[np.ndarray]:
+        """The array in the wider of its own type and the scheme's, with JAX set to match."""
+        double = any(map(_is_double, jax.tree.leaves(self.scheme_)))
+        dtype = np.dtype(np.float64) if double else array.dtype
+        with _precision(dtype):
+            yield array.astype(dtype, copy=False)
+
+    def _checked(self, X: Any, *, reset: bool) -> tuple[Any, np.ndarray | None]:
+        if reset:  # So that a failure leaves no earlier model in use.
+            self.__dict__.pop("scheme_", None)
+        else:
+            check_is_fitted(self)
+        tags = get_tags(self).input_tags
+        rows = validate_data(
+            self,
+            X,
+            reset=reset,
+            dtype=[np.float64, np.float32],
+            accept_sparse=tags.sparse and "csr",
+            ensure_all_finite="allow-nan" if tags.allow_nan else True,
+        )
+        if not np.isnan(rows.data if sparse.issparse(rows) else rows).any():
+            return rows, None
+        rows = as_array(rows, "X")
+        return rows, ~np.isnan(rows)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "scheme_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = self.scheme == "nmf"
+        return tags
+
+
+class SchemeTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _SchemeEstimator):
     """Learn a scheme, and transform rows into their codes.
 
     Float64 rows are computed in float64, whether or not JAX's x64 is on. Float32 is faster.
+    Sparse rows stay sparse, unless they hold NaN.
 
     Args:
         scheme: the name of one of jaxcode's learners, such as "kmeans" or "autodecoder"; or a
@@ -71,22 +178,6 @@ class SchemeTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         self.allow_nan = allow_nan
         self.random_state = random_state
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The constructor's arguments; if `deep`, also each option as `options__name`."""
-        params = super().get_params(deep)
-        if deep and isinstance(self.options, Mapping):
-            params |= {_OPTION_PREFIX + name: value for name, value in self.options.items()}
-        return params
-
-    def set_params(self, **params: Any) -> Self:
-        """Set the constructor's arguments, or one option as `options__name`."""
-        nested = [name for name in params if name.startswith(_OPTION_PREFIX)]
-        options = {name.removeprefix(_OPTION_PREFIX): params.pop(name) for name in nested}
-        super().set_params(**params)
-        if options:
-            self.options = {**(self.options or {}), **options}
-        return self
-
     def fit(
         self,
         X: Float[ArrayLike, "rows d"],
@@ -94,29 +185,11 @@ class SchemeTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         sample_weight: Float[ArrayLike, " rows"] | None = None,
     ) -> Self:
         """Train on the rows of X. A weight of 2 acts as the row given twice."""
-        self.__dict__.pop("scheme_", None)  # So that a failure leaves no earlier model in use.
-        learner, arguments = self._learner()
-        rows, mask = self._checked(X, reset=True)
-        if self.scheme == "nmf" and (rows < 0).any():
-            raise ValueError("Negative values in data cannot be passed to NMF")
-        takes = inspect.signature(learner).parameters
-        if mask is not None and "mask" not in takes:
-            raise ValueError(f"X holds NaN, and {self.scheme} cannot train on missing entries")
-        if sample_weight is not None and "weights" in arguments:
-            raise ValueError("pass either sample_weight or the option weights, not both")
-        key = int(check_random_state(self.random_state).randint(2**31 - 1))
-        usual = {"key": key, "progress": False, "mask": mask, "weights": _weights(sample_weight)}
-        arguments = {name: value for name, value in usual.items() if name in takes} | arguments
-        with _precision(rows.dtype):
-            result = learner(data=rows, **arguments)
-        self.scheme_ = jax.tree.map(_keeping_digits, result.scheme)
-        self.n_iter_ = len(result.history)
-        self._n_features_out = result.scheme.codebook.dim
+        self._train(*self._checked(X, reset=True), sample_weight)
         return self
 
     def transform(self, X: Float[ArrayLike, "rows d"]) -> Float[np.ndarray, "rows k"]:
         """The code of each row. For k-means it is one-hot."""
-        check_is_fitted(self)
         rows, mask = self._checked(X, reset=False)
         with self._widened(rows) as wide:
             encoding = jc.encode(self.scheme_, wide, mask=mask, solver=self.solver)
@@ -136,57 +209,136 @@ class SchemeTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         sample_weight: Float[ArrayLike, " rows"] | None = None,
     ) -> float:
         """Minus the risk on the rows of X, so that higher is better."""
-        check_is_fitted(self)
         rows, mask = self._checked(X, reset=False)
         weights = _weights(sample_weight)
         with self._widened(rows) as wide:
             risk = jc.risk(self.scheme_, wide, weights=weights, mask=mask, solver=self.solver)
             return -float(risk)
 
-    def _learner(self) -> tuple[Callable[..., jc.Fit], dict[str, Any]]:
-        """The function that trains, and the arguments that the user chose for it."""
-        learner: Callable[..., jc.Fit]
-        if isinstance(self.scheme, jc.Scheme):
-            learner = jc.fit
-            arguments = dict[str, Any](scheme=self.scheme)
-        elif self.scheme in _NAMES:
-            learner = getattr(jc, self.scheme)
-            arguments = {"k": self.n_components}
-        else:
-            raise ValueError(f"scheme must be a Scheme or one of {_NAMES}, not {self.scheme!r}")
-        arguments |= dict(self.options or {})
-        known = [name for name in inspect.signature(learner).parameters if name != "data"]
-        if unknown := [name for name in arguments if name not in known]:
-            raise ValueError(f"{learner.__name__} has no option {unknown[0]!r}; it has {known}")
-        if learner is jc.product_quantizer and "blocks" not in arguments:
-            raise ValueError(
-                'product_quantizer needs its number of blocks, as in options={"blocks": 4}'
-            )
-        return learner, arguments
-
-    @contextlib.contextmanager
-    def _widened(self, array: np.ndarray) -> Iterator[np.ndarray]:
-        """The array in the wider of its own type and the scheme's, with JAX set to match."""
-        double = any(map(_is_double, jax.tree.leaves(self.scheme_)))
-        dtype = np.dtype(np.float64) if double else array.dtype
-        with _precision(dtype):
-            yield array.astype(dtype, copy=False)
-
-    def _checked(self, X: Any, *, reset: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        finite = "allow-nan" if self.allow_nan else True
-        rows = validate_data(
-            self, X, reset=reset, dtype=[np.float64, np.float32], ensure_all_finite=finite
-        )
-        return rows, ~np.isnan(rows) if self.allow_nan and np.isnan(rows).any() else None
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "scheme_")
+    @property
+    def _n_features_out(self) -> int:
+        return self.scheme_.codebook.dim
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self.allow_nan
-        tags.input_tags.positive_only = self.scheme == "nmf"
+        tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+class SchemeImputer(OneToOneFeatureMixin, TransformerMixin, _SchemeEstimator):
+    """Learn a scheme from rows in which NaN marks a gap, and fill gaps as `jaxcode.impute` does.
+
+    Args:
+        scheme, n_components, options, random_state: as for `SchemeTransformer`. For columns in
+            mixed units, pass `options={"standardize": True}`.
+
+    Attributes:
+        scheme_, n_iter_: as for `SchemeTransformer`.
+
+    >>> imputer = SchemeImputer("pca", 1).fit([[0.0, 0.0], [1.0, 2.0], [2.0, 4.0]])
+    >>> imputer.transform([[3.0, np.nan]]).round(2).tolist()
+    [[3.0, 6.0]]
+    """
+
+    def __init__(
+        self,
+        scheme: str | jc.Scheme = "pca",
+        n_components: int = 2,
+        *,
+        options: Mapping[str, Any] | None = None,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.scheme = scheme
+        self.n_components = n_components
+        self.options = options
+        self.random_state = random_state
+
+    def fit(self, X: Float[ArrayLike, "rows d"], y: Any = None) -> Self:
+        """Train on the observed entries of X."""
+        self._train(*self._checked(X, reset=True), None)
+        return self
+
+    def transform(self, X: Float[ArrayLike, "rows d"]) -> Float[np.ndarray, "rows d"]:
+        """A copy of X with no gaps."""
+        rows, mask = self._checked(X, reset=False)
+        if mask is None:
+            return rows.copy()
+        with self._widened(rows) as wide:
+            return np.asarray(jc.impute(self.scheme_, wide), rows.dtype)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
+    """Learn a scheme, and call the rows with the highest `jaxcode.anomaly_scores` outliers.
+
+    Args:
+        scheme, n_components, options, allow_nan, random_state: as for `SchemeTransformer`.
+        contamination: the share of the training rows to call outliers, at most a half. For a
+            threshold with a guarantee on new rows, see `jaxcode.error_threshold`.
+
+    Attributes:
+        scheme_, n_iter_: as for `SchemeTransformer`.
+        offset_: the `score_samples` under which a row is an outlier.
+
+    >>> rows = np.random.default_rng(0).normal(size=(100, 1)) * [1.0, 2.0]
+    >>> rows += np.random.default_rng(1).normal(0, 0.1, rows.shape)
+    >>> SchemeOutlierDetector("pca", 1).fit(rows).predict([[0.5, 1.0], [1.0, -1.0]]).tolist()
+    [1, -1]
+    """
+
+    def __init__(
+        self,
+        scheme: str | jc.Scheme = "pca",
+        n_components: int = 2,
+        *,
+        options: Mapping[str, Any] | None = None,
+        contamination: float = 0.1,
+        allow_nan: bool = False,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.scheme = scheme
+        self.n_components = n_components
+        self.options = options
+        self.contamination = contamination
+        self.allow_nan = allow_nan
+        self.random_state = random_state
+
+    def fit(self, X: Float[ArrayLike, "rows d"], y: Any = None) -> Self:
+        """Train on the rows of X, and set the threshold from their scores."""
+        if not (isinstance(self.contamination, float) and 0 < self.contamination <= 0.5):
+            raise ValueError(f"contamination must lie in (0, 0.5], not {self.contamination!r}")
+        rows, mask = self._checked(X, reset=True)
+        self._train(rows, mask, None)
+        self.offset_ = float(np.quantile(self._scores(rows, mask), self.contamination))
+        return self
+
+    def score_samples(self, X: Float[ArrayLike, "rows d"]) -> Float[np.ndarray, " rows"]:
+        """Minus each row's anomaly score, so that lower is stranger."""
+        return self._scores(*self._checked(X, reset=False))
+
+    def decision_function(self, X: Float[ArrayLike, "rows d"]) -> Float[np.ndarray, " rows"]:
+        """`score_samples` less `offset_`: negative for an outlier."""
+        return self.score_samples(X) - self.offset_
+
+    def predict(self, X: Float[ArrayLike, "rows d"]) -> Int[np.ndarray, " rows"]:
+        """1 for an ordinary row, and -1 for an outlier."""
+        return np.where(self.decision_function(X) >= 0, 1, -1)
+
+    def _scores(self, rows: Any, mask: np.ndarray | None) -> Float[np.ndarray, " rows"]:
+        with self._widened(rows) as wide:
+            return -np.array(jc.anomaly_scores(self.scheme_, wide, mask=mask), float)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.allow_nan
+        tags.input_tags.sparse = True
         return tags
 
 

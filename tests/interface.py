@@ -5,6 +5,8 @@ import inspect
 import types
 from pathlib import Path
 
+from sklearn.base import BaseEstimator
+
 import jaxcode
 import jaxcode.sklearn
 from jaxcode._certificates.paper_table import Verdict
@@ -16,7 +18,7 @@ from jaxcode.decoders._function import Function
 PINNED = Path(__file__).parent / "data" / "interface.txt"
 # Any other class is a result, which users read but do not build.
 BUILT = (jaxcode.Scheme, jaxcode.sets.Set, Decoder, ConvLayer, Norms, jaxcode.solvers.Solver)
-BUILT += jaxcode.sklearn.SchemeTransformer, jaxcode.extend.Learner
+BUILT += BaseEstimator, jaxcode.extend.Learner, jaxcode.Prior, jaxcode.losses.Loss
 # These have no public name, but users are given them.
 RETURNED = Activation, Function, LinenDecoder, NnxDecoder, Verdict
 

@@ -1,4 +1,4 @@
-"""The scikit-learn transformer."""
+"""The scikit-learn estimators."""
 
 import pickle
 import subprocess
@@ -6,8 +6,10 @@ import sys
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
@@ -17,7 +19,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import jaxcode as jc
-from jaxcode.sklearn import SchemeTransformer
+from jaxcode.sklearn import SchemeImputer, SchemeOutlierDetector, SchemeTransformer
 from tests.examples import normal
 
 ROWS = normal(48, 6).astype(float) * [6, 5, 4, 3, 2, 1]
@@ -129,3 +131,20 @@ def test_scikit_learns_own_checks(name):
     seeded = {"check_sample_weight_equivalence_on_dense_data": "repeats change the random seeds"}
     excused = seeded if name == "kmeans" else None
     check_estimator(SchemeTransformer(name), expected_failed_checks=excused, on_skip=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [SchemeImputer, SchemeOutlierDetector])
+def test_the_imputer_and_the_detector_pass_the_estimator_checks(kind):
+    check_estimator(kind(n_components=1), on_skip=None)
+
+
+def test_frames_come_out_and_sparse_rows_go_in():
+    table = pd.DataFrame(np.where(np.eye(48, 6), np.nan, ROWS), columns=list("abcdef"))
+    steps = SchemeImputer(options={"standardize": True}), SchemeTransformer()
+    pipeline = make_pipeline(*steps).set_output(transform="pandas")
+    assert list(pipeline.fit_transform(table)) == ["schemetransformer0", "schemetransformer1"]
+    filled = pipeline[0].transform(table)
+    assert filled.notna().all(axis=None) and filled[table.notna()].equals(table)
+    model = SchemeTransformer().fit(sparse.csr_matrix(ROWS))
+    assert_allclose(model.transform(sparse.csc_array(ROWS)), model.transform(ROWS), atol=1e-8)

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.gauntlet import curve_fits, learners, linear, networks, quantizers, transport
+from benchmarks.gauntlet import (
+    curve_fits,
+    gaps_and_losses,
+    learners,
+    linear,
+    networks,
+    quantizers,
+    transport,
+)
 from benchmarks.gauntlet.problem import Problem
 
 SLICE_SEED = 0
@@ -13,7 +21,7 @@ SLICE_SEED = 0
 
 def problems() -> list[Problem]:
     """Every problem, a family at a time. Neighbours share compilations."""
-    modules = linear, curve_fits, networks, transport, learners, quantizers
+    modules = linear, curve_fits, networks, transport, learners, quantizers, gaps_and_losses
     listed = [problem for module in modules for problem in module.problems()]
     return list(itertools.chain(*families(listed)))
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
 import jaxcode as jc
 from benchmarks.gauntlet import judge, peers
@@ -96,13 +96,13 @@ LEARNERS = {
         lambda rows, k, seed: jc.archetypes(rows, k, key=seed), peers.archetypes, _in_hull
     ),
     "pca-mask": Learner(
-        lambda rows, k, seed, mask: jc.pca(rows, k, mask=mask),
+        lambda rows, k, seed, mask: jc.pca(rows, k, mask=mask, prior=False),
         lambda rows, k, seed, mask: peers.masked_pca(rows, k, mask),
         seeds=[0],
         masked=True,
     ),
     "nmf-mask": Learner(
-        lambda rows, k, seed, mask: jc.nmf(rows, k, key=seed, mask=mask),
+        lambda rows, k, seed, mask: jc.nmf(rows, k, key=seed, mask=mask, prior=False),
         peers.masked_nmf,
         _nonnegative,
         masked=True,
@@ -110,6 +110,14 @@ LEARNERS = {
     "fit-subspace": Learner(_fit_subspace, _svd),
     "fit-centres": Learner(_fit_centres, peers.kmeans),
 }
+
+
+def _on_sparse_rows(learner: Learner) -> Learner:
+    learn = lambda rows, k, seed: learner.learn(sparse.csr_array(rows), k, seed)
+    return dataclasses.replace(learner, learn=learn)
+
+
+LEARNERS |= {f"{name}-sparse": _on_sparse_rows(LEARNERS[name]) for name in ("pca", "kmeans", "nmf")}
 
 
 def _affine_form(decoder: jc.decoders.Decoder) -> tuple[Atoms, np.ndarray | float]:
@@ -177,6 +185,8 @@ def problems() -> Iterator[Problem]:
         yield from _ladders(learner, climbed, LADDER)
     yield from _cases("nmf", ["faces-raw", "large-low-rank"], FACES_LADDER[1])
     yield from _ladders("nmf", ["faces-raw"], FACES_LADDER)
+    for learner, k in itertools.product(("pca", "kmeans", "nmf"), (BELOW_RANK, ABOVE_RANK)):
+        yield from _cases(f"{learner}-sparse", ["digits-raw", "large-low-rank", *WIDE_TABLES], k)
     yield from _cases("nmf-mask", few, BELOW_RANK)
     yield from _cases("pca-mask", few, BELOW_RANK)
 

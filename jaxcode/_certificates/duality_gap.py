@@ -11,7 +11,7 @@ from jaxcode._certificates.inputs import checked_rows
 from jaxcode._core import Bracket, epsilon, in_float64, kernel, norm, normalised, public
 from jaxcode._encoding import Encoding, encode
 from jaxcode._rows import blocks, map_rows, working_type
-from jaxcode._scheme import Scheme, affine_parts, is_linear
+from jaxcode._scheme import Scheme, affine_parts, is_linear, require_squared
 from jaxcode.solvers._default import default_with_admm
 
 
@@ -49,6 +49,7 @@ def certify_encoding(
     >>> found.lower.round(6).tolist(), found.upper.round(6).tolist()
     ([16.0], [16.0])
     """
+    require_squared(scheme, "certify_encoding")
     rows, _ = checked_rows(scheme, data, "data", 0.5)
     tolerance = float(nonnegative("tolerance", tolerance))
     if not is_linear(scheme):

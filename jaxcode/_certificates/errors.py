@@ -9,11 +9,12 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxcode._certificates.any_loss import losses_of_codes, worst_loss
 from jaxcode._certificates.rounding_allowance import decode_with_drift, past_summation
 from jaxcode._core import cast_floats, epsilon, in_float64, kernel, norm, static_kernel
 from jaxcode._encoding import Encoding, decode, decoding_width, encode, kept_codes
 from jaxcode._rows import Rows, blocks, map_rows, working_type
-from jaxcode._scheme import Scheme, decode_rows, over_rows, start_codes
+from jaxcode._scheme import Scheme, decode_rows, over_rows, start_codes, unannotated
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, code_type
@@ -86,6 +87,9 @@ def worst_error(scheme: Scheme, domain: Set, dtype: DTypeLike) -> float:
     passes its check on rows of type `dtype`: the tolerance, and as much again for rounding.
     """
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    scheme = unannotated(scheme)
+    if scheme.loss is not None:
+        return worst_loss(scheme, domain, dtype)
     starts = jax.device_get(_decoded_starts(scheme, dtype))
     with in_float64(scheme, domain, starts) as (scheme, domain, starts):
         reach = float(_least_reach(scheme, domain, *starts, dtype))
@@ -127,11 +131,14 @@ def measured_errors(
 
 
 def errors_of_codes(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
-    """|z - f(h)|^2 for each row's code, from the row as it was given."""
+    """The error of each row's code, from the row as it was given."""
     codes = np.asarray(kept_codes(encoding))
     dtype = working_type(rows)
     width = decoding_width(scheme, code_type(codes, dtype))
-    bare = scheme.replace(starts=None)
+    bare = unannotated(scheme).replace(starts=None)
+    if scheme.loss is not None:
+        exact, measured, upper = losses_of_codes(bare, rows, codes)  # type: ignore[arg-type]
+        return Errors(exact, measured, upper, np.zeros(len(codes)))
     parts = []
     for start, block in blocks(rows):
         own = codes[start : start + len(block)]

@@ -15,7 +15,7 @@ from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.network_class import NetworkClass
 from jaxcode._core import LEAST_POSITIVE, in_float64, public
 from jaxcode._rows import working_type
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, require_squared
 from jaxcode.bounds import network_covering, paper
 from jaxcode.decoders import Norms
 from jaxcode.decoders._decoder import has_layers, has_output_units
@@ -137,6 +137,7 @@ def paper_bounds(
     >>> table["deep_net"].vacuous, table["wasserstein_rate"].objection
     (False, 'needs rows of at least 3 entries')
     """
+    require_squared(scheme, "paper_bounds")
     rows, delta = checked_rows(scheme, train, "train", delta)
     lines: dict[str, Any] = dict.fromkeys(_THEOREMS, "needs a declared domain, and Scheme has none")
     trivial = None

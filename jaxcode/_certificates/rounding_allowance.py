@@ -31,10 +31,18 @@ def decode_with_drift(
     scheme: Scheme, codes: Codes, dtype: DTypeLike, mask: Mask = None
 ) -> tuple[Float[Array, "rows d"], Float[Array, " rows"]]:
     """The flat rows, and how far another order of the decoder's sums may move each."""
+    rows, moves = decode_with_moves(scheme, codes, dtype)
+    return rows, norm(masked(moves, mask))
+
+
+def decode_with_moves(
+    scheme: Scheme, codes: Codes, dtype: DTypeLike
+) -> tuple[Float[Array, "rows d"], Float[Array, "rows d"]]:
+    """The same, entry by entry."""
     scheme = cast_floats(scheme, dtype)
     rows = decode_rows(scheme, codes, dtype)
     if is_lookup(scheme):
-        return rows, jnp.zeros(len(rows), dtype)
+        return rows, jnp.zeros_like(rows)
     # The entries shrink by unequal shares, so that terms which cancel in the row do not here.
     if as_quantizer(scheme.decoder):  # Its codes only name the terms.
         weights = scheme.decoder.trainable_weights()
@@ -45,9 +53,9 @@ def decode_with_drift(
     else:
         factors = _shrinking((1, scheme.codebook.dim), dtype)
         nudged = decode_rows(scheme, as_vectors(scheme.codebook, codes, dtype) * factors, dtype)
-    moves = masked(nudged - rows, mask)
+    moves = nudged - rows
     # A nudged code may have left the codebook, and the decoder need not work there.
-    return rows, norm(jnp.where(jnp.isfinite(moves), moves, 0)) * (_DECODER_ROUNDINGS / _NUDGE)
+    return rows, jnp.where(jnp.isfinite(moves), moves, 0) * (_DECODER_ROUNDINGS / _NUDGE)
 
 
 def _shrinking(shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "..."]:

@@ -21,7 +21,7 @@ from jaxcode._rows import (
     row_hashes,
     working_type,
 )
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, require_squared
 from jaxcode.sets import Set
 from jaxcode.sets._domain import reach_of
 from jaxcode.solvers import Solver
@@ -68,6 +68,7 @@ class TransportCertificate:
             A `Certificate`. All such bounds hold together, with probability at least 1 - `delta`,
             for any number of schemes, however they were chosen.
         """
+        require_squared(scheme, "a transport certificate")
         rows, _ = checked_rows(scheme, self._train, "train", self.delta)
         if fingerprint(np.asarray(rows))[0] != self._fingerprint:
             raise ValueError("the training rows were changed after certify_transport read them")

@@ -13,7 +13,7 @@ from jaxcode._core.compilation import (
     static_kernel,
 )
 from jaxcode._core.device import committed_device, free_bytes, profile
-from jaxcode._core.entry import kept_for_call, public, warn
+from jaxcode._core.entry import is_users_call, kept_for_call, public, warn
 from jaxcode._core.footprint import dependent_numbers
 from jaxcode._core.loops import repeat_while
 from jaxcode._core.margins import FLOAT32_MARGIN, FLOAT64_MARGIN, FORMULA_MARGIN, LEAST_POSITIVE
@@ -95,6 +95,7 @@ __all__ = [
     "is_small_job",
     "is_traced",
     "is_tracing",
+    "is_users_call",
     "kept_for_call",
     "kernel",
     "long_running",

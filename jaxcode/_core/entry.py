@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = str(Path(__file__).parents[1])
 _kept = contextvars.ContextVar[dict[Any, Any] | None]("kept for the call", default=None)
+_depth = contextvars.ContextVar("public calls in progress", default=0)
 
 
 def public(function: Function) -> Function:
@@ -30,6 +31,7 @@ def public(function: Function) -> Function:
     def enter(*args: Any, **kwargs: Any) -> Any:
         kept = _kept.get()
         outside = _kept.set(dict(kept or {}))
+        depth = _depth.set(_depth.get() + 1)
         try:
             if kept is not None:
                 with compilation_scope():
@@ -39,6 +41,7 @@ def public(function: Function) -> Function:
                 return function(*args, **kwargs)
         finally:
             _kept.reset(outside)
+            _depth.reset(depth)
 
     return cast(Function, enter)
 
@@ -47,6 +50,11 @@ def _beside(arguments: Iterable[object]) -> contextlib.AbstractContextManager[An
     device = next(filter(None, map(committed_device, arguments)), None)
     elsewhere = device is not None and device != default_device()
     return jax.default_device(device) if elsewhere else contextlib.nullcontext()
+
+
+def is_users_call() -> bool:
+    """Whether the running public call came straight from the user's code."""
+    return _depth.get() == 1
 
 
 def kept_for_call() -> dict[Any, Any]:

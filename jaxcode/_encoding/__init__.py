@@ -2,7 +2,17 @@
 
 from jaxcode._encoding.chunk import Chunk, Shared, encode_chunk, prepare
 from jaxcode._encoding.decode import decode, decode_kept, decoding_width, is_lookup, output_type
-from jaxcode._encoding.encode import encode, mean_error, rehearse_encoding, risk, run_solver
+from jaxcode._encoding.encode import (
+    encode,
+    encoding_of,
+    mean_error,
+    rehearse_encoding,
+    risk,
+    run_solver,
+    solver_for,
+)
+from jaxcode._encoding.inference import scores_of
+from jaxcode._encoding.least_squares_form import extended_rows, least_squares_form
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding, kept_codes
@@ -18,12 +28,17 @@ __all__ = [
     "decoding_width",
     "encode",
     "encode_chunk",
+    "encoding_of",
+    "extended_rows",
     "is_lookup",
     "kept_codes",
+    "least_squares_form",
     "mean_error",
     "output_type",
     "prepare",
     "rehearse_encoding",
     "risk",
     "run_solver",
+    "scores_of",
+    "solver_for",
 ]

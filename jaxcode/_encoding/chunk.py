@@ -1,7 +1,7 @@
 """One chunk's way through a solver: faulty rows are set aside, and errors are computed afresh."""
 
 import contextlib
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,13 +32,16 @@ from jaxcode._core import (
     supplies,
     viewed,
 )
+from jaxcode._encoding.least_squares_form import extended_rows, is_restated, least_squares_form
 from jaxcode._nearest import padded_count, with_repeats
 from jaxcode._scheme import Scheme, affine_parts, decode_rows, is_linear
 from jaxcode.decoders import Linear
+from jaxcode.losses._loss import family, total_loss
 from jaxcode.sets import Basis, Set
 from jaxcode.sets._codes import Codes, compact
 from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers import Solver
+from jaxcode.solvers._local.proposals import with_checked_encoder
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, malformed, prepares_in_numpy
 from jaxcode.solvers._status import Status
 
@@ -47,7 +50,14 @@ from jaxcode.solvers._status import Status
 _SHARP = 1e4
 _LARGEST = 1e28  # Of a weight, so that sums over the atoms are finite.
 
-Shared: TypeAlias = tuple[Scheme, Solver, PyTree]  # The last is what the solver prepared.
+
+class Shared(NamedTuple):
+    """What all chunks are given."""
+
+    scheme: Scheme
+    solver: Solver
+    prepared: PyTree
+    restated: Scheme | None = None  # What the solver sees, if that is a `least_squares_form`.
 
 
 class Chunk(NamedTuple):
@@ -57,14 +67,19 @@ class Chunk(NamedTuple):
 
 
 def share(scheme: Scheme, solver: Solver, spec: BatchSpec) -> Shared:
-    """What all chunks are given. Plain centres are padded, so that nearby k share their kernels."""
+    """Prepare the solver. Plain centres are padded, so that nearby k share their kernels."""
+    if is_restated(scheme):
+        restated = with_checked_encoder(least_squares_form(scheme, spec.dtype))
+        prepared = prepare(restated, solver, spec)
+        return Shared(scheme.replace(starts=None), solver, prepared, restated)
+    scheme = with_checked_encoder(scheme)
     k = scheme.codebook.dim
     centres = structure(scheme.codebook).is_one_hot and not scheme.codebook.convex
     if centres and padded_count(k) > k and not spec.has_init and _is_for_host(scheme, solver):
         atoms, bias = jax.device_get(affine_parts(scheme))
         decoder = Linear(with_repeats(atoms), bias if bias.any() else None)
         scheme = Scheme(Basis(padded_count(k)), decoder, row_shape=scheme.row_shape)
-    return scheme, solver, prepare(scheme, solver, spec)
+    return Shared(scheme, solver, prepare(scheme, solver, spec))
 
 
 def _is_for_host(scheme: Scheme, solver: Solver) -> bool:
@@ -95,7 +110,7 @@ def _prepare(scheme: Scheme, solver: Solver, spec: BatchSpec) -> PyTree:
 def encode_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
     """Solve for the rows, `init` and mask, and finish if any row needs that."""
     first = _solve_chunk(shared, count, *arrays, None)
-    scheme, solver, _ = shared
+    scheme, solver = shared[:2]
     if scheme.codebook.sizes is not None or not supplies(solver, Solver.finish):
         return first
     if is_traced(first) or (viewed(first.solution.status) == int(Status.MAX_STEPS)).any():
@@ -120,9 +135,9 @@ def _solve_chunk(
     found: Solution | None,
 ) -> Chunk:
     """Solve a chunk, or finish what was `found`."""
-    scheme, solver = cast_floats(shared[:2], rows.dtype)
+    scheme, solver, _, restated = cast_floats(shared._replace(prepared=None), rows.dtype)
     fixed, solver, prepared, init, found = lax.stop_gradient(
-        (scheme, solver, shared[2], init, found)
+        (restated or scheme, solver, shared.prepared, init, found)
     )
     codebook = fixed.codebook
     origin = nearest_to_zero(codebook, rows.dtype)[None]
@@ -133,7 +148,11 @@ def _solve_chunk(
     rows, mask, usable = observed(rows, mask)
     fault = jnp.where(usable, fault, int(Status.NONFINITE_ROW))
     wanted = (fault == 0) & (jnp.arange(len(rows)) < count)
-    batch = lax.stop_gradient(Batch(rows, wanted, init, relative(mask)))
+    targets, weights = extended_rows(scheme, rows, mask)
+    # A prior that the solver itself adds would not be rescaled with the mask.
+    batch = lax.stop_gradient(
+        Batch(targets, wanted, init, weights if fixed.prior else relative(weights))
+    )
 
     if found is None:
         found = solver.solve(fixed, prepared, batch)
@@ -152,11 +171,13 @@ def _solve_chunk(
     decoded = decode_rows(
         scheme, choose(wanted, codes, codes[jnp.argmax(wanted)][None]), rows.dtype
     )
-    errors = squared_error(jnp.where(wanted[:, None], rows - decoded, 0), mask)
+    decoded, counted = (jnp.where(wanted[:, None], own, 0) for own in (decoded, rows))
+    errors = total_loss(lax.stop_gradient(scheme.loss), decoded, counted, mask)
     status = jnp.where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
     codes = codes[:, 0] if is_integer(codes) and codes.shape[1] == 1 else codes
     solution = Solution(codes, jnp.where(wanted, status, fault), jnp.where(wanted, steps, 0))
-    blurred = errors < _SHARP * squared_error(epsilon(rows) * batch.rows, mask)
+    blurred = errors < _SHARP * squared_error(epsilon(rows) * batch.rows, weights)
+    blurred &= family(scheme.loss) == "squared"
     # Padding is all zeros, which is no fault, so that `jax_debug_nans` sees only real ones.
     return Chunk(solution, jnp.where(fault == 0, errors, jnp.nan), blurred & wanted)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxcode._core import cast_floats, is_integer, kernel, public
 from jaxcode._encoding.result import Encoding
 from jaxcode._rows import as_array, map_rows, working_type
-from jaxcode._scheme import Scheme, check_scheme, decode_rows
+from jaxcode._scheme import Scheme, check_scheme, decode_rows, unannotated
 from jaxcode.decoders._blockwise import picks_one_atom_per_block
 from jaxcode.decoders._decoder import has_affine_form, is_built_in
 from jaxcode.sets import Set
@@ -69,7 +69,7 @@ def decode_kept(scheme: Scheme, codes: Codes, dtype: DTypeLike) -> Float[Array, 
 
 
 def _decode(scheme: Scheme, codes: Codes, read_as: DTypeLike, dtype: DTypeLike) -> Array:
-    shared = scheme.replace(starts=None), np.zeros((), dtype)
+    shared = unannotated(scheme).replace(starts=None, loss=None), np.zeros((), dtype)
     flat = codes.reshape(-1, codes.shape[-1])
     rows = map_rows(_decode_chunk, shared, [flat], read_as, decoding_width(scheme, read_as))
     return rows.reshape(codes.shape[:-1] + scheme.decoded_shape)

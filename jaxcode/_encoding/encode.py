@@ -14,15 +14,23 @@ from jaxcode._core import (
     is_integer,
     is_own,
     is_traced,
+    is_users_call,
     public,
     warn,
 )
 from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, share
 from jaxcode._encoding.float64_rows import remeasure
 from jaxcode._encoding.implicit_derivative import with_derivative
+from jaxcode._encoding.least_squares_form import least_squares_form
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding
+from jaxcode._encoding.sparse_rows import (
+    by_nonzero_counts,
+    by_reduction,
+    is_nonnegative_poisson,
+    is_reducible,
+)
 from jaxcode._rows import (
     Rows,
     TrainingSet,
@@ -42,12 +50,23 @@ from jaxcode._rows import (
     warn_of_underflow,
     working_type,
 )
-from jaxcode._scheme import Scheme, expect_job, is_all_built_in
+from jaxcode._scheme import (
+    Scheme,
+    expect_job,
+    is_all_built_in,
+    is_linear,
+    training_hashes,
+    unannotated,
+)
+from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._codes import as_indices
 from jaxcode.sets._set import structure
 from jaxcode.solvers._default import chosen
 from jaxcode.solvers._local.proposals import with_checked_encoder, with_trusted_encoder
 from jaxcode.solvers._solver import BatchSpec, Solution, Solver
+
+_TELLING_ROWS = 16  # Fewer say too little of a radius.
+_BOUNDARY = 0.999
 
 
 @public
@@ -59,8 +78,9 @@ def encode(
     init: Float[ArrayLike, "rows k"] | Int[ArrayLike, "rows ..."] | None = None,
     mask: ArrayLike | None = None,
     operator: Operator | None = None,
+    prior: bool = False,
 ) -> Encoding:
-    """For each row z, search the codebook for the code h with the least |z - f(h)|^2.
+    """For each row z, search the codebook for the code h with the least |z - f(h)|^2, or loss.
 
     Each row's result is its own: one that is not finite gets its own status and the error NaN.
     The errors have the envelope gradient in the decoder and the data, as for `risk`. Continuous
@@ -68,7 +88,8 @@ def encode(
 
     Args:
         scheme: the codebook and the decoder.
-        data: one row per entry of the first axis; or an iterable of such batches.
+        data: one row per entry of the first axis; or an iterable of such batches. A frame's nulls
+            and an array's masked entries count as unobserved.
         solver: one of `jaxcode.solvers`, or your own; by default, `solvers.default(scheme)`.
         init: a code per row to start from, in place of the nearest of the scheme's starts. For a
             finite codebook, it may be `Encoding.indices`.
@@ -76,6 +97,8 @@ def encode(
             It has the data's shape, or broadcasts to it. Unobserved entries never matter.
         operator: a matrix (d, m), or a function of one row. `data` are then the measurements
             `f(h) @ operator` or `operator(f(h))`.
+        prior: whether to add the penalty of `scheme.prior`, which gives the likeliest code. The
+            errors leave the penalty out.
 
     Returns:
         An `Encoding`, with `codes` of shape (rows, k), and `errors`, `status` and `steps` of shape
@@ -87,14 +110,47 @@ def encode(
     >>> encoding.codes.round(3).tolist(), encoding.errors.round(3).tolist()
     ([[0.5], [1.0]], [0.0, 16.0])
     """
-    problem = Problem.of(scheme, data, mask, operator)
+    if not isinstance(prior, bool | np.bool_):
+        raise ValueError("prior must be True or False; a Prior goes in scheme.replace(prior=...)")
+    encoding = encoding_of(Problem.of(scheme, data, mask, operator, prior=prior), solver, init)
+    warn_of_small_radius(scheme, encoding)
+    return encoding
+
+
+def encoding_of(
+    problem: Problem, solver: Solver | None = None, init: ArrayLike | None = None
+) -> Encoding:
+    """`encode`, for a problem that has been checked."""
     return _encoding(problem, *run_solver(encode_chunk, problem, solver, init))
+
+
+def warn_of_small_radius(scheme: Scheme, encoding: Encoding) -> None:
+    """Tell a user whose own decoder has most of its codes on the boundary of a ball."""
+    ball = structure(scheme.codebook).has_only("radius")
+    given = not (is_built_in(scheme.decoder) or is_linear(scheme) or training_hashes(scheme))
+    if not (is_users_call() and ball and given) or is_traced(encoding):
+        return
+    if len(encoding.errors) < _TELLING_ROWS or not encoding.errors.is_fully_addressable:
+        return
+    radius = float(scheme.codebook.max_norm)
+    share = np.mean(np.linalg.norm(np.asarray(encoding.codes), axis=1) > _BOUNDARY * radius)
+    if share > 0.5:
+        warn(
+            f"{share:.0%} of the codes lie on the boundary of the codebook, so its radius of "
+            f"{radius:.3g} may be too small for this decoder; standard normal codes need about "
+            f"{scheme.codebook.dim**0.5 + 3:.2g}"
+        )
 
 
 def _encoding(problem: Problem, solution: Solution, errors: Float[Array, " rows"]) -> Encoding:
     scheme = problem.scheme
     if scheme.codebook.sizes is None:
         codes = with_derivative(problem, solution) if is_traced(problem) else solution.codes
+        if scheme.prior is not None and is_traced(problem):
+            # The code moves too, and at the minimum the error gains what the penalty loses.
+            prior = jax.lax.stop_gradient(scheme.prior)
+            penalty = (prior.noise * prior.surprise(codes)).astype(errors.dtype)
+            errors -= penalty - jax.lax.stop_gradient(penalty)
         return Encoding(errors, solution.status, solution.steps, None, codes)
     return Encoding(errors, solution.status, solution.steps, solution.codes, scheme.codebook)
 
@@ -167,11 +223,19 @@ def run_solver(
 ) -> tuple[Any, Float[Array, " rows"]]:
     """The solution, if the kernel keeps it, and the errors of the rows as they were given."""
     scheme, rows, mask = problem
-    solver = chosen(scheme, solver)
-    expect_job(scheme, rows, mask)
-    scheme = with_checked_encoder(scheme)
+    usual = solver is None and init is None and chunk_kernel in (encode_chunk, error_chunk)
+    if usual and is_nonnegative_poisson(problem):
+        return by_nonzero_counts(problem, lambda own: run_solver(encode_chunk, own, None, None))
     spec = BatchSpec(working_type(rows), init is not None, mask is not None)
     init, init_type = (None, None) if init is None else _checked_init(problem, init)
+    if is_reducible(problem):
+        starts = None if init is None else np.asarray(init)
+        return by_reduction(
+            problem,
+            lambda own, which: run_solver(chunk_kernel, own, solver, entries(starts, which)),
+        )
+    solver = solver_for(scheme, solver, spec.dtype)
+    expect_job(scheme, rows, mask)
     types = spec.dtype, init_type or spec.dtype, spec.dtype
     shared = share(scheme, solver, spec)
     width = solver.numbers_per_row(scheme)
@@ -200,10 +264,16 @@ def run_solver(
     return map_blocks(run, shared, rows, [init, mask])
 
 
+def solver_for(scheme: Scheme, solver: Solver | None, dtype: DTypeLike) -> Solver:
+    """The user's solver or the default, for the problem as it will be given to that."""
+    return chosen(least_squares_form(scheme, dtype), solver)
+
+
 def rehearse_encoding(scheme: Scheme, data: TrainingSet) -> None:
     """Compile what `encode` needs for these rows and a scheme like this one, for `rehearsing`."""
-    if storage(data.rows).axes or not is_all_built_in(scheme):
+    if storage(data.rows).axes or not is_all_built_in(scheme) or scheme.loss is not None:
         return
+    scheme = unannotated(scheme)
     solver = chosen(scheme, None)
     expect_job(scheme, data.rows, data.mask)
     with_checked_encoder(scheme)  # In a dry run, the check fails.

@@ -23,6 +23,7 @@ from jaxcode._rows import (
 )
 from jaxcode._scheme import affine_parts, is_linear
 from jaxcode.decoders import Linear
+from jaxcode.losses._loss import column_weights
 from jaxcode.solvers._solver import Solution
 
 
@@ -40,7 +41,8 @@ def remeasure(
     """
     scheme, rows, mask = problem
     mask = repeated(mask, len(rows))
-    spread = variances(glimpse(rows, mask))
+    scales = np.asarray(1.0 if scheme.loss is None else column_weights(scheme.loss), float) ** 0.5
+    spread = variances(scales * glimpse(rows, mask))
     inner = scheme
     origin = np.zeros(1)
     if is_linear(scheme):
@@ -56,12 +58,12 @@ def remeasure(
         given: Any = read(rows, which, np.float64)
         weights: Any = None if mask is None else read(mask, which, np.float32)
         given = given if weights is None else np.where(weights > 0, given, 0)
-        lost = squared_error(given - given.astype(np.float32), weights)
+        lost = squared_error(scales * (given - given.astype(np.float32)), weights)
         if lost.mean() <= UNAVOIDABLE * spread.sum():
             continue
         found = encode(Problem(inner, np.float32(given - origin), weights), which)
         decoded = np.asarray(decode(scheme, found)).reshape(given.shape)
-        true[which] = squared_error(given - decoded, weights)
+        true[which] = squared_error(scales * (given - decoded), weights)
         noise += float(lost.sum()) / len(rows)
         if solution is not None:
             codes = found.codes if found.indices is None else found.indices

@@ -19,7 +19,7 @@ from jaxcode._core import (
 )
 from jaxcode._encoding.problem import Problem
 from jaxcode._rows import map_rows, working_type
-from jaxcode._scheme import Scheme, activations
+from jaxcode._scheme import Scheme, activations, objective
 from jaxcode.solvers._solver import Solution
 from jaxcode.solvers._status import Status
 
@@ -45,7 +45,7 @@ def _attach_chunk(
     # A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN.
     safe = choose(found, codes, codes[jnp.argmax(found)][None])
     rows = jnp.where(found[:, None], rows, 0)
-    gradients = jax.vmap(jax.grad(scheme.error))(safe, rows, mask)
+    gradients = jax.vmap(jax.grad(objective, 1), (None, 0, 0, 0))(scheme, safe, rows, mask)
     fixed = lax.stop_gradient((scheme, rows, mask))
     return _following(codes, jnp.where(found[:, None], gradients, 0), safe, *fixed)
 
@@ -75,7 +75,7 @@ def _response(code: Array, gradient: Array, scheme: Scheme, row: Array, mask: Ma
     v under 1 shows that the face is curved, and adds (1 / v - 1) / s to the Hessian.
     """
     codebook = scheme.codebook
-    hessian = jax.jacrev(jax.grad(scheme.error))(code, row, mask)
+    hessian = jax.jacrev(jax.grad(objective, 1), 1)(scheme, code, row, mask)
     unit = magnitude(hessian)
     hessian, gradient = hessian / unit, gradient / unit
     stiffness = jnp.maximum(jnp.max(jnp.sum(jnp.abs(hessian), 1)), 1)

@@ -16,6 +16,7 @@ from jaxcode.decoders import Decoder, Linear
 from jaxcode.decoders._blockwise import split_runs
 from jaxcode.decoders._decoder import diagonal_blocks
 from jaxcode.decoders._quantizer import as_quantizer
+from jaxcode.losses._loss import column_weights
 from jaxcode.sets import Set
 
 Operator: TypeAlias = Float[ArrayLike, "d m"] | Callable[[Array], Array]
@@ -80,10 +81,17 @@ def measuring(scheme: Scheme, operator: Operator, dtype: DTypeLike) -> Scheme:
     """The scheme with the same codes, whose rows are the measurements of this one's."""
     if as_quantizer(scheme.decoder):
         raise ValueError("a quantizer's codes cannot be searched through an operator; use mask=")
+    if column_weights(scheme.loss) is not None:
+        raise ValueError(
+            "the loss's weights are for a row's columns, and say nothing of measurements; "
+            "pass scheme.replace(loss=None), and weigh the measurements with mask="
+        )
     inner = scheme.replace(starts=None, row_shape=scheme.decoded_shape or None)
     if callable(operator):
         measure = _Traced.of(operator, jax.ShapeDtypeStruct(inner.decoded_shape, dtype))
-        return Scheme(scheme.codebook, _Measured(inner, measure), starts=scheme.starts)
+        return Scheme(
+            scheme.codebook, _Measured(inner, measure), starts=scheme.starts, loss=scheme.loss
+        )
     matrix = float_array("operator", operator)
     if matrix.ndim != 2 or len(matrix) != inner.width or not matrix.size:
         raise ValueError(
@@ -91,7 +99,7 @@ def measuring(scheme: Scheme, operator: Operator, dtype: DTypeLike) -> Scheme:
             f"row @ operator gives them, not {matrix.shape}"
         )
     decoder = _folded(scheme.decoder, matrix) if is_affine(scheme) else _Measured(inner, matrix)
-    return Scheme(scheme.codebook, decoder, starts=scheme.starts)
+    return Scheme(scheme.codebook, decoder, starts=scheme.starts, loss=scheme.loss)
 
 
 @kernel

@@ -1,5 +1,8 @@
 """Empirical risk minimisation for any scheme."""
 
+import dataclasses
+from typing import cast
+
 import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
@@ -9,15 +12,36 @@ from jaxcode._learning.alternating.measured import fit_by_learner
 from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training
 from jaxcode._learning.gradient.trainer import Options, Trainer, require_in_domain
 from jaxcode._learning.learner import Learner
+from jaxcode._learning.likely_entries import learn_regularised
 from jaxcode._learning.models.linear import fit_linear
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.run import Run
-from jaxcode._rows import TrainingSet, all_entries, as_mask, is_array, row_shape
-from jaxcode._scheme import Scheme, expect_job, is_linear, rows_for, trained_on, training_hashes
+from jaxcode._learning.units import Units, weighted_loss
+from jaxcode._rows import (
+    TrainingSet,
+    all_entries,
+    as_mask,
+    column_names,
+    is_array,
+    row_shape,
+    with_gaps,
+)
+from jaxcode._scheme import (
+    Scheme,
+    check_scheme,
+    expect_job,
+    is_linear,
+    rows_for,
+    trained_on,
+    training_hashes,
+    unannotated,
+)
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import Limits, limits_of
 from jaxcode.decoders._decoder import is_built_in
+from jaxcode.losses import Loss
+from jaxcode.losses._loss import column_weights, family
 
 _TOLERANCE = 5e-4  # Rounds end once they lower the risk by less than this share.
 _MOST_ROUNDS = 1000
@@ -38,6 +62,9 @@ def fit(
     callback: Callback | None = None,
     progress: bool | None = None,
     learner: Learner | None = None,
+    standardize: bool = False,
+    loss: Loss | str | None = None,
+    prior: bool = True,
 ) -> Fit:
     """Train a scheme's decoder from its present weights, to lower the risk on `data`.
 
@@ -68,6 +95,10 @@ def fit(
         learner: your own method, an `extend.Learner`, in place of those above. `steps` caps its
             rounds, at 1,000 by default. They end once the true risk has levelled off, and the best
             round's scheme is returned. It takes no optimizer and no budget.
+        standardize: as for `kmeans`.
+        loss: any of `jaxcode.losses` or your own, in place of the scheme's. Alternating least
+            squares takes squared error alone, so any other is trained by gradients.
+        prior: as for `nmf`. Your own learner always gets the mask as it is.
 
     Returns:
         A `Fit` with a new scheme. After gradient training, its `starts` are some rows' codes,
@@ -77,6 +108,9 @@ def fit(
         - Bojanowski et al. (2017), Optimizing the latent space of generative networks.
         - Kingma and Ba (2015), Adam: a method for stochastic optimization.
     """
+    check_scheme(scheme)
+    columns = scheme.columns or column_names(data)
+    data, mask = with_gaps(data, mask, columns, nan=True)
     given = rows_for(scheme, data)
     if scheme.row_shape and is_array(given):
         # An explicit row shape outlives training on flat rows.
@@ -90,32 +124,57 @@ def fit(
     if learner is not None and (optimizer is not None or budget is not None):
         raise ValueError("a learner makes its own updates, so it takes no optimizer and no budget")
     rows = TrainingSet.of(given, weights, mask, spread=True)
+    rows = dataclasses.replace(rows, columns=columns or rows.columns)
     key = as_key(key)
-    expect_job(scheme, rows.rows, rows.mask)
+    if loss is None and standardize and column_weights(scheme.loss) is not None:
+        loss = cast(Loss, scheme.loss).replace(weights=None)
+    loss = weighted_loss(rows, standardize, scheme.loss if loss is None else loss)
+    start = unannotated(scheme).replace(loss=loss)
+    expect_job(start, rows.rows, rows.mask)
     rows.keep_on_device()
-    if scheme.domain is not None:
-        require_in_domain(scheme.domain, rows)
-    if learner is None and not (optimizer is None and budget is None and _alternates(scheme)):
-        limits = None if budget is None else limits_of(budget, scheme.decoder)
-        prepared = scheme.encoder is not None and scheme.codebook.sizes is None
-        options = Options(optimizer, steps, batch_size, callback, progress, prepared)
-        result = fit_by_gradients(scheme, rows.spooled(), key, options, limits)
+    if start.domain is not None:
+        require_in_domain(start.domain, rows)
+    options = Options(optimizer, steps, batch_size, callback, progress)
+
+    def learn(own: TrainingSet) -> Fit:
+        return _by_method(start, own, key, options, budget, learner)
+
+    if prior and learner is None and family(loss) == "squared":
+        result = learn_regularised(rows, start.codebook.dim, learn, start.domain, loss)
     else:
-        run = Run(
-            _TOLERANCE, _MOST_ROUNDS if steps is None else whole("steps", steps), callback, progress
-        )
-        result = (
-            fit_by_learner(scheme, rows, learner, key, run)
-            if learner is not None
-            else fit_linear(scheme, rows, generator(key), run)
-        )
+        result = learn(rows)
     hashes = *training_hashes(scheme), *training_hashes(result.scheme)
     return result.replace(scheme=trained_on(result.scheme, *hashes))
 
 
+def _by_method(
+    scheme: Scheme,
+    rows: TrainingSet,
+    key: PRNGKeyArray,
+    options: Options,
+    budget: Norms | None,
+    learner: Learner | None,
+) -> Fit:
+    if learner is None and not (
+        options.optimizer is None and budget is None and _alternates(scheme)
+    ):
+        limits = None if budget is None else limits_of(budget, scheme.decoder)
+        prepared = scheme.encoder is not None and scheme.codebook.sizes is None and not scheme.loss
+        return fit_by_gradients(
+            scheme, rows.spooled(), key, options._replace(prepared=prepared), limits
+        )
+    most = _MOST_ROUNDS if options.steps is None else whole("steps", options.steps)
+    if learner is not None:
+        run = Run(_TOLERANCE, most, options.callback, options.progress)
+        return fit_by_learner(scheme, rows, learner, key, run)
+    units = Units(rows, False, scheme.loss)
+    run = Run(_TOLERANCE, most, units.callback(options.callback), options.progress)
+    return units.result(fit_linear(units.scaled(scheme), units.rows, generator(key), run))
+
+
 def _alternates(scheme: Scheme) -> bool:
     """Whether alternating least squares applies. A user's affine map may tie its weights."""
-    return is_linear(scheme) and is_built_in(scheme.decoder)
+    return is_linear(scheme) and is_built_in(scheme.decoder) and family(scheme.loss) == "squared"
 
 
 def fit_by_gradients(

@@ -18,10 +18,10 @@ from jaxcode._core import (
     static_kernel,
 )
 from jaxcode._encoder import Encoder
-from jaxcode._encoding import decode, encode
+from jaxcode._encoding import decode, encode, least_squares_form
 from jaxcode._learning.kernel_regression import regress
 from jaxcode._nearest import unit_of
-from jaxcode._rows import TrainingSet, sample_hashes, working_type
+from jaxcode._rows import Hashes, TrainingSet, sample_hashes, working_type
 from jaxcode._scheme import (
     Scheme,
     check_scheme,
@@ -29,9 +29,11 @@ from jaxcode._scheme import (
     rows_for,
     trained_on,
     training_hashes,
+    unannotated,
     usual_starts,
 )
 from jaxcode.decoders._decoder import decoding_cost
+from jaxcode.losses._loss import column_weights
 from jaxcode.sets import Set
 from jaxcode.solvers import default
 from jaxcode.solvers._default import rough_default
@@ -80,12 +82,27 @@ def prepare(
     rows = None if data is None else TrainingSet.of(rows_for(scheme, data), None, spread=True)
     if not searches_locally(default(scheme)):
         return scheme
+    hashes = training_hashes(scheme)
+    searched = least_squares_form(unannotated(scheme), np.float32)
+    scales = np.sqrt(np.asarray(column_weights(scheme.loss))) if scheme.loss else 1
+    searched, seen = _prepared(searched, rows, scales, random)
+    # They count as the oldest rows, so that they never push out those of a real fit.
+    return trained_on(
+        scheme.replace(starts=searched.starts, encoder=searched.encoder), *seen, *hashes
+    )
+
+
+def _prepared(
+    scheme: Scheme, rows: TrainingSet | None, scales: Any, random: np.random.Generator
+) -> tuple[Scheme, list[Hashes]]:
+    """A scheme as solvers see it, prepared for the rows times `scales`; and those rows' hashes."""
     scheme = _with_enough_starts(scheme.replace(encoder=None), random)
     expect_work(sample_rows(scheme), decoding_cost(scheme.decoder), linear=False)
 
     if rows is None:
-        return with_encoder(*_own_outputs(scheme, random), random)
-    sample = np.asarray(rows.sample(random, sample_rows(scheme)).read(slice(None)))
+        return with_encoder(*_own_outputs(scheme, random), random), []
+    given = np.asarray(rows.sample(random, sample_rows(scheme)).read(slice(None)))
+    sample = (given * scales).astype(given.dtype)
     solver = rough_default(scheme, max_steps=_ROUGH_STEPS)
     codes = np.asarray(encode(scheme, sample, solver=solver).codes)
     if scheme.starts is None:
@@ -95,9 +112,7 @@ def prepare(
         others = _sample(scheme, random, codes.dtype)[len(own) : count]
         scheme = scheme.replace(starts=random.permutation(np.vstack([own, others])))
     prepared = with_encoder(scheme, sample, codes, random)
-    # They count as the oldest rows, so that they never push out those of a real fit.
-    hashes = sample_hashes(sample, np.ones(len(sample)), None)
-    return trained_on(prepared, hashes, *training_hashes(scheme))
+    return prepared, [sample_hashes(given, np.ones(len(given)), None)]
 
 
 def sample_rows(scheme: Scheme) -> int:

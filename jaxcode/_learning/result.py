@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxcode._core import Pytree, is_traced
 from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, risk
+from jaxcode._learning.code_law import law_of_codes
 from jaxcode._rows import (
     TrainingSet,
     harmful_noise,
@@ -19,6 +20,7 @@ from jaxcode._rows import (
     warn_of_cast,
 )
 from jaxcode._scheme import Scheme, trained_on
+from jaxcode.decoders._quantizer import as_quantizer
 
 MEASURED_AT_ONCE = 8192
 
@@ -100,22 +102,30 @@ def fit_of(
     known_risk: float | None = None,
     count_used: bool = True,
 ) -> Fit:
-    """The result of training. The risk of more than `at_once` rows is measured when it is read."""
+    """The result of training, with a prior if the scheme has none yet, and the rows' columns.
+
+    The risk of more than `at_once` rows is measured when it is read.
+    """
     used: Any = None
     value: Any
     source = storage(data.rows)
-    if scheme.codebook.sizes is not None and count_used:
+    counted = scheme.codebook.sizes is not None and count_used
+    lacks_prior = scheme.prior is None and not as_quantizer(scheme.decoder)
+    if known_risk is not None:
+        value = jax.device_put(data.dtype.type(known_risk))
+    elif len(source) > at_once and source.lasting and not (counted or lacks_prior):
+        value = _Deferred(scheme, data)
+    elif not (counted or lacks_prior):
+        value = _risk(scheme, data)
+    else:
         encoding = encoding or encode(scheme, data.rows, mask=data.mask)
         value = mean_error(source.everyones(encoding.errors), data.shares)
-        indices = source.everyones(kept_codes(encoding))[data.shares > 0]
-        used = tuple(len(np.unique(column)) for column in indices.T)
-        used = used[0] if len(used) == 1 else used
-    elif known_risk is not None:
-        value = jax.device_put(data.dtype.type(known_risk))
-    elif len(source) > at_once and source.lasting:
-        value = _Deferred(scheme, data)
-    else:
-        value = _risk(scheme, data)
+        codes = source.everyones(kept_codes(encoding))
+        if counted:
+            used = tuple(len(np.unique(column)) for column in codes[data.shares > 0].T)
+            used = used[0] if len(used) == 1 else used
+        if lacks_prior and np.isfinite(value):
+            scheme = scheme.replace(prior=law_of_codes(scheme, data, codes, float(value)))
     # Measuring the risk warns of the cast, unless it is put off or a mask has hidden that.
     if isinstance(value, _Deferred):
         warn_of_cast(data.noise or harmful_noise(data.rows, None), float(history[-1]))
@@ -123,6 +133,7 @@ def fit_of(
         warn_of_cast(data.noise, float(value))
     else:
         raise ValueError(overflow_message(data.dtype))
+    scheme = scheme if data.columns is None else scheme.replace(columns=data.columns)
     scheme = trained_on(scheme, sample_hashes(data.rows, data.shares, data.mask))
     return Fit(
         scheme, jax.device_put(np.asarray(history, data.dtype)), bool(converged), used, value

@@ -1,7 +1,14 @@
 """Arrays in: checking, casting and weighting rows, and one executor over them in any form."""
 
-from jaxcode._rows.alignment import repeated
-from jaxcode._rows.checks import blocks, fingerprint, require_finite, squared_lengths
+from jaxcode._rows.alignment import aligned, repeated
+from jaxcode._rows.checks import (
+    blocks,
+    each_row,
+    fingerprint,
+    require_finite,
+    require_nonnegative,
+    squared_lengths,
+)
 from jaxcode._rows.chunks import (
     bucket,
     chunk_rows,
@@ -14,6 +21,7 @@ from jaxcode._rows.chunks import (
 )
 from jaxcode._rows.columns import columns_of
 from jaxcode._rows.executor import gather_on_host, map_blocks, map_rows
+from jaxcode._rows.frames import column_names, in_columns, is_frame, with_values
 from jaxcode._rows.hashes import Hashes, row_hashes, sample_hashes
 from jaxcode._rows.inputs import (
     Data,
@@ -29,7 +37,7 @@ from jaxcode._rows.inputs import (
 )
 from jaxcode._rows.intake import all_entries, as_source, expect_rows, own_count, shares_of
 from jaxcode._rows.layout import on_host
-from jaxcode._rows.masks import as_mask, mask_for
+from jaxcode._rows.masks import as_mask, mask_for, with_gaps
 from jaxcode._rows.precision import (
     UNAVOIDABLE,
     glimpse,
@@ -44,8 +52,10 @@ from jaxcode._rows.precision import (
 )
 from jaxcode._rows.reduction import Leaders, Observer, Passes, merge
 from jaxcode._rows.residence import fetch, is_on_accelerator
+from jaxcode._rows.rewriting import rewritten
 from jaxcode._rows.shards import Shards, sharded_array
 from jaxcode._rows.source import block_rows, is_array, storage
+from jaxcode._rows.sparse import Products, Sparse, row_sums, with_entries
 from jaxcode._rows.stream import is_stream
 from jaxcode._rows.training_set import ROOM, TrainingBatch, TrainingSet
 
@@ -57,10 +67,13 @@ __all__ = [
     "Leaders",
     "Observer",
     "Passes",
+    "Products",
     "Rows",
     "Shards",
+    "Sparse",
     "TrainingBatch",
     "TrainingSet",
+    "aligned",
     "all_entries",
     "as_array",
     "as_mask",
@@ -72,7 +85,9 @@ __all__ = [
     "bucket",
     "chunk_rows",
     "chunks",
+    "column_names",
     "columns_of",
+    "each_row",
     "expect_rows",
     "fetch",
     "fingerprint",
@@ -82,7 +97,9 @@ __all__ = [
     "harmful_noise",
     "in_blocks",
     "in_blocks_of",
+    "in_columns",
     "is_array",
+    "is_frame",
     "is_harmful",
     "is_narrowed",
     "is_on_accelerator",
@@ -99,9 +116,12 @@ __all__ = [
     "read",
     "repeated",
     "require_finite",
+    "require_nonnegative",
     "require_same_shape",
+    "rewritten",
     "row_hashes",
     "row_shape",
+    "row_sums",
     "row_width",
     "same_shape",
     "sample_hashes",
@@ -112,5 +132,8 @@ __all__ = [
     "variances",
     "warn_of_cast",
     "warn_of_underflow",
+    "with_entries",
+    "with_gaps",
+    "with_values",
     "working_type",
 ]

@@ -8,10 +8,12 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcode._core import namespace, require_concrete
+from jaxcode._rows.alignment import aligned
 from jaxcode._rows.chunks import chunk_rows
 from jaxcode._rows.inputs import Rows, row_width, working_type
 from jaxcode._rows.residence import fetch, is_on_accelerator
 from jaxcode._rows.source import storage
+from jaxcode._rows.sparse import with_entries
 
 
 def blocks(rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
@@ -61,9 +63,30 @@ def fingerprint(rows: Rows) -> tuple[int, int | None]:
         on_host = namespace(part) is np
         return np.einsum("nd,d->n", part, probe) if on_host else (part * probe[None]).sum(1)
 
-    products = each_row(project, rows)
+    matrix = storage(rows).matrix
+    with np.errstate(all="ignore"):
+        products = each_row(project, rows) if matrix is None else _cast(matrix, probe.dtype) @ probe
     finite = np.isfinite(products)
     return (zlib.crc32(products.data), None) if finite.all() else (-1, int(np.argmin(finite)))
+
+
+def _cast(matrix: Any, dtype: np.dtype) -> Any:
+    return with_entries(matrix, matrix.data.astype(dtype, copy=False))
+
+
+def require_nonnegative(rows: Rows, mask: Rows | None, by: str, name: str = "data") -> None:
+    """Raise, naming the first row with an observed entry that is negative."""
+    source = storage(rows)
+    complaint = f"of {name} has a negative entry, which {by} cannot take"
+    if source.matrix is not None and not (source.matrix.data < 0).any():
+        return
+    with source.together():
+        for start, block, seen in aligned(source.blocks(), [mask]):
+            negative = block < 0 if seen is None else (block < 0) & (np.asarray(seen) > 0)
+            if negative.any():
+                raise ValueError(
+                    f"row {start + np.argmax(negative) // row_width(rows)} {complaint}"
+                )
 
 
 def require_finite(rows: Rows, name: str = "data", first: int = 0) -> int:

@@ -16,6 +16,7 @@ from jaxcode._rows.chunks import chunk_rows
 from jaxcode._rows.inputs import Rows, row_width
 from jaxcode._rows.residence import fetch, is_on_accelerator
 from jaxcode._rows.source import storage
+from jaxcode._rows.sparse import row_sums
 
 Hashes: TypeAlias = UInt32[np.ndarray, " rows"]
 
@@ -77,6 +78,11 @@ def _hashes_of(rows: Rows, mask: Rows | None, chosen: Int[np.ndarray, " few"]) -
             return np.concatenate(
                 [_hash(fetch(rows, own, "float32"), multipliers) for own in parts]
             )
+    if (matrix := storage(rows).matrix) is not None and mask is None:
+        few = matrix if len(chosen) == len(rows) else matrix[chosen]
+        bits = np.add(few.data.astype(np.float32), 0).view(np.uint32)
+        sums = row_sums(few, bits * _multipliers(row_width(rows))[few.indices])
+        return (sums >> 32).astype(np.uint32)
     hashes = np.zeros(len(chosen), np.uint32)
     for start, block, seen in aligned(blocks(rows), [mask]):
         own = slice(*np.searchsorted(chosen, [start, start + len(block)]))

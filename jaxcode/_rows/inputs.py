@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Shaped
+from scipy import sparse
 
 from jaxcode._core import is_traced
+from jaxcode._rows.frames import frame_values, is_frame
 from jaxcode._rows.source import Source, is_array, storage
+from jaxcode._rows.sparse import densified
 
 # What a user may pass as rows: an array, batches of rows, or a function that gives those.
 Data: TypeAlias = ArrayLike | Iterable[ArrayLike] | Callable[[], Iterable[ArrayLike]] | Source
@@ -20,12 +23,16 @@ Rows: TypeAlias = Shaped[Array | np.ndarray, "rows ..."] | Any  # Or a `Source`.
 
 def as_array(value: object, name: str) -> Any:
     """`value` as a NumPy or JAX array of real numbers."""
-    if not is_array(value):
+    if not is_array(value) and (value := storage(value).matrix) is None:
         raise ValueError(f"{name} must be one array here, not batches or shards")
-    if hasattr(value, "toarray"):
-        raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
+    if sparse.issparse(value):
+        value = densified(value, name)
+    elif is_frame(value):
+        value = frame_values(value, name)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError(f"{name} has masked entries; pass {name}.data, with mask=~{name}.mask")
+        raise ValueError(
+            f"{name} has masked entries, which this cannot take; fill them first, as impute does"
+        )
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
     array: Any
@@ -34,7 +41,6 @@ def as_array(value: object, name: str) -> Any:
     except ValueError as error:
         raise ValueError(f"{name} is ragged: its rows must all have one shape") from error
     if array.dtype == object:
-        # A data frame with columns of several types arrives like this.
         for text in (entry for entry in array.flat if isinstance(entry, str | bytes)):
             raise ValueError(
                 f"{name} must hold real numbers, but holds text, such as {text[:40]!r}"

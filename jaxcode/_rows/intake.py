@@ -4,22 +4,37 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike
+from scipy import sparse
 
 from jaxcode._core import expect_work, is_traced
+from jaxcode._rows.frames import in_columns
 from jaxcode._rows.inputs import Data, Rows, as_array, as_rows, as_weights, row_width
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import Source, storage
+from jaxcode._rows.sparse import Sparse
 from jaxcode._rows.stream import Stream, is_stream
 
 
 def as_source(
-    data: Data, name: str = "data", shape: tuple[int, ...] | None = None, *, empty: bool = False
+    data: Data,
+    name: str = "data",
+    shape: tuple[int, ...] | None = None,
+    columns: tuple[str, ...] | None = None,
+    *,
+    empty: bool = False,
 ) -> Rows:
-    """`as_rows`, but batches and shards are welcome too. `shape` is that of a row, if known."""
+    """`as_rows`, but batches, shards and sparse rows are welcome too.
+
+    `shape` and `columns` are those of a row, if they are known.
+    """
     if isinstance(data, Source):
         return data
-    return Stream(data, name) if is_stream(data, name, shape) else as_rows(data, name, empty=empty)
+    if sparse.issparse(data) and np.shape(data)[0]:  # type: ignore[arg-type]
+        return Sparse(data, name)
+    if is_stream(data, name, shape):
+        return Stream(data, name, columns)
+    return as_rows(in_columns(data, columns, name), name, empty=empty)
 
 
 def own_count(rows: Rows) -> int | None:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core import namespace
+from jaxcode._core import namespace, warn
 from jaxcode._rows.alignment import aligned
+from jaxcode._rows.frames import column_names, in_columns, is_frame, nulls
 from jaxcode._rows.inputs import (
     Data,
     Rows,
@@ -21,6 +22,26 @@ from jaxcode._rows.inputs import (
 from jaxcode._rows.shards import Shards, sharded_array
 from jaxcode._rows.source import Source, is_array, storage
 from jaxcode._rows.stream import Stream, is_stream
+
+
+def with_gaps(
+    data: Any, mask: Any, columns: tuple[str, ...] | None, name: str = "data", *, nan: bool = False
+) -> tuple[Any, Any]:
+    """The data's values, and a mask that also hides a frame's nulls or an array's masked entries.
+
+    `nan` says whether NaN in a frame is a gap too. Data with no gaps is only put in order.
+    """
+    data = in_columns(data, columns, name)
+    mask = in_columns(mask, columns or column_names(data), "mask")
+    if is_frame(data):
+        values, gaps = as_array(data, name), nulls(data, nan=nan)
+    elif isinstance(data, np.ma.MaskedArray) and data.ndim:
+        values, gaps = data.data, np.ma.getmaskarray(data)
+    else:
+        return data, mask
+    if not gaps.any():
+        return values, mask
+    return values, ~gaps if mask is None else ~gaps * as_mask(mask, len(gaps), gaps.shape[1:])
 
 
 def mask_for(mask: Data, rows: Rows) -> Rows:
@@ -104,18 +125,22 @@ def _missing_axis(given: tuple[int, ...], count: int | None, shape: tuple[int, .
     return ""
 
 
-def filled(rows: Rows, mask: Rows, shares: Float[np.ndarray, " rows"]) -> Rows:
+def filled(
+    rows: Rows, mask: Rows, shares: Float[np.ndarray, " rows"], columns: tuple[str, ...] | None
+) -> Rows:
     """Rows with each unobserved entry replaced by its column's mean, for a first guess at them."""
     if isinstance(rows, Shards):
-        means = _observed_means(rows, mask, shares).astype(working_type(rows))
+        means = _observed_means(rows, mask, shares, columns).astype(working_type(rows))
         return rows.holding(
             rows.layout.apply(_fill_part, means, rows.array, sharded_array(mask))[1]
         )
     rows = np.asarray(rows) if is_array(rows) else rows
-    return Filled(rows, mask, _observed_means(rows, mask, shares))
+    return Filled(rows, mask, _observed_means(rows, mask, shares, columns))
 
 
-def _observed_means(rows: Rows, mask: Rows, shares: np.ndarray) -> Float[np.ndarray, "..."]:
+def _observed_means(
+    rows: Rows, mask: Rows, shares: np.ndarray, columns: tuple[str, ...] | None
+) -> Float[np.ndarray, "..."]:
     source = storage(rows)
     totals = np.zeros((2, *source.row_shape))
     for start, block, seen in aligned(source.blocks(), [mask]):
@@ -127,8 +152,13 @@ def _observed_means(rows: Rows, mask: Rows, shares: np.ndarray) -> Float[np.ndar
     sums, masses = source.total(totals)
     if not masses.any():
         raise ValueError("mask leaves no entry observed")
+    if len(unseen := np.flatnonzero(masses == 0)):
+        first = int(unseen[0]) if columns is None else columns[unseen[0]]
+        warn(
+            f"column {first!r} of data has no observed entry, so nothing can be learned of it, and "
+            f"it starts from the mean of all entries; that holds for {len(unseen)} of the columns"
+        )
     sums = np.where(np.isfinite(sums), sums, 0)
-    # A column that is never observed gets the mean of all entries.
     return np.where(masses > 0, sums, sums.sum()) / np.where(masses > 0, masses, masses.sum())
 
 

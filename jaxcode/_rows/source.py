@@ -24,6 +24,8 @@ class Source(ABC):
     random_access = True  # Whether some rows can be read without a pass over all.
     axes: tuple[str, ...] = ()  # Those of the mesh, if the rows are spread over devices.
     lasting = True  # Whether a result may hold on to the rows, and read them later.
+    matrix: Any = None  # The rows as SciPy's `csr_array`, if they are sparse.
+    columns: tuple[str, ...] | None = None  # Their names, if batches of a frame have them.
 
     @abstractmethod
     def __len__(self) -> int:

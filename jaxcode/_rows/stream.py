@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from jaxcode._rows.frames import column_names, in_columns
 from jaxcode._rows.inputs import as_array, same_shape
 from jaxcode._rows.source import Source, block_rows
 
@@ -38,7 +39,14 @@ class Stream(Source):
     random_access = False
     lasting = False
 
-    def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]], name: str) -> None:
+    def __init__(
+        self,
+        source: Iterable[Any] | Callable[[], Iterable[Any]],
+        name: str,
+        columns: tuple[str, ...] | None = None,
+    ) -> None:
+        """Frames are put in the order of `columns`; by default, those of the first that has any."""
+        self.columns = columns
         self._source = source
         self._name = name
         self._count = None
@@ -123,7 +131,10 @@ class Stream(Source):
             nested = isinstance(batch, list) and any(getattr(x, "ndim", 0) > 1 for x in batch[:1])
             if nested or isinstance(batch, tuple | Mapping):
                 raise ValueError(f"{name} is a {type(batch).__name__}; give the rows alone")
-            if (rows := as_array(batch, name)).ndim < 2 or 0 in rows.shape[1:]:
+            self.columns = self.columns or column_names(batch)
+            if (
+                rows := as_array(in_columns(batch, self.columns, name), name)
+            ).ndim < 2 or 0 in rows.shape[1:]:
                 raise ValueError(f"{name} must have rows and entries, not shape {rows.shape}")
             yield np.asarray(rows)
 

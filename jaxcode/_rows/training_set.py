@@ -14,14 +14,16 @@ from jaxcode._core import Mask, is_traced, kernel, namespace
 from jaxcode._rows.alignment import aligned, repeated
 from jaxcode._rows.checks import blocks, each_row, fingerprint, require_finite, squared_lengths
 from jaxcode._rows.chunks import chunks, read
-from jaxcode._rows.inputs import Data, Rows, row_shape, row_width, working_type
+from jaxcode._rows.frames import column_names
+from jaxcode._rows.inputs import Data, Rows, as_rows, row_shape, row_width, working_type
 from jaxcode._rows.intake import as_source, expect_rows, shares_of
 from jaxcode._rows.layout import on_host
-from jaxcode._rows.masks import as_mask, filled, mask_for
+from jaxcode._rows.masks import as_mask, filled, mask_for, with_gaps
 from jaxcode._rows.precision import harmful_noise
 from jaxcode._rows.residence import fetch, keep_on_device
 from jaxcode._rows.shards import Shards, spread_out
 from jaxcode._rows.source import is_array, storage
+from jaxcode._rows.sparse import Products
 from jaxcode._rows.spool import spooled
 from jaxcode._rows.stream import Stream
 
@@ -56,6 +58,7 @@ class TrainingSet:
     fingerprint: int = 0
     mask: Rows | None = None  # With one, unobserved entries of `rows` are their columns' means.
     noise: float = 0.0  # With a mask, what `harmful_noise` said before `rows` were cast.
+    columns: tuple[str, ...] | None = None
 
     @classmethod
     def of(
@@ -65,9 +68,21 @@ class TrainingSet:
         mask: ArrayLike | None = None,
         *,
         spread: bool = False,
+        gaps: bool = False,
     ) -> "TrainingSet":
-        """Check what the user passed. `spread` says whether batches and shards are welcome."""
+        """Check what the user passed.
+
+        Args:
+            spread: whether batches, shards and sparse rows are welcome as they are.
+            gaps: whether a frame's missing values and an array's masked entries make a mask.
+        """
+        columns = column_names(data)
+        if gaps:
+            data, mask = with_gaps(data, mask, columns, nan=True)
         rows = as_source(data)
+        columns = columns or storage(rows).columns
+        if storage(rows).matrix is not None and not spread:
+            rows = as_rows(rows)
         if is_traced((rows, weights)) or isinstance(mask, jax.core.Tracer):
             raise ValueError(
                 "an argument is traced, but this runs outside jit, vmap and grad; "
@@ -81,11 +96,11 @@ class TrainingSet:
         rows = spread_out(rows) if spread else rows
         if mask is None:
             mark = require_finite(rows)
-            return cls(rows, np.asarray(shares_of(weights, rows)), mark)
+            return cls(rows, np.asarray(shares_of(weights, rows)), mark, columns=columns)
         mask = _training_mask(mask, rows)
         shares = np.asarray(shares_of(weights, rows))
-        whole = filled(rows, mask, shares)
-        return cls(whole, shares, require_finite(whole), mask, harmful_noise(rows, mask))
+        whole = filled(rows, mask, shares, columns)
+        return cls(whole, shares, require_finite(whole), mask, harmful_noise(rows, mask), columns)
 
     @property
     def weights(self) -> Float[np.ndarray, " rows"] | None:
@@ -99,6 +114,11 @@ class TrainingSet:
     @property
     def dtype(self) -> np.dtype:
         return working_type(self.rows)
+
+    @property
+    def matrix(self) -> Any:
+        """The rows as SciPy's `csr_array`, if they are sparse and have no mask."""
+        return storage(self.rows).matrix
 
     @property
     def width(self) -> int:
@@ -120,7 +140,7 @@ class TrainingSet:
 
     def keep_on_device(self) -> None:
         """Before several passes: give an accelerator a copy of what fits there."""
-        for own in (self.rows, self.mask, self.shares):
+        for own in (self.rows, self.mask, self.shares) if self.matrix is None else ():
             keep_on_device(own)
 
     def spooled(self) -> "TrainingSet":
@@ -142,6 +162,11 @@ class TrainingSet:
         rows = np.empty(self.rows.shape, self.dtype)
         np.subtract(self.rows, origin.reshape(self.row_shape), rows, dtype=np.float64)
         return dataclasses.replace(self, rows=rows, fingerprint=require_finite(rows))
+
+    def holding(self, rows: Rows, mask: Rows | None) -> "TrainingSet":
+        """Other values for the same rows."""
+        mark = require_finite(rows) if storage(rows).lasting else 0
+        return dataclasses.replace(self, rows=rows, mask=mask, fingerprint=mark, noise=0.0)
 
     def read(self, which: slice | np.ndarray, size: int = 0) -> Float[np.ndarray, "size d"]:
         """Some flat rows on the host in the working type, padded with zeros up to `size`."""
@@ -203,7 +228,10 @@ class TrainingSet:
 
     def longest(self) -> float:
         """The largest norm of a row with a positive weight, or 1 if that is 0."""
-        squares = self.each(squared_lengths)
+        sparse = self.matrix is not None
+        squares = (
+            Products(self.matrix, self.dtype).squares if sparse else self.each(squared_lengths)
+        )
         return float(np.sqrt(squares[self.shares > 0].max())) or 1.0
 
     def sample(self, random: np.random.Generator, size: int) -> "TrainingSet":

@@ -16,13 +16,14 @@ import safetensors
 import safetensors.numpy
 
 from jaxcode._core import public, require_concrete
+from jaxcode._registry import LATER_FIELDS
 from jaxcode._scheme import Scheme, check_scheme, trained_on, training_hashes
 from jaxcode._storage.structure import NeedsTemplate, class_names, describe, rebuild
 from jaxcode._storage.tensors import as_numpy
 
-FORMAT_VERSION = 3
-# The first format to hold each class. A file gets the oldest that will do, for older releases.
-_SINCE = {"Encoder": 2, "Grid": 3, "Quantizer": 3}
+FORMAT_VERSION = 4
+# The first format to hold a class or a field. A file gets the oldest that will do.
+_SINCE = {"Grid": 3, "Quantizer": 3, **LATER_FIELDS}
 
 
 @public
@@ -50,7 +51,7 @@ def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
         raise ValueError(f"the scheme is not valid, so it was not saved: {error}") from error
     hashes = {f"training.{fit}": sample for fit, sample in enumerate(training_hashes(scheme))}
     arrays |= hashes
-    version = max(_SINCE.get(name, 1) for name in ["", *class_names(structure)])
+    version = max(_SINCE.get(name, 1) for name in [*structure["fields"], *class_names(structure)])
     header = {"version": version, "scheme": structure, "training": list(hashes)}
     header["crc32"] = _content_checksum(structure, arrays)
     header["layout_crc32"] = _layout_checksum(header, arrays)

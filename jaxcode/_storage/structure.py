@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxcode._core import from_fields
-from jaxcode._registry import BY_NAME, CLASSES
+from jaxcode._registry import BY_NAME, CLASSES, LATER_FIELDS
 from jaxcode._storage.tensors import as_tensor, from_tensor
 
 
@@ -31,8 +31,9 @@ def describe(value: Any, arrays: dict[str, np.ndarray], path: str = "scheme") ->
         return {"dict": {key: describe(value[key], arrays, f"{path}.{key}") for key in value}}
     if type(value) in CLASSES:
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        if fields.get("encoder", True) is None:  # Format 1 has no such field.
-            del fields["encoder"]
+        fields = {
+            name: x for name, x in fields.items() if x is not None or name not in LATER_FIELDS
+        }
         return {"class": type(value).__name__, "fields": describe(fields, arrays, path)["dict"]}
     leaves = jax.tree.leaves_with_path(value)
     if any(leaf is value for _, leaf in leaves):

@@ -35,6 +35,7 @@ ACTIVATIONS: Mapping[str, Activation] = types.MappingProxyType(
         "sigmoid": Activation(jax.nn.sigmoid, 0.25, 0.5, (0.0, 1.0)),
         # In its tanh form, GELU is steepest at 1.42 (1.12899) and least at -0.75 (-0.17004).
         "gelu": Activation(jax.nn.gelu, 1.13, 0.0, (-0.171, math.inf)),
+        "softplus": Activation(jax.nn.softplus, 1.0, math.log(2), (0.0, math.inf)),
     }
 )
 """By name: each activation's `function`, `lipschitz`, `at_zero` and `range`."""

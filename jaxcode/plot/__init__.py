@@ -5,7 +5,14 @@ shape (height, width), with or without a last axis of 1, 3 or 4 channels, are dr
 flat rows as curves. Pass `row_shape` to draw flat rows as images.
 """
 
-from jaxcode.plot._charts import bounds, error_against_bytes, errors, history, rate_distortion
+from jaxcode.plot._charts import (
+    bounds,
+    error_against_bytes,
+    errors,
+    history,
+    rate_distortion,
+    risk_curve,
+)
 from jaxcode.plot._pictures import atoms, gallery, interpolations, latent_map, reconstructions
 
 __all__ = [
@@ -19,4 +26,5 @@ __all__ = [
     "latent_map",
     "rate_distortion",
     "reconstructions",
+    "risk_curve",
 ]

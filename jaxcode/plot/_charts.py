@@ -12,8 +12,9 @@ from jaxcode._compression.packing import Packing
 from jaxcode._core import public
 from jaxcode._encoding import Encoding, risk
 from jaxcode._learning.result import Fit
+from jaxcode._learning.risk_curve import RiskCurve
 from jaxcode._rows import as_array, as_rows, require_finite
-from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._scheme import Scheme, require_squared
 from jaxcode.plot._canvas import Axes, axes_for
 from jaxcode.rate_distortion import distortion_rate
 
@@ -149,7 +150,7 @@ def rate_distortion(
     if not isinstance(schemes := {} if schemes is None else schemes, Mapping):
         raise ValueError("schemes must be a dict from names to schemes")
     for scheme in schemes.values():
-        check_scheme(scheme)
+        require_squared(scheme, "the rate-distortion curve")
     choices = {name: scheme.codebook.sizes for name, scheme in schemes.items()}
     spent = {name: math.log(math.prod(own)) for name, own in choices.items() if own is not None}
     top = min(max(spent.values(), default=0) or 3, math.log(len(as_rows(data))))
@@ -211,6 +212,33 @@ def error_against_bytes(
     ax.set_yscale("log" if 0 < 10 * values.min() < values.max() else "linear")
     ax.set(xlabel="bytes per row", ylabel="risk")
     return ax
+
+
+@public
+def risk_curve(curve: RiskCurve, *, ax: Axes | None = None) -> Axes:
+    """Draw held-out error against k, with each one's standard error from the best, which is marked.
+
+    Args:
+        curve: from `jaxcode.risk_curve`.
+        ax: where to draw; by default, on a new figure.
+
+    Returns:
+        The `Axes` drawn on.
+    """
+    if not isinstance(curve, RiskCurve):
+        raise ValueError(
+            f"curve must come from jaxcode.risk_curve, not be a {type(curve).__name__}"
+        )
+    ax = axes_for(ax)
+    order = np.argsort(curve.sizes)
+    sizes, values, bars = (
+        np.asarray(x)[order] for x in (curve.sizes, curve.errors, curve.standard_errors)
+    )
+    ax.errorbar(sizes, values, bars, marker="o", capsize=2)
+    ax.axvline(curve.best, color="black", linestyle="--", label=f"best: k = {curve.best}")
+    ax.locator_params("x", integer=True, min_n_ticks=1)
+    scale = "log" if 0 < 10 * values.min() < values.max() else "linear"
+    return _finished(ax, xlabel="k", ylabel="error on hidden entries", yscale=scale)
 
 
 def _vector(values: ArrayLike, name: str) -> Float[np.ndarray, " values"]:

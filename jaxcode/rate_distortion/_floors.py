@@ -21,7 +21,7 @@ from jaxcode._core import (
 from jaxcode._encoding import risk
 from jaxcode._learning.principal_axes import water_filling
 from jaxcode._rows import TrainingSet, as_array
-from jaxcode._scheme import Scheme, check_scheme, is_affine, rows_for
+from jaxcode._scheme import Scheme, is_affine, require_squared, rows_for
 from jaxcode.decoders._decoder import has_layers
 from jaxcode.rate_distortion._search import Search
 from jaxcode.rate_distortion._spectrum import centred, principal
@@ -115,7 +115,7 @@ def floors(
     >>> round(floor.value, 4), floor.method, floor.decoders, floor.concerns
     (1.0, 'PCA tail', 'affine', 'sample')
     """
-    check_scheme(scheme)
+    require_squared(scheme, "floors")
     require_concrete("floors", scheme, entropy, lipschitz)
     source = TrainingSet.of(rows_for(scheme, data), weights)
     if entropy is not None and (as_array(entropy, "entropy").ndim or not math.isfinite(entropy)):

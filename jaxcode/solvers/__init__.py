@@ -1,5 +1,6 @@
 """Methods for `encode`, and the function that chooses among them."""
 
+from jaxcode.solvers._any_loss import Newton
 from jaxcode.solvers._default import default
 from jaxcode.solvers._finite.beam import Beam
 from jaxcode.solvers._finite.block_coordinate import BlockByBlock
@@ -18,6 +19,7 @@ __all__ = [
     "ClosedForm",
     "Exhaustive",
     "MatchingPursuit",
+    "Newton",
     "ProjectedGradient",
     "QuasiNewton",
     "Solver",

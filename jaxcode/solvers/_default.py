@@ -3,6 +3,7 @@
 from jaxcode._core import Scalar, public
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode.decoders._decoder import is_block_diagonal
+from jaxcode.solvers._any_loss import Newton
 from jaxcode.solvers._finite.beam import Beam
 from jaxcode.solvers._finite.block_coordinate import BlockByBlock
 from jaxcode.solvers._finite.exhaustive import Exhaustive
@@ -12,7 +13,7 @@ from jaxcode.solvers._linear.matching_pursuit import MatchingPursuit
 from jaxcode.solvers._local.bfgs import QuasiNewton
 from jaxcode.solvers._local.projected_gradient import ProjectedGradient
 from jaxcode.solvers._local.projected_newton import WIDEST_FOR_MATRICES
-from jaxcode.solvers._solver import Rough, Solver, applies, stopping_slack
+from jaxcode.solvers._solver import Rough, Solver, applies, objection_to, stopping_slack
 
 _BEAM = Beam()
 _FINITE: tuple[Solver, ...] = Exhaustive(), BlockByBlock()
@@ -20,6 +21,7 @@ _CLOSED_FORM = ClosedForm()
 _PURSUIT = MatchingPursuit()
 # With more atoms than coordinates, the gap only shrinks like the root of the excess error.
 _ADMM, _OVERCOMPLETE_ADMM = ADMM(), ADMM(tolerance=1e-2)
+_NEWTON = Newton()
 _LOCAL = QuasiNewton(), ProjectedGradient()
 
 
@@ -37,6 +39,7 @@ def default(scheme: Scheme) -> Solver:
         2. `ClosedForm`, `ADMM` or `MatchingPursuit`. If codes are longer than rows, ADMM's
            tolerance is 0.01, since its duality gap then closes slowly.
         3. `QuasiNewton` for codes of at most 64 entries, and `ProjectedGradient` for longer ones.
+        4. `Newton`. With a loss that is not squared error, only it and `Exhaustive` apply.
 
     >>> import jaxcode as jc
     >>> scheme = jc.Scheme(jc.sets.Ball(2), jc.decoders.MLP([2, 8, 5], key=0))
@@ -58,6 +61,7 @@ def default_with_admm(scheme: Scheme, **settings: Scalar) -> Solver:
         admm.replace(**settings) if settings else admm,
         _PURSUIT,
         _LOCAL[dim > WIDEST_FOR_MATRICES],
+        _NEWTON,
     )
     return next(solver for solver in order if applies(solver, scheme))
 
@@ -73,6 +77,6 @@ def chosen(scheme: Scheme, solver: Solver | None) -> Solver:
     solver = default(scheme) if solver is None else solver
     if not isinstance(solver, Solver):
         raise ValueError(f"solver must be an instance of a jaxcode.solvers.Solver, not {solver!r}")
-    if objection := solver.objection(scheme):
+    if objection := objection_to(solver, scheme):
         raise ValueError(objection)
     return solver

@@ -11,6 +11,7 @@ from jaxcode._arguments import nonnegative, step_limit
 from jaxcode._core import Mask, Pytree, Scalar, is_integer, is_own, profile
 from jaxcode._scheme import Scheme
 from jaxcode.decoders._decoder import is_built_in
+from jaxcode.losses._loss import family
 from jaxcode.sets._codes import Codes
 from jaxcode.solvers._status import status_of
 
@@ -110,6 +111,10 @@ class Solver(Pytree, ABC):
         """`solve`, without any work that only serves to check the result."""
         return self.solve(scheme, prepared, batch)
 
+    def _takes_any_loss(self) -> bool:
+        """Whether it heeds a scheme's loss and prior. Others get least squares in their place."""
+        return False
+
     def _stopping_slack(self) -> Scalar | None:
         return None
 
@@ -146,10 +151,23 @@ class Rough(Solver):
     def numbers_per_row(self, scheme: Scheme) -> int:
         return self.solver.numbers_per_row(scheme)
 
+    def _takes_any_loss(self) -> bool:
+        return self.solver._takes_any_loss()
+
 
 def applies(solver: Solver, scheme: Scheme) -> bool:
-    """Whether the solver has no objection to the scheme."""
-    return solver.objection(scheme) is None
+    """Whether there is no objection to the solver for this scheme."""
+    return objection_to(solver, scheme) is None
+
+
+def objection_to(solver: Solver, scheme: Scheme) -> str | None:
+    """Why the solver does not apply to the scheme or to its loss, if it does not."""
+    if family(scheme.loss) == "squared" or solver._takes_any_loss():
+        return solver.objection(scheme)
+    return (
+        f"{type(solver).__name__} minimises squared error alone, but the scheme's loss is "
+        f"{type(scheme.loss).__name__}; Newton and Exhaustive take any loss"
+    )
 
 
 def prepares_in_numpy(solver: Solver, scheme: Scheme) -> bool:

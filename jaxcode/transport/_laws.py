@@ -11,7 +11,7 @@ from jaxcode._arguments import as_key, whole
 from jaxcode._core import Bracket, Pytree, is_float, is_integer, public, static_kernel
 from jaxcode._encoding import decode_kept, encode, kept_codes, mean_error
 from jaxcode._rows import TrainingSet, as_rows, working_type
-from jaxcode._scheme import Scheme, rows_for
+from jaxcode._scheme import Scheme, require_squared, rows_for
 from jaxcode.sets._codes import Codes, as_vectors
 from jaxcode.solvers import Solver
 from jaxcode.transport._mixture import Mixture, fit_mixture
@@ -153,6 +153,7 @@ def nearest_law(
     >>> round(float(bracket.estimate), 4)
     1.0
     """
+    require_squared(scheme, "a law of codes")
     rows = TrainingSet.of(rows_for(scheme, data), weights)
     encoding = encode(scheme, rows.rows, solver=solver)
     used = rows.shares > 0

@@ -39,7 +39,7 @@ def certify(
     constant stakes that are fixed in advance, so no bet adapts to the rows.
 
     Args:
-        scheme: the scheme to certify.
+        scheme: the scheme to certify. Its loss may be any that has the method `largest`.
         held_out: one row per entry of the first axis; or an iterable of such batches.
         delta: the chance allowed for the bound to be wrong.
         domain: a set that holds every row that the law can give; by default, the scheme's. It

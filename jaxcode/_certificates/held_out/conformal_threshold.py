@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import probability
+from jaxcode._certificates.any_loss import allowances
 from jaxcode._certificates.overlap import measure_held_out
 from jaxcode._certificates.rounding_allowance import decode_with_drift, past_solver, past_summation
 from jaxcode._core import (
@@ -20,7 +21,16 @@ from jaxcode._core import (
     require_concrete,
     squared_error,
 )
-from jaxcode._encoding import Operator, Problem, decoding_width, encode, is_lookup, kept_codes
+from jaxcode._encoding import (
+    Operator,
+    Problem,
+    decoding_width,
+    encode,
+    is_lookup,
+    kept_codes,
+    scores_of,
+    solver_for,
+)
 from jaxcode._rows import Rows, blocks, is_narrowed, map_rows, own_count, read, working_type
 from jaxcode._scheme import Scheme, training_hashes
 from jaxcode.sets._codes import Codes, code_type
@@ -37,6 +47,7 @@ def error_threshold(
     solver: Solver | None = None,
     mask: ArrayLike | None = None,
     operator: Operator | None = None,
+    prior: bool = False,
 ) -> float:
     """A threshold on the error of a new row, by split conformal prediction.
 
@@ -52,6 +63,7 @@ def error_threshold(
         held_out: at least coverage / (1 - coverage) rows, given as for `certify`.
         coverage: strictly between 0 and 1.
         scheme, solver, mask, operator: as for `encode`.
+        prior: whether the threshold is for `anomaly_scores`, in place of errors.
 
     Returns:
         An error that a new row does not exceed, with probability at least `coverage`. The
@@ -65,7 +77,7 @@ def error_threshold(
     >>> jc.error_threshold(origin, np.arange(1.0, 10.0), coverage=0.8)
     64.0
     """
-    problem = Problem.of(scheme, held_out, mask, operator, "held_out")
+    problem = Problem.of(scheme, held_out, mask, operator, "held_out", prior=prior, nan=prior)
     require_concrete("error_threshold", problem, coverage)
     share = fractions.Fraction(str(probability("coverage", coverage)))
 
@@ -92,11 +104,16 @@ def error_threshold(
 def _widened_errors(
     scheme: Scheme, rows: Rows, solver: Solver | None, mask: Rows | None
 ) -> Float[np.ndarray, " rows"]:
-    """For each row, at least the error that `encode` reports for it in any batch shape."""
-    encoding = encode(scheme, rows, solver=solver, mask=mask)
+    """For each row, at least the error, or with a prior the score, that any batch shape gives."""
+    encoding = encode(scheme, rows, solver=solver, mask=mask, prior=scheme.prior is not None)
     dtype = working_type(rows)
-    errors = np.asarray(encoding.errors, np.float64)
+    errors = np.asarray(scores_of(scheme, encoding) if scheme.prior else encoding.errors, float)
     drift = np.zeros(len(rows))
+    if scheme.loss or scheme.prior:
+        noise = float(scheme.prior.noise) if scheme.prior else 1.0
+        errors = errors + allowances(scheme, rows, kept_codes(encoding), mask) / noise
+        errors = past_summation(errors, scheme.width + scheme.codebook.dim, dtype)
+        return past_solver(errors, drift, solver_for(scheme, solver, dtype))
     if not is_lookup(scheme):
         codes = kept_codes(encoding)
         shared = (scheme, np.zeros((), dtype))

@@ -13,7 +13,7 @@ from jaxcode._certificates.training.description_length.occam_bound import by_des
 from jaxcode._certificates.training.sample_compression import by_compression
 from jaxcode._certificates.training.uniform_bounds import by_centres, by_covering, by_subspace
 from jaxcode._core import public
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, require_squared
 from jaxcode.sets import Set
 from jaxcode.solvers import Solver
 from jaxcode.solvers._default import chosen
@@ -63,6 +63,7 @@ def certify_training(
     >>> 1 / 12 < jc.certify_training(scheme, rows, domain=jc.sets.Box(1)).upper < 0.09
     True
     """
+    require_squared(scheme, "certify_training")
     rows, delta = checked_rows(scheme, train, "train", delta)
     domain = checked_domain(scheme.domain if domain is None else domain, rows, "train")
     chosen(scheme, solver)

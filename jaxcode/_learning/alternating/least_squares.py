@@ -282,9 +282,10 @@ def masks_fit(data: TrainingSet, atoms: int) -> bool:
     return atoms**2 * data.width <= MOST_NUMBERS
 
 
-def require_room_for_masks(data: TrainingSet, atoms: int) -> None:
-    """Raise if the rows have a mask, and there is no room for that."""
-    if data.mask is not None and not masks_fit(data, atoms):
+def require_room_for_masks(data: TrainingSet, atoms: int, *, always: bool = False) -> None:
+    """Raise if there is no room for a mask, and the rows have one or the method `always` does."""
+    if (always or data.mask is not None) and not masks_fit(data, atoms):
         raise ValueError(
-            f"with a mask, k^2 times the {data.width} entries of a row may be at most 2^28"
+            f"with a mask or Huber's loss, k^2 times the {data.width} entries of a row "
+            "may be at most 2^28"
         )

@@ -12,6 +12,7 @@ from jaxcode._rows import (
     as_array,
     as_rows,
     chunk_rows,
+    in_columns,
     read,
     require_finite,
     row_width,
@@ -26,7 +27,7 @@ def given_atoms(
     """The first atoms, of which there may be fewer than k, and which of the k are held fixed."""
     atoms = np.zeros((0, data.width), data.dtype)
     if init is not None:
-        rows = as_rows(init, "init")
+        rows = as_rows(in_columns(init, data.columns, "init"), "init")
         if len(rows) > k or row_width(rows) != data.width:
             raise ValueError(
                 f"init must hold at most k = {k} atoms of shape {data.row_shape}, "

@@ -31,17 +31,26 @@ from jaxcode._learning.gradient import relative_adam
 from jaxcode._nearest import nearest, tabulate
 from jaxcode._scheme import Scheme, decode_rows
 from jaxcode.decoders._budget import Limits, confine, project
+from jaxcode.losses import Loss
+from jaxcode.losses._loss import total_loss
 from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
 from jaxcode.sets._codes import Codes, as_vectors, compact
 from jaxcode.solvers import Beam, Exhaustive, Solver
-from jaxcode.solvers._local.projected_newton import Metric, as_metric, gauss_newton, newton_step
+from jaxcode.solvers._local.projected_newton import (
+    Metric,
+    as_metric,
+    gauss_newton,
+    loss_stiffness,
+    newton_step,
+)
 from jaxcode.solvers._solver import Batch as SolverBatch
 from jaxcode.solvers._solver import applies
 
 ROUND = 20  # Steps between measurements of the decoder's curvature and sensitivity.
 _HOLD = 0.03  # The share of training for which codes wait until the decoder has adapted to them.
 _REACH = 0.022  # The longest step of a code, as a share of the codebook's diameter.
+_STEEPEST = 10
 _MEASURED = 4  # The batches of a round that give its risk, if its steps take fast products.
 
 
@@ -122,8 +131,11 @@ class Descent(Pytree):
             return block.codes
         table = tabulate(decode_rows(scheme, offered, self.unit.dtype))
         found = nearest(table, block.rows, True, mask)
-        own = squared_error(block.rows - decode_rows(scheme, block.codes, self.unit.dtype), mask)
-        better = squared_error(block.rows - table.points[found], mask) < own
+        own = decode_rows(scheme, block.codes, self.unit.dtype)
+        old, new = (
+            total_loss(scheme.loss, x, block.rows, mask) for x in (own, table.points[found])
+        )
+        better = new < old
         return choose(better, offered[found], block.codes)
 
     def measure(self, state: State, batch: Batch, probes: Codes) -> State:
@@ -139,9 +151,10 @@ class Descent(Pytree):
         error, _ = self._loss(
             state.parameters, batch.codes, batch._replace(mask=relative(batch.mask))
         )
+        stiffness = loss_stiffness(scheme, _outputs(scheme, probes), self.unit)
         calibrated = relative_adam.calibrate(
             state.optimizer,
-            lambda parameters: _outputs(self.at(parameters), probes) / self.unit,
+            lambda parameters: stiffness * _outputs(self.at(parameters), probes) / self.unit,
             state.parameters,
             jnp.sqrt(len(probes) * error),
             jax.random.key(state.step),
@@ -205,8 +218,12 @@ class Descent(Pytree):
 
     def _loss(self, parameters: PyTree, codes: Array, batch: Batch) -> tuple[Array, Array]:
         parameters = _shared(self.axes, parameters) if self.axes else parameters
-        residuals = (_outputs(self.at(parameters), self._vectors(codes)) - batch.rows) / self.unit
-        errors = squared_error(residuals, batch.mask)
+        scheme = self.at(parameters)
+        outputs = _outputs(scheme, self._vectors(codes))
+        if scheme.loss is None:
+            errors = squared_error((outputs - batch.rows) / self.unit, batch.mask)
+        else:
+            errors = _tamed(scheme.loss, outputs, batch) / self.unit**2
         if batch.shares is None:
             return jnp.mean(errors), errors
         own = batch.shares @ errors
@@ -286,6 +303,24 @@ def descend(
 def _batch(descent: Descent, block: Batch, which: Int[Array, " batch"], size: int) -> Batch:
     shares = (which >= 0).astype(descent.unit.dtype) / size if descent.axes else None
     return Batch(block.rows[which], entries(block.mask, which), block.codes[which], shares)
+
+
+def _tamed(loss: Loss, outputs: Float[Array, "batch d"], batch: Batch) -> Float[Array, " batch"]:
+    """The rows' errors, with each entry's slope clipped at a multiple of the mean row's steepest.
+
+    Poisson's is about 1e7 at a rate of 0, and one such slope would stall Adam for the whole plan.
+    """
+
+    def slopes_at(outputs: Array) -> tuple[Array, Array]:
+        errors, pullback = jax.vjp(lambda x: total_loss(loss, x, batch.rows, batch.mask), outputs)
+        return errors, pullback(jnp.ones_like(errors))[0]
+
+    fixed = lax.stop_gradient(outputs)
+    errors, slopes = slopes_at(fixed)
+    mean = jnp.broadcast_to(jnp.mean(batch.rows, 0), outputs.shape)
+    limit = _STEEPEST * jnp.max(jnp.abs(slopes_at(mean)[1]))
+    slopes = jnp.where(limit > 0, jnp.clip(slopes, -limit, limit), slopes)
+    return errors + jnp.sum(slopes * (outputs - fixed), 1)
 
 
 def _outputs(scheme: Scheme, codes: Float[Array, "batch k"]) -> Float[Array, "batch d"]:

@@ -15,6 +15,8 @@ from jaxcode._rows import Rows
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 from jaxcode.decoders._budget import Limits, confine
+from jaxcode.losses import Loss
+from jaxcode.losses._loss import total_loss
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, as_vectors
 from jaxcode.solvers._default import rough_default
@@ -53,7 +55,8 @@ def open_training(
     learned: Any = scheme.starts is not None
     if not learned:
         found = encode(scheme, trial[0], solver=solver, mask=trial[1])
-        learned = _has_learned(found.errors, found.codes, trial[1], summary.spread, scheme.codebook)
+        spread = summary.spread if scheme.loss is None else _spread_under(scheme.loss, summary)
+        learned = _has_learned(found.errors, found.codes, trial[1], spread, scheme.codebook)
     if is_traced(learned):
         decoder, codes = lax.cond(learned, keep, lay_out)
     else:
@@ -68,6 +71,12 @@ def _in_units(decoder: Decoder, data: Summary, codes: Float[Array, "sample k"]) 
     outputs = moments(jax.vmap(decoder)(codes).reshape(len(codes), -1).astype(codes.dtype))
     gain = jnp.where(outputs.spread > 0, divide(data.spread, 5 * outputs.spread), 1)
     return decoder.rescaled(gain, data.mean - gain * outputs.mean)
+
+
+@kernel
+def _spread_under(loss: Loss, summary: Summary) -> Float[Array, ""]:
+    """The root of the risk of the mean row."""
+    return jnp.sqrt(jnp.mean(total_loss(loss, summary.mean[None], summary.rows, None)))
 
 
 @kernel

@@ -21,6 +21,7 @@ from jaxtyping import Int
 from jaxcode._arguments import whole
 from jaxcode._core import briefly, epsilon, rehearsing
 from jaxcode._encoding import decode, rehearse_encoding
+from jaxcode._learning.code_law import law_of_codes
 from jaxcode._learning.gradient.batches import host_round, sharded_round
 from jaxcode._learning.gradient.descent import ROUND, Descent, State, first_state
 from jaxcode._learning.gradient.validation import WORTHWHILE_GAIN, Sample, Score, hold_out
@@ -145,6 +146,8 @@ class Trainer:
     def begin(self, scheme: Scheme, codes: np.ndarray, limits: Limits | None = None) -> Candidate:
         """Train as far as the usual plan's check, from a code for every row."""
         data = self.data
+        if scheme.loss is not None:  # The rounding of squared errors says nothing of another loss.
+            self._negligible = 0.0
         if not len(self._kept):
             starts = usual_starts(data.width + scheme.codebook.dim) - 1
             self._kept = np.unique(data.draw(self._random, starts))
@@ -190,7 +193,12 @@ class Trainer:
             self._orders = self.data.stream(self._random, self._round * self._batch)
             self._starts = self._kept
         self._train(candidate, candidate.planned)
-        return self.result(self._ready(candidate, self.data), settled, at_once)
+        scheme = self._ready(candidate, self.data)
+        # A network fits its own rows better than it will fit new ones.
+        checked = self.held is not None and math.isfinite(candidate.score.mean)
+        risk = candidate.score.mean if checked else candidate.recent_risk()
+        prior = law_of_codes(scheme, self.data, candidate.codes, risk)
+        return self.result(scheme.replace(prior=prior), settled, at_once)
 
     def result(self, scheme: Scheme, converged: bool, at_once: int = MEASURED_AT_ONCE) -> Fit:
         """This scheme, with the history of all training."""

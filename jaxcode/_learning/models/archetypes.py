@@ -19,6 +19,7 @@ from jaxcode._learning.centring import Origin, learn_centred
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
+from jaxcode._learning.units import Units
 from jaxcode._rows import Leaders, TrainingSet
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
@@ -43,6 +44,7 @@ def archetypes(
     max_steps: int = 1000,
     callback: Callback | None = None,
     progress: bool | None = None,
+    standardize: bool = False,
 ) -> Fit:
     """Learn k atoms in the convex hull of the rows, for codes on the simplex.
 
@@ -56,7 +58,7 @@ def archetypes(
         k: the number of atoms.
         init: starting atoms, as for `kmeans`. They may lie outside the hull; those that are not
             fixed are inside it after the first round.
-        key, weights, fixed, tolerance, max_steps, callback, progress: as for `kmeans`.
+        key, weights, fixed, tolerance, max_steps, callback, progress, standardize: as for `kmeans`.
 
     Returns:
         A `Fit` whose scheme has the codebook `Simplex(k)` and the atoms in `decoder.weight`, of
@@ -70,21 +72,23 @@ def archetypes(
     >>> sorted(result.scheme.decoder.weight.round(2).ravel().tolist())
     [0.0, 4.0]
     """
-    rows = TrainingSet.of(data, weights, spread=True)
+    units = Units(TrainingSet.of(data, weights, spread=True), standardize)
+    rows = units.rows
     k = whole("k", k)
     random = generator(key)
-    run = Run(tolerance, max_steps, callback, progress)
+    run = Run(tolerance, max_steps, units.callback(callback), progress)
     rows.keep_on_device()
-    given, held = given_atoms(rows, k, init, fixed)
+    given, held = given_atoms(rows, k, units.atoms(init), fixed)
 
     def moved(scheme: Scheme, origin: Origin) -> Scheme:
         atoms = _atoms(scheme) + origin
         atoms[held] = given[held[: len(given)]]
         return scheme.replace(decoder=Linear(atoms))
 
-    return learn_centred(
+    fit = learn_centred(
         rows, run, lambda own, origin: _learn(own, given - origin, held, random, run), moved
     )
+    return units.result(fit)
 
 
 def _atoms(scheme: Scheme) -> Float[np.ndarray, "k d"]:

@@ -16,17 +16,22 @@ from jaxcode._core import briefly, cast_floats, divide, kernel, public
 from jaxcode._learning.gradient.affine_network import can_carry
 from jaxcode._learning.gradient.principal_codes import principal_placement
 from jaxcode._learning.gradient.trainer import Candidate, Options, Trainer, require_in_domain
+from jaxcode._learning.likely_entries import learn_regularised
 from jaxcode._learning.models.pca_baseline import Baseline
 from jaxcode._learning.preparation import prepare
 from jaxcode._learning.principal_axes import Summary
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
+from jaxcode._learning.units import Units
 from jaxcode._rows import TrainingSet, all_entries, expect_rows
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import MLP
-from jaxcode.sets import Ball, Set
+from jaxcode.losses import Loss
+from jaxcode.sets import Ball, Box, Set
 from jaxcode.sets._domain import check_domain
 from jaxcode.sets._set import structure
+
+_LEAST_RATE = 0.01  # A column that the sample has no count in starts at this share of the mean.
 
 
 @public
@@ -45,6 +50,9 @@ def autodecoder(
     batch_size: int = 128,
     callback: Callback | None = None,
     progress: bool | None = None,
+    standardize: bool = False,
+    loss: Loss | str | None = None,
+    prior: bool = True,
 ) -> Fit:
     """Learn a fully connected decoder on the unit ball of R^k.
 
@@ -52,7 +60,7 @@ def autodecoder(
 
     The network must beat `pca(data, k)`, both on the training rows and on a few that are held out
     until the last steps. If it does not, a second one is trained from PCA itself. If that fails
-    too, the result is PCA, written as a network.
+    too, the result is PCA, written as a network. Under any loss but squared error, PCA plays no part.
 
     Args:
         data: one row per entry of the first axis; or batches, as for `fit`.
@@ -63,6 +71,7 @@ def autodecoder(
             one. A `Box` of about the rows' size is reached by a sigmoid, and others by projection.
         activation: the name of the hidden layers' activation.
         weights, mask, optimizer, steps, batch_size, callback, progress: as for `fit`.
+        standardize, loss, prior: as for `fit`. For counts, a softplus keeps rates positive.
 
     Returns:
         A `Fit` whose scheme has the codebook `Ball(k)`, an `MLP` as its decoder, and `domain`.
@@ -77,7 +86,7 @@ def autodecoder(
     >>> bool(jc.autodecoder(arc, 1, key=0, hidden=(16,), steps=1500).risk < 1e-3)
     True
     """
-    rows = TrainingSet.of(data, weights, mask, spread=True)
+    rows = TrainingSet.of(data, weights, mask, spread=True, gaps=True)
     k = whole("k", k)
     key = as_key(key)
     if not hasattr(hidden, "__len__"):
@@ -88,31 +97,57 @@ def autodecoder(
         check_domain(domain, rows.width, convex=True)
         require_in_domain(domain, rows)
     widths = [k, *(whole("each of hidden", width) for width in hidden), rows.width]
+    units = Units(rows, standardize, loss)
+    inner = domain if units.scales is None else _scaled(domain, units.scales)
+    options = Options(
+        optimizer, steps, batch_size, units.callback(callback), progress, units.loss is None
+    )
+
+    def learn(own: TrainingSet) -> Fit:
+        return _learn(own, widths, activation, inner, units.loss, key, options)
+
+    regularised = prior and units.loss is None
+    fit = learn_regularised(units.rows, k, learn, inner) if regularised else learn(units.rows)
+    return units.result(fit, domain=domain)
+
+
+def _scaled(domain: Set | None, scales: Float[np.ndarray, " d"]) -> Set | None:
+    """A box in other units. Any other domain would change its kind, so training does without."""
+    if domain is None or not structure(domain).is_box:
+        return None
+    return Box(domain.dim, *(np.asarray(end) * scales for end in structure(domain)[:2]))
+
+
+def _learn(
+    rows: TrainingSet,
+    widths: Sequence[int],
+    activation: str,
+    domain: Set | None,
+    loss: Loss | None,
+    key: PRNGKeyArray,
+    options: Options,
+) -> Fit:
+    k = widths[0]
     size = sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
     expect_rows(rows.rows, rows.mask, size, k, linear=False)
     random = generator(key)
-    options = Options(optimizer, steps, batch_size, callback, progress, prepared=True)
     trainer = Trainer(rows, random, options)
     summary = trainer.summary
     # A clipped output has no gradient outside the box, and a sigmoid always has one.
     # In a box far wider than the rows nothing is clipped, and a sigmoid would waste digits.
     is_box = domain is not None and structure(domain).is_box
     box = domain if domain and is_box and domain.diameter < 100 * summary.spread else None
-    network = MLP(
-        widths,
-        key=key,
-        activation=activation,
-        final_activation=None if box is None else "sigmoid",
-    )
+    last = "sigmoid" if box else "softplus" if loss and loss.nonnegative else None
+    network = MLP(widths, key=key, activation=activation, final_activation=last)
     with briefly(size):
         network, code_key = _adapt(network, box, summary, key)
-    scheme = Scheme(Ball(k), network, domain)
+    scheme = Scheme(Ball(k), network, domain, loss=loss)
     placement = principal_placement(scheme.codebook, summary, code_key)
     codes = all_entries(placement.codes(rows.rows), rows.rows)
     with trainer.training(validate=True, far=True):
         candidate = trainer.begin(scheme, codes)
-        if trainer.stopped:
-            return trainer.finish(candidate)
+        if trainer.stopped or loss is not None:
+            return trainer.finish(trainer.prolong(candidate))
         return _better_than_pca(trainer, candidate, scheme, random)
 
 
@@ -154,7 +189,7 @@ def _better_than_pca(
         linear = rival if trainer.held is None else Baseline(data, k, random)
         if generalises and risk <= linear.risk:
             return network
-    scheme = prepare(linear.exactly(untrained), key=0)
+    scheme = prepare(linear.exactly(untrained), key=0).replace(prior=linear.prior)
     return trainer.result(scheme, network.converged and linear.fit.converged)
 
 
@@ -172,7 +207,12 @@ def _adapt(
     width = len(summary.mean)
     network, box = cast_floats((network, box), dtype)
     typical = summary.spread / math.sqrt(width)
-    if box is None:
+    if network.final_activation == "softplus":
+        shift = jnp.zeros(width, dtype)
+        scale = jnp.maximum(summary.mean, _LEAST_RATE * jnp.mean(summary.mean))
+        bias = jnp.full(width, math.log(math.e - 1), dtype)  # Where the softplus is 1.
+        gain = jnp.ones((), dtype)
+    elif box is None:
         shift = summary.mean
         scale = jnp.full(width, typical)
         bias = jnp.zeros(width, dtype)

@@ -13,6 +13,7 @@ from jaxcode._learning.alternating.seeding import given_atoms, seed_atoms
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
+from jaxcode._learning.units import Units
 from jaxcode._rows import ROOM, TrainingSet
 from jaxcode.sets import L1Ball, Set, SparseBall
 
@@ -32,6 +33,7 @@ def dictionary(
     max_steps: int = 1000,
     callback: Callback | None = None,
     progress: bool | None = None,
+    standardize: bool = False,
 ) -> Fit:
     """Learn k atoms of norm at most 1, for sparse codes. Dead atoms are replaced by rows.
 
@@ -48,7 +50,7 @@ def dictionary(
             Euclidean norm; by default it is ten times the longest training row, over the
             norm of the shortest fixed atom.
         init, fixed: as for `kmeans`. A fixed atom's norm must be at most 1.
-        key, weights, tolerance, max_steps, callback, progress: as for `kmeans`.
+        key, weights, tolerance, max_steps, callback, progress, standardize: as for `kmeans`.
 
     Returns:
         A `Fit` whose scheme has the atoms in `decoder.weight`, of shape (k, d). Its codebook is a
@@ -62,12 +64,13 @@ def dictionary(
     >>> bool(jc.dictionary(rows, 2, key=0, nonzeros=1).risk < 1e-6)
     True
     """
-    rows = TrainingSet.of(data, weights, spread=True)
+    units = Units(TrainingSet.of(data, weights, spread=True), standardize)
+    rows = units.rows
     k = whole("k", k)
     random = generator(key)
-    run = Run(tolerance, max_steps, callback, progress)
+    run = Run(tolerance, max_steps, units.callback(callback), progress)
     rows.expect_atoms(k)
-    given, held = given_atoms(rows, k, init, fixed)
+    given, held = given_atoms(rows, k, units.atoms(init), fixed)
     lengths = np.linalg.norm(given.astype(float), axis=1)
     shortest = np.min(lengths[held[: len(given)] & (lengths > 0)], initial=1)
     codebook: Set
@@ -84,4 +87,5 @@ def dictionary(
     given /= np.where(held[: len(given)] | (lengths == 0), 1, lengths)[:, None]
     atoms = seed_atoms(rows, k, given, random, rays=True)
     rule = Directions(nonnegative=False)
-    return factorise(rows, codebook, rule, atoms, held, random, run, roomy=radius is None)
+    fit = factorise(rows, codebook, rule, atoms, held, random, run, roomy=radius is None)
+    return units.result(fit)

@@ -18,6 +18,8 @@ from jaxcode._learning.alternating.sketched_centres import centres_by_sketch, sk
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
+from jaxcode._learning.sparse.models import follows_nonzeros, sparse_kmeans
+from jaxcode._learning.units import Units
 from jaxcode._rows import TrainingSet, all_entries, map_rows, offset_of
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
@@ -42,12 +44,14 @@ def kmeans(
     max_steps: int = 300,
     callback: Callback | None = None,
     progress: bool | None = None,
+    standardize: bool = False,
 ) -> Fit:
     """Learn k centres by Lloyd's algorithm, seeded by greedy k-means++ on a sample.
 
     Unlike plain Lloyd rounds, these have momentum, and merge two clusters to split another where
     that pays. Once they level off, centres are tried at badly fitted rows. The result may still be
-    only a local minimum. The cosine metric gives spherical k-means.
+    only a local minimum. The cosine metric gives spherical k-means. Sparse rows take plain
+    Lloyd rounds, at the cost of their nonzeros.
 
     Args:
         data: one row per entry of the first axis; or a re-iterable source of such batches.
@@ -64,6 +68,8 @@ def kmeans(
         max_steps: the most rounds.
         callback: given a `Progress` after each round. Returning True stops training.
         progress: whether to show a bar; by default, if a terminal or a notebook is watching.
+        standardize: whether to weigh each column by 1 over its variance, so that its unit does not
+            matter. The weights are kept in `scheme.loss`, and the decoder is in the data's units.
 
     Returns:
         A `Fit` whose scheme has the codebook `Basis(k)` and the flattened centres in
@@ -80,23 +86,27 @@ def kmeans(
     >>> sorted(result.scheme.decoder.weight.ravel().tolist()), float(result.risk)
     ([0.5, 10.5], 0.25)
     """
-    rows = TrainingSet.of(data, weights, spread=True)
+    units = Units(TrainingSet.of(data, weights, spread=True), standardize)
+    rows = units.rows
     k = whole("k", k)
-    run = Run(tolerance, max_steps, callback, progress)
+    run = Run(tolerance, max_steps, units.callback(callback), progress)
     rows.expect_atoms(k)
-    given, held = given_atoms(rows, k, init, fixed)
+    given, held = given_atoms(rows, k, units.atoms(init), fixed)
     if metric not in ("euclidean", "cosine"):
         raise ValueError(f'metric must be "euclidean" or "cosine", not {metric!r}')
     if metric == "cosine":
-        rows.require(lambda part: part.any(1), "is all zeros, so it has no direction")
+        if rows.matrix is None or not rows.matrix.count_nonzero(1).all():
+            rows.require(lambda part: part.any(1), "is all zeros, so it has no direction")
         if not given.any(1).all():
             raise ValueError("an atom of init is all zeros, so it has no direction")
         given = np.asarray(normalised(given))  # type: ignore[arg-type]
 
     scheme = functools.partial(_clustering, data=rows)
     spherical = metric == "cosine"
+    if follows_nonzeros(rows, k):
+        return units.result(sparse_kmeans(rows, given, held, generator(key), run, spherical))
     centres, encoding = learn_centres(rows, given, held, generator(key), run, scheme, spherical)
-    return run.result(scheme(centres), rows, encoding=encoding)
+    return units.result(run.result(scheme(centres), rows, encoding=encoding))
 
 
 def learn_centres(

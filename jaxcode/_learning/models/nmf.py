@@ -1,22 +1,29 @@
 """Nonnegative matrix factorisation."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, PRNGKeyArray
+from jaxtyping import ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
 from jaxcode._core import public
 from jaxcode._learning.alternating.directional_atoms import Directions
 from jaxcode._learning.alternating.least_squares import factorise
 from jaxcode._learning.alternating.seeding import given_atoms, seed_atoms
+from jaxcode._learning.likely_entries import learn_regularised
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
-from jaxcode._rows import ROOM, TrainingSet
+from jaxcode._learning.sparse.models import follows_nonzeros, poisson_nmf, sparse_nmf
+from jaxcode._learning.units import Units
+from jaxcode._rows import ROOM, TrainingSet, require_nonnegative
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
-from jaxcode.sets import NonnegativeBall
+from jaxcode.losses import Loss
+from jaxcode.losses._loss import family
+from jaxcode.losses._standard import as_loss
+from jaxcode.sets import Box, NonnegativeBall
 
 
 @public
@@ -34,12 +41,16 @@ def nmf(
     max_steps: int = 1000,
     callback: Callback | None = None,
     progress: bool | None = None,
+    standardize: bool = False,
+    loss: Loss | str | None = None,
+    prior: bool = True,
 ) -> Fit:
     """Learn k nonnegative atoms of norm 1, for nonnegative codes.
 
     Each round takes ADMM steps on the codes, then updates one atom at a time, as in hierarchical
     alternating least squares (HALS). Atoms are extrapolated between rounds, and dead ones are
-    replaced by rows. The result may be only a local minimum.
+    replaced by rows. The result may be only a local minimum. Sparse rows take HALS on both sides,
+    at the cost of their nonzeros, unless there is a mask or a radius.
 
     Args:
         data: as for `kmeans`, with no negative entries.
@@ -49,7 +60,11 @@ def nmf(
             the norm of the shortest fixed atom if that is under 1.
         mask: which entries were observed, or their weights, as for `encode`.
         init, fixed: as for `kmeans`, with no negative entries. Fixed atoms keep their own length.
-        key, weights, tolerance, max_steps, callback, progress: as for `kmeans`.
+        key, weights, tolerance, max_steps, callback, progress, standardize: as for `kmeans`.
+        loss: "poisson" suits counts. It takes no radius, and is trained by coordinate descent over
+            the nonzero counts, which are all held in memory.
+        prior: whether, under squared error, the gaps of rows with under 8k observed entries take
+            the values that probabilistic PCA expects. Otherwise only observed entries are fitted.
 
     Returns:
         A `Fit` whose scheme has a `NonnegativeBall` as its codebook and the atoms in
@@ -65,19 +80,47 @@ def nmf(
     >>> bool(jc.nmf([[1.0, 0.0, 2.0], [0.0, 3.0, 0.0], [2.0, 3.0, 4.0]], 2, key=0).risk < 1e-6)
     True
     """
-    rows = TrainingSet.of(data, weights, mask, spread=True)
+    if family(as_loss(loss)) not in ("squared", "poisson"):
+        raise ValueError(f"nmf takes the squared or the Poisson loss, not {as_loss(loss)}; see fit")
+    units = Units(TrainingSet.of(data, weights, mask, spread=True, gaps=True), standardize, loss)
+    rows = units.rows
     k = whole("k", k)
     random = generator(key)
-    run = Run(tolerance, max_steps, callback, progress)
+    run = Run(tolerance, max_steps, units.callback(callback), progress)
     rows.expect_atoms(k)
-    given, held = given_atoms(rows, k, init, fixed)
-    rows.require(lambda part: part.min(1) >= 0, "has a negative entry, which NMF cannot take")
+    given, held = given_atoms(rows, k, units.atoms(init), fixed)
+    if rows.matrix is None and rows.mask is None:  # This leaves an accelerator's rows on it.
+        rows.require(lambda part: part.min(1) >= 0, "has a negative entry, which NMF cannot take")
+    else:
+        require_nonnegative(rows.rows, rows.mask, "NMF")
     if np.any(given < 0):
         raise ValueError("init has a negative entry, which NMF cannot take")
+    if units.loss is not None:
+        if radius is not None:
+            raise ValueError("Poisson NMF takes no radius; the counts themselves bound its codes")
+        return poisson_nmf(rows, given, held, random, run)
+    if radius is None and follows_nonzeros(rows, k):
+        return units.result(sparse_nmf(rows, given, held, random, run))
+    learn = functools.partial(_learn, given=given, held=held, radius=radius, random=random, run=run)
+    if not prior or rows.mask is None:
+        return units.result(learn(rows))
+    return units.result(learn_regularised(rows, k, learn, Box(rows.width, 0, rows.longest())))
+
+
+def _learn(
+    rows: TrainingSet,
+    given: Float[np.ndarray, "given d"],
+    held: Bool[np.ndarray, " k"],
+    radius: float | None,
+    random: np.random.Generator,
+    run: Run,
+) -> Fit:
+    k = len(held)
+    rows.expect_atoms(k)
     atoms = seed_atoms(rows, k, given, random, rays=True)
     lengths = np.linalg.norm(atoms.astype(float), axis=1)
     units = (atoms / np.where(lengths == 0, 1, lengths)[:, None]).astype(atoms.dtype)
-    rule = Directions(nonnegative=True, bounded=radius is not None or mask is not None)
+    rule = Directions(nonnegative=True, bounded=radius is not None or rows.mask is not None)
     if radius is not None:
         units[held] = atoms[held]
         return factorise(rows, NonnegativeBall(k, radius), rule, units, held, random, run)

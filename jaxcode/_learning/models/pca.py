@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._arguments import nonnegative, whole
+from jaxcode._arguments import nonnegative, probability, whole
 from jaxcode._core import epsilon, public
 from jaxcode._learning.centring import Origin, learn_centred
+from jaxcode._learning.code_law import law_of_axes
 from jaxcode._learning.principal_axes import (
     leading_axes,
     orthonormal,
@@ -20,6 +21,7 @@ from jaxcode._learning.principal_axes import (
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.run import Round, Run
+from jaxcode._learning.sparse.models import follows_nonzeros, sparse_pca
 from jaxcode._learning.subspace.masked_pca import refine_masked
 from jaxcode._learning.subspace.second_moments import (
     Found,
@@ -28,11 +30,17 @@ from jaxcode._learning.subspace.second_moments import (
     iteration_pass,
     risk_in,
 )
+from jaxcode._learning.subspace.weighted_entries import by_huber, with_prior
+from jaxcode._learning.units import Units
 from jaxcode._rows import ROOM, Passes, TrainingSet, is_on_accelerator, storage
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
+from jaxcode.losses import Loss
+from jaxcode.losses._loss import family
+from jaxcode.losses._standard import as_loss
 from jaxcode.sets import Ball
 
+_FIRST_TRIAL = 32  # The axes that are tried first, for a share of the variance.
 _DIRECT = 2**26  # The most multiplications to spend on one SVD of the rows, which compiles nothing.
 _CLEAR = 0.01  # A difference of variances that is this share of them keeps five digits.
 _EXACT = 2**32  # The most multiplications to spend on a basis for all of the rows' span.
@@ -44,7 +52,7 @@ _USUAL_UNITS = (
 @public
 def pca(
     data: Float[ArrayLike, "rows ..."],
-    k: int,
+    k: int | float,
     *,
     weights: Float[ArrayLike, " rows"] | None = None,
     mask: ArrayLike | None = None,
@@ -53,6 +61,9 @@ def pca(
     max_steps: int = 100,
     callback: Callback | None = None,
     progress: bool | None = None,
+    standardize: bool = False,
+    loss: Loss | str | None = None,
+    prior: bool = True,
 ) -> Fit:
     """Learn the best affine subspace of k dimensions.
 
@@ -60,55 +71,96 @@ def pca(
     or one in batches, in shards or on an accelerator, is solved exactly from its second moments if
     that product is at most 2^32 or min(rows, d) <= max(4k, 2k + 32). Any other is solved by
     randomised subspace iteration, with a fixed seed. Either way, small axes are kept as an SVD
-    would keep them.
+    would keep them. Sparse rows take a block Krylov method, and are centred implicitly.
 
     Args:
         data: one row per entry of the first axis; or a re-iterable source of such batches.
-        k: the number of axes: at most the number of rows, and of entries in a row.
+        k: the number of axes: at most the number of rows, and of entries in a row. A float
+            between 0 and 1 asks for the fewest axes that keep that share of the variance.
         weights: a weight per row. A weight of 2 acts as the row given twice.
         mask: which entries were observed, or their weights, as for `encode`. The subspace is then
-            grown a few axes at a time by alternating least squares, which finds a local minimum.
+            grown a few axes at a time, which finds a local minimum.
         radius: that of the ball of codes. By default it is ten times a bound on the training rows'
             distance from their mean, so it binds only for a row that is farther out than that.
         tolerance: iteration ends when the risk is estimated to be within this share of the least.
         max_steps: the most passes over the rows.
-        callback, progress: as for `kmeans`.
+        callback, progress, standardize: as for `kmeans`.
+        loss: "huber" resists entries that are grossly wrong. Its delta is then 1.345 robust
+            deviations of the residuals; to choose it, pass a `losses.Huber`.
+        prior: whether training with a mask is probabilistic PCA, by variational Bayes. Otherwise
+            it is alternating least squares: better on the observed entries, and worse on the gaps.
 
     Returns:
         A `Fit` whose scheme has a `Ball` as its codebook. `decoder.weight`, of shape (k, d), holds
         the orthonormal axes by falling variance, and `decoder.bias` is the mean.
 
     References:
-        Halko, Martinsson and Tropp (2011), Finding structure with randomness.
+        - Halko, Martinsson and Tropp (2011), Finding structure with randomness.
+        - Ilin and Raiko (2010), Practical approaches to principal component analysis in the
+          presence of missing values.
 
     >>> import jaxcode as jc
     >>> scheme = jc.pca([[-1.0, -1.0], [1.0, 1.0]], 1).scheme
     >>> jc.encode(scheme, [[1.0, -1.0], [0.5, 0.5]]).errors.round(4).tolist()
     [2.0, 0.0]
     """
-    rows = TrainingSet.of(data, weights, mask, spread=True)
-    k = whole("k", k)
-    run = Run(tolerance, max_steps, callback, progress)
+    given = TrainingSet.of(data, weights, mask, spread=True, gaps=True)
+    share = probability("k, as a share of the variance,", k) if _is_share(k) else None
+    count = len(given.rows)
+    width = given.width
+    k = min(_FIRST_TRIAL, count, width) if share else whole("k", k)
     radius = None if radius is None else float(nonnegative("radius", radius))
-    count = len(rows.rows)
-    width = rows.width
     if k > min(count, width):
         raise ValueError(f"k must be at most the {count} rows and their {width} entries, not {k}")
-    rows.expect_atoms(k)
-    return principal_subspace(rows, k, run, radius)
+    if family(as_loss(loss)) not in ("squared", "huber"):
+        raise ValueError(f"pca takes the squared or the Huber loss, not {as_loss(loss)}; see fit")
+    units = Units(given, standardize, loss)
+    rows = units.rows
+
+    def learn(k: int, run: Run) -> Fit:
+        rows.expect_atoms(k)
+        if units.loss is None:
+            return principal_subspace(rows, k, run, radius, prior=prior)
+        return by_huber(rows, k, run, radius, None if isinstance(loss, str) else units.loss.delta)  # type: ignore[attr-defined]
+
+    if share:
+        k = _keeping(share, k, rows, lambda k: learn(k, Run(tolerance, max_steps, progress=False)))
+    return units.result(learn(k, Run(tolerance, max_steps, units.callback(callback), progress)))
 
 
-def principal_subspace(rows: TrainingSet, k: int, run: Run, radius: float | None = None) -> Fit:
-    """`pca`, for arguments that have been checked."""
+def _is_share(k: object) -> bool:
+    return isinstance(k, float | np.floating) and 0 < float(k) < 1
+
+
+def _keeping(share: float, k: int, rows: TrainingSet, learn: Callable[[int], Fit]) -> int:
+    """The fewest axes with this share of the variance, by trials of k axes and more."""
+    most = min(len(rows.rows), rows.width)
+    while True:
+        prior = learn(k).scheme.prior
+        assert prior is not None and prior.whitening is not None
+        signals = np.sum(np.linalg.pinv(np.asarray(prior.whitening, float)) ** 2, 0)
+        kept = np.cumsum(signals + prior.noise)
+        enough = kept >= share * (kept[-1] + (rows.width - k) * prior.noise)
+        if enough.any() or k == most:
+            return int(np.argmax(enough)) + 1 if enough.any() else k
+        k = min(4 * k, most)
+
+
+def principal_subspace(
+    rows: TrainingSet, k: int, run: Run, radius: float | None = None, *, prior: bool = True
+) -> Fit:
+    """`pca` under squared error, for arguments that have been checked."""
+    if follows_nonzeros(rows, k):
+        return sparse_pca(rows, k, run, radius)
 
     def moved(scheme: Scheme, origin: Origin) -> Scheme:
         axes, mean = affine_parts(scheme)
         return scheme.replace(decoder=Linear(axes, np.asarray(mean) + origin))
 
-    return learn_centred(rows, run, lambda own, _: _subspace(own, k, run, radius), moved)
+    return learn_centred(rows, run, lambda own, _: _subspace(own, k, run, radius, prior), moved)
 
 
-def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None) -> Fit:
+def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None, prior: bool) -> Fit:
     count = len(rows.rows)
     width = rows.width
     exact = count * width * min(count, width) <= _EXACT or 2 * _rank(k) >= min(count, width)
@@ -129,7 +181,7 @@ def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None) -> Fit:
     last = first.take(rounds, rows, scheme)
     found = scheme(last.state)
     if rows.mask is not None:
-        return refine_masked(found, rows, run)
+        return with_prior(found, rows, run) if prior else refine_masked(found, rows, run)
     at_once = count if exact else MEASURED_AT_ONCE
     # Where the radius cannot bind, the risk is the variance that the axes leave.
     plain = radius is None and count <= at_once and last.converged and _is_clear(last)
@@ -137,6 +189,8 @@ def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None) -> Fit:
         axes, mean = jax.device_get(affine_parts(found))
         frame = Frame(mean, last.state[0].unit, axes.T)
         last = last._replace(risk=risk_in(Passes(rows), frame) * float(frame.unit) ** 2)
+    variances = last.state[1].variances[:k] * float(last.state[0].unit) ** 2
+    found = found.replace(prior=law_of_axes(rows, variances, last.risk))
     return run.result(found, rows, at_once=at_once, known_risk=last.risk if plain else None)
 
 
@@ -168,6 +222,7 @@ def _by_svd(rows: TrainingSet, k: int) -> Iterator[Round]:
     reach = float(np.linalg.norm(centred, axis=1).max())
     found = Found(
         axes.T,
+        values**2,
         offset,
         float(np.sum(values[k:] ** 2)),
         float(np.sum(values**2)),

@@ -15,6 +15,7 @@ from jaxcode._learning.gradient.validation import MOST_ROWS, Sample
 from jaxcode._learning.models.pca import principal_subspace
 from jaxcode._learning.result import MEASURED_AT_ONCE
 from jaxcode._learning.run import Run
+from jaxcode._prior import Prior
 from jaxcode._rows import ROOM, TrainingSet, all_entries
 from jaxcode._scheme import Scheme, affine_parts, usual_starts
 from jaxcode.decoders import MLP
@@ -42,12 +43,25 @@ class Baseline:
         if rough and rows.mask is not None and len(data.rows) > MEASURED_AT_ONCE:
             rows = data.sample_with_far_rows(random, max(_MASKED_ROWS, rank))
         self.complete = rows.rows is data.rows
-        self.fit = principal_subspace(rows, rank, Run(_TOLERANCE, _MAX_STEPS, progress=False))
+        self.fit = principal_subspace(
+            rows, rank, Run(_TOLERANCE, _MAX_STEPS, progress=False), prior=False
+        )
         self.scheme = self.fit.scheme.replace(row_shape=data.row_shape)
 
     @property
     def risk(self) -> float:
         return float(jax.device_get(self.fit.history)[-1])
+
+    @property
+    def prior(self) -> Prior:
+        """The law of the codes of `exactly`."""
+        prior = self.scheme.prior
+        assert prior is not None and prior.whitening is not None
+        radius = float(jax.device_get(self.scheme.codebook.max_norm))
+        spare = self._k - len(prior.whitening)
+        whitening = radius * np.pad(np.asarray(prior.whitening), (0, spare))
+        mean = None if prior.mean is None else np.pad(np.asarray(prior.mean), (0, spare)) / radius
+        return prior.replace(mean=mean, whitening=whitening)
 
     def exactly(self, like: Scheme) -> Scheme:
         """The same set of outputs, from a network like this scheme's on its unit ball."""

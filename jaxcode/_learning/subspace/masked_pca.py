@@ -7,7 +7,6 @@ leave of the observed entries.
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from jaxcode._core import epsilon
 from jaxcode._encoding import encode, risk
@@ -23,11 +22,11 @@ from jaxcode._learning.subspace.matrix_completion import (
     extended,
     residual_rows,
 )
+from jaxcode._learning.subspace.normal_equations import leading_group
 from jaxcode._rows import TrainingSet, all_entries
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 
-_GROUP_RANGE = 4  # Axes are added together if their variances are within this factor.
 _GROUP_TOLERANCE = 0.05  # Earlier groups need only be fitted well enough to uncover the next.
 _GROUP_ROUNDS = 15
 _WINDOW = 3  # Momentum makes gains uneven, so they are judged over this many rounds.
@@ -35,7 +34,6 @@ _SAMPLE_ROWS = 2048
 _SAMPLE_ROWS_PER_AXIS = 32
 _FEW_SAMPLES = 4  # Rows are few if they would make no more samples than this.
 _STEEP = 1e-3  # An axis or a risk below this share of the variance is too small for the device.
-_POWER_ITERATIONS = 4
 
 
 def refine_masked(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
@@ -50,7 +48,7 @@ def refine_masked(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
         return _finish_on_host(grown.principal(), filled, data, run)
     # The sample may have missed rare rows, which the filled rows' PCA has seen.
     start = min(
-        (_with_plane(filled, grown.principal(), data), filled),
+        (with_plane(filled, grown.principal(), data), filled),
         key=lambda scheme: float(risk(scheme, data.rows, weights=data.weights, mask=data.mask)),
     )
     variances = np.linalg.eigvalsh(grown.code_covariance)
@@ -67,25 +65,12 @@ def _grow(like: Scheme, data: TrainingSet, random: np.random.Generator) -> Compl
     few = data.sample(random, max(sample_size(data.count, data.width), 2 * k))
     while True:
         residuals = residual_rows(plane, few, radius)
-        plane = extended(plane, _leading_group(residuals, k - len(plane.axes), random))
+        plane = extended(plane, leading_group(residuals, k - len(plane.axes), random))
         group = Run(_GROUP_TOLERANCE, _GROUP_ROUNDS, progress=False)
         found = _complete(plane, like, data, group)
         if len(plane.axes) == k:
             return found
         plane = found.principal()
-
-
-def _leading_group(
-    residuals: Float[np.ndarray, "rows d"], most: int, random: np.random.Generator
-) -> Float[np.ndarray, "new d"]:
-    """The residuals' first principal axis and those of like variance, by power iteration."""
-    basis = random.normal(size=(residuals.shape[1], min(2 * most + 8, residuals.shape[1])))
-    for _ in range(_POWER_ITERATIONS):
-        basis = np.linalg.qr(residuals.T @ (residuals @ basis))[0]
-    scores = residuals @ basis
-    variances, turn = np.linalg.eigh(scores.T @ scores)
-    alike = np.count_nonzero(_GROUP_RANGE * variances >= variances[-1])
-    return (basis @ turn).T[::-1][: min(alike, most)]
 
 
 def _complete(plane: Plane, like: Scheme, data: TrainingSet, run: Run) -> Completion:
@@ -98,11 +83,11 @@ def _complete(plane: Plane, like: Scheme, data: TrainingSet, run: Run) -> Comple
         return Round(found.risk, bool(level), found)
 
     rounds = map(judged, complete(plane, data, float(like.codebook.max_norm)))
-    return run.take(rounds, data, lambda found: _with_plane(like, found.principal(), data)).state
+    return run.take(rounds, data, lambda found: with_plane(like, found.principal(), data)).state
 
 
 def _finish_on_host(plane: Plane, like: Scheme, data: TrainingSet, run: Run) -> Fit:
-    return run.result(_with_plane(like, _complete(plane, like, data, run).principal(), data), data)
+    return run.result(with_plane(like, _complete(plane, like, data, run).principal(), data), data)
 
 
 def _finish_on_device(
@@ -116,7 +101,7 @@ def _finish_on_device(
         mean = data.shares @ scores
         covariance = ((scores - mean).T * data.shares) @ (scores - mean)
         found = Completion(Plane(basis.T, bias), run.history[-1], mean, covariance)
-        return _with_plane(scheme, found.principal(), data)
+        return with_plane(scheme, found.principal(), data)
 
     atoms = np.vstack(jax.device_get(affine_parts(start)))
     free = np.zeros(len(atoms), bool)
@@ -129,6 +114,7 @@ def _plane_of(scheme: Scheme) -> Plane:
     return Plane(*(np.asarray(part, np.float64) for part in jax.device_get(affine_parts(scheme))))
 
 
-def _with_plane(like: Scheme, plane: Plane, data: TrainingSet) -> Scheme:
+def with_plane(like: Scheme, plane: Plane, data: TrainingSet) -> Scheme:
+    """The scheme with these axes and this mean, and no prior."""
     parts = (np.ascontiguousarray(x, data.dtype) for x in (signed(plane.axes), plane.mean))
-    return like.replace(decoder=Linear(*jax.device_put(tuple(parts))))
+    return like.replace(decoder=Linear(*jax.device_put(tuple(parts))), prior=None)

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._core import BLOCK_NUMBERS
+from jaxcode._learning.subspace.normal_equations import packed_squares, solutions, unpacked
 from jaxcode._rows import TrainingSet, chunk_rows
 
-_RIDGE = 1e-13  # Added to a Gram matrix of unit diagonal, so that a singular one can be solved.
 _BOUNDARY_STEPS = 30  # Newton steps that bring a code to the ball's surface.
 _MOMENTUM_GROWTH = 1.2
 _MOST_MOMENTUM = 0.95
@@ -89,9 +88,9 @@ def _sweep(plane: Plane, data: TrainingSet, radius: float) -> tuple[Completion, 
         weighted = weights * residuals
         risk += float(np.vdot(weighted, residuals))
         moments += (codes.T * shares) @ codes
-        grams += weights.T @ _packed_squares(codes)
+        grams += weights.T @ packed_squares(codes)
         pulls += weighted.T @ codes
-    moves = _solve(grams, pulls).T
+    moves = solutions(grams, pulls).T
     code_mean = moments[-1, :-1]
     covariance = moments[:-1, :-1] - np.outer(code_mean, code_mean)
     axes = plane.axes + moves[:-1]
@@ -101,48 +100,17 @@ def _sweep(plane: Plane, data: TrainingSet, radius: float) -> tuple[Completion, 
 
 def _encoded(plane: Plane, data: TrainingSet, radius: float) -> Iterator[tuple[np.ndarray, ...]]:
     """For each chunk: the rows' shares, the entries' weights, the best codes and the residuals."""
-    squares = _packed_squares(plane.axes.T)
+    squares = packed_squares(plane.axes.T)
     for rows, shares, mask, _ in data.chunks(chunk_rows(max(data.width, squares.shape[1]))):
         counted = shares > 0
         centred = np.asarray(rows)[counted] - plane.mean
         shares, mask = (np.asarray(own)[counted].astype(float) for own in (shares, mask))
         grams = mask @ squares
         pulls = (mask * centred) @ plane.axes.T
-        codes = _solve(grams, pulls)
+        codes = solutions(grams, pulls)
         if (outside := np.linalg.norm(codes, axis=1) > radius).any():
             codes[outside] = _solve_in_ball(grams[outside], pulls[outside], radius)
         yield shares, shares[:, None] * mask, codes, centred - codes @ plane.axes
-
-
-def _packed_squares(vectors: Float[np.ndarray, "n k"]) -> Float[np.ndarray, "n pairs"]:
-    """The upper triangle of each vector's outer product with itself."""
-    first, second = np.triu_indices(vectors.shape[1])
-    return vectors[:, first] * vectors[:, second]
-
-
-def _unpacked(packed: Float[np.ndarray, "n pairs"], k: int) -> Float[np.ndarray, "n k k"]:
-    places = np.zeros((k, k), int)
-    places[np.triu_indices(k)] = np.arange(packed.shape[1])
-    return packed.take(np.maximum(places, places.T), 1)
-
-
-def _solve(
-    grams: Float[np.ndarray, "n pairs"], pulls: Float[np.ndarray, "n k"]
-) -> Float[np.ndarray, "n k"]:
-    """Solve each set of normal equations, scaled to a unit diagonal."""
-    count, k = pulls.shape
-    solutions = np.zeros_like(pulls)
-    step = max(1, BLOCK_NUMBERS // max(k, 1) ** 2)
-    for start in range(0, count, step):
-        part = slice(start, start + step)
-        matrices = _unpacked(grams[part], k)
-        sizes = np.sqrt(np.einsum("nii->ni", matrices))
-        sizes = np.where(sizes > 0, sizes, 1)
-        matrices = matrices / sizes[:, :, None] / sizes[:, None] + _RIDGE * np.eye(k)
-        solutions[part] = (
-            np.linalg.solve(matrices, (pulls[part] / sizes)[..., None])[..., 0] / sizes
-        )
-    return solutions
 
 
 def _solve_in_ball(
@@ -151,7 +119,7 @@ def _solve_in_ball(
     """The best codes within the radius, by Newton's method on the secular equation."""
     if radius == 0:
         return np.zeros_like(pulls)
-    values, vectors = np.linalg.eigh(_unpacked(grams, pulls.shape[1]))
+    values, vectors = np.linalg.eigh(unpacked(grams, pulls.shape[1]))
     values = np.maximum(values, np.finfo(float).eps * values[:, -1:])
     turned = np.einsum("nij,ni->nj", vectors, pulls) / radius
     multiplier = np.zeros((len(pulls), 1))

@@ -41,6 +41,7 @@ class Found(NamedTuple):
     """The outcome of a pass, in the frame's unit."""
 
     basis: Float[np.ndarray, "d rank"]  # Orthonormal, by falling variance.
+    variances: Float[np.ndarray, " rank"]
     offset: Float[np.ndarray, " d"]  # From the centre to the mean.
     risk: float
     variance: float  # The mean squared distance from the centre.
@@ -69,7 +70,8 @@ def exact_pass(passes: Passes, frame: Frame, k: int, graded: bool) -> Found:
     if graded:
         sizes, values, turn = _equilibrated(covariance)
         rotation, singular, _ = np.linalg.svd(sizes[:, None] * turn * np.sqrt(values))
-        risk = np.sum(singular[k:] ** 2)
+        variances = singular**2
+        risk = np.sum(variances[k:])
         # Only the scores past the first k were summed to make this risk.
         rounding = eps * np.trace(sums.gram[k:, k:])
         trusted = _TRUSTED_RISK * rounding <= risk + _noise(sums, eps)
@@ -79,7 +81,13 @@ def exact_pass(passes: Passes, frame: Frame, k: int, graded: bool) -> Found:
         trusted = _stands_clear(risk, variances[k - 1], eps * sums.square)
     basis = rotation if frame.basis is None else np.asarray(frame.basis, np.float64) @ rotation
     return Found(
-        basis, sums.mean, float(risk), float(sums.square), _reach(sums, farthest), bool(trusted)
+        basis,
+        variances,
+        sums.mean,
+        float(risk),
+        float(sums.square),
+        _reach(sums, farthest),
+        bool(trusted),
     )
 
 
@@ -107,6 +115,7 @@ def iteration_pass(passes: Passes, frame: Frame, k: int, graded: bool) -> Found:
     axes[:, -1] = farthest.rows[1]
     return Found(
         orthonormal(axes),
+        variances,
         sums.mean,
         max(float(risk), 0.0),
         float(sums.square),

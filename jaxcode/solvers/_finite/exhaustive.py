@@ -1,6 +1,7 @@
 """Exact search of a finite codebook."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,19 +9,20 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxcode._core import MOST_NUMBERS, profile
-from jaxcode._nearest import Table, nearest, tabulate
+from jaxcode._nearest import nearest, tabulate
 from jaxcode._rows import chunk_rows
 from jaxcode._scheme import Scheme, activations, affine_parts, is_linear, member_row
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._set import structure
+from jaxcode.solvers._any_loss import least_objective
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, Solver
 
 
 class Exhaustive(Solver):
     """Decode every member of a finite codebook once, and find each row's nearest, exactly.
 
-    This is brute-force nearest-neighbour search. It works with any decoder, if all the decoded
-    members together have at most 2^28 entries.
+    This is brute-force nearest-neighbour search. It works with any decoder and loss, if all the
+    decoded members together have at most 2^28 entries.
     """
 
     def objection(self, scheme: Scheme) -> str | None:
@@ -34,18 +36,28 @@ class Exhaustive(Solver):
             )
         return None
 
-    def prepare(self, scheme: Scheme, spec: BatchSpec) -> Table:
+    def _takes_any_loss(self) -> bool:
+        return True
+
+    def prepare(self, scheme: Scheme, spec: BatchSpec) -> Any:
+        if scheme.loss is not None:
+            return decode_members(scheme, spec.dtype)
         if self._prepares_in_numpy(scheme):
             atoms, bias = affine_parts(scheme)
             return tabulate(atoms + bias[None])
         return tabulate(decode_members(scheme, spec.dtype))
 
     def _prepares_in_numpy(self, scheme: Scheme) -> bool:
-        built_in = is_built_in(scheme.decoder)
+        built_in = is_built_in(scheme.decoder) and scheme.loss is None
         return built_in and is_linear(scheme) and structure(scheme.codebook).is_one_hot
 
-    def solve(self, scheme: Scheme, prepared: Table, batch: Batch) -> Solution:
-        found = nearest(prepared, batch.rows, batch.wanted, batch.mask)
+    def solve(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
+        if scheme.loss is None:
+            found = nearest(prepared, batch.rows, batch.wanted, batch.mask)
+        else:
+            members = _indices(scheme, jnp.arange(len(prepared), dtype=jnp.int32))
+            codes = scheme.codebook.members(members, prepared.dtype) if scheme.prior else None
+            found = least_objective(scheme, codes, prepared, batch.rows, batch.mask)
         return Solution.of(_indices(scheme, found), converged=True, steps=1)
 
 

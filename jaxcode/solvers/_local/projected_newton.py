@@ -17,6 +17,7 @@ from jaxcode.sets import Set
 # Past this length of code, a k x k matrix per row costs more than the steps that it saves.
 WIDEST_FOR_MATRICES = 64
 RIDGE = 16  # A metric's diagonal is raised by this many eps for each entry of the code.
+_NUDGE = 0.03  # A small move of an entry, as a share of its spread.
 _SHORTER = 3  # A step that fails is divided by this, down to about a thousandth.
 _LENGTHS = [_SHORTER**-power for power in range(7)]
 
@@ -64,12 +65,22 @@ def gauss_newton(
     """2 J'J for the decoder's Jacobian J in units of `unit`, averaged over some codes."""
 
     def square(code: Array) -> Array:
-        jacobian = linearise(scheme, code)[1] / unit
+        output, jacobian = linearise(scheme, code)
+        jacobian = jacobian * loss_stiffness(scheme, output[None], unit) / unit
         return jnp.nan_to_num(2 * jacobian @ jacobian.T, posinf=0, neginf=0)
 
     size = max(1, BLOCK_NUMBERS // (codes.shape[1] * scheme.width))
     size = profile().fitting(codes.shape[1] * activations(scheme), size)
     return jnp.mean(lax.map(square, codes, batch_size=min(size, len(codes))), 0)
+
+
+def loss_stiffness(scheme: Scheme, outputs: Float[Array, "rows d"], spread: Array) -> Array | float:
+    """What to multiply small moves of each output by, for their squares to stand for the loss."""
+    if (loss := scheme.loss) is None:
+        return 1.0
+    rows = jnp.maximum(outputs, 0) if loss.nonnegative else outputs
+    nudge = _NUDGE * spread / scheme.width**0.5
+    return jnp.sqrt(jax.vmap(loss)(rows + nudge, rows)) / nudge
 
 
 def as_metric(matrix: Float[Array, "k k"]) -> Metric:

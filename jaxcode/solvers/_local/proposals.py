@@ -54,7 +54,12 @@ def _is_current(scheme: Scheme) -> Bool[Array, ""]:
 
 def with_checked_encoder(scheme: Scheme) -> Scheme:
     """Outside `jit`, settle whether the encoder is current, so that only one case is compiled."""
-    if scheme.encoder is None or is_traced(scheme) or is_tracing():
+    if (
+        scheme.encoder is None
+        or scheme.encoder.witnesses is None
+        or is_traced(scheme)
+        or is_tracing()
+    ):
         return scheme
     with briefly(scheme.width):
         current = _is_current(scheme)

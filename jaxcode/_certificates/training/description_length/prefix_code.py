@@ -21,7 +21,7 @@ from jaxcode._certificates.training.description_length.arithmetic_code import (
     Writer,
 )
 from jaxcode._core import from_fields
-from jaxcode._registry import CLASSES
+from jaxcode._registry import CLASSES, LATER_FIELDS
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.sets._domain import centre_of
@@ -111,7 +111,7 @@ class _Grammar:
         kind = CLASSES[self.coder.natural(place, CLASSES.index(type(value)) if self.writing else 0)]
         fields = {}
         for field in dataclasses.fields(kind):
-            if (kind, field.name) == (Scheme, "encoder"):  # A scheme without starts has none.
+            if kind is Scheme and field.name in LATER_FIELDS:  # The certified scheme has none.
                 continue
             own = getattr(value, field.name, None)
             usual: Any = field.default

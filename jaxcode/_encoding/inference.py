@@ -1,0 +1,116 @@
+"""What a prior is for: `impute` and `anomaly_scores`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxcode._core import cast_floats, is_traced, is_tracing, kernel, public
+from jaxcode._encoding.decode import decode
+from jaxcode._encoding.encode import encoding_of
+from jaxcode._encoding.problem import Problem
+from jaxcode._encoding.result import Encoding, kept_codes
+from jaxcode._rows import (
+    as_rows,
+    is_frame,
+    is_stream,
+    map_rows,
+    repeated,
+    with_gaps,
+    with_values,
+    working_type,
+)
+from jaxcode._scheme import Scheme, check_scheme
+from jaxcode.sets._codes import Codes, as_vectors, code_type
+from jaxcode.solvers._status import Status
+
+
+@public
+def impute(
+    scheme: Scheme, data: Float[ArrayLike, "rows ..."], *, mask: ArrayLike | None = None
+) -> Any:
+    """Keep the observed entries, and fill the others from each row's likeliest code.
+
+    The prior pulls a code towards the usual one wherever the observed entries say little of it. So
+    a row with no observed entry gets about the training rows' mean.
+
+    Args:
+        scheme: one with a `prior`, as the learners give.
+        data: an array or a frame. A null or a masked entry is a gap, and so is NaN if there is no
+            mask. Under `jit`, a row with an observed entry that is not finite is filled with NaN.
+        mask: as for `encode`.
+
+    Returns:
+        The rows, in their own shape: NumPy's for NumPy's, with the observed entries exactly as they
+        were. A frame gives a frame, in which only the scheme's columns that had gaps have changed.
+
+    >>> import jaxcode as jc
+    >>> line = jc.pca([[0.0, 0.0], [1.0, 2.0], [2.0, 4.0]], 1).scheme
+    >>> jc.impute(line, [[3.0, np.nan], [np.nan, np.nan]]).round(2).tolist()
+    [[3.0, 6.0], [1.0, 2.0]]
+    """
+    check_scheme(scheme)
+    if is_stream(data, "data", scheme.decoded_shape):
+        raise ValueError("impute takes one array or frame; call it on each batch")
+    given, mask = with_gaps(data, mask, scheme.columns, nan=mask is None)
+    rows = as_rows(given, empty=True)
+    xp: Any = jnp if isinstance(rows, jax.Array) else np
+    problem = Problem.of(scheme, rows, ~xp.isnan(rows) if mask is None else mask, None, prior=True)
+    encoding = encoding_of(problem)
+    rows = problem.rows
+    seen = repeated(problem.mask, rows.shape[0]).reshape(rows.shape) > 0
+    decoded = decode(scheme, encoding).reshape(rows.shape)
+    if is_traced((decoded, seen)) or is_tracing():
+        fine = (encoding.status != int(Status.NONFINITE_ROW)).reshape(-1, *[1] * (rows.ndim - 1))
+        return jnp.where(seen, rows, jnp.where(fine, decoded, jnp.nan))
+    if not (finite := np.isfinite(encoding.errors)).all():
+        raise ValueError(
+            f"row {np.argmin(finite)} of data has an observed entry that is not finite or too large"
+        )
+    filled = xp.where(xp.asarray(seen), rows, xp.asarray(decoded))
+    if not is_frame(data):
+        return filled
+    return with_values(data, scheme.columns, filled, np.asarray(~np.all(seen, 0)))
+
+
+@public
+def anomaly_scores(
+    scheme: Scheme, data: Float[ArrayLike, "rows ..."], *, mask: ArrayLike | None = None
+) -> Float[Array, " rows"]:
+    """How strange each row is: the least, over codes, of its error / noise + the code's surprise.
+
+    The error alone misses a row that the decoder fits well, but only with a code unlike any other.
+    For PCA the score is the squared Mahalanobis distance of probabilistic PCA, and a usual row has
+    about its number of observed entries. `error_threshold(..., prior=True)` calibrates it.
+
+    Args:
+        scheme: one with a `prior`, as the learners give.
+        data, mask: as for `encode`. In a frame, NaN is a gap too.
+
+    Returns:
+        A number for each row; higher is stranger. It is NaN for a row that is not finite.
+
+    >>> import jaxcode as jc
+    >>> line = jc.pca([[0.0, 0.1], [1.0, 0.9], [2.0, 2.1], [3.0, 2.9]], 1).scheme
+    >>> (jc.anomaly_scores(line, [[1.5, 1.5], [1.0, 2.0], [9.0, 9.0]]) > 10).tolist()
+    [False, True, True]
+    """
+    problem = Problem.of(scheme, data, mask, None, prior=True, nan=True)
+    return scores_of(problem.scheme, encoding_of(problem))
+
+
+def scores_of(scheme: Scheme, encoding: Encoding) -> Float[Array, " rows"]:
+    """The anomaly scores of rows that were encoded with the prior."""
+    dtype = working_type(encoding.errors)
+    codes = kept_codes(encoding)
+    shared = scheme.codebook, scheme.prior
+    types = code_type(codes, dtype), dtype
+    return map_rows(_score_chunk, shared, [codes, encoding.errors], types, scheme.codebook.dim)
+
+
+@kernel
+def _score_chunk(shared: Any, count: Array, codes: Codes, errors: Float[Array, "rows 1"]) -> Array:
+    codebook, prior = cast_floats(shared, errors.dtype)
+    return errors[:, 0] / prior.noise + prior.surprise(as_vectors(codebook, codes, errors.dtype))

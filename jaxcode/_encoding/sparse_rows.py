@@ -1,0 +1,99 @@
+"""Encoding sparse rows with a linear decoder, at the cost of their nonzeros."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcode._core import CACHE_NUMBERS
+from jaxcode._encoding.problem import Problem
+from jaxcode._rows import Products, row_sums, storage, with_entries, working_type
+from jaxcode._scheme import Scheme, affine_parts, is_linear
+from jaxcode.decoders import Linear
+from jaxcode.losses._loss import column_weights, family
+from jaxcode.sets._set import structure
+from jaxcode.solvers._counts import Effort, Lines
+from jaxcode.solvers._solver import Solution
+from jaxcode.solvers._status import Status
+
+# The gap only shrinks like the root of the excess loss.
+_COUNTS = Effort(sweeps=200, shrink=0.1, tolerance=5e-3)
+
+
+def is_reducible(problem: Problem) -> bool:
+    """Whether `by_reduction` applies, and leaves far shorter rows."""
+    scheme = problem.scheme
+    shorter = 2 * (scheme.codebook.dim + 1) <= scheme.width
+    return _is_sparse_and_linear(problem) and family(scheme.loss) == "squared" and shorter
+
+
+def by_reduction(
+    problem: Problem, solve: Callable[[Problem, slice], tuple[Any, Array]]
+) -> tuple[Any, Float[Array, " rows"]]:
+    """Solve in the span of the atoms and the bias, and add what each row has outside it."""
+    scheme = problem.scheme
+    dtype = working_type(problem.rows)
+    matrix = storage(problem.rows).matrix
+    outputs = np.vstack(affine_parts(scheme), dtype=float)
+    if (weights := column_weights(scheme.loss)) is not None:
+        scales = np.sqrt(np.asarray(weights, float))
+        outputs *= scales
+        matrix = with_entries(matrix, matrix.data * scales[matrix.indices])
+    basis, triangle = np.linalg.qr(outputs.T)
+    short = Scheme(scheme.codebook, Linear(triangle.T[:-1].astype(dtype)), prior=scheme.prior)
+
+    def part(which: slice) -> tuple[Any, np.ndarray]:
+        rows = Products(matrix[which] if len(problem.rows) > size else matrix, float)
+        with np.errstate(all="ignore"):
+            targets = rows.times(basis)
+            outside = np.maximum(rows.squares - np.vecdot(targets, targets), 0)
+            reduced = Problem(short, (targets - triangle.T[-1]).astype(dtype), None)
+            solution, errors = jax.device_get(solve(reduced, which))
+            return solution, (errors + outside).astype(dtype)
+
+    size = max(1, CACHE_NUMBERS // len(triangle))
+    parts = [part(slice(start, start + size)) for start in range(0, len(problem.rows), size)]
+    return jax.device_put(jax.tree.map(lambda *own: np.concatenate(own), *parts))
+
+
+def is_nonnegative_poisson(problem: Problem) -> bool:
+    """Whether `by_nonzero_counts` applies."""
+    scheme = problem.scheme
+    if not _is_sparse_and_linear(problem) or family(scheme.loss) != "poisson" or scheme.prior:
+        return False
+    atoms, bias = jax.device_get(affine_parts(scheme))
+    form = structure(scheme.codebook)
+    orthant = form.has_only("low", "radius") and not np.any(form.low)
+    finite = np.isfinite(storage(problem.rows).matrix.data).all()
+    return bool(orthant and finite and atoms.min() >= 0 and not bias.any())
+
+
+def by_nonzero_counts(
+    problem: Problem, solve: Callable[[Problem], tuple[Solution, Array]]
+) -> tuple[Solution, Float[Array, " rows"]]:
+    """Coordinate descent until the duality gap closes. `solve` gets the rows that are left."""
+    scheme = problem.scheme
+    dtype = working_type(problem.rows)
+    matrix = storage(problem.rows).matrix
+    atoms = np.asarray(affine_parts(scheme)[0], float)
+    totals = atoms.sum(1)
+    even = np.where(totals > 0, 1 / np.where(totals > 0, len(atoms) * totals, 1), 0)
+    start = np.outer(row_sums(matrix, matrix.data.astype(float)), even)
+    lines = Lines(matrix, None, len(atoms), dtype)
+    codes, errors, settled, steps = lines.improve(start, atoms.T, totals[None], _COUNTS)
+    solution = Solution(codes, np.full(len(codes), Status.CONVERGED, np.int32), steps)  # type: ignore[arg-type]
+    inside = np.linalg.norm(codes, axis=1) <= float(scheme.codebook.max_norm)
+    left = np.flatnonzero(~(settled & inside))
+    size = max(1, CACHE_NUMBERS // scheme.width)
+    for which in (left[start : start + size] for start in range(0, len(left), size)):
+        found = solve(problem._replace(rows=problem.rows[which]))
+        for whole, own in zip(*map(jax.tree.leaves, ((solution, errors), found)), strict=True):
+            whole[which] = own
+    return jax.device_put((solution, errors))
+
+
+def _is_sparse_and_linear(problem: Problem) -> bool:
+    sparse = storage(problem.rows).matrix is not None and len(problem.rows) > 0
+    return sparse and problem.mask is None and is_linear(problem.scheme)

@@ -1,0 +1,1 @@
+"""Learners whose time and memory follow the nonzeros of a sparse matrix."""

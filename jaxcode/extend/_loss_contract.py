@@ -1,0 +1,76 @@
+"""The contract of a loss."""
+
+import functools
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxcode._core import cast_floats, supplies
+from jaxcode._rows import as_rows
+from jaxcode.extend._contract import (
+    PROBES,
+    ROUNDING,
+    agree,
+    naming_failures,
+    require,
+    require_instance,
+)
+from jaxcode.losses import Loss
+
+_WIDTH = 4
+
+
+@naming_failures
+def check_loss(loss: Loss, data: Float[ArrayLike, "rows ..."] | None = None) -> None:
+    """Test that a loss is 0 at a perfect fit, grows away from it, and acts entry by entry.
+
+    A check can find a fault, but passing it proves nothing. Certificates take `largest` on trust.
+
+    Args:
+        loss: an instance of a subclass of `losses.Loss`.
+        data: rows like those to come, which serve as outputs too; by default, four columns of
+            numbers from 0.1 to 5.
+
+    Raises:
+        AssertionError: names the first member that is wrong.
+
+    >>> import jaxcode as jc
+    >>> check_loss(jc.losses.Huber(0.5))
+    """
+    require_instance(loss, Loss)
+    holds = functools.partial(require, owner=loss)
+    random = np.random.default_rng(0)
+    given = random.uniform(0.1, 5, (PROBES, _WIDTH)) if data is None else as_rows(data)
+    rows = np.asarray(given[:PROBES], np.float32).reshape(min(len(given), PROBES), -1)
+    outputs = random.permutation(rows)
+    loss = cast_floats(loss, np.float32)
+
+    def values(outputs: np.ndarray, rows: np.ndarray = rows) -> np.ndarray:
+        return np.asarray(jax.vmap(loss)(outputs, rows))
+
+    found = values(outputs)
+    holds(found.shape == rows.shape, breach="`__call__` must give a loss for each entry")
+    holds(np.isfinite(found) & (found >= 0), breach="`__call__` must be finite and not negative")
+    slack = ROUNDING * found.max()
+    holds(np.abs(values(rows)) <= slack, breach="`__call__` must be 0 at a perfect fit")
+    nearer = values((outputs + rows) / 2)
+    holds(nearer <= found + slack, breach="`__call__` must not fall as the output leaves the row")
+    changed = values(np.c_[rows[:, :1], outputs[:, 1:]])
+    holds(agree(changed[:, 1:], found[:, 1:]), breach="`__call__` must act entry by entry")
+    slopes = jax.grad(lambda x: jax.vmap(loss)(x, rows).sum())
+    holds(
+        np.isfinite([slopes(outputs), slopes(rows)]), breach="`__call__` must have a finite slope"
+    )
+    curvatures = (
+        jax.vmap(method)(outputs, rows)
+        for method in (loss.curvature, functools.partial(Loss.curvature, loss))
+    )
+    holds(
+        agree(*curvatures, 1e-2), breach="`curvature` must be the second derivative of `__call__`"
+    )
+    if supplies(loss, Loss.largest):
+        low, high = rows.min(0), rows.max(0)
+        bounds = np.asarray(jax.vmap(lambda output: loss.largest(output, low, high))(outputs))
+        ends = [values(outputs, np.broadcast_to(end, rows.shape)) for end in (low, high)]
+        holds(np.max([found, *ends], 0) <= bounds + slack, breach="`largest` must be a bound")
