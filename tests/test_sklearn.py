@@ -128,7 +128,10 @@ def test_an_old_scikit_learn_is_named():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["pca", "kmeans"])
 def test_scikit_learns_own_checks(name):
-    seeded = {"check_sample_weight_equivalence_on_dense_data": "repeats change the random seeds"}
+    seeded = {
+        f"check_sample_weight_equivalence_on_{kind}_data": "repeats change the random seeds"
+        for kind in ("dense", "sparse")
+    }
     excused = seeded if name == "kmeans" else None
     check_estimator(SchemeTransformer(name), expected_failed_checks=excused, on_skip=None)
 

@@ -101,7 +101,8 @@ def risk_curve(
         for fold in range(min(_FOLDS, width)):
             decoded = decode(fit.scheme, encode(fit.scheme, test, mask=seen & (folds != fold)))
             arrays = [decoded, test, seen & (folds == fold)]
-            errors += map_rows(_hidden_loss, fit.scheme.loss, arrays, working_type(test), width)
+            losses = map_rows(_hidden_loss, fit.scheme.loss, arrays, working_type(test), width)
+            errors += np.asarray(losses)
     excess = table - table[np.argmin(table.mean(1))]
     found = table.mean(1), excess.std(1) / np.sqrt(max(count - 1, 1))
     return RiskCurve(sizes, *jax.device_put([own.astype(working_type(test)) for own in found]))

@@ -30,15 +30,15 @@ def in_columns(value: Any, columns: Sequence[str] | None, name: str) -> Any:
     """These columns of a frame with names, in this order; anything else as it is."""
     if columns is None or (names := column_names(value)) is None or names == tuple(columns):
         return value
-    present = set(names)
-    if missing := [column for column in columns if column not in present]:
+    places = {column: place for place, column in enumerate(names)}
+    if missing := [column for column in columns if column not in places]:
         more = f" and {len(missing) - _SHOWN} more" * (len(missing) > _SHOWN)
         raise ValueError(
             f"{name} lacks the column{'s' * (len(missing) > 1)} "
             f"{', '.join(map(repr, missing[:_SHOWN]))}{more}; columns are matched by name, "
             f"so to go by position, pass {name}.to_numpy()"
         )
-    return _frame(value)[:, list(columns)].to_native()
+    return _frame(value)[:, [places[column] for column in columns]].to_native()
 
 
 def frame_values(value: object, name: str) -> Shaped[np.ndarray, "rows d"]:
@@ -59,7 +59,7 @@ def nulls(value: object, *, nan: bool) -> Bool[np.ndarray, "rows d"]:
             return np.isnan(_floats(column, "data"))
         if plain and column.dtype.is_float():
             return np.zeros(len(column), bool)
-        return column.is_null().to_numpy()
+        return _anonymous(column).is_null().to_numpy()
 
     return np.stack([of(column) for column in _frame(value).iter_columns()]).T
 
@@ -85,11 +85,17 @@ def _frame(value: Any) -> Any:
     return nw.from_native(value, eager_only=True)
 
 
+def _anonymous(column: Any) -> Any:
+    """polars takes a name such as "^a.*$" for a pattern, even in a series' own methods."""
+    return column.alias("values")
+
+
 def _is_number(kind: Any) -> bool:
     return kind.is_numeric() or kind == nw.Boolean
 
 
 def _floats(column: Any, name: str) -> Float[np.ndarray, " rows"]:
+    label, column = column.name, _anonymous(column)
     if _is_number(column.dtype):
         return column.cast(nw.Float64).to_numpy()
     # Objects and categories may still be numbers.
@@ -99,7 +105,7 @@ def _floats(column: Any, name: str) -> Float[np.ndarray, " rows"]:
         if not hasattr(entry, "__float__") or isinstance(entry, str | bytes):
             what = "text" if isinstance(entry, str | bytes) else type(entry).__name__
             raise ValueError(
-                f"column {column.name!r} of {name} must hold real numbers, but holds {what}, "
+                f"column {label!r} of {name} must hold real numbers, but holds {what}, "
                 f"such as {str(entry)[:40]!r}"
             )
     floats = np.full(len(column), np.nan)

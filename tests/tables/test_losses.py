@@ -131,7 +131,7 @@ def test_a_certificate_needs_the_largest_loss():
     [
         lambda scheme: jc.certify_training(scheme, ROWS, domain=sets.Box(5, 0, 100)),
         lambda scheme: jc.certify_encoding(scheme, ROWS),
-        lambda scheme: jc.paper_bounds(scheme, ROWS, domain=sets.Box(5, 0, 100)),
+        lambda scheme: jc.paper_bounds(scheme.replace(domain=sets.Box(5, 0, 100)), ROWS),
         lambda scheme: jc.rate_distortion.floors(scheme, ROWS, key=0),
         lambda scheme: jc.transport.nearest_law(scheme, ROWS),
         lambda scheme: jc.encode(scheme, ROWS, solver=jc.solvers.ADMM()),

@@ -60,7 +60,7 @@ def autodecoder(
 
     The network must beat `pca(data, k)`, both on the training rows and on a few that are held out
     until the last steps. If it does not, a second one is trained from PCA itself. If that fails
-    too, the result is PCA, written as a network. Under any loss but squared error, PCA plays no part.
+    too, the result is PCA, written as a network. Under another loss, PCA plays no part.
 
     Args:
         data: one row per entry of the first axis; or batches, as for `fit`.

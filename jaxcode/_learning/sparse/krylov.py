@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._core import divide, epsilon
+from jaxcode._core import divide
 from jaxcode._learning.principal_axes import orthonormal
 from jaxcode._learning.run import Round
 from jaxcode._rows import Products, TrainingSet
@@ -61,13 +61,13 @@ def rounds(
         residuals = np.linalg.norm(block[:, :k], axis=0)
         gaps = np.maximum(values[:k] - values[size - 1], residuals)
         excess = np.sum(divide(residuals**2, gaps))
-        rounding = epsilon(products.matrix.dtype) * square
+        rounding = np.finfo(products.matrix.dtype).eps * square
         settled = excess <= _STRICTER * tolerance * min(risk, explained) + rounding
         found = Axes(basis[:, :k].T, np.maximum(values[:k], 0), mean)
         yield Round(float(risk), bool(settled and len(values) > size), found)
 
         for _ in range(2):  # Residuals that are all rounding lie partly in the basis.
             block = orthonormal(block - basis @ (basis.T @ block))
-        if np.abs(basis.T @ block).max() > epsilon(float) ** 0.5:
+        if np.abs(basis.T @ block).max() > np.finfo(float).eps ** 0.5:
             block = np.linalg.qr(np.hstack([basis, block]))[0][:, basis.shape[1] :]
         basis, image = np.hstack([basis, block]), np.hstack([image, covariance_times(block)])

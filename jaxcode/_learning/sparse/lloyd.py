@@ -1,4 +1,4 @@
-"""k-means of a sparse matrix: greedy k-means++, then Lloyd's algorithm."""
+"""k-means of a sparse matrix: greedy k-means++, then Lloyd's algorithm with local search."""
 
 import math
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ from scipy import sparse
 from jaxcode._core import CACHE_NUMBERS, normalised
 from jaxcode._learning.run import Round
 from jaxcode._rows import Products
+
+_CANDIDATES = 16  # Rows that are tried in place of a centre, before the rounds may end.
 
 
 def seeded(
@@ -43,6 +45,7 @@ def rounds(
     held: Bool[np.ndarray, " k"],
     tolerance: float,
     spherical: bool,
+    random: np.random.Generator,
 ) -> Iterator[Round]:
     """Endless rounds. Only the rows that change centre are summed again."""
     k, count = len(centres), len(shares)
@@ -57,9 +60,14 @@ def rounds(
         worst = worst[(shares * errors)[worst] > tolerance * risk / count]
         new[worst] = empty[: len(worst)]
         moved = np.flatnonzero(new != labels)
-        yield Round(
-            risk, not len(moved) or (last - risk <= tolerance * risk and not len(worst)), centres
-        )
+        settled = not len(moved) or (last - risk <= tolerance * risk and not len(worst))
+        if settled and risk > 0 and not held.all():
+            swapped, lower = _best_swap(products, shares, centres, held, random)
+            if lower < (1 - tolerance) * risk:
+                yield Round(risk, False, centres)
+                centres = swapped
+                continue
+        yield Round(risk, settled, centres)
 
         places = np.r_[new[moved], labels[moved]], np.tile(np.arange(len(moved)), 2)
         changes = sparse.csr_array(
@@ -73,6 +81,29 @@ def rounds(
         centres = np.where(stays, centres, normalised(means) if spherical else means)
 
 
+def _best_swap(
+    products: Products,
+    shares: Float[np.ndarray, " rows"],
+    centres: Float[np.ndarray, "k d"],
+    held: Bool[np.ndarray, " k"],
+    random: np.random.Generator,
+) -> tuple[Float[np.ndarray, "k d"], float]:
+    """The centres with one moved to a row that was drawn by its error, and their risk."""
+    labels, errors = _nearest(products, centres)
+    seconds = _nearest(products, centres, barred=labels)[1]
+    drawn = random.choice(len(shares), _CANDIDATES, p=shares * errors / (shares @ errors))
+    rows = products.matrix[drawn].toarray()
+    risks = []
+    for distances in _distances(products, rows).T:
+        kept = np.minimum(errors, distances)
+        losses = np.bincount(labels, shares * (np.minimum(seconds, distances) - kept), len(held))
+        risks.append(np.where(held, np.inf, shares @ kept + losses))
+    row, centre = np.unravel_index(np.argmin(risks), np.shape(risks))
+    swapped = centres.copy()
+    swapped[centre] = rows[row]
+    return swapped, float(np.min(risks))
+
+
 def _distances(
     products: Products, centres: Float[np.ndarray, "k d"]
 ) -> Float[np.ndarray, "rows k"]:
@@ -81,13 +112,17 @@ def _distances(
 
 
 def _nearest(
-    products: Products, centres: Float[np.ndarray, "k d"]
+    products: Products,
+    centres: Float[np.ndarray, "k d"],
+    barred: Int[np.ndarray, " rows"] | None = None,
 ) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
     count = len(products.squares)
     labels, errors = np.zeros(count, int), np.full(count, np.inf)
     size = max(1, CACHE_NUMBERS // count)
     for start in range(0, len(centres), size):
         distances = _distances(products, centres[start : start + size])
+        if barred is not None:
+            distances[barred[:, None] == start + np.arange(distances.shape[1])] = np.inf
         best = distances.argmin(1)
         least = distances[np.arange(count), best]
         labels = np.where(least < errors, start + best, labels)

@@ -61,7 +61,7 @@ def sparse_kmeans(
     def rounds(products: Products) -> Iterator[Round]:
         centres = lloyd.seeded(products, data.shares, len(held), given, random)
         tolerance = _CHEAP_ROUNDS * run.tolerance
-        return lloyd.rounds(products, data.shares, centres, held, tolerance, spherical)
+        return lloyd.rounds(products, data.shares, centres, held, tolerance, spherical, random)
 
     matrix = data.matrix
     if spherical:
