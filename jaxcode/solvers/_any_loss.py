@@ -141,7 +141,8 @@ def _weights(
         distances = jnp.where(mask > 0, distances, 0)
     least = _SMALL_RESIDUAL * jnp.mean(distances)
     secant = divide(jnp.abs(slopes), jnp.maximum(distances, least))
-    secant = jnp.where(distances > least, secant, jnp.maximum(secant, own))
+    # Once a step has failed, the model is never softer than the loss, which may be a barrier.
+    secant = jnp.where((distances > least) & (damping <= 1), secant, jnp.maximum(secant, own))
     return jnp.nan_to_num(jnp.maximum(1 - damping, 0) * own + damping * secant, posinf=0)
 
 

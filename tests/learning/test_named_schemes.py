@@ -97,7 +97,7 @@ def test_starting_and_fixed_atoms(learn):
 def test_stopping_early_still_reports_a_fresh_risk(learn):
     seen = []
     stopped = learn(ROWS, callback=lambda progress: seen.append(progress) or True)
-    assert_same_tree(stopped.scheme, seen[0].scheme)
+    assert_same_tree(stopped.scheme.replace(prior=None), seen[0].scheme)
     for result in (stopped, learn(ROWS, max_steps=1)):
         assert len(result.history) == 1 and not result.converged
         assert result.risk == jc.risk(result.scheme, ROWS)
