@@ -16,6 +16,7 @@ from benchmarks import (
     data,
     first_calls,
     harness,
+    learning_coverage,
     neural,
     outliers,
     pipelines,
@@ -42,6 +43,7 @@ MODULES = (
     transport,
     certificates,
     coverage,
+    learning_coverage,
     report,
 )
 PARTS = {name: part for module in MODULES for name, part in module.PARTS.items()}

@@ -1,13 +1,14 @@
-"""Certificates from the training rows alone, sharper uniform bounds, and proofs of encodings."""
+"""Certificates from one sample alone, floors, sharper uniform bounds, and proofs of encodings."""
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 import jaxcode as jc
 from benchmarks import data, neural
-from benchmarks.harness import Row, each, timed
+from benchmarks.harness import Row, each, sized, timed
 from jaxcode import bounds
 
 BOX = jc.sets.Box(784)
@@ -38,6 +39,44 @@ def from_training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         note += f"; {found.bits} bits" if found.bits else ""
         error = float(jc.risk(found.scheme, test))
         yield Row(name, None, seconds, error, note=note, holds=error < found.upper)
+
+
+def ladder(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """`certify_learning`, with no other rows. The error column holds the scheme's test error."""
+
+    def network(steps: int | None) -> Any:
+        own = {"domain": BOX, "steps": sized(steps, 50), "progress": False}
+        return lambda rows, key: jc.autodecoder(rows, 16, key=key, **own)
+
+    def centres(rows: np.ndarray, key: Any) -> jc.Fit:
+        return jc.kmeans(rows, sized(256, 8), key=key, progress=False)
+
+    few = {f"autodecoder, draw {i}": (network(None), train[2000 * i :][:2000]) for i in range(4)}
+    jobs = {
+        "k-means, k = 256": (centres, train),
+        **few,
+        "autodecoder, 10,000 steps": (network(10_000), train),
+        "autodecoder": (network(None), train),
+    }
+    for name, (learner, rows) in each(jobs.items()):
+        job = functools.partial(jc.certify_learning, learner, rows, key=0, domain=BOX)
+        found, seconds = timed(job)
+        error = float(jc.risk(found.scheme, test))
+        note = f"Certificate {found.upper:.4g}; estimate {found.empirical:.4g}"
+        # The test rows are a sample too, so a tight bound may be a little under their error.
+        holds = error < 1.05 * found.upper
+        yield Row(f"{name}, {len(rows):,} rows", None, seconds, error, note=note, holds=holds)
+
+
+def floor(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """The floors under k-means, beside its own error."""
+    rows = train[: sized(3000, 100)]
+    scheme = jc.kmeans(rows, sized(16, 3), key=0, progress=False).scheme
+    steps = {"max_steps": sized(1000, 20)}
+    floors, seconds = timed(lambda: jc.rate_distortion.floors(scheme, rows, key=0, **steps))
+    note = "; ".join(f"{own.method} {own.value:.4g}" for own in floors)
+    holds = all(own.value <= floors.risk for own in floors)
+    yield Row(f"Floors, {len(rows):,} images", None, seconds, floors.risk, note=note, holds=holds)
 
 
 def uniform(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
@@ -93,4 +132,4 @@ def optimality(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         yield Row(job, error=float(found.upper.mean()), note=note, holds=holds)
 
 
-PARTS = {part.__name__: part for part in (from_training, uniform, optimality)}
+PARTS = {part.__name__: part for part in (ladder, floor, from_training, uniform, optimality)}

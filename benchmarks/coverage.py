@@ -79,19 +79,21 @@ def given_schemes(law: Law, random: np.random.Generator, delta: float) -> Trial:
     centres = _commonest(train)
     axis = np.linalg.svd(train - train.mean(0), full_matrices=False)[2][:1]
     line = jc.Scheme(jc.sets.Ball(1, 3.0), Linear(axis, train.mean(0)))
+    ray = line.replace(decoder=Linear(axis, np.zeros(WIDTH, "f")))
     layers = ({"kernel": np.eye(CENTRES, dtype="f")}, {"kernel": centres.decoder.weight})
     network = centres.replace(decoder=NETWORK.replace(layers=layers))
 
     yield "held out", law.breaks(jc.certify(centres, fresh, delta=delta, domain=BOX).upper, centres)
     # Any rows will do as the training ones here, and one pair of sizes compiles once.
-    others = law._replace(n=100).draw(random)
-    bound = jc.certify_transport(train[:5], others, domain=BOX, delta=delta, tolerance=0.5)
+    hundred = law._replace(n=100).draw(random)
+    bound = jc.certify_transport(train[:5], hundred, domain=BOX, delta=delta, tolerance=0.5)
     yield "transport", law.breaks(bound.certify(centres).upper, centres)
     best = jc.certify_training(centres, train, delta=delta, domain=BOX)
     yield "certify_training", law.breaks(best.upper, best.scheme)
     # Each method gets all of delta here, which is a harder test than its share would be.
     for method in METHODS:
-        scheme = {"by_subspace": line, "by_covering": network}.get(method.__name__, centres)
+        others = {"by_subspace": line, "by_atoms": ray, "by_covering": network}
+        scheme = others.get(method.__name__, centres)
         if claims := list(method(scheme, Setting.of(train, BOX, delta))):
             claim = min(claims, key=lambda claim: claim.upper)
             yield method.__name__.replace("_", " "), law.breaks(claim.upper, claim.scheme)

@@ -18,6 +18,8 @@ from jaxcode._certificates.covering_estimate import CoveringEstimate, estimate_c
 from jaxcode._certificates.duality_gap import certify_encoding
 from jaxcode._certificates.held_out.certify import certify
 from jaxcode._certificates.held_out.conformal_threshold import error_threshold
+from jaxcode._certificates.held_out.tail import certify_tail
+from jaxcode._certificates.ladder import certify_learning
 from jaxcode._certificates.paper_table import PaperBounds, paper_bounds
 from jaxcode._certificates.training.certify import certify_training
 from jaxcode._certificates.training.fit_certified import fit_certified
@@ -73,6 +75,8 @@ __all__ = [
     "bounds",
     "certify",
     "certify_encoding",
+    "certify_learning",
+    "certify_tail",
     "certify_training",
     "certify_transport",
     "compress",

@@ -5,6 +5,7 @@ from jaxcode._core import Pytree
 from jaxcode._encoder import Encoder
 from jaxcode._prior import Prior
 from jaxcode._scheme import Scheme
+from jaxcode._union import Tagged, Union
 from jaxcode.decoders._trellis import Trellis
 
 # A file holds a class's name and fields, and a message holds its place here. So only append.
@@ -34,6 +35,8 @@ CLASSES: tuple[type[Pytree], ...] = (
     losses.Squared,
     losses.Huber,
     losses.Poisson,
+    Tagged,
+    Union,
 )
 # Fields of a scheme that format 1 lacks, each with the first format to hold it. None is left out.
 LATER_FIELDS = {"encoder": 2, "loss": 4, "prior": 4, "columns": 4}

@@ -45,6 +45,7 @@ from jaxcode._rows import (
     working_type,
 )
 from jaxcode._scheme import Scheme, usual_starts
+from jaxcode._union import require_single
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import limits_of
 from jaxcode.sets._codes import as_vectors
@@ -111,6 +112,7 @@ def init(
         The `State` before any step, with `codes` of shape (rows, k).
     """
     scheme, rows, given = _flat(scheme, data, mask)
+    require_single(scheme, "training")
     if not (is_traced((rows, given)) or is_tracing()):
         require_finite(observed(rows, given)[0])
     count = len(rows)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxcode._certificates.rounding_allowance import decode_with_moves, past_summation
 from jaxcode._core import Mask, cast_floats, epsilon, in_float64, kernel, static_kernel
 from jaxcode._encoding import decoding_width
-from jaxcode._rows import Rows, blocks, map_rows, working_type
+from jaxcode._rows import Rows, aligned, blocks, map_rows, working_type
 from jaxcode._scheme import Scheme, decode_rows, start_codes
 from jaxcode.losses import Squared
 from jaxcode.sets import Set
@@ -23,18 +23,20 @@ from jaxcode.sets._set import structure
 _WHITENING_ROUNDINGS = 8
 
 
-def losses_of_codes(scheme: Scheme, rows: Rows, codes: Codes) -> Float[np.ndarray, "3 rows"]:
+def losses_of_codes(
+    scheme: Scheme, rows: Rows, codes: Codes, mask: Rows | None
+) -> Float[np.ndarray, "3 rows"]:
     """The `exact`, `measured` and `upper` of `Errors`."""
     dtype = working_type(rows)
     width = decoding_width(scheme, code_type(codes, dtype))
     parts = []
-    for start, block in blocks(rows):
+    for start, block, seen in aligned(blocks(rows), [mask]):
         own = codes[start : start + len(block)]
         shared = scheme, np.zeros((), dtype)
         found = jax.device_get(map_rows(_decoded, shared, [own], code_type(own, dtype), width))
         with in_float64(scheme) as (wide,):
-            arrays = [block, block.astype(dtype, copy=False), own, *found]
-            types = float, float, code_type(own, float), float, float
+            arrays = [block, block.astype(dtype, copy=False), own, *found, seen]
+            types = float, float, code_type(own, float), float, float, float
             parts.append(np.vstack(map_rows(_losses_chunk, wide, arrays, types, width)))
     exact, measured, upper = np.hstack(parts)
     return np.stack([exact, measured, past_summation(upper, scheme.width + 1, dtype)])
@@ -86,6 +88,7 @@ def _losses_chunk(
     codes: Codes,
     working: Array,
     moves: Array,
+    mask: Mask,
 ) -> tuple[Float[Array, " rows"], ...]:
     if scheme.codebook.sizes is None:
         codes = scheme.codebook.project(codes)
@@ -93,8 +96,12 @@ def _losses_chunk(
     exact = decode_rows(scheme, codes, rows.dtype)
     outputs = _nearby(exact, jnp.abs(working - exact) + moves)
     upper = jnp.max(jnp.stack([loss(own, row) for own in outputs for row in (rows, cast)]), 0)
-    errors = loss(exact, rows).sum(1)
-    return errors, jnp.maximum(errors, loss(working, rows).sum(1)), upper.sum(1)
+
+    def total(terms: Float[Array, "rows d"]) -> Float[Array, " rows"]:
+        return (terms if mask is None else jnp.where(mask > 0, mask * terms, 0)).sum(1)
+
+    errors = total(loss(exact, rows))
+    return errors, jnp.maximum(errors, total(loss(working, rows))), total(upper)
 
 
 @static_kernel("dtype")

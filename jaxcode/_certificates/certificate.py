@@ -20,6 +20,12 @@ class Certificate(Pytree):
         method: the name of the inequality.
         assumptions: what the proof takes for granted.
         scheme: the scheme whose risk is bounded.
+        baseline: the mean error of answering every row with the rows' mean.
+        rows_needed: if `upper` is above `baseline` and `empirical` is under it, an estimate of how
+            many rows, or groups, would bring `upper` down to it.
+        changed: whether `scheme` differs from the one that was passed in.
+        tolerance: from `certify_tail`, whose `upper`, `empirical` and `trivial` are no errors, but
+            shares of the rows with an error above this.
     """
 
     upper: float
@@ -30,6 +36,12 @@ class Certificate(Pytree):
     assumptions: str = static()
     scheme: Scheme
     _message: str | None = static(default=None)
+    baseline: float | None = None
+    rows_needed: int | None = static(default=None)
+    changed: bool = static(default=False)
+    tolerance: float | None = None
+    _cause: str | None = static(default=None)  # Of the distance from `empirical` to `upper`.
+    _counted: str = static(default="rows")  # What `rows_needed` counts.
 
     @property
     def bits(self) -> int | None:
@@ -41,20 +53,44 @@ class Certificate(Pytree):
         """Whether the rows added nothing to `trivial`."""
         return self.upper >= self.trivial
 
+    @property
+    def useful(self) -> bool:
+        """Whether it proves more than holds with no data, and an error under `baseline`."""
+        return not self.vacuous and (self.baseline is None or self.upper < self.baseline)
+
     def _summary(self) -> dict[str, Any]:
         if not isinstance(self.upper, float):  # JAX has put something else in the leaves.
             return super()._summary()
         upper, trivial = (float(rounded_up(bound)) for bound in (self.upper, self.trivial))
-        shown = {"upper": upper, "empirical": float(f"{self.empirical:.4g}"), "delta": self.delta}
-        return shown | {"trivial": trivial, "method": self.method}
+        empirical = float(f"{self.empirical:.4g}")
+        shown: dict[str, Any] = {"upper": upper, "empirical": empirical, "delta": self.delta}
+        baseline = None if self.baseline is None else float(f"{self.baseline:.4g}")
+        shown |= {"tolerance": self.tolerance, "baseline": baseline, "trivial": trivial}
+        return shown | {"method": self.method, "changed": self.changed or None}
 
     def __str__(self) -> str:
-        verdict = " This is vacuous." if self.vacuous else ""
-        return (
-            f"risk <= {rounded_up(self.upper)} with probability {confidence(self.delta)}, "
+        what = "risk" if self.tolerance is None else f"P(error > {self.tolerance})"
+        claim = (
+            f"{what} <= {rounded_up(self.upper)} with probability {confidence(self.delta)}, "
             f"if {self.assumptions} ({self.method} bound; measured {self.empirical:.4g}; "
-            f"{rounded_up(self.trivial)} holds with no data).{verdict}"
+            f"{rounded_up(self.trivial)} holds with no data)."
         )
+        change = "The bound is for this certificate's own scheme, which is not the one given."
+        notes = ["This is vacuous."] * self.vacuous + self._verdict() + [change] * self.changed
+        return " ".join([claim, *notes])
+
+    def _verdict(self) -> list[str]:
+        if self.baseline is None:
+            return []
+        plain = f"Predicting the mean has an error of {self.baseline:.4g}"
+        if self.upper < self.baseline:
+            return [f"{plain}."]
+        if self.empirical >= self.baseline:
+            return [f"{plain}, and the scheme does no better, so no number of rows would help."]
+        notes = [f"{plain}, so the bound is of no use: {self._cause or 'it is too loose'}."]
+        if self.rows_needed is not None:
+            notes.append(f"About {self.rows_needed:,} {self._counted} would bring it under that.")
+        return notes
 
 
 def confidence(delta: float) -> str:

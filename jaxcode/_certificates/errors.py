@@ -11,9 +11,18 @@ from jaxtyping import Array, Float
 
 from jaxcode._certificates.any_loss import losses_of_codes, worst_loss
 from jaxcode._certificates.rounding_allowance import decode_with_drift, past_summation
-from jaxcode._core import cast_floats, epsilon, in_float64, kernel, norm, static_kernel
+from jaxcode._core import (
+    Mask,
+    cast_floats,
+    epsilon,
+    in_float64,
+    kernel,
+    masked,
+    norm,
+    static_kernel,
+)
 from jaxcode._encoding import Encoding, decode, decoding_width, encode, kept_codes
-from jaxcode._rows import Rows, blocks, map_rows, working_type
+from jaxcode._rows import Rows, aligned, blocks, map_rows, working_type
 from jaxcode._scheme import Scheme, decode_rows, over_rows, start_codes, unannotated
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets import Set
@@ -118,36 +127,52 @@ def _least_reach(
 
 
 def measured_errors(
-    scheme: Scheme, rows: Rows, name: str, solver: Solver | None, first: int = 0
+    scheme: Scheme,
+    rows: Rows,
+    name: str,
+    solver: Solver | None,
+    first: int = 0,
+    mask: Rows | None = None,
 ) -> Errors:
     """Upper bounds on each row's least error: those of the solver's code."""
+    return finite_errors(
+        scheme, rows, encode(scheme, rows, solver=solver, mask=mask), name, first, mask
+    )
+
+
+def finite_errors(
+    scheme: Scheme, rows: Rows, encoding: Encoding, name: str, first: int, mask: Rows | None
+) -> Errors:
+    """`errors_of_codes`, for a decoder that must work. `first` is the number of row 0."""
     if not first and not is_built_in(scheme.decoder) and working_type(rows) != np.float64:
         require_same_in_float64(scheme)
-    errors = errors_of_codes(scheme, rows, encode(scheme, rows, solver=solver))
+    errors = errors_of_codes(scheme, rows, encoding, mask)
     if not (finite := np.isfinite(errors.upper)).all():
         bad = first + int(np.argmin(finite))
         raise ValueError(f"the decoder's output is not finite for row {bad} of {name}")
     return errors
 
 
-def errors_of_codes(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
+def errors_of_codes(
+    scheme: Scheme, rows: Rows, encoding: Encoding, mask: Rows | None = None
+) -> Errors:
     """The error of each row's code, from the row as it was given."""
     codes = np.asarray(kept_codes(encoding))
     dtype = working_type(rows)
     width = decoding_width(scheme, code_type(codes, dtype))
     bare = unannotated(scheme).replace(starts=None)
     if scheme.loss is not None:
-        exact, measured, upper = losses_of_codes(bare, rows, codes)  # type: ignore[arg-type]
+        exact, measured, upper = losses_of_codes(bare, rows, codes, mask)  # type: ignore[arg-type]
         return Errors(exact, measured, upper, np.zeros(len(codes)))
     parts = []
-    for start, block in blocks(rows):
+    for start, block, seen in aligned(blocks(rows), [mask]):
         own = codes[start : start + len(block)]
         shared = bare, np.zeros((), dtype)
-        found = map_rows(_working_chunk, shared, [own], code_type(own, dtype), width)
+        found = map_rows(_working_chunk, shared, [own, seen], (code_type(own, dtype), dtype), width)
         working, drift = jax.device_get(found)
         with in_float64(bare) as (wide,):
-            arrays = [block, block.astype(dtype, copy=False), own, working]
-            types = float, float, code_type(own, float), float
+            arrays = [block, block.astype(dtype, copy=False), own, working, seen]
+            types = float, float, code_type(own, float), float, float
             distances = map_rows(_distances_chunk, wide, arrays, types, width)
             parts.append(np.vstack([*distances, drift]))
     exact, decoded, cast, rounding, drift = np.hstack(parts)
@@ -156,9 +181,11 @@ def errors_of_codes(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
 
 
 @kernel
-def _working_chunk(shared: tuple[Scheme, Array], count: Array, codes: Codes) -> tuple[Array, Array]:
+def _working_chunk(
+    shared: tuple[Scheme, Array], count: Array, codes: Codes, mask: Mask
+) -> tuple[Array, Array]:
     scheme, zero = shared
-    return decode_with_drift(scheme, codes, zero.dtype)
+    return decode_with_drift(scheme, codes, zero.dtype, mask)
 
 
 @kernel
@@ -169,10 +196,11 @@ def _distances_chunk(
     cast: Float[Array, "rows d"],
     codes: Codes,
     working: Float[Array, "rows d"],
+    mask: Mask,
 ) -> tuple[Float[Array, " rows"], ...]:
     """Between the rows, as given and as cast, and the outputs, in float64 and as decoded."""
     if scheme.codebook.sizes is None:
         codes = scheme.codebook.project(codes)
     exact = decode_rows(scheme, codes, rows.dtype)
     pairs = (rows, exact), (rows, working), (cast, exact), (working, exact)
-    return tuple(jnp.linalg.norm(first - second, axis=1) for first, second in pairs)
+    return tuple(jnp.linalg.norm(masked(first - second, mask), axis=1) for first, second in pairs)

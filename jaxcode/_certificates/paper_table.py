@@ -18,8 +18,10 @@ from jaxcode._rows import working_type
 from jaxcode._scheme import Scheme, require_squared
 from jaxcode.bounds import network_covering, paper
 from jaxcode.decoders import Norms
-from jaxcode.decoders._decoder import has_layers, has_output_units
+from jaxcode.decoders._decoder import has_layers, has_output_units, output_units
+from jaxcode.sets import Set
 from jaxcode.sets._domain import reach_of
+from jaxcode.sets._set import structure
 from jaxcode.solvers import Solver
 
 _THEOREMS = {
@@ -107,6 +109,7 @@ def paper_bounds(
     budget: Norms | None = None,
     delta: float = 0.05,
     solver: Solver | None = None,
+    domain: Set | None = None,
 ) -> PaperBounds:
     """List what each of the paper's theorems says about a scheme, or the assumption that it breaks.
 
@@ -115,13 +118,15 @@ def paper_bounds(
     layer's weights: that limit is for the codebook as it is.
 
     Args:
-        scheme: with the domain onto which its outputs are projected.
+        scheme: the scheme to judge.
         train: its training rows, which are independent draws from a law on the domain.
         budget: the norm budget that was fixed before training. The weights are checked against it.
             Norms that it does not limit are read off the weights, and paid for in delta. A budget
             that was read off the trained weights makes the table invalid.
         delta: the chance allowed for each line to be wrong.
         solver: as for `encode`. It only affects `empirical`.
+        domain: a convex set that holds every row that the law can give; by default, the scheme's.
+            The table is for the scheme with its outputs projected onto it.
 
     Returns:
         A `PaperBounds`, from each theorem's name in `jaxcode.bounds.paper` to its `Verdict`. Each
@@ -139,7 +144,8 @@ def paper_bounds(
     """
     require_squared(scheme, "paper_bounds")
     rows, delta = checked_rows(scheme, train, "train", delta)
-    lines: dict[str, Any] = dict.fromkeys(_THEOREMS, "needs a declared domain, and Scheme has none")
+    scheme = scheme if domain is None else scheme.replace(domain=domain)
+    lines: dict[str, Any] = dict.fromkeys(_THEOREMS, "needs a declared domain; pass domain=")
     trivial = None
     if scheme.domain is not None:
         checked_domain(scheme.domain, rows, "train")
@@ -157,7 +163,7 @@ def paper_bounds(
                 elif network is None:
                     lines[name] = "needs a built-in decoder, whose norms are known"
                 else:
-                    lines[name] = _objection(name, wide, network) or _gap(name, sample, network)
+                    lines[name] = _objection(name, scheme, network) or _gap(name, sample, network)
     verdicts = {
         name: Verdict(_THEOREMS[name], None, trivial, None, line)
         if isinstance(line, str)
@@ -182,8 +188,10 @@ def _objection(name: str, scheme: Scheme, network: NetworkClass) -> str | None:
     layers = network.layers
     if name != "chaining" and any(layer.bias is not None for layer in layers):
         return "needs layers with no biases"
-    if has_output_units(scheme.decoder):
-        return "needs outputs with no scale or shift, which may have been read off the rows"
+    if has_output_units(scheme.decoder) and name != "chaining":
+        return "needs outputs with no scale or shift"
+    if has_output_units(scheme.decoder) and not _has_the_domains_units(scheme):
+        return "needs the scale and shift of the domain's box, not ones read off the rows"
     if name == "bounded_net" and math.inf in network.output_norms[:-1]:
         return "needs bounded activations in the hidden layers"
     if name not in ("chaining", "bounded_net") and any(x.activation.at_zero for x in layers):
@@ -191,6 +199,17 @@ def _objection(name: str, scheme: Scheme, network: NetworkClass) -> str | None:
     if name == "conv_net" and network.dense:
         return "needs a convolutional decoder"
     return None
+
+
+def _has_the_domains_units(scheme: Scheme) -> bool:
+    """Whether the output's scale and shift take the unit cube to the domain, as it is cast."""
+    scale, shift = output_units(scheme.decoder)
+    if scale is None or shift is None or scheme.domain is None:
+        return False
+    if not (form := structure(scheme.domain)).is_box:
+        return False
+    low, high = (np.asarray(end, scale.dtype) for end in (form.low, form.high))
+    return bool((np.asarray(shift) == low).all() and (np.asarray(scale) == high - low).all())
 
 
 def _gap(name: str, sample: dict[str, Any], network: NetworkClass) -> Any:

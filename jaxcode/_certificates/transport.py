@@ -11,6 +11,7 @@ from jaxcode._certificates.certificate import Certificate, confidence, rounded_u
 from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.overlap import is_reordering, warn_of_overlap
+from jaxcode._certificates.usefulness import Baseline
 from jaxcode._core import FLOAT32_MARGIN, FLOAT64_MARGIN, Bracket, in_float64, public
 from jaxcode._rows import (
     Rows,
@@ -88,6 +89,8 @@ class TransportCertificate:
             method=f"W{self.p} transport",
             assumptions=f"{self.assumptions}, and encoding is exact; a local solver may do worse",
             scheme=scheme,
+            baseline=float(Baseline(scheme).errors(rows).mean()),
+            _cause="it holds for all schemes at once, which certify on the fresh rows need not",
         )
 
     def __repr__(self) -> str:

@@ -13,6 +13,7 @@ from jaxcode._encoding.encode import (
 )
 from jaxcode._encoding.inference import scores_of
 from jaxcode._encoding.least_squares_form import extended_rows, least_squares_form
+from jaxcode._encoding.one_by_one import encode_one_by_one
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding, kept_codes
@@ -28,6 +29,7 @@ __all__ = [
     "decoding_width",
     "encode",
     "encode_chunk",
+    "encode_one_by_one",
     "encoding_of",
     "extended_rows",
     "is_lookup",

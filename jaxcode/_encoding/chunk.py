@@ -1,6 +1,7 @@
 """One chunk's way through a solver: faulty rows are set aside, and errors are computed afresh."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -107,16 +108,19 @@ def _prepare(scheme: Scheme, solver: Solver, spec: BatchSpec) -> PyTree:
     return solver.prepare(scheme, spec)
 
 
-def encode_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
+def encode_chunk(
+    shared: Shared, count: Array, *arrays: Array | None, solve: Callable[..., Chunk] | None = None
+) -> Chunk:
     """Solve for the rows, `init` and mask, and finish if any row needs that."""
-    first = _solve_chunk(shared, count, *arrays, None)
+    solve = solve or solve_chunk
+    first = solve(shared, count, *arrays, None)
     scheme, solver = shared[:2]
     if scheme.codebook.sizes is not None or not supplies(solver, Solver.finish):
         return first
     if is_traced(first) or (viewed(first.solution.status) == int(Status.MAX_STEPS)).any():
         # The active-set method is all loops, and no matrix products, so it needs the optimiser.
         with long_running() if is_linear(scheme) else contextlib.nullcontext():
-            return alone(_solve_chunk, shared, count, *arrays, first.solution)
+            return alone(solve, shared, count, *arrays, first.solution)
     return first
 
 
@@ -126,7 +130,7 @@ def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
 
 
 @kernel
-def _solve_chunk(
+def solve_chunk(
     shared: Shared,
     count: Int[Array, ""],
     rows: Float[Array, "rows d"],

@@ -23,6 +23,7 @@ from jaxcode._encoding.float64_rows import remeasure
 from jaxcode._encoding.implicit_derivative import with_derivative
 from jaxcode._encoding.least_squares_form import least_squares_form
 from jaxcode._encoding.operators import Operator
+from jaxcode._encoding.part_by_part import by_parts
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding
 from jaxcode._encoding.sparse_rows import (
@@ -58,12 +59,13 @@ from jaxcode._scheme import (
     training_hashes,
     unannotated,
 )
+from jaxcode._union import first_searched, is_centres, parts_of
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._codes import as_indices
 from jaxcode.sets._set import structure
 from jaxcode.solvers._default import chosen
 from jaxcode.solvers._local.proposals import with_checked_encoder, with_trusted_encoder
-from jaxcode.solvers._solver import BatchSpec, Solution, Solver
+from jaxcode.solvers._solver import BatchSpec, Solution, Solver, applies
 
 _TELLING_ROWS = 16  # Fewer say too little of a radius.
 _BOUNDARY = 0.999
@@ -121,7 +123,7 @@ def encoding_of(
     problem: Problem, solver: Solver | None = None, init: ArrayLike | None = None
 ) -> Encoding:
     """`encode`, for a problem that has been checked."""
-    return _encoding(problem, *run_solver(encode_chunk, problem, solver, init))
+    return encoding_from(problem, *run_solver(encode_chunk, problem, solver, init))
 
 
 def warn_of_small_radius(scheme: Scheme, encoding: Encoding) -> None:
@@ -142,7 +144,8 @@ def warn_of_small_radius(scheme: Scheme, encoding: Encoding) -> None:
         )
 
 
-def _encoding(problem: Problem, solution: Solution, errors: Float[Array, " rows"]) -> Encoding:
+def encoding_from(problem: Problem, solution: Solution, errors: Float[Array, " rows"]) -> Encoding:
+    """What `run_solver` found, with its derivatives."""
     scheme = problem.scheme
     if scheme.codebook.sizes is None:
         codes = with_derivative(problem, solution) if is_traced(problem) else solution.codes
@@ -223,6 +226,8 @@ def run_solver(
 ) -> tuple[Any, Float[Array, " rows"]]:
     """The solution, if the kernel keeps it, and the errors of the rows as they were given."""
     scheme, rows, mask = problem
+    if parts_of(scheme):
+        return _run_parts(chunk_kernel, problem, solver, init)
     usual = solver is None and init is None and chunk_kernel in (encode_chunk, error_chunk)
     if usual and is_nonnegative_poisson(problem):
         return by_nonzero_counts(problem, lambda own: run_solver(encode_chunk, own, None, None))
@@ -257,16 +262,37 @@ def run_solver(
         def again(part: Problem, which: np.ndarray) -> Encoding:
             own = share(part.scheme, solver, spec)
             arrays = [part.rows, entries(repeated(init, len(rows)), which), part.mask]
-            return _encoding(part, *map_rows(encode_chunk, own, arrays, types, width)[:2])
+            return encoding_from(part, *map_rows(encode_chunk, own, arrays, types, width)[:2])
 
         return remeasure(Problem(scheme, rows, mask), solution, errors, np.asarray(blurred), again)
 
     return map_blocks(run, shared, rows, [init, mask])
 
 
+def _run_parts(
+    chunk_kernel: Callable[..., Chunk],
+    problem: Problem,
+    solver: Solver | None,
+    init: ArrayLike | None,
+) -> tuple[Any, Float[Array, " rows"]]:
+    """`run_solver` for a union. A part that the user's solver does not suit gets its default."""
+    if init is not None:
+        raise ValueError("a union of schemes takes no init; pass scheme.decoder.parts[-1]")
+    dtype = working_type(problem.rows)
+    solver_for(problem.scheme, solver, dtype)
+    keeping = encode_chunk if chunk_kernel is error_chunk else chunk_kernel
+
+    def solve(part: Problem) -> tuple[Any, Float[Array, " rows"]]:
+        searched = least_squares_form(first_searched(part.scheme), dtype)
+        suits = solver is not None and not is_centres(part.scheme) and applies(solver, searched)
+        return run_solver(keeping, part, solver if suits else None, None)
+
+    return by_parts(problem, solve)
+
+
 def solver_for(scheme: Scheme, solver: Solver | None, dtype: DTypeLike) -> Solver:
     """The user's solver or the default, for the problem as it will be given to that."""
-    return chosen(least_squares_form(scheme, dtype), solver)
+    return chosen(least_squares_form(first_searched(scheme), dtype), solver)
 
 
 def rehearse_encoding(scheme: Scheme, data: TrainingSet) -> None:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxcode._arguments import float_array
 from jaxcode._core import Fixed, Pytree, cast_floats, kernel, static
 from jaxcode._scheme import Scheme, is_affine, member_row
+from jaxcode._union import parts_of, union
 from jaxcode.decoders import Decoder, Linear
 from jaxcode.decoders._blockwise import split_runs
 from jaxcode.decoders._decoder import diagonal_blocks
@@ -86,6 +87,8 @@ def measuring(scheme: Scheme, operator: Operator, dtype: DTypeLike) -> Scheme:
             "the loss's weights are for a row's columns, and say nothing of measurements; "
             "pass scheme.replace(loss=None), and weigh the measurements with mask="
         )
+    if parts := parts_of(scheme):
+        return union([measuring(part, operator, dtype) for part in parts])
     inner = scheme.replace(starts=None, row_shape=scheme.decoded_shape or None)
     if callable(operator):
         measure = _Traced.of(operator, jax.ShapeDtypeStruct(inner.decoded_shape, dtype))

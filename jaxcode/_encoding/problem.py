@@ -19,6 +19,7 @@ from jaxcode._rows import (
     working_type,
 )
 from jaxcode._scheme import Scheme, check_scheme, rows_for, unannotated
+from jaxcode._union import require_single
 from jaxcode.decoders._quantizer import as_quantizer
 
 
@@ -73,6 +74,7 @@ def _can_be_read(rows: Rows, mask: Rows | None) -> bool:
 def _required_prior(scheme: Scheme) -> Prior:
     if as_quantizer(scheme.decoder):
         raise ValueError("a quantizer takes no prior; learn a scheme with pca or autodecoder")
+    require_single(scheme, "a search with a prior")
     if scheme.prior is None:
         raise ValueError(
             "the scheme has no prior. Learners such as pca, autodecoder and fit record one. For "

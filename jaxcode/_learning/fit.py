@@ -37,6 +37,7 @@ from jaxcode._scheme import (
     training_hashes,
     unannotated,
 )
+from jaxcode._union import require_single
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import Limits, limits_of
 from jaxcode.decoders._decoder import is_built_in
@@ -109,6 +110,7 @@ def fit(
         - Kingma and Ba (2015), Adam: a method for stochastic optimization.
     """
     check_scheme(scheme)
+    require_single(scheme, "fit")
     columns = scheme.columns or column_names(data)
     data, mask = with_gaps(data, mask, columns, nan=True)
     given = rows_for(scheme, data)

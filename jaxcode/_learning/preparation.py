@@ -32,6 +32,7 @@ from jaxcode._scheme import (
     unannotated,
     usual_starts,
 )
+from jaxcode._union import require_single
 from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.losses._loss import column_weights
 from jaxcode.sets import Set
@@ -77,6 +78,7 @@ def prepare(
     True
     """
     check_scheme(scheme)
+    require_single(scheme, "prepare")
     require_concrete("prepare", scheme, data)
     random = generator(key)
     rows = None if data is None else TrainingSet.of(rows_for(scheme, data), None, spread=True)

@@ -21,7 +21,7 @@ from jaxcode._rows.chunks import (
 )
 from jaxcode._rows.columns import columns_of
 from jaxcode._rows.executor import gather_on_host, map_blocks, map_rows
-from jaxcode._rows.frames import column_names, in_columns, is_frame, with_values
+from jaxcode._rows.frames import column_names, frame_rows, in_columns, is_frame, with_values
 from jaxcode._rows.hashes import Hashes, row_hashes, sample_hashes
 from jaxcode._rows.inputs import (
     Data,
@@ -35,7 +35,14 @@ from jaxcode._rows.inputs import (
     same_shape,
     working_type,
 )
-from jaxcode._rows.intake import all_entries, as_source, expect_rows, own_count, shares_of
+from jaxcode._rows.intake import (
+    all_entries,
+    as_source,
+    expect_rows,
+    own_count,
+    shares_of,
+    some_rows,
+)
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.masks import as_mask, mask_for, with_gaps
 from jaxcode._rows.precision import (
@@ -92,6 +99,7 @@ __all__ = [
     "fetch",
     "fingerprint",
     "fold_blocks",
+    "frame_rows",
     "gather_on_host",
     "glimpse",
     "harmful_noise",
@@ -127,6 +135,7 @@ __all__ = [
     "sample_hashes",
     "sharded_array",
     "shares_of",
+    "some_rows",
     "squared_lengths",
     "storage",
     "variances",

@@ -64,6 +64,11 @@ def nulls(value: object, *, nan: bool) -> Bool[np.ndarray, "rows d"]:
     return np.stack([of(column) for column in _frame(value).iter_columns()]).T
 
 
+def frame_rows(value: object, which: np.ndarray) -> Any:
+    """These rows of a frame, as a frame."""
+    return _frame(value)[which.tolist()].to_native()
+
+
 def with_values(
     value: object,
     columns: Sequence[str] | None,

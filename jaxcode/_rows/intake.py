@@ -37,6 +37,12 @@ def as_source(
     return as_rows(in_columns(data, columns, name), name, empty=empty)
 
 
+def some_rows(rows: Rows, which: np.ndarray) -> Rows:
+    """A copy of these rows on the host. Sparse ones stay sparse."""
+    source = storage(rows)
+    return source[which] if source.matrix is None else Sparse(source.matrix[which])
+
+
 def own_count(rows: Rows) -> int | None:
     """How many entries an array that goes with these rows has, or None if a pass must tell."""
     return storage(rows).own_count

@@ -23,7 +23,7 @@ from jaxcode._storage.tensors import as_numpy
 
 FORMAT_VERSION = 4
 # The first format to hold a class or a field. A file gets the oldest that will do.
-_SINCE = {"Grid": 3, "Quantizer": 3, **LATER_FIELDS}
+_SINCE = {"Grid": 3, "Quantizer": 3, "Union": 4, **LATER_FIELDS}
 
 
 @public

@@ -10,10 +10,11 @@ from jaxcode.bounds._covering import maurey_covering, volumetric_covering
 from jaxcode.bounds._kl import description_length, kl_inverse, sample_compression
 from jaxcode.bounds._network import network_covering
 from jaxcode.bounds._planning import rows_needed
-from jaxcode.bounds._uniform import kmeans_gap, one_step, subspace_gap, uniform_gap
+from jaxcode.bounds._uniform import dictionary_gap, kmeans_gap, one_step, subspace_gap, uniform_gap
 
 __all__ = [
     "description_length",
+    "dictionary_gap",
     "kl_inverse",
     "kmeans_gap",
     "maurey_covering",

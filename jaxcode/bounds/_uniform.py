@@ -174,6 +174,45 @@ def kmeans_gap(
     return logs.result(2 * reach + terms - size / 2)
 
 
+@public
+def dictionary_gap(
+    *, n: ArrayLike, delta: ArrayLike, radius: ArrayLike, k: ArrayLike, reach: ArrayLike
+) -> Float[Array, "..."]:
+    """Bound the generalisation gap of all linear decoders on one codebook, in any dimension.
+
+    It covers NMF and dictionaries. The decoders have no bias, and the codebook is fixed in advance
+    and holds every shrunken copy of its members, as a ball of any kind does. The method and the
+    order, k sqrt(log(n) / n), are those of Maurer and Pontil; the constants are not theirs.
+
+    Args:
+        n, delta: as for `uniform_gap`.
+        radius: the rows lie within this of 0.
+        k: the number of atoms, fixed in advance.
+        reach: the decoders' outputs lie within this of 0. It is fixed in advance too.
+
+    Returns:
+        r^2 (sqrt(8 pi) k + 1 + sqrt((log N + log(1 / delta)) / 2)) / sqrt(n), for the radius r, the
+        reach L and log N = k^2 log(1 + 8 L sqrt(n) / r). It bounds sup (R - R_n) with probability
+        at least 1 - delta.
+
+    References:
+        Maurer and Pontil (2010), K-dimensional coding schemes in Hilbert spaces.
+
+    >>> round(float(dictionary_gap(n=1e6, delta=0.05, radius=1.0, k=10, reach=4.0)), 3)
+    0.074
+    """
+    logs = Logs()
+    size, level, length, count, extent = jnp.broadcast_arrays(
+        *logs.sample(n, delta, radius, "radius"),
+        logs.of("k", k, at_least(1)),
+        logs.of("reach", reach, NONNEGATIVE),
+    )
+    cells = jnp.logaddexp(0, math.log(8) + extent + size / 2 - length)
+    nats = jnp.logaddexp(2 * count + safe_log(cells), safe_log(-level))
+    terms = log_sum(math.log(8 * math.pi) / 2 + count, 0.0, (nats - math.log(2)) / 2)
+    return logs.result(2 * length + terms - size / 2)
+
+
 def _square(diameter: Array) -> Array:
     """The square, rounded up to where a small share of it is still not 0."""
     return jnp.maximum(diameter**2, float(jnp.finfo(diameter.dtype).tiny) * 2.0**50)

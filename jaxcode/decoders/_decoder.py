@@ -113,6 +113,11 @@ def has_layers(decoder: Decoder) -> bool:
     return supplies(decoder, Decoder.as_layers)
 
 
+def output_units(decoder: Decoder) -> tuple[Float[Array, " d"] | None, Float[Array, " d"] | None]:
+    """The scale and the shift that follow the last layer, if any."""
+    return decoder._units
+
+
 def has_output_units(decoder: Decoder) -> bool:
     """Whether a scale or a shift follows the last layer."""
     return any(part is not None for part in decoder._units)

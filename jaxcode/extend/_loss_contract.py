@@ -1,6 +1,7 @@
 """The contract of a loss."""
 
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -42,11 +43,11 @@ def check_loss(loss: Loss, data: Float[ArrayLike, "rows ..."] | None = None) -> 
     holds = functools.partial(require, owner=loss)
     random = np.random.default_rng(0)
     given = random.uniform(0.1, 5, (PROBES, _WIDTH)) if data is None else as_rows(data)
-    rows = np.asarray(given[:PROBES], np.float32).reshape(min(len(given), PROBES), -1)
-    outputs = random.permutation(rows)
+    rows: Any = np.asarray(given[:PROBES], np.float32).reshape(min(len(given), PROBES), -1)
+    outputs: Any = random.permutation(rows)
     loss = cast_floats(loss, np.float32)
 
-    def values(outputs: np.ndarray, rows: np.ndarray = rows) -> np.ndarray:
+    def values(outputs: Any, rows: Any = rows) -> np.ndarray:
         return np.asarray(jax.vmap(loss)(outputs, rows))
 
     found = values(outputs)
@@ -62,12 +63,13 @@ def check_loss(loss: Loss, data: Float[ArrayLike, "rows ..."] | None = None) -> 
     holds(
         np.isfinite([slopes(outputs), slopes(rows)]), breach="`__call__` must have a finite slope"
     )
-    curvatures = (
+    stated, derived = (
         jax.vmap(method)(outputs, rows)
         for method in (loss.curvature, functools.partial(Loss.curvature, loss))
     )
     holds(
-        agree(*curvatures, 1e-2), breach="`curvature` must be the second derivative of `__call__`"
+        agree(stated, derived, 1e-2),
+        breach="`curvature` must be the second derivative of `__call__`",
     )
     if supplies(loss, Loss.largest):
         low, high = rows.min(0), rows.max(0)

@@ -24,6 +24,7 @@ from jaxcode._rows import TrainingSet, as_array
 from jaxcode._scheme import Scheme, is_affine, require_squared, rows_for
 from jaxcode.decoders._decoder import has_layers
 from jaxcode.rate_distortion._search import Search
+from jaxcode.rate_distortion._semidefinite import centres_floor
 from jaxcode.rate_distortion._spectrum import centred, principal
 from jaxcode.sets._set import affine_dim
 from jaxcode.solvers import Solver
@@ -33,7 +34,7 @@ class Floor(NamedTuple):
     """No decoder of a class, on the scheme's codebook, has a risk under `value`.
 
     Attributes:
-        method: "rate-distortion", "Shannon" or "PCA tail".
+        method: "rate-distortion", "Shannon", "semidefinite" or "PCA tail".
         decoders: the class: "all", "Lipschitz" or "affine", which means with no projection.
         concerns: "sample" for the risk on the given rows, or "law" for the risk on their law.
         lipschitz: the constant of a Lipschitz class.
@@ -87,6 +88,8 @@ def floors(
     They are the lower end of `distortion_rate` at the log of the codebook's size (the paper's
     Proposition 2.2), the Shannon lower bound at that rate, and the variance that PCA leaves. For a
     continuous codebook, the first two go through a cover of it, and hold for Lipschitz decoders.
+    A finite one also gets the semidefinite relaxation of k-means, which is the highest for tens of
+    centres, and so proves how near a clustering is to the best.
 
     Args:
         scheme: its codebook is kept, and its decoder decides which classes are listed.
@@ -108,6 +111,7 @@ def floors(
     References:
         - Lee and Raginsky (2018), Learning finite-dimensional coding schemes, arXiv:1812.09658.
         - Shannon (1959), Coding theorems for a discrete source with a fidelity criterion.
+        - Peng and Wei (2007), Approximating k-means-type clustering via semidefinite programming.
 
     >>> import jaxcode as jc
     >>> line = jc.Scheme(jc.sets.Ball(1, 9.0), jc.decoders.Linear([[1.0, 0.0]]))
@@ -136,6 +140,8 @@ def _applying(
     rows, shares = centred(source)
     variances = principal(rows, shares)[0]
     d = source.width
+    # A scheme may attain a floor, and its risk in the working type may round down.
+    attained = 1 - 64 * epsilon(source.dtype)
 
     def sampled(rate: float) -> float:
         return search.bracket(rows, shares, rate)[0]
@@ -145,8 +151,7 @@ def _applying(
         return d / (2 * math.pi) * math.exp(min(2 * (entropy - rate) / d - 1, 700)) / FLOAT64_MARGIN
 
     def tail(dimensions: int) -> float:
-        # PCA attains this, and its risk in the working type may round down.
-        value = float(variances[dimensions:].sum()) * (1 - 64 * epsilon(source.dtype))
+        value = float(variances[dimensions:].sum()) * attained
         return max(0.0, value - 1e-13 * (d + 100) * float(variances.sum()))
 
     if (choices := scheme.codebook.sizes) is not None:
@@ -154,6 +159,9 @@ def _applying(
         yield Floor(sampled(rate), "rate-distortion", "all", "sample")
         if entropy is not None:
             yield Floor(shannon(rate), "Shannon", "all", "law")
+        effort = search.random, search.tolerance, search.max_steps
+        if (value := centres_floor(rows, shares, math.prod(choices), *effort)) is not None:
+            yield Floor(value * attained, "semidefinite", "all", "sample")
         yield Floor(tail(min(d, math.prod(choices) - 1)), "PCA tail", "all", "sample")
     elif slope is not None:
 

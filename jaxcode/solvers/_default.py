@@ -2,6 +2,7 @@
 
 from jaxcode._core import Scalar, public
 from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._union import first_searched
 from jaxcode.decoders._decoder import is_block_diagonal
 from jaxcode.solvers._any_loss import Newton
 from jaxcode.solvers._finite.beam import Beam
@@ -47,7 +48,7 @@ def default(scheme: Scheme) -> Solver:
     QuasiNewton(max_steps=500, tolerance=0.0003, restarts=15)
     """
     check_scheme(scheme)
-    return default_with_admm(scheme)
+    return default_with_admm(first_searched(scheme))
 
 
 def default_with_admm(scheme: Scheme, **settings: Scalar) -> Solver:
@@ -77,6 +78,6 @@ def chosen(scheme: Scheme, solver: Solver | None) -> Solver:
     solver = default(scheme) if solver is None else solver
     if not isinstance(solver, Solver):
         raise ValueError(f"solver must be an instance of a jaxcode.solvers.Solver, not {solver!r}")
-    if objection := objection_to(solver, scheme):
+    if objection := objection_to(solver, first_searched(scheme)):
         raise ValueError(objection)
     return solver

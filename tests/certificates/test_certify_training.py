@@ -135,7 +135,7 @@ def test_certificates_fail_less_often_than_delta_and_a_wrong_bound_does_not():
         assert counts["by compression"][1] == counts["by covering"][1] == draws
         for kind, (failed, _) in counts.items():
             worst[kind] = max(worst.get(kind, 0), failed)
-    assert len(worst) == 13
+    assert len(worst) == 14
     for kind, failed in worst.items():
         assert (failed > delta * draws) == (kind in coverage.WRONG), kind
 

@@ -144,7 +144,7 @@ def test_no_kernel_calls_lapack_beside_another(job, monkeypatch):
 
         monkeypatch.setattr(module, name, call)
 
-    watch(chunk, "_solve_chunk")
+    watch(chunk, "solve_chunk")
     watch(reduction, "_call")
     job()
     assert bool(programs) == (job is not JOBS["masked"])

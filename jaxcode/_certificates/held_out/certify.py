@@ -6,18 +6,22 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxcode._arguments import probability
-from jaxcode._certificates.certificate import Certificate
+from jaxcode._certificates.certificate import Certificate, rounded_up
 from jaxcode._certificates.errors import measured_errors, worst_error
-from jaxcode._certificates.inputs import checked_domain, checked_rows
+from jaxcode._certificates.fallback import WORTHWHILE, centre_scheme
+from jaxcode._certificates.groups import Groups
+from jaxcode._certificates.inputs import require_observed_inside, required_domain
 from jaxcode._certificates.overlap import measure_held_out
 from jaxcode._certificates.rounding_allowance import past_solver
+from jaxcode._certificates.usefulness import Baseline, rows_by_entropy
 from jaxcode._core import public, require_concrete, warn
-from jaxcode._rows import Rows, working_type
-from jaxcode._scheme import Scheme, rows_for, training_hashes
+from jaxcode._encoding import Problem, solver_for
+from jaxcode._rows import Rows, as_rows, own_count, working_type
+from jaxcode._scheme import Scheme, training_hashes
+from jaxcode._union import merged
 from jaxcode.bounds._means import risk_bound
 from jaxcode.sets import Set
 from jaxcode.solvers import Solver
-from jaxcode.solvers._default import chosen
 
 
 @public
@@ -28,6 +32,9 @@ def certify(
     delta: float = 0.05,
     domain: Set | None = None,
     solver: Solver | None = None,
+    groups: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    fallback: bool = False,
 ) -> Certificate:
     """Bound the risk on new rows, E min_h |z - f(h)|^2, from held-out rows.
 
@@ -45,6 +52,13 @@ def certify(
         domain: a set that holds every row that the law can give; by default, the scheme's. It
             must be known in advance, never read off the rows. It does not change the scheme.
         solver: as for `encode`.
+        groups: a label for each row, such as its patient. Then only the groups need be independent,
+            and the bound is on the error of a random row of a new group.
+        mask: as for `encode`, with weights of at most 1. The bound is then on the error of the
+            observed entries, for new rows whose gaps arise in the same way.
+        fallback: whether to add the domain's centre as a codeword, if that lowers the largest
+            possible error. It helps most with few rows. The bound is then for the result's
+            `scheme`, and its `changed` is true.
 
     Returns:
         A `Certificate`. With probability at least 1 - delta over the held-out rows, the risk is at
@@ -59,25 +73,37 @@ def certify(
     >>> 1 / 48 < jc.certify(scheme, rows, domain=jc.sets.Box(1)).upper < 0.022
     True
     """
-    rows = rows_for(scheme, held_out, "held_out")
-    require_concrete("certify", rows, delta)
-    domain = scheme.domain if domain is None else domain
+    _, rows, mask = Problem.of(scheme, held_out, mask, None, "held_out")
+    require_concrete("certify", scheme, rows, mask, delta)
+    if own_count(rows) == 0:
+        raise ValueError("held_out has no rows")
     delta = probability("delta", delta)
+    known = required_domain(scheme.domain if domain is None else domain, scheme.width)
+    units = Groups.of(groups)
     # The check on the domain is loosest for the narrowest block, and a stream's only widen.
     dtype = working_type(rows)
+    worst = worst_error(scheme, known, dtype)
+    certified = scheme
+    if fallback:
+        centre, capped = centre_scheme(known, scheme, dtype)
+        if capped < WORTHWHILE * worst:
+            certified, worst = merged([centre, scheme]), capped
+    baseline = Baseline(scheme)
+    searcher = solver_for(certified, solver, dtype)
 
-    def measure(first: int, block: Rows, mask: Rows | None) -> tuple[np.ndarray, np.ndarray]:
-        checked_rows(scheme, block, "held_out", delta, first)
-        checked_domain(domain, block, "held_out", first)
-        errors = measured_errors(scheme, block, "held_out", solver, first)
-        return errors.measured, past_solver(errors.upper, errors.drift, chosen(scheme, solver))
+    def measure(first: int, block: Rows, seen: Rows | None) -> tuple[np.ndarray, ...]:
+        block = as_rows(block, "held_out")
+        require_observed_inside(known, block, seen, "held_out", first)
+        errors = measured_errors(certified, block, "held_out", solver, first, seen)
+        widened = past_solver(errors.upper, errors.drift, searcher)
+        return errors.measured, np.minimum(widened, worst), baseline.errors(block, seen)
 
-    measured, widened = measure_held_out(measure, 2, rows, None, training_hashes(scheme))
-    if domain is None or not len(measured):
+    table = measure_held_out(measure, 3, rows, mask, training_hashes(scheme))
+    if not table.size:
         raise ValueError("held_out has no rows")
-    worst = worst_error(scheme, domain, dtype)
     if not math.isfinite(worst):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")
+    measured, widened, plain = map(units.means, table)
     upper = risk_bound(widened, worst, -math.log(delta))
     empirical = float(measured.mean())
     if empirical > upper:
@@ -85,6 +111,12 @@ def certify(
             f"the solver's codes have a mean error of {empirical:.4g}, which is worse than the "
             "scheme's best start would give, so the bound holds only for a better solver",
         )
+    count = len(measured)
+    cause = f"a rare row of the domain could have an error of {rounded_up(worst)}"
+    if upper >= plain.mean() and not fallback:
+        _, capped = centre_scheme(known, scheme, dtype)
+        cause += f" ({rounded_up(capped)} with fallback=True)" * (capped < WORTHWHILE * worst)
+    sizes = {"empirical": empirical, "upper": upper, "worst": worst, "least": -math.log(delta)}
     return Certificate(
         upper=upper,
         empirical=empirical,
@@ -92,8 +124,15 @@ def certify(
         trivial=worst,
         method="betting",
         assumptions=(
-            f"the {len(rows):,} held-out rows are independent draws from a law on {domain}, "
+            f"the {count:,} held-out {units.noun} are independent draws from a law on {known}, "
             "unseen when the scheme was chosen"
+            + ", and their gaps are like those to come"
+            * (mask is not None)
         ),
-        scheme=scheme,
+        scheme=certified,
+        baseline=float(plain.mean()),
+        rows_needed=rows_by_entropy(float(plain.mean()), count=count, **sizes),
+        changed=certified is not scheme,
+        _cause=f"{cause}, which {count:,} {units.noun} cannot rule out",
+        _counted=f"held-out {units.noun}",
     )

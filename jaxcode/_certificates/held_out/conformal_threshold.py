@@ -1,41 +1,22 @@
-"""A conformal threshold on the error, for telling anomalies from ordinary rows."""
+"""A threshold on the error, for telling anomalies from ordinary rows."""
 
+import bisect
 import fractions
 import math
-from typing import Any
 
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike, Float
+from scipy.special import bdtrc
 
 from jaxcode._arguments import probability
-from jaxcode._certificates.any_loss import allowances
-from jaxcode._certificates.overlap import measure_held_out
-from jaxcode._certificates.rounding_allowance import decode_with_drift, past_solver, past_summation
-from jaxcode._core import (
-    Mask,
-    epsilon,
-    kernel,
-    masked,
-    norm,
-    public,
-    require_concrete,
-    squared_error,
-)
-from jaxcode._encoding import (
-    Operator,
-    Problem,
-    decoding_width,
-    encode,
-    is_lookup,
-    kept_codes,
-    scores_of,
-    solver_for,
-)
-from jaxcode._rows import Rows, blocks, is_narrowed, map_rows, own_count, read, working_type
+from jaxcode._certificates.groups import Groups
+from jaxcode._certificates.held_out.widened_errors import held_out_errors
+from jaxcode._core import FLOAT64_MARGIN, public, require_concrete
+from jaxcode._encoding import Operator, Problem
+from jaxcode._rows import own_count
 from jaxcode._scheme import Scheme, training_hashes
-from jaxcode.sets._codes import Codes, code_type
+from jaxcode.bounds._means import risk_bound
 from jaxcode.solvers import Solver
-from jaxcode.solvers._default import chosen
 
 
 @public
@@ -48,6 +29,8 @@ def error_threshold(
     mask: ArrayLike | None = None,
     operator: Operator | None = None,
     prior: bool = False,
+    delta: float | None = None,
+    groups: ArrayLike | None = None,
 ) -> float:
     """A threshold on the error of a new row, by split conformal prediction.
 
@@ -60,17 +43,25 @@ def error_threshold(
     shape, so that a row which ties with the threshold stays under it.
 
     Args:
-        held_out: at least coverage / (1 - coverage) rows, given as for `certify`.
+        held_out: given as for `certify`. It needs coverage / (1 - coverage) rows or groups, or with
+            `delta`, log(delta) / log(coverage).
         coverage: strictly between 0 and 1.
         scheme, solver, mask, operator: as for `encode`.
         prior: whether the threshold is for `anomaly_scores`, in place of errors.
+        delta: if given, the chance allowed for this sample's threshold to cover too little. It is
+            then a higher one of the errors, by the binomial law.
+        groups: as for `certify`. The coverage is then that of a random row of a new group.
 
     Returns:
-        An error that a new row does not exceed, with probability at least `coverage`. The
-        probability is over the new row and the held-out ones together.
+        An error that a new row does not exceed, with probability at least `coverage`. Without
+        `delta`, that is over the new row and the held-out ones together, so about half of all
+        samples give a threshold that covers a little less. With it, it is over the new row alone,
+        except for a share delta of the samples.
 
     References:
-        Vovk, Gammerman and Shafer (2005), Algorithmic learning in a random world.
+        - Vovk, Gammerman and Shafer (2005), Algorithmic learning in a random world.
+        - Wilks (1941), Determination of sample sizes for setting tolerance limits.
+        - Angelopoulos et al. (2022), Conformal risk control.
 
     >>> import jaxcode as jc
     >>> origin = jc.Scheme(jc.sets.Basis(1), jc.decoders.Linear([[0.0]]))
@@ -78,75 +69,64 @@ def error_threshold(
     64.0
     """
     problem = Problem.of(scheme, held_out, mask, operator, "held_out", prior=prior, nan=prior)
-    require_concrete("error_threshold", problem, coverage)
+    require_concrete("error_threshold", problem, coverage, delta)
     share = fractions.Fraction(str(probability("coverage", coverage)))
-
-    def rank(count: int) -> int:
-        if count < (least := math.ceil(share / (1 - share))):
-            raise ValueError(
-                f"a coverage of {coverage} needs at least {least} held-out rows, not {count}"
-            )
-        return math.ceil((count + 1) * share) - 1
-
+    delta = None if delta is None else probability("delta", delta)
+    units = Groups.of(groups)
     if own_count(problem.rows) is not None:
-        rank(len(problem.rows))
+        _require_enough(units.count(len(problem.rows)), units.noun, share, delta)
 
-    def measure(first: int, block: Rows, seen: Rows | None) -> list[np.ndarray]:
-        return [_widened_errors(problem.scheme, block, solver, seen)]
+    _, errors = held_out_errors(
+        problem, solver, training_hashes(scheme) if operator is None else ()
+    )
+    _require_enough(units.count(len(errors)), units.noun, share, delta)
+    if units.numbers is not None:
+        return _for_groups(errors, units, float(1 - share), delta)
+    rank = _rank(len(errors), share, delta)
+    return float(np.partition(errors, rank - 1)[rank - 1])
 
-    training = training_hashes(scheme) if operator is None else ()
-    (errors,) = measure_held_out(measure, 1, problem.rows, problem.mask, training)
-    if not (finite := np.isfinite(errors)).all():
-        raise ValueError(f"row {np.argmin(finite)} of held_out, or its error, is not finite")
-    return float(np.partition(errors, rank(len(errors)))[rank(len(errors))])
 
-
-def _widened_errors(
-    scheme: Scheme, rows: Rows, solver: Solver | None, mask: Rows | None
-) -> Float[np.ndarray, " rows"]:
-    """For each row, at least the error, or with a prior the score, that any batch shape gives."""
-    encoding = encode(scheme, rows, solver=solver, mask=mask, prior=scheme.prior is not None)
-    dtype = working_type(rows)
-    errors = np.asarray(scores_of(scheme, encoding) if scheme.prior else encoding.errors, float)
-    drift = np.zeros(len(rows))
-    if scheme.loss or scheme.prior:
-        noise = float(scheme.prior.noise) if scheme.prior else 1.0
-        errors = errors + allowances(scheme, rows, kept_codes(encoding), mask) / noise
-        errors = past_summation(errors, scheme.width + scheme.codebook.dim, dtype)
-        return past_solver(errors, drift, solver_for(scheme, solver, dtype))
-    if not is_lookup(scheme):
-        codes = kept_codes(encoding)
-        shared = (scheme, np.zeros((), dtype))
-        types = code_type(codes, dtype), dtype
-        moves = map_rows(
-            _moves_chunk, shared, [codes, mask], types, decoding_width(scheme, types[0])
+def _require_enough(count: int, noun: str, share: fractions.Fraction, delta: float | None) -> None:
+    if delta is None:
+        least = math.ceil(share / (1 - share))
+    else:
+        least = math.ceil(math.log(delta) / math.log(share) * FLOAT64_MARGIN**2)
+    if count < least:
+        sure = "" if delta is None else f" at delta = {delta}"
+        raise ValueError(
+            f"a coverage of {float(share)}{sure} needs at least {least} held-out {noun}, "
+            f"not {count}"
         )
-        last_digit, drift = (np.asarray(move, np.float64) for move in moves)
-        errors = (np.sqrt(errors) + last_digit + drift) ** 2
-    if is_narrowed(rows):
-        # `encode` measures some rows as given and others as cast, and the batch decides which.
-        errors = (np.sqrt(errors) + _cast_distances(rows, mask)) ** 2
-    errors = past_summation(errors, scheme.width, dtype)
-    return past_solver(errors, drift, chosen(scheme, solver))
 
 
-def _cast_distances(rows: Rows, mask: Rows | None) -> Float[np.ndarray, " rows"]:
-    """How far the cast to float32 moves each row."""
-    squares = np.zeros(len(rows))
-    for start, block in blocks(rows):
-        own = slice(start, start + len(block))
-        given: Any = read(block, slice(None), np.float64)
-        weights: Any = None if mask is None else np.asarray(read(mask, own, np.float64))
-        with np.errstate(all="ignore"):
-            squares[own] = squared_error(given - given.astype(np.float32), weights)
-    return np.sqrt(squares)
+def _rank(count: int, share: fractions.Fraction, delta: float | None) -> int:
+    """Which of so many errors to take, counting from 1 for the least."""
+    if delta is None:
+        return math.ceil((count + 1) * share)
+
+    def is_safe(rank: int) -> bool:
+        # That error is under the true quantile only if so many errors are.
+        return bool(bdtrc(rank - 1, count, float(share)) * FLOAT64_MARGIN <= delta)
+
+    return bisect.bisect_left(range(count), True, lo=1, key=is_safe)
 
 
-@kernel
-def _moves_chunk(
-    shared: tuple[Scheme, Array], count: Array, codes: Codes, mask: Mask
-) -> tuple[Float[Array, " rows"], Float[Array, " rows"]]:
-    """How far the output moves if each entry's last digit does, and if its sums are reordered."""
-    scheme, zero = shared
-    rows, drift = decode_with_drift(scheme, codes, zero.dtype, mask)
-    return epsilon(rows) * norm(masked(rows, mask)), drift
+def _for_groups(
+    errors: Float[np.ndarray, " rows"], units: Groups, allowed: float, delta: float | None
+) -> float:
+    """The least error at which a bound on the share of a new group's rows above it is allowed."""
+
+    def is_safe(threshold: float) -> bool:
+        shares = units.means(errors > threshold)
+        if delta is None:  # Conformal risk control: the new group may lie wholly above.
+            return bool((shares.sum() + 1) / (len(shares) + 1) <= allowed)
+        return risk_bound(shares, 1.0, -math.log(delta)) <= allowed
+
+    candidates = np.unique(errors)
+    place = bisect.bisect_left(candidates, True, key=is_safe)
+    if place == len(candidates):
+        raise ValueError(
+            f"{units.count(len(errors))} held-out groups are just too few for this coverage and "
+            "delta; pass a third more"
+        )
+    return float(candidates[place])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from jaxtyping import ArrayLike, Float
 
@@ -11,15 +12,29 @@ from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.training.claims import Claim, Setting
 from jaxcode._certificates.training.description_length.occam_bound import by_description
 from jaxcode._certificates.training.sample_compression import by_compression
-from jaxcode._certificates.training.uniform_bounds import by_centres, by_covering, by_subspace
+from jaxcode._certificates.training.uniform_bounds import (
+    by_atoms,
+    by_centres,
+    by_covering,
+    by_subspace,
+)
+from jaxcode._certificates.usefulness import Baseline, rows_by_entropy, rows_by_square_root
 from jaxcode._core import public
 from jaxcode._scheme import Scheme, require_squared
 from jaxcode.sets import Set
 from jaxcode.solvers import Solver
 from jaxcode.solvers._default import chosen
 
-# Each gets an equal share of delta, whether or not it applies.
-METHODS = (by_subspace, by_compression, by_centres, by_description, by_covering)
+# Each gets its share of delta, whether or not it applies.
+METHODS = {
+    by_subspace: 0.2,
+    by_compression: 0.2,
+    by_centres: 0.1,
+    by_atoms: 0.1,
+    by_description: 0.2,
+    by_covering: 0.2,
+}
+_BETS = "description length", "sample compression"
 
 
 @public
@@ -33,10 +48,11 @@ def certify_training(
 ) -> Certificate:
     """Bound the risk on new rows from the training rows alone, however the scheme was chosen.
 
-    It takes the best of five methods, each with a fifth of delta: Occam's razor (description
-    length) and sample compression, both with the betting bound of `certify`; `bounds.subspace_gap`;
-    `bounds.kmeans_gap`; and covering numbers, by `bounds.uniform_gap` and `bounds.one_step`. For a
-    network of ordinary size it is poor or vacuous: see `fit_certified`.
+    It takes the best of six methods, which share delta: Occam's razor (description length) and
+    sample compression, both with the betting bound of `certify`; `bounds.subspace_gap`;
+    `bounds.kmeans_gap`; `bounds.dictionary_gap`; and covering numbers, by `bounds.uniform_gap` and
+    `bounds.one_step`. For a network of ordinary size it is poor or vacuous. If you can train again,
+    `certify_learning` is far tighter.
 
     Args:
         scheme: the scheme to start from.
@@ -72,19 +88,28 @@ def certify_training(
     if not math.isfinite(trivial):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")
     best = Claim(trivial, math.nan, scheme, "trivial")
-    for method in METHODS:
-        own = dataclasses.replace(setting, delta=delta / len(METHODS), to_beat=best.upper)
+    for method, share in METHODS.items():
+        own = dataclasses.replace(setting, delta=delta * share, to_beat=best.upper)
         best = min([best, *method(scheme, own)], key=lambda claim: claim.upper)
+    changed = best.scheme is not scheme
     if best.method == "trivial":
         best = best._replace(empirical=setting.errors(scheme).empirical)
     else:
         best = best._replace(scheme=setting.marked(best.scheme))
-    return certificate_of(best, setting)
+    return certificate_of(best, setting).replace(changed=changed)
 
 
 def certificate_of(claim: Claim, setting: Setting) -> Certificate:
     """The claim in words, with `setting.delta` as all that was spent."""
     trivial = worst_error(claim.scheme, setting.domain, setting.dtype)
+    baseline = float(Baseline(claim.scheme).errors(setting.rows).mean())
+    sizes: dict[str, Any] = {"empirical": claim.empirical, "upper": claim.upper, "count": setting.n}
+    if claim.method == "trivial":
+        needed = None
+    elif claim.method in _BETS and claim.upper < trivial:
+        needed = rows_by_entropy(baseline, worst=trivial, least=0.0, **sizes)
+    else:
+        needed = rows_by_square_root(baseline, **sizes)
     return Certificate(
         upper=min(claim.upper, trivial),
         empirical=claim.empirical,
@@ -98,4 +123,11 @@ def certificate_of(claim: Claim, setting: Setting) -> Certificate:
         ),
         scheme=claim.scheme,
         _message=claim.message,
+        baseline=baseline,
+        rows_needed=needed,
+        _cause=(
+            "it must allow for every scheme that training might have chosen, which "
+            "certify_learning need not"
+        ),
+        _counted="training rows",
     )

@@ -1,4 +1,4 @@
-"""Certificates from bounds that hold for a whole class: subspaces, centres and networks."""
+"""Certificates from bounds that hold for a whole class: subspaces, centres, atoms, networks."""
 
 import functools
 import math
@@ -26,6 +26,12 @@ from jaxcode.solvers import Exhaustive
 from jaxcode.solvers._solver import applies
 
 _OFFSETS = 16  # A subspace's distance from the centre is rounded up to a 16th of the radius.
+_BALLS = (
+    ("radius",),
+    ("low", "radius"),
+    ("l1_radius",),
+    ("radius", "nonzeros"),
+)  # Their constraints.
 
 
 def by_subspace(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
@@ -80,6 +86,36 @@ def by_centres(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
         errors = setting.errors(certified)
         upper = errors.with_rounding((errors.empirical + gap) * FLOAT64_MARGIN)
         yield Claim(upper, errors.empirical, certified, "k-means")
+
+
+def by_atoms(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
+    """For a linear decoder with no bias on a ball of some kind, as NMF and dictionaries have.
+
+    The ball's radius only scales the atoms, so the class is that of its kind, k and reach.
+    """
+    form = structure(scheme.codebook)
+    is_ball = any(form.has_only(*constraints) for constraints in _BALLS)
+    if not (is_ball and has_affine_form(scheme.decoder)):
+        return
+    weight, bias = (np.asarray(part, np.float64) for part in affine_parts(scheme))
+    with in_float64(setting.domain) as (domain,):
+        _, radius = reach_of(domain, setting.dtype)
+    reach = float(scheme.codebook.max_norm) * np.linalg.norm(weight, 2) * FLOAT32_MARGIN
+    if bias.any() or not radius:
+        return
+    k = len(weight)
+    doublings = math.ceil(math.log2(max(reach / radius, 1)))
+    share = setting.delta / (len(_BALLS) * k * (k + 1) * (doublings + 1) * (doublings + 2))
+    sizes = {"radius": radius, "k": k, "reach": radius * 2.0**doublings}
+    with in_float64():
+        delta = share if form.nonzeros is None else share / k
+        gap = float(bounds.dictionary_gap(n=setting.n, delta=delta, **sizes))
+    if gap < setting.to_beat:
+        flat = scheme if scheme.domain is None else scheme.replace(domain=None)
+        errors = setting.errors(flat)
+        certified = flat if scheme.domain is None else setting.projected(flat)
+        upper = errors.with_rounding((errors.empirical + gap) * FLOAT64_MARGIN)
+        yield Claim(upper, errors.empirical, certified, "dictionary" if form.low is None else "NMF")
 
 
 def by_covering(scheme: Scheme, setting: Setting) -> Iterator[Claim]:

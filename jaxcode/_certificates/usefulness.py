@@ -1,0 +1,84 @@
+"""Whether a bound says more than predicting the mean would, and how many rows would mend it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import rel_entr
+
+from jaxcode._core import squared_error
+from jaxcode._encoding import encode
+from jaxcode._rows import Rows, aligned, blocks, working_type
+from jaxcode._scheme import Scheme
+from jaxcode.decoders import Linear
+from jaxcode.sets import Basis
+
+
+def one_point(point: Float[np.ndarray, " d"], like: Scheme, dtype: np.dtype) -> Scheme:
+    """The scheme that answers `point` to every row, measured as `like` is."""
+    decoder = Linear(point[None].astype(dtype))
+    return Scheme(Basis(1), decoder, row_shape=like.decoded_shape or None, loss=like.loss)
+
+
+class Baseline:
+    """The errors of predicting a mean: that of the first rows that it is shown."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
+        self._mean: Float[np.ndarray, " d"] | None = None
+
+    def errors(self, rows: Rows, mask: Rows | None = None) -> Float[np.ndarray, " rows"]:
+        if self._mean is None:
+            totals = sum(_totals(block, seen) for block, seen in _flat_blocks(rows, mask))
+            sums, masses = np.asarray(totals)
+            self._mean = sums / np.where(masses > 0, masses, 1)
+        if self._scheme.loss is not None:
+            mean = one_point(self._mean, self._scheme, working_type(rows))
+            return np.asarray(encode(mean, rows, mask=mask).errors, float)
+        pairs = _flat_blocks(rows, mask)
+        return np.concatenate([squared_error(block - self._mean, seen) for block, seen in pairs])
+
+
+def _flat_blocks(rows: Rows, mask: Rows | None) -> Iterator[tuple[Any, Any]]:
+    for _, block, seen in aligned(blocks(rows), [mask]):
+        flat = block.reshape(len(block), -1).astype(float)
+        yield flat, None if seen is None else np.asarray(seen, float).reshape(flat.shape)
+
+
+def _totals(block: Float[np.ndarray, "rows d"], seen: Any) -> Float[np.ndarray, "2 d"]:
+    if seen is None:
+        return np.stack([block.sum(0), np.full(block.shape[1], len(block))])
+    return np.stack([(seen * np.where(seen > 0, block, 0)).sum(0), seen.sum(0)])
+
+
+def rows_by_entropy(
+    target: float, *, empirical: float, upper: float, worst: float, count: int, least: float
+) -> int | None:
+    """About how many rows would bring a betting bound to `target`, at the same measured error.
+
+    Such a bound is near the u at which count * kl(empirical / worst, u / worst) is some number of
+    nats. That number is read off the present bound, and is at least `least`.
+    """
+    if not empirical < target < upper:
+        return None
+
+    def divergence(bound: float) -> float:
+        measured, true = empirical / worst, bound / worst
+        return float(rel_entr(measured, true) + rel_entr(1 - measured, 1 - true))
+
+    nats = max(least, count * divergence(upper)) if upper < worst else least
+    return _in_two_digits(max(count + 1, nats / max(divergence(target), 1e-30)))
+
+
+def rows_by_square_root(target: float, *, empirical: float, upper: float, count: int) -> int | None:
+    """The same for a bound whose distance from the measured error falls like 1 / sqrt(rows)."""
+    if not empirical < target < upper:
+        return None
+    return _in_two_digits(count * ((upper - empirical) / (target - empirical)) ** 2)
+
+
+def _in_two_digits(count: float) -> int:
+    unit = 10 ** max(0, math.floor(math.log10(count)) - 1)
+    return math.ceil(count / unit) * unit
