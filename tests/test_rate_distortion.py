@@ -1,5 +1,6 @@
 """Rate-distortion functions against closed forms and convex programs, and floors under the risk."""
 
+import itertools
 import math
 
 import jax
@@ -12,6 +13,7 @@ from scipy.special import entr
 import jaxcode as jc
 from jaxcode import sets
 from jaxcode.rate_distortion import blahut_arimoto, distortion_rate, floors
+from jaxcode.rate_distortion._semidefinite import centres_floor
 from tests.examples import normal
 
 HAMMING = 1 - np.eye(2)
@@ -122,13 +124,37 @@ def test_floors_under_k_means():
     assert [floor[1:4] for floor in listed] == [
         ("rate-distortion", "all", "sample"),
         ("Shannon", "all", "law"),
+        ("semidefinite", "all", "sample"),
         ("PCA tail", "all", "sample"),
         ("PCA tail", "affine", "sample"),
     ]
     assert listed.risk == result.risk and 0.7 * result.risk < listed[0].value < result.risk
     tail = np.linalg.eigvalsh(np.cov(rows.T, bias=True))[0]
-    assert_allclose([floor.value for floor in listed[1:]], [2, tail, tail], rtol=1e-5)
+    assert_allclose([floor.value for floor in listed[1::2]], [2, tail], rtol=1e-5)
+    assert listed[4].value == listed[3].value < listed[0].value < listed[2].value < result.risk
     assert "unprojected affine decoders" in str(listed)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_semidefinite_floor_is_under_the_best_of_all_partitions(seed):
+    random = np.random.default_rng(seed)
+    k = 1 + seed % 3
+    rows = random.normal(size=(8, 3)) * 10.0 ** random.integers(-20, 20)
+    shares = random.dirichlet(np.full(8, 2.0))
+    members = np.eye(k)[list(itertools.product(range(k), repeat=8))] * shares[:, None]
+    masses, sums = members.sum(1), np.einsum("pnk,nd->pkd", members, rows)
+    explained = np.sum(np.sum(sums**2, 2) / np.where(masses > 0, masses, 1), 1)
+    best = shares @ np.sum(rows**2, 1) - explained.max()
+    assert 0.85 * best < centres_floor(rows, shares, k, random, 0.0, 200) <= best
+
+
+def test_the_semidefinite_floor_proves_clear_clusters_optimal_in_blocks():
+    centres = 10 * np.eye(3, 20)
+    rows = normal(600, 20) + centres[np.arange(600) % 3]
+    scheme = jc.Scheme(sets.Basis(3), jc.decoders.Linear(centres))
+    listed = floors(scheme, rows, key=0, max_steps=40)
+    assert listed[1].method == "semidefinite" and 0.97 * listed.risk < listed[1].value < listed.risk
+    assert centres_floor(rows[:3], np.full(3, 1 / 3), 3, np.random.default_rng(0), 0.05, 9) is None
 
 
 def test_floors_name_the_class_that_they_hold_for():

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse
+from scipy import sparse, stats
 
 import jaxcode as jc
 from benchmarks import coverage, learning_coverage
@@ -54,7 +54,8 @@ def test_each_bound_holds_where_a_leaky_one_fails():
     trials = learning_coverage.ladders, learning_coverage.held_out
     counts = {kind: bad for kind, (bad, _) in coverage.failures(law, draws, delta, trials).items()}
     leaky = [counts.pop(kind) for kind in list(counts) if kind.startswith(learning_coverage.LEAKY)]
-    assert len(counts) == 9 and max(counts.values()) <= delta * draws + 1
+    # A threshold fails nearly delta of the time, so its count needs the binomial law's allowance.
+    assert len(counts) == 9 and max(counts.values()) <= stats.binom.isf(0.01, draws, delta)
     assert min(leaky[:2]) > 0.8 * draws
 
 
@@ -145,6 +146,8 @@ def test_a_union_takes_masks_operators_solvers_and_gradients():
 
 def test_centres_are_merged_and_counted_and_small_shares_are_passed_over():
     def learner(rows, key):
+        if len(rows) < 50:
+            raise ValueError("too few rows")
         return jc.kmeans(rows, 50, key=key)
 
     found = jc.certify_learning(learner, ROWS, key=0, domain=BOX)
@@ -177,7 +180,7 @@ def test_frames_masks_and_fitted_weights():
     ("learner", "rows", "options", "message"),
     [
         (by_pca, ROWS, {"domain": None}, "needs a domain"),
-        (by_pca, 2 * ROWS, {}, "row 0 of data lies outside"),
+        (by_pca, 2 * ROWS, {}, "row 1 of data lies outside"),
         (by_pca, ROWS[:1], {}, "at least 2 rows"),
         (by_pca, ROWS, {"groups": np.zeros(400)}, "at least 2 groups"),
         (by_pca, iter([ROWS]), {}, "one array or frame"),

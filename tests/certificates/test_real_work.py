@@ -143,7 +143,7 @@ def test_atoms_are_certified_where_their_bits_would_cost_more(codebook, method, 
 
 def test_theorem_3_2_takes_the_domains_own_scale_and_shift():
     box, rows = sets.Box(6, -1, 1), np.float32(np.tanh(normal(200, 6)))
-    scheme = jc.autodecoder(rows, 2, key=0, domain=box, hidden=(8,), steps=20).scheme
+    scheme = jc.autodecoder(rows, 2, key=0, domain=box, hidden=(8,), callback=lambda _: True).scheme
     assert scheme.decoder.final_activation == "sigmoid"
     line = jc.paper_bounds(scheme, rows)["chaining"]
     assert line.gap > 0 and line.trivial == pytest.approx(24, 1e-4)
