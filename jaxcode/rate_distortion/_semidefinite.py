@@ -27,7 +27,7 @@ _MOST_STEPS = 200
 _ROUND = 10  # Steps between two readings of the floor.
 _GAIN = 0.04  # The search ends when a round adds under this share of the tolerance to the floor.
 _RELAXATION = 1.7  # ADMM's over-relaxation.
-_PENALTY = 0.5  # ADMM's, as a share of the cost of one cluster over k.
+_PENALTY = 2.0  # ADMM's is this times the block's variance over k.
 _ROUNDING = 1e-15  # Of a float64 sum or eigenvalue, for each term and as a share of its size.
 
 

@@ -39,6 +39,7 @@ SOLVERS = [
     (solvers.MatchingPursuit(), linear(sets.SparseBall(3, 2))),
     (solvers.QuasiNewton(), network()),
     (solvers.ProjectedGradient(), network()),
+    (solvers.Newton(), linear(sets.Ball(3)).replace(loss="huber")),
 ]
 
 
