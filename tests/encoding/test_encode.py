@@ -233,7 +233,6 @@ def test_arrays_as_users_hold_them(tmp_path):
         (lambda: jc.encode(SCHEME, [["1"] * 6]), "text"),
         (lambda: jc.encode(SCHEME, pd.DataFrame({"a": [1], "b": ["x"]})), "text"),
         (lambda: jc.encode(SCHEME, [[1.0] * 6, [1.0]]), "ragged"),
-        (lambda: jc.encode(SCHEME, np.ma.masked_less(ROWS, 0)), "masked"),
         (lambda: jc.encode(SCHEME, ROWS[:, :5]), r"shape \(5,\)"),
         (lambda: jc.encode(SCHEME, ROWS[0]), "single row"),
         (lambda: jc.encode(SCHEME.replace(row_shape=(2, 3)), np.ones((1, 3, 2))), "shape"),

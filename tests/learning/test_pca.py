@@ -145,6 +145,7 @@ def test_gaps_do_not_bury_small_axes(kind, sampled, monkeypatch):
     assert masked_risk(decoder.weight, decoder.bias, rows, mask) <= 1.02 * complete + rounding
 
 
+@pytest.mark.filterwarnings("ignore:column 1 of data has no observed entry")
 def test_gaps_that_leave_rows_and_columns_empty():
     random = np.random.default_rng(0)
     rows = np.float32(gentle(random, 500, 30))
