@@ -1,7 +1,7 @@
 """`certify_learning`: train on growing shares of the rows, and score each row before it is used.
 
 The early schemes measure most of the risk on many rows. The last few rows then only have to
-measure how much better the last scheme is. docs/certificate_proofs.md has the proof.
+measure how much better the last scheme is. docs/theory/certificates.md has the proof.
 """
 
 import math
