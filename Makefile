@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all lint api notebooks wheel bench bench-quick device-report
+.PHONY: demo test test-all lint docs api notebooks wheel bench bench-quick device-report
 
 demo: $(VENV)/.base
 	$(BIN)/jaxcode
@@ -18,12 +18,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-api: $(VENV)/.docs
-	$(BIN)/python -W error::UserWarning -m pdoc --docformat google --output-directory build/api \
-		jaxcode jaxcode.sklearn
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
+
+api: docs
 
 notebooks: $(VENV)/.docs
-	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --timeout 600 $(ARGS) notebooks/*.ipynb
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --timeout 600 $(ARGS) docs/tutorials/*.ipynb
 
 wheel:
 	PYTHON="$(PYTHON)" .ci/wheel

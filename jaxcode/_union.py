@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxcode._core import Scalar, argmin
 from jaxcode._scheme import (
@@ -76,12 +76,23 @@ class Union(Decoder):
 
 
 def _row(part: Scheme, code: Float[Array, " k"], chosen: Array) -> Float[Array, " d"]:
-    """Another part's code may break this decoder, and its NaN would reach the gradient."""
+    own = part_codes(part, code, chosen)
+    return part.row(own) if part.codebook.sizes is None else member_row(part, own, code.dtype)
+
+
+def part_codes(
+    part: Scheme, codes: Float[Array, "*batch k"], chosen: Bool[Array, "*batch"]
+) -> Array:
+    """The part's own codes or indices, from those of the union without their tags.
+
+    Another part's code may break this decoder, and its NaN would reach the gradient. So where the
+    part is not chosen, one of its members stands in.
+    """
     written = _written(part.codebook)
-    code = jnp.where(chosen, code[: written.dim], nearest_to_zero(written, code.dtype))
-    if part.codebook.sizes is None:
-        return part.row(code)
-    return member_row(part, written.locate(code), code.dtype)
+    codes = codes[..., : written.dim]
+    member = jnp.broadcast_to(nearest_to_zero(written, codes.dtype), codes.shape)
+    codes = jnp.where(chosen[..., None], codes, member)
+    return codes if part.codebook.sizes is None else written.locate(codes)
 
 
 def _written(codebook: Set) -> Set:
@@ -114,7 +125,9 @@ def merged(parts: Sequence[Scheme], enough: Sequence[float] | None = None) -> Sc
     """`union`; but if all parts are centres, one list of them all, which is searched in full."""
     if not all(map(is_centres, parts)):
         return union(parts, enough)
-    centres = np.vstack([np.add(*map(np.asarray, affine_parts(part))) for part in parts])
+    maps = [tuple(map(np.asarray, affine_parts(part))) for part in parts]
+    widest = np.result_type(*(atoms for atoms, _ in maps))
+    centres = np.vstack([np.add(atoms, bias, dtype=widest) for atoms, bias in maps])
     return _in_place_of(parts, Scheme(Basis(len(centres)), Linear(centres)), parts[-1])
 
 

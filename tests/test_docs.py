@@ -1,33 +1,46 @@
-"""The README and the manual: their examples run, and their links lead somewhere."""
+"""The README and the manual: their examples print what they show, and their links are whole."""
 
 import json
 import re
-from pathlib import Path
 
 import pytest
-from matplotlib import pyplot
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+from tests.manual import PAGES, ROOT, examples, run
+
+NOTEBOOKS = sorted(ROOT.glob("docs/tutorials/*.ipynb"))
+NUMBER = re.compile(r"\d+(?:\.(\d+))?")
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+def name_of(path):
+    return f"{path.parent.name}-{path.stem}" if path.parent != ROOT else path.stem
+
+
+def agrees(shown, printed):
+    """The same words, and numbers within a fifth or two of their last digits: training is random."""
+    pairs = zip(NUMBER.finditer(shown), NUMBER.finditer(printed), strict=True)
+    return NUMBER.sub("0", shown) == NUMBER.sub("0", printed) and all(
+        float(new[0]) == pytest.approx(float(old[0]), 0.2, 2.001 / 10 ** len(old[1] or ""))
+        for old, new in pairs
+    )
+
+
+def test_an_outdated_result_is_noticed():
+    assert agrees("error 0.03 in 50%", "error 0.05 in 55%")
+    assert not agrees("error 0.03", "error 0.06") and not agrees("error 1.0", "risk 1.0")
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("own_cache")
 @pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding")  # orbax still uses it.
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name_of)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": "__main__"})
-    pyplot.close("all")
-    assert not re.search(r"\b(nan|inf)\b", capsys.readouterr().out)
+    for example, printed in run(page):
+        assert not re.search(r"\b(nan|inf)\b", printed)
+        assert example["shown"] is None or agrees(example["shown"], printed), printed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=name_of)
 def test_links(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
@@ -37,13 +50,13 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_readme_lists_every_page_and_notebook():
-    readme = PAGES[0].read_text("utf-8")
-    for path in PAGES[1:] + NOTEBOOKS:
-        assert f"({path.relative_to(ROOT).as_posix()})" in readme
+def test_the_index_lists_every_page_and_notebook():
+    index = ROOT / "docs" / "index.md"
+    for path in {*PAGES[1:], *NOTEBOOKS} - {index}:
+        assert f"({path.relative_to(index.parent).as_posix()})" in index.read_text("utf-8")
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
 def test_a_notebook_is_kept_with_its_pictures(path):
     outputs = [
         x for cell in json.loads(path.read_bytes())["cells"] for x in cell.get("outputs", [])

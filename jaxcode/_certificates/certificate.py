@@ -8,6 +8,8 @@ from jaxcode._scheme import Scheme
 
 _LEAST_IN_DIGITS = 1e-6  # Nobody can count the nines that a smaller delta would print.
 
+GAPS = ", their gaps are like those to come, and only observed entries count"
+
 
 class Certificate(Pytree):
     """With probability at least 1 - `delta` over the rows, the risk on new rows is at most `upper`.

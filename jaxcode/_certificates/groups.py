@@ -16,6 +16,8 @@ class Groups(NamedTuple):
         if labels is None:
             return cls(None)
         array: Any = np.asarray(labels)
+        if array.dtype.kind == "U":  # NumPy would write a list's NaN or numbers as text.
+            array = np.asarray(labels, object)
         if array.ndim != 1:
             raise ValueError(f"groups must have one label for each row, not shape {array.shape}")
         try:
@@ -41,6 +43,16 @@ class Groups(NamedTuple):
                 f"groups has {len(self.numbers):,} labels, but there are {rows:,} rows"
             )
         return int(self.numbers.max(initial=-1)) + 1
+
+    def weights(self, first: int, count: int) -> Float[np.ndarray, " count"] | None:
+        """One over its group's size, for each of `count` rows from number `first` on."""
+        if self.numbers is None:
+            return None
+        if (labels := len(self.numbers)) < first + count:
+            raise ValueError(
+                f"groups has {labels:,} labels, but there are {first + count:,} rows or more"
+            )
+        return 1 / np.bincount(self.numbers)[self.numbers[first : first + count]]
 
     def means(self, values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " groups"]:
         """Each group's mean of a value per row."""

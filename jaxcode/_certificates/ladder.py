@@ -13,17 +13,18 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, probability
-from jaxcode._certificates.certificate import Certificate, rounded_up
+from jaxcode._certificates.certificate import GAPS, Certificate, rounded_up
 from jaxcode._certificates.errors import finite_errors
 from jaxcode._certificates.fallback import centre_scheme
 from jaxcode._certificates.groups import Groups
 from jaxcode._certificates.rounding_allowance import past_solver
 from jaxcode._certificates.shuffled import Shuffled
+from jaxcode._certificates.sparse_allowance import past_sparse
 from jaxcode._certificates.usefulness import Baseline, rows_by_entropy
 from jaxcode._core import FLOAT64_MARGIN, public, require_concrete
 from jaxcode._encoding import Problem, encode, encode_one_by_one, solver_for
 from jaxcode._learning.result import Fit
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, unannotated
 from jaxcode._union import is_centres, merged
 from jaxcode.bounds._ladder import sequential_bound
 from jaxcode.bounds._means import risk_bound
@@ -54,12 +55,13 @@ def certify_learning(
     Args:
         learner: called as `learner(rows, key)`, and returns a `Fit`. It must use no other rows of
             `data`, and its settings must be chosen without them. If it refuses the smallest shares
-            with a `ValueError`, as for fewer rows than centres, they are passed over.
+            with a `ValueError`, as if they are too few, they are passed over.
         data: independent draws from the law in question: an array, a frame or a sparse matrix.
         key: a JAX key or an integer. Do not try several and keep the lowest bound.
         domain, delta, groups: as for `certify`.
         mask: as for `certify`. The learner is then called with `mask=` too. Without it, a frame's
-            nulls and an array's masked entries reach the learner as they are.
+            nulls and an array's masked entries reach the learner as they are, and count as gaps; so
+            does NaN in a frame.
 
     Returns:
         A `Certificate`. With probability at least 1 - delta, the risk of its `scheme` is at most
@@ -107,8 +109,9 @@ def certify_learning(
     else:
         bound = sequential_bound(segments, ceiling, surprise)
     # This estimate has no bias, and less noise than the last level's own rows would give.
-    empirical = float(np.clip(np.concatenate(_scores(measured, measured, unseen)).mean(), 0, bound))
-    baseline = float(sample.means(0, Baseline(schemes[0]).errors(*sample.after(0))).mean())
+    empirical = max(0.0, float(np.concatenate(_scores(measured, measured, unseen)).mean()))
+    plain = Baseline(schemes[0]).errors(*sample.after(0), sample.weights())
+    baseline = float(sample.means(0, plain).mean())
 
     noun = sample.groups.noun
     scheme = merged([centre, *schemes], [0.0, *stops])
@@ -123,7 +126,7 @@ def certify_learning(
         assumptions=(
             f"the {sample.count:,} {noun} are independent draws from a law on {sample.domain}, the "
             f"learner used only those that it was given, and the certificate's scheme of {parts} "
-            "is the one used"
+            "is the one used" + GAPS * sample.has_gaps
         ),
         scheme=scheme,
         baseline=baseline,
@@ -195,6 +198,8 @@ def _row_errors(
     encoding = encode(scheme, rows, mask=mask) if is_exact else encode_one_by_one(problem)
     errors = finite_errors(scheme, problem.rows, encoding, "the shuffled data", 0, problem.mask)
     upper = past_solver(errors.upper, errors.drift, solver_for(scheme, None, sample.dtype))
+    if sample.is_sparse:
+        upper = past_sparse(upper, unannotated(scheme), problem.rows)
     return np.stack([errors.exact / FLOAT64_MARGIN, errors.measured, upper])
 
 

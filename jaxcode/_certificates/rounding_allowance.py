@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from jaxcode._core import Mask, cast_floats, epsilon, masked, norm
 from jaxcode._encoding import is_lookup
 from jaxcode._scheme import Scheme, decode_rows
+from jaxcode._union import part_codes, parts_of
 from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.sets._codes import Codes, as_vectors
 from jaxcode.solvers._solver import Solver, stopping_slack
@@ -43,6 +44,13 @@ def decode_with_moves(
     rows = decode_rows(scheme, codes, dtype)
     if is_lookup(scheme):
         return rows, jnp.zeros_like(rows)
+    if parts := parts_of(scheme):
+        chosen = [codes[:, 0] == tag for tag in range(len(parts))]
+        by_part = [
+            decode_with_moves(part, part_codes(part, codes[:, 1:], own), dtype)[1]
+            for part, own in zip(parts, chosen, strict=True)
+        ]
+        return rows, jnp.select([own[:, None] for own in chosen], by_part)
     # The entries shrink by unequal shares, so that terms which cancel in the row do not here.
     if as_quantizer(scheme.decoder):  # Its codes only name the terms.
         weights = scheme.decoder.trainable_weights()

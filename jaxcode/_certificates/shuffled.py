@@ -49,6 +49,8 @@ class Shuffled:
         self._mask = (
             None if mask is None else repeated(as_mask(mask, count, row_shape(rows)), count)
         )
+        self.has_gaps = mask is not None
+        self.is_sparse = sparse.issparse(data) and mask is None
         self.dtype = working_type(rows)
         self.domain = required_domain(domain, row_width(rows))
         require_observed_inside(self.domain, self._rows, self._mask, "data")
@@ -82,6 +84,11 @@ class Shuffled:
     def means(self, cut: int, values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " groups"]:
         """Each group's mean, from a value for each row `after` the cut."""
         return Groups(self._places[self._first_row(cut) :] - cut).means(values)
+
+    def weights(self) -> Float[np.ndarray, " rows"] | None:
+        """`Groups.weights`, for all the rows in their shuffled order."""
+        weights = self.groups.weights(0, len(self._order))
+        return None if weights is None else weights[self._order]
 
     def _first_row(self, cut: int) -> int:
         return int(np.searchsorted(self._places, cut))

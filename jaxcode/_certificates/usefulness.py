@@ -29,28 +29,39 @@ class Baseline:
         self._scheme = scheme
         self._mean: Float[np.ndarray, " d"] | None = None
 
-    def errors(self, rows: Rows, mask: Rows | None = None) -> Float[np.ndarray, " rows"]:
+    def errors(
+        self,
+        rows: Rows,
+        mask: Rows | None = None,
+        weights: Float[np.ndarray, " rows"] | None = None,
+    ) -> Float[np.ndarray, " rows"]:
         if self._mean is None:
-            totals = sum(_totals(block, seen) for block, seen in _flat_blocks(rows, mask))
+            weights = np.ones(len(rows)) if weights is None else weights
+            totals = sum(
+                _totals(block, seen, weights[start : start + len(block)])
+                for start, block, seen in _flat_blocks(rows, mask)
+            )
             sums, masses = np.asarray(totals)
             self._mean = sums / np.where(masses > 0, masses, 1)
         if self._scheme.loss is not None:
             mean = one_point(self._mean, self._scheme, working_type(rows))
             return np.asarray(encode(mean, rows, mask=mask).errors, float)
-        pairs = _flat_blocks(rows, mask)
-        return np.concatenate([squared_error(block - self._mean, seen) for block, seen in pairs])
+        flat = _flat_blocks(rows, mask)
+        return np.concatenate([squared_error(block - self._mean, seen) for _, block, seen in flat])
 
 
-def _flat_blocks(rows: Rows, mask: Rows | None) -> Iterator[tuple[Any, Any]]:
-    for _, block, seen in aligned(blocks(rows), [mask]):
+def _flat_blocks(rows: Rows, mask: Rows | None) -> Iterator[tuple[int, Any, Any]]:
+    for start, block, seen in aligned(blocks(rows), [mask]):
         flat = block.reshape(len(block), -1).astype(float)
-        yield flat, None if seen is None else np.asarray(seen, float).reshape(flat.shape)
+        yield start, flat, None if seen is None else np.asarray(seen, float).reshape(flat.shape)
 
 
-def _totals(block: Float[np.ndarray, "rows d"], seen: Any) -> Float[np.ndarray, "2 d"]:
+def _totals(
+    block: Float[np.ndarray, "rows d"], seen: Any, weights: Float[np.ndarray, " rows"]
+) -> Float[np.ndarray, "2 d"]:
     if seen is None:
-        return np.stack([block.sum(0), np.full(block.shape[1], len(block))])
-    return np.stack([(seen * np.where(seen > 0, block, 0)).sum(0), seen.sum(0)])
+        return np.stack([weights @ block, np.full(block.shape[1], weights.sum())])
+    return np.stack([weights @ (seen * np.where(seen > 0, block, 0)), weights @ seen])
 
 
 def rows_by_entropy(

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Int, UInt8
 from jaxcode._core import is_traced, namespace
 from jaxcode._rows import Data, Rows, as_array, as_source, blocks, is_array, is_stream
 from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._union import parts_of
 from jaxcode.sets._codes import in_range
 
 
@@ -27,6 +28,11 @@ class Packing:
     @classmethod
     def of(cls, scheme: Scheme) -> Self:
         check_scheme(scheme)
+        if parts_of(scheme):
+            raise ValueError(
+                "a union's codes have no layout in bytes. Pack with scheme.decoder.parts[-1], "
+                "which the union's bound does not cover; or certify a quantizer on held-out rows"
+            )
         if scheme.codebook.sizes is None:
             raise ValueError(
                 f"only a finite codebook's codes fit in bytes, and {scheme.codebook} is not one; "

@@ -17,8 +17,10 @@ from jaxcode._encoding.one_by_one import encode_one_by_one
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding, kept_codes
+from jaxcode._encoding.sparse_rows import COUNTS_TOLERANCE
 
 __all__ = [
+    "COUNTS_TOLERANCE",
     "Chunk",
     "Encoding",
     "Operator",

@@ -19,7 +19,8 @@ from jaxcode.solvers._solver import Solution
 from jaxcode.solvers._status import Status
 
 # The gap only shrinks like the root of the excess loss.
-_COUNTS = Effort(sweeps=200, shrink=0.1, tolerance=5e-3)
+COUNTS_TOLERANCE = 5e-3
+_COUNTS = Effort(sweeps=200, shrink=0.1, tolerance=COUNTS_TOLERANCE)
 
 
 def is_reducible(problem: Problem) -> bool:

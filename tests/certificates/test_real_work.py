@@ -1,13 +1,16 @@
 """Tails, groups, masks, the centre as a fallback, and what a certificate says of its own use."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import sparse, stats
 
 import jaxcode as jc
 from jaxcode import sets
-from jaxcode.decoders import Linear
+from jaxcode._certificates.rounding_allowance import decode_with_drift
+from jaxcode._union import union
+from jaxcode.decoders import Linear, Quantizer
 from tests.examples import network, normal
 
 # The one codeword is 0, so a row z has the error |z|^2.
@@ -151,3 +154,72 @@ def test_theorem_3_2_takes_the_domains_own_scale_and_shift():
     assert "scale and shift of the domain" in wider.objection
     assert "pass domain=" in jc.paper_bounds(network(), rows)["chaining"].objection
     assert jc.paper_bounds(network(), rows, domain=box)["chaining"].gap > 0
+
+
+@pytest.mark.parametrize("loss", [None, "poisson"])
+def test_sparse_rows_that_tie_stay_under_their_threshold(loss):
+    atoms = np.zeros((2, 20), np.float32) + (loss is not None) / 10
+    atoms[0, :3], atoms[1, 2:5] = (100, 200, 300), (300, 100, 700)
+    codebook = sets.Basis(2) if loss is None else sets.NonnegativeBall(2, 10.0)
+    scheme = jc.Scheme(codebook, Linear(atoms), loss=loss)
+    for row in np.floor(atoms) + np.eye(20, dtype=np.float32)[2]:
+        rows = sparse.csr_array(np.tile(row, (40, 1)))
+        errors = np.asarray(jc.encode(scheme, rows).errors)
+        assert errors.max() <= jc.error_threshold(scheme, rows, coverage=0.9) < 1.02 * errors.max()
+
+
+def test_every_sentence_says_that_only_observed_entries_count():
+    scheme, box = jc.Scheme(sets.Basis(1), Linear([[0.0, 0.0]])), sets.Box(2)
+    whole = np.random.default_rng(0).random((30, 2))
+    for rows in whole, np.ma.masked_less(whole, 0.2):
+        for found in (
+            jc.certify(scheme, rows, domain=box),
+            jc.certify_tail(scheme, rows, 1.0),
+            jc.certify_learning(lambda *_: scheme, rows, key=0, domain=box),
+        ):
+            assert ("only observed entries count" in str(found)) == (rows is not whole)
+
+
+def test_any_domain_refuses_a_row_that_no_filling_of_its_gaps_brings_inside():
+    scheme, seen = jc.Scheme(sets.Basis(1), Linear([[0.0] * 3])), [True, True, False]
+    rows = np.tile(np.float16([0.5, 0.25, 9]), (30, 1))
+    for domain in sets.Ball(3), sets.Simplex(3):
+        assert_allclose(jc.certify(scheme, rows, domain=domain, mask=seen).empirical, 5 / 16)
+    rows[7, 0] = 1
+    with pytest.raises(ValueError, match=r"row 7 .* whatever stands in its gaps"):
+        jc.certify_learning(lambda *_, mask: scheme, rows, key=0, domain=sets.Ball(3), mask=seen)
+
+
+def test_merged_centres_are_those_that_were_measured(x64):
+    rows = 1e7 + np.tile([[0.4], [1.4]], (150, 1))
+    scheme = jc.Scheme(sets.Basis(2), Linear(np.float32([[0.4], [1.4]]), np.float32([1e7])))
+    found = jc.certify_learning(lambda *_: scheme, rows, key=0, domain=sets.Box(1, 1e7, 1e7 + 2))
+    assert jc.risk(found.scheme, rows) < 1e-12 < found.upper
+
+
+def test_a_quantizer_in_a_union_keeps_its_allowance_and_says_why_it_has_no_bytes():
+    part = jc.Scheme(sets.Grid((4, 4)), Quantizer(normal(1, 3)[0], normal(2, 4, 3)))
+    both = union([jc.Scheme(sets.Basis(1), Linear([[0.0] * 3])), part])
+    drift = jax.jit(lambda scheme, codes: decode_with_drift(scheme, codes, np.float32)[1])
+    (alone,) = drift(part, np.int32([[3, 1]]))
+    assert alone > 0
+    assert_allclose(drift(both, np.float32([[0, 0, 0], [1, 3, 1]])), [0, alone], rtol=0.01)
+    with pytest.raises(ValueError, match="no layout in bytes"):
+        jc.compress(both, normal(2, 3))
+
+
+def test_the_baseline_counts_each_group_once():
+    rows, groups = np.repeat([0.0, 1.0], [199, 600]), np.minimum(np.arange(799), 199)
+    scheme = jc.Scheme(sets.Basis(1), Linear([[0.3]]))
+    for found in (
+        jc.certify(scheme, rows, domain=UNIT, groups=groups),
+        jc.certify_learning(lambda *_: scheme, rows, key=0, domain=UNIT, groups=groups),
+    ):
+        assert_allclose(found.baseline, 199 / 200**2)
+        assert not found.useful
+
+
+@pytest.mark.parametrize("options", [{"groups": ["a", np.nan]}, {"fallback": "no"}])
+def test_a_missing_label_and_a_word_for_a_switch_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        jc.certify(ORIGIN, [0.0, 1.0], domain=UNIT, **options)

@@ -40,6 +40,7 @@ SOLVERS = [
     (solvers.QuasiNewton(), network()),
     (solvers.ProjectedGradient(), network()),
     (solvers.Newton(), linear(sets.Ball(3)).replace(loss="huber")),
+    (solvers.Beam(), jc.Scheme(sets.Grid((3,)), decoders.Quantizer(WEIGHT[0], WEIGHT[None]))),
 ]
 
 

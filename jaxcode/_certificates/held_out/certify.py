@@ -6,18 +6,19 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxcode._arguments import probability
-from jaxcode._certificates.certificate import Certificate, rounded_up
+from jaxcode._certificates.certificate import GAPS, Certificate, rounded_up
 from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.fallback import WORTHWHILE, centre_scheme
 from jaxcode._certificates.groups import Groups
 from jaxcode._certificates.inputs import require_observed_inside, required_domain
 from jaxcode._certificates.overlap import measure_held_out
 from jaxcode._certificates.rounding_allowance import past_solver
+from jaxcode._certificates.sparse_allowance import past_sparse
 from jaxcode._certificates.usefulness import Baseline, rows_by_entropy
 from jaxcode._core import public, require_concrete, warn
 from jaxcode._encoding import Problem, solver_for
-from jaxcode._rows import Rows, as_rows, own_count, working_type
-from jaxcode._scheme import Scheme, training_hashes
+from jaxcode._rows import Rows, as_rows, own_count, storage, working_type
+from jaxcode._scheme import Scheme, training_hashes, unannotated
 from jaxcode._union import merged
 from jaxcode.bounds._means import risk_bound
 from jaxcode.sets import Set
@@ -78,6 +79,8 @@ def certify(
     if own_count(rows) == 0:
         raise ValueError("held_out has no rows")
     delta = probability("delta", delta)
+    if not isinstance(fallback, bool | np.bool_):
+        raise ValueError(f"fallback must be True or False, not {fallback!r}")
     known = required_domain(scheme.domain if domain is None else domain, scheme.width)
     units = Groups.of(groups)
     # The check on the domain is loosest for the narrowest block, and a stream's only widen.
@@ -90,13 +93,17 @@ def certify(
             certified, worst = merged([centre, scheme]), capped
     baseline = Baseline(scheme)
     searcher = solver_for(certified, solver, dtype)
+    is_sparse = storage(rows).matrix is not None and mask is None
 
     def measure(first: int, block: Rows, seen: Rows | None) -> tuple[np.ndarray, ...]:
         block = as_rows(block, "held_out")
         require_observed_inside(known, block, seen, "held_out", first)
         errors = measured_errors(certified, block, "held_out", solver, first, seen)
         widened = past_solver(errors.upper, errors.drift, searcher)
-        return errors.measured, np.minimum(widened, worst), baseline.errors(block, seen)
+        if is_sparse:
+            widened = past_sparse(widened, unannotated(certified), block)
+        plain = baseline.errors(block, seen, units.weights(first, len(block)))
+        return errors.measured, np.minimum(widened, worst), plain
 
     table = measure_held_out(measure, 3, rows, mask, training_hashes(scheme))
     if not table.size:
@@ -125,9 +132,7 @@ def certify(
         method="betting",
         assumptions=(
             f"the {count:,} held-out {units.noun} are independent draws from a law on {known}, "
-            "unseen when the scheme was chosen"
-            + ", and their gaps are like those to come"
-            * (mask is not None)
+            "unseen when the scheme was chosen" + GAPS * (mask is not None)
         ),
         scheme=certified,
         baseline=float(plain.mean()),

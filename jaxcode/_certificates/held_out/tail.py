@@ -6,7 +6,7 @@ from jaxtyping import ArrayLike, Float
 from scipy.special import betainccinv
 
 from jaxcode._arguments import nonnegative, probability
-from jaxcode._certificates.certificate import Certificate
+from jaxcode._certificates.certificate import GAPS, Certificate
 from jaxcode._certificates.groups import Groups
 from jaxcode._certificates.held_out.widened_errors import held_out_errors
 from jaxcode._core import FLOAT64_MARGIN, public, require_concrete
@@ -79,6 +79,8 @@ def certify_tail(
         assumptions=(
             f"the {count:,} held-out {units.noun} are independent draws from the law to come, "
             "unseen when the scheme and the tolerance were chosen"
+            + GAPS
+            * (problem.mask is not None)
         ),
         scheme=scheme,
         tolerance=tolerance,

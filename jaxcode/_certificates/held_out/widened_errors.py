@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from jaxcode._certificates.any_loss import allowances
 from jaxcode._certificates.overlap import measure_held_out
 from jaxcode._certificates.rounding_allowance import decode_with_drift, past_solver, past_summation
+from jaxcode._certificates.sparse_allowance import past_sparse
 from jaxcode._core import Mask, epsilon, kernel, masked, norm, squared_error
 from jaxcode._encoding import (
     Encoding,
@@ -19,7 +20,7 @@ from jaxcode._encoding import (
     scores_of,
     solver_for,
 )
-from jaxcode._rows import Hashes, Rows, blocks, is_narrowed, map_rows, read, working_type
+from jaxcode._rows import Hashes, Rows, blocks, is_narrowed, map_rows, read, storage, working_type
 from jaxcode._scheme import Scheme
 from jaxcode.sets._codes import Codes, code_type
 from jaxcode.solvers import Solver
@@ -30,11 +31,13 @@ def held_out_errors(
 ) -> Float[np.ndarray, "2 rows"]:
     """Each row's error, or with a prior its score: as it was measured, and widened."""
     scheme = problem.scheme
+    is_sparse = storage(problem.rows).matrix is not None and problem.mask is None
 
     def measure(first: int, block: Rows, seen: Rows | None) -> list[np.ndarray]:
         encoding = encode(scheme, block, solver=solver, mask=seen, prior=scheme.prior is not None)
         errors = np.asarray(scores_of(scheme, encoding) if scheme.prior else encoding.errors, float)
-        return [errors, _widened(scheme, block, encoding, errors, solver, seen)]
+        widened = _widened(scheme, block, encoding, errors, solver, seen)
+        return [errors, past_sparse(widened, scheme, block) if is_sparse else widened]
 
     table = measure_held_out(measure, 2, problem.rows, problem.mask, training)
     if not (finite := np.isfinite(table[1])).all():
