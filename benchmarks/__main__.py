@@ -22,6 +22,7 @@ from benchmarks import (
     pipelines,
     sparse,
     streams,
+    tables,
     theory,
     transport,
 )
@@ -36,6 +37,7 @@ MODULES = (
     outliers,
     curves,
     pipelines,
+    tables,
     sparse,
     streams,
     accelerator,

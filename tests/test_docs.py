@@ -16,7 +16,7 @@ def name_of(path):
 
 
 def agrees(shown, printed):
-    """The same words, and numbers within a fifth or two of their last digits: training is random."""
+    """The same words, and numbers within a fifth or two of their last digits, since runs vary."""
     pairs = zip(NUMBER.finditer(shown), NUMBER.finditer(printed), strict=True)
     return NUMBER.sub("0", shown) == NUMBER.sub("0", printed) and all(
         float(new[0]) == pytest.approx(float(old[0]), 0.2, 2.001 / 10 ** len(old[1] or ""))

@@ -88,11 +88,12 @@ def test_a_field_that_a_file_lacks_takes_its_default():
 def test_every_exported_set_and_decoder_is_registered():
     exported = {
         name
-        for module in (sets, jc.decoders)
+        for module in (sets, jc.decoders, jc.losses)
         for name in module.__all__
         if isinstance(getattr(module, name), type)
     }
-    assert exported - {"Set", "Decoder", "Norms"} == set(BY_NAME) - {"Scheme", "Encoder", "Trellis"}
+    others = {"Scheme", "Encoder", "Trellis", "Prior", "Tagged", "Union"}
+    assert exported - {"Set", "Decoder", "Norms", "Loss"} == set(BY_NAME) - others
 
 
 def test_a_pickle_from_a_release_opens_in_a_fresh_process():

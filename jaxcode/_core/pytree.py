@@ -25,7 +25,7 @@ def static(*, default: Any = ...) -> Any:
         default: the field's default, if it has one.
 
     Returns:
-        A dataclass field, as in `dim: int = static()`.
+        A dataclass field, for a declaration such as the `dim` of a set.
     """
     default = dataclasses.MISSING if default is ... else default
     return dataclasses.field(default=default, metadata={"static": True})

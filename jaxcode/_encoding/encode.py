@@ -137,10 +137,13 @@ def warn_of_small_radius(scheme: Scheme, encoding: Encoding) -> None:
     radius = float(scheme.codebook.max_norm)
     share = np.mean(np.linalg.norm(np.asarray(encoding.codes), axis=1) > _BOUNDARY * radius)
     if share > 0.5:
+        usual = scheme.codebook.dim**0.5 + 3
+        advice = f"standard normal codes need about {usual:.2g}"
+        if radius >= _BOUNDARY * usual:
+            advice = "or the codes may be chasing noise, which prior=True prevents"
         warn(
             f"{share:.0%} of the codes lie on the boundary of the codebook, so its radius of "
-            f"{radius:.3g} may be too small for this decoder; standard normal codes need about "
-            f"{scheme.codebook.dim**0.5 + 3:.2g}"
+            f"{radius:.3g} may be too small for this decoder; {advice}"
         )
 
 

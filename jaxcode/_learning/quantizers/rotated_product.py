@@ -21,6 +21,7 @@ _SIZE = 256
 _TRIAL_ROWS = 2**12
 _ROTATION_ROWS = 2**14
 _TRIAL_ROUNDS = 4
+_SCARCE = 16  # With fewer rows for each centre, those that were set aside are missed.
 _ROUNDS_PER_ROTATION = 2
 _LEAST_VARIANCE = 1e-12  # As a share of the largest, so that every logarithm is finite.
 
@@ -50,6 +51,12 @@ class Blocks:
         )
         self.error = float(error)
         return moments
+
+    def absorb_held_rows(self, sample: Sample, rounds: int) -> None:
+        """Train on the rows set aside too. `error` stays the one from before, which is fair."""
+        error = self.error
+        self.improve(sample._replace(trained=sample.real), rounds)
+        self.error = error
 
     def rotate(self, moments: Float[Array, "blocks*run d"]) -> None:
         """Solve the orthogonal Procrustes problem for the axes that are not padding."""
@@ -97,6 +104,8 @@ def finish_product(
         product.rotate(moments)
     product.improve(sample, effort.lloyd_rounds)
     report(product.error)
+    if sample.training_count < _SCARCE * _SIZE:
+        product.absorb_held_rows(sample, effort.lloyd_rounds)
     return levelled
 
 

@@ -1,0 +1,87 @@
+"""Sphinx's settings. The build is strict: a broken link or an undocumented public name fails it."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from docutils import nodes
+from latex2mathml.converter import convert
+from sphinx.application import Sphinx
+from sphinx.util import logging
+
+import jaxcode
+import jaxcode.sklearn
+
+project = html_title = "jaxcode"
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["**/.ipynb_checkpoints"]
+html_theme = "furo"
+html_show_copyright = False
+html_math_renderer = "mathml"
+default_role = "literal"
+
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+nb_execution_mode = "off"  # `make notebooks` runs them.
+
+autodoc_default_options = {"members": True, "exclude-members": "set_fit_request, set_score_request"}
+autodoc_member_order = "bysource"
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented"
+autodoc_preserve_defaults = True
+napoleon_use_ivar = True
+napoleon_attr_annotations = False
+
+
+def add_contents(app: Sphinx, page: str, source: list[str]) -> None:
+    """The menu follows the index page: a part for each heading, with the pages that it links."""
+    if page != "index":
+        return
+    for part in source[0].split("\n## ")[1:]:
+        pages = "\n".join(re.findall(r"\]\(([\w/]+)\.\w+\)", part))
+        caption = part.splitlines()[0]
+        source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{pages}\n```\n"
+
+
+def escape_formulas(*event: Any) -> None:
+    """In docstrings, bars are norms and stars are products; reStructuredText would read markup."""
+    lines = event[-1]
+    is_example = False
+    for number, line in enumerate(lines):
+        is_example = line.lstrip().startswith(">>>") or (is_example and bool(line.strip()))
+        if not is_example:
+            lines[number] = re.sub(r"(`.*?`)|[|*]", lambda own: own[1] or rf"\{own[0]}", line)
+
+
+def write_mathml(writer: Any, formula: nodes.Element) -> None:
+    """Browsers draw MathML themselves, so the site needs no script from elsewhere."""
+    display = "block" if isinstance(formula, nodes.math_block) else "inline"
+    writer.body.append(convert(formula.astext(), display=display))
+    raise nodes.SkipNode
+
+
+def require_documented(app: Sphinx, environment: Any) -> None:
+    entries = environment.domains.python_domain.objects
+    for name, value in [*public_names(jaxcode), *public_names(jaxcode.sklearn)]:
+        # A dataclass that has no docstring is given its signature as one.
+        is_bare = callable(value) and (value.__doc__ or "").startswith(f"{value.__name__}(")
+        if name not in entries or not value.__doc__ or is_bare:
+            logging.getLogger(__name__).warning(f"{name} is public, but is not documented")
+
+
+def public_names(module: ModuleType) -> Iterator[tuple[str, Any]]:
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_names(value)
+        else:
+            yield f"{module.__name__}.{name}", value
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("source-read", add_contents)
+    app.connect("autodoc-process-docstring", escape_formulas, priority=400)  # Before napoleon.
+    app.connect("env-check-consistency", require_documented)
+    app.add_html_math_renderer("mathml", (write_mathml, None), (write_mathml, None))
