@@ -66,7 +66,9 @@ def law_of_axes(data: TrainingSet, variances: Float[np.ndarray, " k"], risk: flo
 def law_of_signals(data: TrainingSet, variances: Float[np.ndarray, " k"], noise: float) -> Prior:
     """For orthonormal axes, along which centred codes are independent, with these variances."""
     noise = max(noise, _LEAST_NOISE * variances.sum() / data.width, _TINY)
-    return _prior(data, noise, None, np.diag(np.maximum(variances, _LEAST_SIGNAL * noise) ** -0.5))
+    whitening = np.diag(np.maximum(variances, _LEAST_SIGNAL * noise) ** -0.5)
+    # With a mean of zeros, further training leaves the scheme's pytree structure as it is.
+    return _prior(data, noise, np.zeros(len(variances)), whitening)
 
 
 def calibrated(scheme: Scheme, data: TrainingSet) -> Prior:

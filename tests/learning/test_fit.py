@@ -85,7 +85,7 @@ def test_callback_and_progress_bar(capsys):
     result = learn(arc(50), callback=watch)
     assert [progress.step for progress in seen] == [20, 40, 60]
     assert_allclose(result.history, [progress.estimate for progress in seen], rtol=1e-6)
-    assert_same_tree(result.scheme.replace(encoder=None), seen[-1].scheme)
+    assert_same_tree(result.scheme.replace(encoder=None, prior=None), seen[-1].scheme)
     assert not result.converged
     assert capsys.readouterr().err == ""
     learn(arc(50), steps=20, progress=True)
