@@ -201,7 +201,7 @@ def unannotated(scheme: Scheme) -> Scheme:
     if scheme.prior is None and scheme.columns is None:
         return scheme
     plain = copy.copy(scheme)
-    plain._set(prior=None, columns=None)
+    vars(plain).update(prior=None, columns=None)
     return plain
 
 

@@ -6,6 +6,8 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxcode._core.compilation import compilation_scope
+
 # Most of the suite's time is compilation, and this skips the costly last stage of it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):
@@ -13,6 +15,22 @@ if jax.__version_info__ < (0, 11):
 
 os.environ["MPLBACKEND"] = "agg"
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    started = set()
+    for item in filter(lambda item: item.get_closest_marker("slow_after_first"), items):
+        if item.function in started:
+            item.add_marker(pytest.mark.slow)
+        started.add(item.function)
+
+
+@pytest.fixture(autouse=True)
+def own_scope():
+    """Some tests call inner functions, which rely on a public call to reset what they declare."""
+    with compilation_scope():
+        yield
 
 
 @pytest.fixture

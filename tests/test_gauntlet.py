@@ -145,6 +145,7 @@ def test_a_learner_that_stops_early_or_understates_its_risk_misses(monkeypatch):
     assert "reported risk" in verdict.faults[0]
 
 
+@pytest.mark.slow
 def test_a_search_that_stops_early_misses(monkeypatch):
     encode = jc.encode
 

@@ -23,6 +23,7 @@ def test_digits(capsys, tmp_path):
     assert jc.load(tmp_path / "digits.safetensors").row_shape == (8, 8)
 
 
+@pytest.mark.slow
 def test_own_rows_without_a_range(capsys, tmp_path):
     angles = np.linspace(0, 3, 50)
     np.save(tmp_path / "arc.npy", np.stack([np.cos(angles), np.sin(angles)], 1))

@@ -34,6 +34,7 @@ def test_the_default_is_near_the_distance(p):
 
 @pytest.mark.parametrize("width", [2, 64])
 @pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.slow_after_first
 def test_a_shifted_copy_at_any_scale_and_offset(width, p):
     cloud = np.float64(normal(100, width))
     for length in (0, 0.1, 3):
@@ -56,6 +57,7 @@ def test_the_plan_has_the_marginals_and_can_be_applied():
 
 
 @pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.slow_after_first
 def test_gradients_match_differences_even_at_a_point_with_no_mass(p, x64):
     def loss(x, y, a, b):
         return sinkhorn(x, y, p=p, epsilon=0.3, x_weights=a, y_weights=b).estimate
@@ -88,6 +90,7 @@ def test_vmap_keeps_bad_values_apart():
     assert_allclose(found.plan[1], alone.plan, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_tiles_give_the_same_result_and_bound_the_memory():
     x, y = normal(200, 5), normal(150, 5, seed=1) ** 2
     with jc.working_memory(2**20):

@@ -61,6 +61,7 @@ def no_float64():
 
 @pytest.mark.parametrize("p", [1, 2])
 @pytest.mark.parametrize("dim", [1, 3])
+@pytest.mark.slow_after_first
 def test_the_exact_distance_is_in_every_bracket(p, dim, no_float64):
     for seed in range(40):
         clouds, weights = problem(seed, dim)
@@ -74,6 +75,7 @@ def test_the_exact_distance_is_in_every_bracket(p, dim, no_float64):
             assert_allclose(found.estimate, truth, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_clouds_of_several_tiles_in_float64_and_in_bounded_memory(x64):
     x, y = normal(1100, 12).astype(float), normal(1050, 12, seed=1).astype(float) ** 2
     found = wasserstein(x, y, tolerance=1e-3)
@@ -84,6 +86,7 @@ def test_clouds_of_several_tiles_in_float64_and_in_bounded_memory(x64):
 
 
 @pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.slow_after_first
 def test_distances_and_not_costs(p):
     origin, point = np.zeros((N, 3)), np.tile([3.0, 4.0, 0.0], (M, 1))
     weights = dict(x_weights=np.ones(N), y_weights=np.ones(M))
@@ -144,6 +147,7 @@ def test_equal_lines_are_sorted():
 
 
 @pytest.mark.parametrize(("p", "dim"), [(1, 3), (2, 3), (2, 1)])
+@pytest.mark.slow_after_first
 def test_batched_gradients_with_shared_points(p, dim):
     x, y = normal(12, dim), normal(12, dim, seed=1)
     x[0] = y[0] = 9

@@ -57,6 +57,7 @@ KERNELS = {name: linear(name) for name in ("ball", "l1", "sparse", "finite")} | 
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.slow_after_first
 def test_kernels_lower_for_accelerators_at_full_precision(name):
     with device.using_profile(device.TPU):
         exported = jax.export.export(jax.jit(KERNELS[name]), platforms=["cuda", "tpu"])(ROWS)
@@ -76,6 +77,7 @@ def test_each_profile_gets_its_own_program():
     assert [convolves(own) for own in (device.CPU, device.GPU, device.CPU)] == [False, True, False]
 
 
+@pytest.mark.slow
 def test_an_exported_encoder_runs_without_jaxcode(tmp_path):
     scheme = jc.Scheme(SETS["ball"], Linear(normal(3, 6)))
     exported = jax.export.export(jax.jit(lambda rows: jc.encode(scheme, rows).codes))(ROWS)
@@ -106,6 +108,7 @@ def from_a_start(rows):
 
 
 @pytest.mark.parametrize("job", [network_with_a_mask, centres, from_a_start])
+@pytest.mark.slow_after_first
 def test_an_exported_encoder_takes_any_number_of_rows(job):
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 6"), np.float32)
     exported = jax.export.export(jax.jit(job))(shape)

@@ -44,6 +44,7 @@ def test_a_search_with_fast_products_ends_as_well_and_reports_the_truth():
     assert_allclose(found.errors, usual.errors, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_training_with_fast_products_reports_the_truth():
     scheme = network().replace(starts=normal(9, 3))
     state = jc.training.init(scheme, ROWS, key=0)

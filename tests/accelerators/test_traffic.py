@@ -44,6 +44,7 @@ def test_the_meter_sees_each_wait():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow_after_first
 def test_rows_are_uploaded_once(dtype):
     rows = ROWS.astype(dtype)
     with traffic.transfers() as moved:
@@ -112,6 +113,7 @@ def two_layers(params, code):
     ("profile", "hidden", "width"),
     [(device.CPU, 6000, 6), (device.GPU, 6000, 6), (device.GPU, 6, 1024)],
 )
+@pytest.mark.slow_after_first
 def test_a_budget_holds_for_a_decoder_of_ones_own(profile, hidden, width):
     weights = normal(3, hidden), normal(hidden, width) / 100
     scheme = jc.Scheme(jc.sets.Ball(3), jc.decoders.from_function(two_layers, weights))

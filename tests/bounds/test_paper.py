@@ -61,6 +61,7 @@ def ball(p, radius):
 
 
 @pytest.mark.parametrize("double", [False, True])
+@pytest.mark.slow_after_first
 def test_reference_values(double):
     with jax.enable_x64(double):
         for case in VALUES:
@@ -230,6 +231,7 @@ def test_equation_4_9_needs_zero_padding():
 ROWS = np.random.default_rng(0).random((50, 3)).astype("f")
 
 
+@pytest.mark.slow
 def test_a_table_evaluates_the_theorems_for_the_budget():
     network = MLP([2, 4, 3], key=0, activation="tanh", bias=False)
     scheme, budget = (

@@ -66,6 +66,7 @@ def test_kl_bounds_on_a_risk(x64):
 
 
 @pytest.mark.parametrize("l1", [False, True])
+@pytest.mark.slow_after_first
 def test_uniform_bounds_are_never_above_the_papers(l1):
     @jax.jit
     @jax.vmap

@@ -77,6 +77,7 @@ def test_rounding_never_shrinks_the_domain(centre, reach, distance):
 
 
 @pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.slow_after_first
 def test_a_decoder_that_changes_in_float64_is_refused(offset):
     domain = sets.Box(1, offset - 5, offset + 5)
     random = from_function(lambda _, h: offset + h * jax.random.normal(jax.random.key(0), (1,)))
@@ -95,6 +96,7 @@ def decoded_errors(scheme, rows):
     return np.sum((np.float64(rows) - np.float64(decoded)) ** 2, 1)
 
 
+@pytest.mark.slow
 def test_certificates_cover_the_decoder_that_runs():
     """Near 2^22 float32 has steps of a half, so the one output, a quarter above, is rounded."""
     start = 2.0**22

@@ -69,6 +69,7 @@ def clusters(n, seed=0):
     ).astype("f")
 
 
+@pytest.mark.slow
 def test_a_certificate_is_for_the_scheme_that_its_bits_spell():
     centres, rows = clusters(4000)
     scheme = jc.Scheme(sets.Simplex(4), Linear(centres))
@@ -83,6 +84,7 @@ def test_a_certificate_is_for_the_scheme_that_its_bits_spell():
     assert "local solver" in str(found)
 
 
+@pytest.mark.slow
 def test_wide_rows_get_sample_compression_or_a_subspace():
     random, box = np.random.default_rng(0), sets.Box(600)
     centres = random.random((3, 600))
@@ -123,7 +125,8 @@ def test_training_for_the_certificate():
     box = sets.Box(36, 100, 150)
     found = jc.fit_certified(draw(0), 4, key=0, domain=box, steps=600)
     assert jc.risk(found.scheme, draw(1)) < found.upper < 0.5 * draw(1).var(0).sum()
-    assert_same_tree(prefix_code.read(found._message, box), found.scheme.replace(starts=None))
+    written = found.scheme.replace(starts=None, prior=None)
+    assert_same_tree(prefix_code.read(found._message, box), written)
     assert jc.certify_training(found.scheme, draw(0)).upper < 1.05 * found.upper
 
 
@@ -141,6 +144,7 @@ def test_certificates_fail_less_often_than_delta_and_a_wrong_bound_does_not():
 
 
 @pytest.mark.parametrize("name", ["ball", "l1", "nonnegative", "sparse"])
+@pytest.mark.slow_after_first
 def test_the_least_error_is_bracketed(name):
     weight, rows = normal(3, 6), normal(16, 6, seed=1)
     scheme = jc.Scheme(SETS[name], Linear(weight))

@@ -49,6 +49,7 @@ def test_the_scores_average_to_the_last_levels_error():
     assert_allclose(np.concatenate(segments).mean(), 2.5)
 
 
+@pytest.mark.slow
 def test_each_bound_holds_where_a_leaky_one_fails():
     law, draws, delta = learning_coverage.laws()["a long tail"], 15, 0.2
     trials = learning_coverage.ladders, learning_coverage.held_out
@@ -79,6 +80,7 @@ def test_a_level_sees_only_the_rows_before_its_cut_and_whole_groups():
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("scheme", [network(), LINE.replace(codebook=sets.Box(1))])
+@pytest.mark.slow_after_first
 def test_shuffling_rows_changes_no_bit_of_a_code(scheme, masked):
     rows = ROWS[:100]
     mask = normal(100, 6, seed=5) > -1 if masked else None
@@ -111,6 +113,7 @@ def test_the_certified_scheme_is_an_ordinary_one(tmp_path):
         jc.certify(jc.load(tmp_path / "ladder"), ROWS[:300], domain=BOX)
 
 
+@pytest.mark.slow
 def test_a_union_stops_at_a_part_that_is_good_enough():
     own = [np.asarray(jc.encode(part, ROWS).errors) for part in (POINTS, LINE)]
     enough = float(np.median(own[1]))
@@ -128,6 +131,7 @@ def test_a_union_stops_at_a_part_that_is_good_enough():
     assert jc.encode(scheme, ROWS[:0]).codes.shape == (0, 2)
 
 
+@pytest.mark.slow
 def test_a_union_takes_masks_operators_solvers_and_gradients():
     scheme, rows = union([POINTS, LINE]), ROWS[:20]
     for options in ({"mask": normal(20, 6) > 0}, {"operator": normal(6, 6)}):
@@ -161,6 +165,7 @@ def test_few_rows_are_held_out():
     assert found.method == "betting" and len(found.scheme.decoder.parts) == 2
 
 
+@pytest.mark.slow
 def test_frames_masks_and_fitted_weights():
     frame = pd.DataFrame(ROWS, columns=list("abcdef")).mask(normal(400, 6, seed=6) > 1.3)
 

@@ -116,7 +116,9 @@ def test_copies_and_further_training_remember(scheme, tmp_path):
 
 
 def test_the_hashes_are_no_part_of_the_pytree(scheme):
-    plain = jc.Scheme(scheme.codebook, scheme.decoder, row_shape=scheme.row_shape)
+    plain = jc.Scheme(
+        scheme.codebook, scheme.decoder, row_shape=scheme.row_shape, prior=scheme.prior
+    )
     assert jax.tree.structure(plain) == jax.tree.structure(scheme)
     jc.certify(plain, TRAIN, domain=BOX)
 

@@ -129,6 +129,7 @@ def test_the_dictionary_gap_is_its_formula_and_covers_a_real_gap():
     ("codebook", "method"),
     [(sets.NonnegativeBall(2), "NMF"), (sets.L1Ball(2), "dictionary")],
 )
+@pytest.mark.slow_after_first
 def test_atoms_are_certified_where_their_bits_would_cost_more(codebook, method, monkeypatch):
     monkeypatch.setattr(
         "jaxcode._certificates.training.certify.METHODS",
@@ -144,6 +145,7 @@ def test_atoms_are_certified_where_their_bits_would_cost_more(codebook, method, 
     assert jc.certify_training(shifted, rows, domain=sets.Ball(8)).method == "trivial"
 
 
+@pytest.mark.slow
 def test_theorem_3_2_takes_the_domains_own_scale_and_shift():
     box, rows = sets.Box(6, -1, 1), np.float32(np.tanh(normal(200, 6)))
     scheme = jc.autodecoder(rows, 2, key=0, domain=box, hidden=(8,), callback=lambda _: True).scheme

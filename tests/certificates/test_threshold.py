@@ -26,6 +26,7 @@ def rows_near(scheme, count, noise):
 
 
 @pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.slow
 def test_a_tied_row_is_covered_in_any_batch_shape(name):
     scheme, alone = SCHEMES[name], jax.jit(lambda row: jc.encode(SCHEMES[name], row[None]).errors)
     for row in np.vstack([rows_near(scheme, 8, 0.3), rows_near(scheme, 8, 0)]):

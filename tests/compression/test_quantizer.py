@@ -41,6 +41,7 @@ def learned(method, nbytes=3, effort="fast"):
         pytest.param("trellis", "balanced", 1.35, marks=SLOW),
     ],
 )
+@pytest.mark.slow
 def test_each_method_nears_the_gaussian_limit_in_its_bytes(method, effort, excess):
     fit = learned(method, 3, effort)
     assert fit.scheme.decoder.method == method and repr(method) in repr(fit)

@@ -24,6 +24,7 @@ LEARNERS = {
 
 
 @pytest.mark.parametrize("learn", LEARNERS.values(), ids=LEARNERS)
+@pytest.mark.slow_after_first
 def test_small_data_sets_of_any_length_share_their_programs(learn, compilations):
     jc.encode(learn(ROWS[:900]).scheme, ROWS[:900])
     with compilations() as names:
@@ -66,6 +67,7 @@ def test_the_bar_says_when_it_waits_for_the_compiler(capsys):
         assert ("compiling" in capsys.readouterr().err) == expected
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_every_program_in_the_cache(tmp_path):
     program = """
 import jax, jaxcode as jc

@@ -69,6 +69,7 @@ def test_results_compile_nothing_for_a_new_row_count(compilations):
 
 
 @pytest.mark.skipif(not compilation._MAPS.exists(), reason="only Linux limits memory maps")
+@pytest.mark.slow
 def test_programs_are_released_before_the_maps_run_out(monkeypatch, tmp_path):
     def maps_after(sizes):
         for k in sizes:

@@ -118,7 +118,8 @@ threading.Thread(target=late).start()
 
 ROWS = np.abs(normal(8200, 5))
 JOBS = {
-    "masked": lambda: jc.nmf(ROWS, 2, key=0, mask=ROWS < 1.5, max_steps=2),
+    "masked": lambda: jc.nmf(ROWS, 2, key=0, mask=ROWS < 1.5, max_steps=2, prior=False),
+    "gaps filled": lambda: jc.nmf(ROWS, 2, key=0, mask=ROWS < 1.5, max_steps=2),
     "pursuit": lambda: jc.dictionary(ROWS, 3, key=0, nonzeros=2, max_steps=2),
     "pursuit in a radius": lambda: jc.dictionary(ROWS, 3, key=0, nonzeros=2, radius=1, max_steps=2),
     "nmf": lambda: jc.nmf(ROWS, 2, key=0, max_steps=2),
@@ -127,6 +128,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+@pytest.mark.slow_after_first
 def test_no_kernel_calls_lapack_beside_another(job, monkeypatch):
     programs = {}
 

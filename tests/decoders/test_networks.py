@@ -42,6 +42,7 @@ def random_layer(seed):
 
 
 @pytest.mark.parametrize("seed", range(18))
+@pytest.mark.slow_after_first
 def test_a_convolution_is_flaxs_and_its_norms_bound_its_matrix(seed):
     step, extent, kernel = random_layer(seed)
     decoder = single(step, extent, kernel)
@@ -188,6 +189,7 @@ def test_a_budget_projects_to_the_nearest_weights(kind):
     assert not nearest(weight, 0.0).any()
 
 
+@pytest.mark.slow
 def test_training_stays_in_its_class_and_saves(tmp_path):
     phases = np.random.default_rng(0).uniform(0, 3, (64, 1))
     rows = (0.5 + 0.4 * np.sin(phases + np.arange(9) / 2)).astype("f")

@@ -72,6 +72,7 @@ def build(kind, seed):
 
 
 @pytest.mark.parametrize("kind", ["nnx", "linen", "equinox"])
+@pytest.mark.slow
 def test_own_models_are_frozen_trained_and_saved(kind, compilations, tmp_path):
     (decoder, rows), (other, _) = build(kind, 0), build(kind, 1)
     scheme, rows = jc.Scheme(sets.Ball(2), decoder), np.asarray(rows)

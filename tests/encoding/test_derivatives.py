@@ -14,6 +14,7 @@ from tests.examples import CONVEX, SETS, least_squares, network, normal
 
 
 @pytest.mark.parametrize("name", CONVEX)
+@pytest.mark.slow_after_first
 def test_inside_and_on_the_boundary_of_every_convex_set(name, x64):
     codebook, weight = CONVEX[name], normal(3, 6).astype(float)
     inside = np.mean(np.asarray(codebook.sample(0, 20), float), 0) @ weight
@@ -59,6 +60,7 @@ def test_a_network_on_its_ball_in_reverse_mode(x64):
     assert_allclose(slope, (ahead - behind) / 2e-4, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_clipped_codes_finite_codebooks_and_twin_atoms():
     def slopes(codebook, weight, rows):
         scheme = jc.Scheme(codebook, Linear(weight))

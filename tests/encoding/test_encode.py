@@ -77,6 +77,7 @@ def test_warm_starts_save_steps():
     assert np.all(warm.errors <= cold.errors * (1 + 1e-5))
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_agree_with_plain_calls():
     plain = jc.encode(SCHEME, ROWS)
     closed = jax.jit(lambda: jc.encode(SCHEME, ROWS))()
@@ -97,6 +98,7 @@ def test_finite_codebooks_give_indices():
     assert jc.encode(SCHEME, ROWS).indices is None
 
 
+@pytest.mark.slow
 def test_chunks_join_in_order_inside_and_outside_jit():
     scheme = jc.Scheme(sets.Basis(2), Linear([[0.0], [1.0]]))
     rows = np.random.default_rng(0).random((40_001, 1), np.float32)
@@ -112,6 +114,7 @@ def test_large_integers_do_not_wrap_under_jit():
     assert jax.jit(lambda: jc.risk(scheme, np.array([[3_000_000_000]])))() == 0
 
 
+@pytest.mark.slow
 def test_envelope_gradient():
     def error(weight, row):
         return jc.risk(jc.Scheme(sets.Box(1), from_function(affine, weight)), row)
@@ -121,6 +124,7 @@ def test_envelope_gradient():
     assert_allclose(np.ravel(gradient(np.ones((1, 1)), np.array([[5.0]]))), [-8, 8])
 
 
+@pytest.mark.slow
 def test_gradient_of_risk_trains_a_decoder_and_ignores_bad_rows():
     def loss(decoder, rows, weights):
         return jc.risk(SCHEME.replace(decoder=decoder), rows, weights=weights)

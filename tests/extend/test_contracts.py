@@ -51,11 +51,13 @@ def altered(kind, **members):
 @pytest.mark.parametrize(
     "codebook", [*SETS.values(), Cube(3), SupportedCube(20), Signs(3)], ids=str
 )
+@pytest.mark.slow_after_first
 def test_sound_sets_pass(codebook):
     assert check_set(codebook) is None
 
 
 @pytest.mark.parametrize(("decoder", "codebook"), DECODERS)
+@pytest.mark.slow_after_first
 def test_sound_decoders_pass(decoder, codebook):
     assert check_decoder(decoder, codebook) is None
 
@@ -79,6 +81,7 @@ def test_every_built_in_solver_is_checked():
         (Factorisation(sets.Ball(3)), sets.Ball(3)),
     ],
 )
+@pytest.mark.slow_after_first
 def test_sound_learners_pass(learner, codebook):
     assert check_learner(learner, linear(codebook)) is None
 

@@ -34,6 +34,7 @@ def no_longer_plans(monkeypatch):
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-8, 0), (1e8, 0), (1, 1e3)])
+@pytest.mark.slow_after_first
 def test_training_needs_no_tuning_in_any_units(scale, offset):
     rows = arc(50) * scale + offset
     for result in (learn(rows), jc.fit(untrained(), rows, key=0)):
@@ -70,6 +71,7 @@ def test_weights():
     [optax.chain(optax.adamw(0.01), optax.contrib.reduce_on_plateau(patience=500)), optax.lbfgs()],
     ids=["needs the value", "needs the function"],
 )
+@pytest.mark.slow_after_first
 def test_any_optax_optimizer(optimizer):
     history = jc.fit(untrained(), arc(50), key=0, optimizer=optimizer, steps=600).history
     assert history[-1] < 0.11 < history[0]
@@ -92,6 +94,7 @@ def test_callback_and_progress_bar(capsys):
     assert "training" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_large_fit_measures_its_risk_on_all_rows_when_asked():
     rows = arc(9000)
     result, stale = learn(rows, steps=100), learn(rows, steps=100)
@@ -111,6 +114,7 @@ def test_constant_rows():
     assert learn(np.full((50, 2), 3.0)).risk == 0
 
 
+@pytest.mark.slow
 def test_training_in_float64(x64):
     result = learn(arc(50).astype(float), domain=sets.Ball(2, 1.01))
     assert result.risk.dtype == result.scheme.decoder.layers[0]["kernel"].dtype == np.float64

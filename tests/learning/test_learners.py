@@ -109,6 +109,7 @@ def test_a_start_far_from_the_rows():
         assert result.used == 25 and result.risk < 0.15
 
 
+@pytest.mark.slow
 def test_nmf_with_a_large_offset_or_a_binding_radius():
     rows = np.random.default_rng(0).random((30, 6))
     assert jc.nmf(rows + 1000, 3, key=0).risk < 0.8 * jc.nmf(rows + 1000, 1, key=0).risk
@@ -134,6 +135,7 @@ def test_nmf_recovers_planted_factors_through_a_sample():
 
 
 @pytest.mark.parametrize("options", [{"radius": 3}, {"nonzeros": 1}])
+@pytest.mark.slow
 def test_dead_atoms_are_repaired(options):
     rays = unit(normal(8, 10))
     rows = rays[np.arange(240) % 8] * np.linspace(2, 3, 240)[:, None]
@@ -149,6 +151,7 @@ def test_atoms_do_not_grow_to_dodge_the_radius(tmp_path):
     assert np.abs(codes).sum(1).max() <= 0.1 * (1 + 1e-6)
 
 
+@pytest.mark.slow
 def test_archetypes_reach_every_vertex_of_a_flat_table():
     random = np.random.default_rng(0)
     large = np.round(random.gamma(3, 2e4, (300, 2)))
@@ -160,6 +163,7 @@ def test_archetypes_reach_every_vertex_of_a_flat_table():
     assert_allclose(atoms(result)[0], rows[0])
 
 
+@pytest.mark.slow
 def test_archetypes_take_an_exchange_that_pays_only_once_the_others_move():
     random = np.random.default_rng(3)
     parts = random.gamma(1, 1, (12, 12))[:6]
@@ -168,6 +172,7 @@ def test_archetypes_take_an_exchange_that_pays_only_once_the_others_move():
     assert jc.archetypes(np.float32(rows), 8, key=0).risk < 5.75
 
 
+@pytest.mark.slow
 def test_archetypes_find_the_corners_and_stay_in_the_hull():
     corners = 3 * normal(3, 6)
     mixed = np.random.default_rng(0).dirichlet([0.2] * 3, 250) @ corners

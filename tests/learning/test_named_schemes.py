@@ -31,6 +31,7 @@ def atoms(result):
 
 
 @every_learner
+@pytest.mark.slow_after_first
 def test_an_ordinary_scheme_comes_back(learn, tmp_path):
     rows = ROWS.reshape(30, 2, 3).copy()
     result = learn(rows)
@@ -69,6 +70,7 @@ def test_an_offset_does_not_matter(name):
 
 @every_learner
 @pytest.mark.parametrize("value", [0, 1])
+@pytest.mark.slow_after_first
 def test_constant_rows(learn, value):
     result = learn(np.full((30, 6), value))
     assert result.converged and result.risk < 1e-8
@@ -76,6 +78,7 @@ def test_constant_rows(learn, value):
 
 
 @every_learner
+@pytest.mark.slow_after_first
 def test_float64(learn, x64):
     result = learn(ROWS.astype(float))
     assert result.risk.dtype == atoms(result).dtype == np.float64

@@ -129,6 +129,7 @@ def gentle(random, count, width):
 
 @pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.parametrize("kind", [smooth_curves, steep, gentle])
+@pytest.mark.slow_after_first
 def test_gaps_do_not_bury_small_axes(kind, sampled, monkeypatch):
     if sampled:
         monkeypatch.setattr(masked_pca, "_SAMPLE_ROWS", 0)

@@ -31,6 +31,7 @@ def prepared():
 
 
 @pytest.mark.parametrize("data", [OTHERS, None], ids=["data", "own outputs"])
+@pytest.mark.slow_after_first
 def test_its_starts_are_better_and_its_ends_no_worse(data):
     scheme = jc.prepare(network(), data, key=0)
     still = jc.solvers.QuasiNewton(max_steps=0)
@@ -52,6 +53,7 @@ def test_it_keeps_no_table_of_decoded_starts(prepared):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.slow_after_first
 def test_a_changed_scheme_is_encoded_as_if_it_had_no_encoder(prepared, wrap):
     encode = wrap(jc.encode)
     assert_allclose(encode(prepared, ROWS).errors, jc.encode(network(), ROWS).errors, atol=1e-4)
@@ -73,6 +75,7 @@ def test_it_is_dropped_with_the_starts_or_the_sizes(prepared):
         prepared.replace(encoder=lambda rows: rows)
 
 
+@pytest.mark.slow
 def test_gradients_reach_the_decoder_and_not_the_encoder(prepared):
     found, wanted = (jax.grad(jc.risk)(own, ROWS[:9] + 0.3) for own in (prepared, network()))
     assert not any(leaf.any() for leaf in jax.tree.leaves(found.encoder))
@@ -97,6 +100,7 @@ def test_a_guess_between_two_codes_that_decode_alike_is_not_taken():
 
 
 @pytest.mark.parametrize("name", ["simplex", "sphere"])
+@pytest.mark.slow_after_first
 def test_it_takes_other_codebooks_and_any_units(name):
     decoder = network().decoder.replace(scale=1e8, shift=1e10)
     scheme = jc.Scheme(SETS[name], decoder)
@@ -143,6 +147,7 @@ def test_format_2_opens():
     assert_allclose(guesses, codes, atol=0.05)
 
 
+@pytest.mark.slow
 def test_autodecoder_prepares_and_fit_prepares_again():
     scheme = jc.autodecoder(ROWS, 3, key=0, hidden=(16,), activation="tanh", steps=200).scheme
     again = jc.fit(scheme, ROWS + 1, key=0, steps=200).scheme
@@ -157,6 +162,7 @@ def test_one_start_is_joined_by_others():
     assert jc.risk(scheme, ROWS) <= 1.005 * jc.risk(network(), ROWS)
 
 
+@pytest.mark.slow
 def test_preparing_again_and_again_forgets_no_fit():
     scheme = jc.fit(network(), ROWS, key=0, steps=20).scheme
     for part in np.split(OTHERS, 5):

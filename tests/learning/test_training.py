@@ -28,6 +28,7 @@ def run(state, steps):
     return state
 
 
+@pytest.mark.slow
 def test_several_schemes_train_at_once():
     def train(key, rows):
         def step(state, _):

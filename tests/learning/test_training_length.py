@@ -55,6 +55,7 @@ def assert_not_behind_pca(result, train, test, **options):
 
 @pytest.mark.parametrize("steps", [None, 10, 100])
 @pytest.mark.parametrize("noise", [0, 1e-4, 0.1])
+@pytest.mark.slow
 def test_on_a_plane_the_network_is_as_good_as_pca(noise, steps):
     train, test = plane(noise)
     result, taken = learn(train, steps=steps)
@@ -63,6 +64,7 @@ def test_on_a_plane_the_network_is_as_good_as_pca(noise, steps):
     assert steps in (None, taken)
 
 
+@pytest.mark.slow
 def test_with_gaps_a_domain_and_shaped_rows_too():
     train, test = (rows.reshape(-1, 3, 4) for rows in plane(1e-3))
     mask = np.random.default_rng(1).random(train.shape) < 0.8
@@ -110,6 +112,7 @@ def test_an_affine_map_as_a_network(activation, hidden):
     assert_allclose(jax.vmap(network)(codes), codes @ weight + bias, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_more_codes_than_entries():
     rows = waves()[0][:, :2]
     assert learn(rows, steps=20)[0].risk < 1e-12
@@ -168,6 +171,7 @@ def test_a_huge_row_without_weight_does_no_harm():
     assert learn(train, weights=weights, steps=400)[0].risk == clean.risk
 
 
+@pytest.mark.slow
 def test_no_key_is_used_twice_and_no_kernel_gives_nan():
     train, _ = waves()
     scheme = jc.Scheme(jc.sets.Ball(3), MLP([3, 32, 12], key=0, activation="gelu"))

@@ -21,6 +21,7 @@ SCHEMES["quantizer"] = jc.Scheme(sets.Product(*[sets.Basis(3)] * 2), Blockwise(W
 
 
 @pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.slow_after_first
 def test_masked_errors_are_the_least(name):
     scheme = SCHEMES[name]
     solver = jc.solvers.QuasiNewton(restarts=7) if name == "network" else None
@@ -74,6 +75,7 @@ def test_masks_broadcast_and_bad_ones_are_named():
 
 
 @pytest.mark.parametrize("learner", [jc.pca, lambda *args, mask: jc.nmf(*args, key=0, mask=mask)])
+@pytest.mark.slow_after_first
 def test_a_planted_matrix_is_recovered_from_half_of_its_entries(learner):
     random = np.random.default_rng(0)
     truth = random.random((200, 5)) @ random.random((5, 60))
@@ -108,6 +110,7 @@ def blur(row):
 
 
 @pytest.mark.parametrize("name", ["ball", "network", "quantizer"])
+@pytest.mark.slow_after_first
 def test_codes_are_recovered_from_measurements(name):
     scheme, matrix = SCHEMES[name], np.asarray(jax.vmap(blur)(np.eye(6, dtype="f")))
     rows = np.asarray(jc.decode(scheme, scheme.codebook.sample(0, 16)))

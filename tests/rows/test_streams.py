@@ -76,6 +76,7 @@ def small_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.slow
 def test_every_learner_takes_batches(name, small_blocks):
     weights = np.arange(1000) % 3
     found = LEARNERS[name](Loader(POSITIVE, [1, 300]), weights=weights)
@@ -85,6 +86,7 @@ def test_every_learner_takes_batches(name, small_blocks):
 
 
 @pytest.mark.parametrize("name", ["nmf", "pca", "autodecoder"])
+@pytest.mark.slow
 def test_batches_take_a_mask_whole_or_in_batches(name, small_blocks):
     wanted = LEARNERS[name](POSITIVE, mask=SEEN).risk
     rows = Loader(np.where(SEEN, POSITIVE, np.nan), [1, 300])

@@ -20,6 +20,7 @@ def test_the_contract_covers_every_set():
 
 
 @every_set
+@pytest.mark.slow_after_first
 def test_geometry_agrees_with_a_grid(codebook):
     members, x = grid(codebook), 2 * normal(40, 3)
     distances = cdist(x, members)
@@ -67,6 +68,7 @@ def test_projection_is_feasible_at_any_scale_or_offset(codebook):
 
 
 @every_set
+@pytest.mark.slow_after_first
 def test_membership_and_samples(codebook):
     sample = codebook.sample(0, 500)
     assert sample.shape == (500, 3)
@@ -79,6 +81,7 @@ def test_membership_and_samples(codebook):
 
 
 @every_set
+@pytest.mark.slow_after_first
 def test_methods_act_on_the_last_axis_under_jit_and_vmap(codebook):
     x = normal(2, 5, 3)
 
@@ -93,6 +96,7 @@ def test_methods_act_on_the_last_axis_under_jit_and_vmap(codebook):
 
 
 @every_set
+@pytest.mark.slow_after_first
 def test_covering_bound_is_above_a_packing(codebook):
     """Members more than 2 eps apart each need their own ball."""
     members, radii = grid(codebook, 21), np.array([0.1, 0.3, 1.0, 10.0])

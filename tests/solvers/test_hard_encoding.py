@@ -48,6 +48,7 @@ def awkward(kind, seed):
     ],
     ids=str,
 )
+@pytest.mark.slow_after_first
 def test_linear_encoding_is_exact_at_any_scaling(codebook, masked):
     mask = normal(16, 12) > -0.7 if masked else None
     for seed, kind in enumerate(["baseline", "parallel", "units", "lengths"]):
@@ -64,6 +65,7 @@ def test_linear_encoding_is_exact_at_any_scaling(codebook, masked):
 @pytest.mark.parametrize(
     "codebook", [*CONVEX.values(), sets.Product(sets.Ball(1, 0.3), sets.Ball(2, 0.5))], ids=str
 )
+@pytest.mark.slow_after_first
 def test_the_active_set_method_alone(codebook):
     start = codebook.project(np.zeros(3))
 

@@ -26,6 +26,7 @@ from tests.examples import CONVEX, least_squares, normal
         (sets.Sphere(4), solvers.QuasiNewton),
     ],
 )
+@pytest.mark.slow
 def test_structure_decides_the_solver(codebook, kind):
     scheme = jc.Scheme(codebook, Linear(normal(codebook.dim, 6)))
     assert type(solvers.default(scheme)) is kind
@@ -44,6 +45,7 @@ def test_structure_decides_the_solver(codebook, kind):
 
 
 @pytest.mark.parametrize("codebook", CONVEX.values(), ids=CONVEX)
+@pytest.mark.slow
 def test_convex_sets_against_scipy(codebook):
     repeated, zero = normal(3, 6)[[0, 1, 0]], np.zeros((3, 6), np.float32)
     skewed = normal(3, 6) * np.float32([[1], [0.1], [0.01]])

@@ -24,6 +24,7 @@ def skewed(k, d, condition):
 
 @every_search
 @pytest.mark.parametrize("codebook", CONVEX.values(), ids=CONVEX)
+@pytest.mark.slow
 def test_optimum_on_every_convex_set(solver, codebook):
     weight = skewed(3, 6, 20)
     rows = 1.5 * normal(64, 3, seed=1) @ weight + 0.3 * normal(64, 6, seed=2)
@@ -36,6 +37,7 @@ def test_optimum_on_every_convex_set(solver, codebook):
 
 
 @pytest.mark.parametrize("codebook", [sets.Box(20), sets.Simplex(20), sets.NonnegativeBall(20, 2)])
+@pytest.mark.slow
 def test_many_active_constraints(codebook):
     weight = skewed(20, 30, 30)
     rows = 0.5 * normal(16, 20, seed=1) @ weight + normal(16, 30, seed=2)
@@ -47,6 +49,7 @@ def test_many_active_constraints(codebook):
 
 @pytest.mark.parametrize("solver", [None, solvers.ProjectedGradient()], ids=["default", "gradient"])
 @pytest.mark.parametrize("codebook", NONCONVEX.values(), ids=NONCONVEX)
+@pytest.mark.slow
 def test_nonconvex_sets_against_a_grid(solver, codebook):
     scheme, rows = network().replace(codebook=codebook), 0.5 * normal(16, 6)
     encoding = jc.encode(scheme, rows, solver=solver)
@@ -58,6 +61,7 @@ def test_nonconvex_sets_against_a_grid(solver, codebook):
 
 
 @every_search
+@pytest.mark.slow_after_first
 def test_network_against_a_grid(solver):
     scheme, rows = network(), 0.5 * normal(64, 6)
     best = cdist(rows, jc.decode(scheme, grid(scheme.codebook)), "sqeuclidean").min(1)
@@ -69,6 +73,7 @@ def wave(params, code):
 
 
 @every_search
+@pytest.mark.slow
 def test_restarts_escape_a_local_minimum(solver):
     scheme = jc.Scheme(sets.Box(1, 0, 3), from_function(wave), starts=[[0.1], [1.0], [2.9]])
     rows, init = jc.decode(scheme, np.linspace(2.0, 2.9, 5)[:, None]), np.full((5, 1), 0.1)
@@ -79,6 +84,7 @@ def test_restarts_escape_a_local_minimum(solver):
 
 
 @every_search
+@pytest.mark.slow_after_first
 def test_small_cases(solver):
     scheme = jc.Scheme(sets.Box(1), from_function(affine, np.ones((1, 1))))
 

@@ -110,6 +110,7 @@ def test_standardize_takes_out_the_units_and_answers_in_them(name):
     assert jc.risk(heard[-1].scheme, rows) < 2 * fit.risk
 
 
+@pytest.mark.slow
 def test_standardize_on_batches_with_gaps_and_a_constant_column():
     rows = np.c_[ROWS * UNITS, np.full(120, 0.1)]
     seen = normal(120, 5, seed=3) > -1

@@ -87,6 +87,7 @@ def test_a_rare_centre_is_a_surprise():
     assert_allclose(scores, -2 * np.log([0.9, 0.1]), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_impute_keeps_what_was_observed_in_every_form():
     given = GAPS.astype(float) + 1e-9
     given[0] = np.nan
@@ -113,6 +114,7 @@ def test_impute_keeps_what_was_observed_in_every_form():
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_code_that_is_nearly_as_long_as_the_row_still_beats_column_means(learn):
     rows, gaps = ROWS - ROWS.min(), GAPS - ROWS.min()
     fit = learn(gaps, 5, mask=SEEN)

@@ -27,6 +27,7 @@ LEARNERS = {
 
 
 @pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.slow_after_first
 def test_a_learner_agrees_with_its_dense_self_and_reads_no_dense_row(name, monkeypatch):
     weights = np.arange(150) % 3
     dense = LEARNERS[name](ROWS, 3, weights=weights)
