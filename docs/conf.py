@@ -28,8 +28,7 @@ nb_execution_mode = "off"  # `make notebooks` runs them.
 
 autodoc_default_options = {"members": True, "exclude-members": "set_fit_request, set_score_request"}
 autodoc_member_order = "bysource"
-autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented"
+autodoc_typehints = "none"  # Expanded, the array types bury the arguments.
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
 napoleon_attr_annotations = False
@@ -65,10 +64,13 @@ def write_mathml(writer: Any, formula: nodes.Element) -> None:
 def require_documented(app: Sphinx, environment: Any) -> None:
     entries = environment.domains.python_domain.objects
     for name, value in [*public_names(jaxcode), *public_names(jaxcode.sklearn)]:
-        # A dataclass that has no docstring is given its signature as one.
-        is_bare = callable(value) and (value.__doc__ or "").startswith(f"{value.__name__}(")
-        if name not in entries or not value.__doc__ or is_bare:
+        if name not in entries or (callable(value) and not has_docstring(value)):
             logging.getLogger(__name__).warning(f"{name} is public, but is not documented")
+
+
+def has_docstring(value: Any) -> bool:
+    """A dataclass that has none is given its signature as one."""
+    return bool(value.__doc__) and not value.__doc__.startswith(f"{value.__name__}(")
 
 
 def public_names(module: ModuleType) -> Iterator[tuple[str, Any]]:
