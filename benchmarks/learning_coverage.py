@@ -1,9 +1,11 @@
 """How often the ladder, tails and thresholds are wrong, with groups too, beside leaky versions."""
 
+import functools
 import zlib
 from collections.abc import Iterator
 
 import numpy as np
+from scipy import stats
 
 import jaxcode as jc
 from benchmarks.coverage import BOX, WIDTH, Law, Trial, failures
@@ -52,6 +54,21 @@ def _fails(law: Law, found: jc.Certificate) -> bool:
     return bool(found.upper < law.chances @ (errors > TOLERANCE if found.tolerance else errors))
 
 
+@functools.cache
+def _tail_bounds(n: int, delta: float) -> np.ndarray:
+    """`certify_tail`'s bound, for each number of the n rows that may be above the tolerance."""
+    origin = jc.Scheme(jc.sets.Basis(1), Linear([[0.0]]))
+    samples = np.tri(n + 1, n, -1, dtype="f")
+    return np.array([jc.certify_tail(origin, own, TOLERANCE, delta=delta).upper for own in samples])
+
+
+def _chance_that_tail_fails(law: Law, scheme: jc.Scheme, delta: float) -> float:
+    """The bound uses nearly all of delta, so a count of failures would pass it by chance."""
+    share = min(law.chances @ (_errors(law, scheme) > TOLERANCE), 1.0)
+    chances = stats.binom.pmf(np.arange(law.n + 1), law.n, share)
+    return float(chances @ (_tail_bounds(law.n, delta) < share))
+
+
 def _grouped(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(rows, COPIES, 0), np.repeat(np.arange(len(rows)), COPIES)
 
@@ -84,8 +101,11 @@ def held_out(law: Law, random: np.random.Generator, delta: float) -> Trial:
     forms = {"": (rows, None), ", groups": (copies, labels), " blind to groups": (copies, None)}
     for form, (data, groups) in forms.items():
         lead = LEAKY * ("blind" in form)
-        tail = jc.certify_tail(scheme, data, TOLERANCE, groups=groups, delta=delta)
-        yield f"{lead}tail{form}", _fails(law, tail)
+        if form:
+            tail = jc.certify_tail(scheme, data, TOLERANCE, groups=groups, delta=delta)
+            yield f"{lead}tail{form}", _fails(law, tail)
+        else:
+            yield "tail", _chance_that_tail_fails(law, scheme, delta)
         threshold = jc.error_threshold(point, data, coverage=COVERAGE, groups=groups, delta=delta)
         yield f"{lead}threshold{form}", law.chances @ (_errors(law, point) <= threshold) < COVERAGE
 
@@ -94,7 +114,7 @@ def learning_coverage(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """A thousand draws from each law, at delta = 0.05."""
     for name, law in each(laws().items()):
         counts = failures(law, draws := sized(1000, 3), 0.05, (ladders, held_out))
-        note = "; ".join(f"{kind}: {bad}" for kind, (bad, _) in counts.items())
+        note = "; ".join(f"{kind}: {bad:.4g}" for kind, (bad, _) in counts.items())
         sound = [bad for kind, (bad, _) in counts.items() if not kind.startswith(LEAKY)]
         job = f"Failures in {draws} draws with {name}, n = {law.n}"
         yield Row(job, note=note, holds=max(sound) <= max(1, 0.05 * draws))
