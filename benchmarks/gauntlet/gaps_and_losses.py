@@ -114,7 +114,7 @@ def _poisson_nmf(name: str, k: int) -> Verdict:
         fit = jc.nmf(given, k, key=seed, loss="poisson")
         rates = float64(jc.encode(fit.scheme, given).codes) @ float64(fit.scheme.decoder.weight)
         ours.append(_poisson(rates, rows)[0].sum(1).mean())
-        faults += ["the reported risk is untrue"] * (abs(float(fit.risk) / ours[-1] - 1) > 1e-4)
+        faults += ["the reported risk is untrue"] * bool(abs(float(fit.risk) / ours[-1] - 1) > 1e-4)
         peer = decomposition.NMF(
             k, beta_loss="kullback-leibler", solver="mu", max_iter=1000, random_state=seed
         )
