@@ -174,6 +174,8 @@ def _learn(
         product = trial_product(sample, nbytes, random)
         if not candidates or product.error < _PROMISING * candidates[0].error:
             levelled = finish_product(product, sample, effort, report)
+            if method == "product":  # No rival and no network is left to be judged.
+                product.absorb_held_rows(sample, effort.lloyd_rounds)
             none = np.zeros((0, 1, width), sample.rows.dtype)
             candidates.append(_Tables(none, [product.trellis], product.error, levelled))
     return min(candidates, key=lambda own: own.error)

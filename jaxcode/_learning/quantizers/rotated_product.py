@@ -53,10 +53,9 @@ class Blocks:
         return moments
 
     def absorb_held_rows(self, sample: Sample, rounds: int) -> None:
-        """Train on the rows set aside too. `error` stays the one from before, which is fair."""
-        error = self.error
-        self.improve(sample._replace(trained=sample.real), rounds)
-        self.error = error
+        """If rows are scarce, train on those set aside too. They can judge nothing after that."""
+        if sample.training_count < _SCARCE * _SIZE:
+            self.improve(sample._replace(trained=sample.real), rounds)
 
     def rotate(self, moments: Float[Array, "blocks*run d"]) -> None:
         """Solve the orthogonal Procrustes problem for the axes that are not padding."""
@@ -104,8 +103,6 @@ def finish_product(
         product.rotate(moments)
     product.improve(sample, effort.lloyd_rounds)
     report(product.error)
-    if sample.training_count < _SCARCE * _SIZE:
-        product.absorb_held_rows(sample, effort.lloyd_rounds)
     return levelled
 
 
