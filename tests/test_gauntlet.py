@@ -178,6 +178,7 @@ def test_a_bracket_must_hold_and_be_close():
         (lambda: require("an_absent_peer"), "not run", 0),
     ],
 )
+@pytest.mark.slow_after_first
 def test_the_command_reports_each_outcome(attempt, status, code, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(catalogue, "problems", lambda: [Problem("family", "case", attempt)])
     monkeypatch.setattr("jax.clear_caches", lambda: None)

@@ -33,6 +33,7 @@ def test_own_rows_without_a_range(capsys, tmp_path):
     assert "certificate: none, because no range was declared" in text
 
 
+@pytest.mark.slow
 def test_a_quantizer_with_its_files(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = np.random.default_rng(0).random((300, 2, 3)).astype(np.float16)

@@ -157,6 +157,7 @@ def test_the_semidefinite_floor_proves_clear_clusters_optimal_in_blocks():
     assert centres_floor(rows[:3], np.full(3, 1 / 3), 3, np.random.default_rng(0), 0.05, 9) is None
 
 
+@pytest.mark.slow
 def test_floors_name_the_class_that_they_hold_for():
     rows, decoder = normal(300, 2), jc.decoders.Linear([[1.0, 0.0]])
     scheme = jc.Scheme(sets.Box(1, -0.5, 0.5), decoder)

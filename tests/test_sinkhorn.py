@@ -17,6 +17,7 @@ A, B = (np.random.default_rng(0).uniform(0.5, 2, count) for count in (40, 30))
 
 
 @pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.slow_after_first
 def test_the_estimate_is_the_documented_divergence(p):
     pytest.importorskip("ot")
     found = sinkhorn(X, Y, p=p, epsilon=0.1, x_weights=A, y_weights=B)

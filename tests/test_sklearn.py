@@ -118,6 +118,7 @@ def test_a_failed_fit_names_its_cause_and_leaves_no_model(changes, message):
             model.transform(ROWS)
 
 
+@pytest.mark.slow
 def test_an_old_scikit_learn_is_named():
     program = "import sklearn.base, sklearn.utils.validation as v; del v.validate_data; "
     program += "import jaxcode.sklearn"

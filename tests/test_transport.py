@@ -206,6 +206,7 @@ def test_pollards_identity_for_k_means():
     assert_allclose(np.mean(drawn, 0), law.weights, atol=0.03)
 
 
+@pytest.mark.slow
 def test_proposition_2_1_for_a_network():
     scheme, rows = network(), normal(64, 6)
     law = nearest_law(scheme, rows, solver=jc.solvers.default(scheme).replace(max_steps=0))
@@ -217,6 +218,7 @@ def test_proposition_2_1_for_a_network():
     assert exact(rows, jc.decode(scheme, scheme.codebook.sample(0, 64))) ** 2 > law.risk
 
 
+@pytest.mark.slow
 def test_a_smooth_law_follows_the_codes_and_makes_new_rows():
     def draw(n, seed):
         side = np.random.default_rng(seed).random((n, 1)) < 0.25

@@ -26,6 +26,7 @@ def precisions(function):
     return set(re.findall(r"stablehlo\.dot_general.*precision = \[(\w+)", text))
 
 
+@pytest.mark.slow
 def test_only_work_that_steers_takes_fast_products():
     scheme = network()
     linear = jc.Scheme(jc.sets.Box(3), jc.decoders.Linear(normal(3, 6)))
@@ -34,6 +35,7 @@ def test_only_work_that_steers_takes_fast_products():
     assert precisions(lambda z: jc.decode(scheme, z[:, :3])) == {"HIGHEST"}
 
 
+@pytest.mark.slow
 def test_a_search_with_fast_products_ends_as_well_and_reports_the_truth():
     scheme = network()
     usual = jc.encode(scheme, ROWS)

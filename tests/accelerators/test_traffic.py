@@ -52,6 +52,7 @@ def test_rows_are_uploaded_once(dtype):
     assert 1 <= moved.uploaded / ROWS.nbytes < 1.02
 
 
+@pytest.mark.slow
 def test_rows_that_do_not_fit_pass_through_in_chunks():
     rows = ROWS[:3000]
     own = {"key": 0, "init": rows[:4], "max_steps": 5}
@@ -90,6 +91,7 @@ def test_rows_on_a_device_are_checked_and_recognised_as_on_the_host():
 
 
 @pytest.mark.parametrize("codebook", [jc.sets.Ball(8, 9.0), jc.sets.L1Ball(8, 9.0)], ids=repr)
+@pytest.mark.slow_after_first
 def test_a_search_waits_less_than_once_for_each_step(codebook):
     scheme = jc.Scheme(codebook, jc.decoders.MLP([8, 32, 20], key=0, activation="tanh"))
     rows = normal(200, 20) / 2
@@ -122,6 +124,7 @@ def test_a_budget_holds_for_a_decoder_of_ones_own(profile, hidden, width):
         assert compiled_bytes(scheme, 5000) <= budget
 
 
+@pytest.mark.slow
 def test_a_budget_changes_no_result():
     scheme = jc.Scheme(jc.sets.Ball(3), jc.decoders.MLP([3, 500, 6], key=0, activation="tanh"))
     rows = normal(300, 6)

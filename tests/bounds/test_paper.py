@@ -279,6 +279,7 @@ def test_a_table_evaluates_the_theorems_for_the_budget():
         ),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_table_names_the_broken_assumption(decoder, broken, monkeypatch):
     monkeypatch.setattr("jaxcode._certificates.paper_table._by_chaining", lambda *_: 1.0)
     table = jc.paper_bounds(jc.Scheme(sets.Finite(np.eye(2)), decoder, sets.Box(3)), ROWS)

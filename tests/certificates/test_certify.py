@@ -35,6 +35,7 @@ def test_exact_failure_rate_on_coins(count, delta):
     ],
     ids=["uniform", "rare large errors"],
 )
+@pytest.mark.slow_after_first
 def test_failure_rate_stays_under_delta(draw, risk):
     random = np.random.default_rng(0)
     results = [jc.certify(ORIGIN, draw(random), delta=0.2, domain=UNIT) for _ in range(200)]
@@ -141,6 +142,7 @@ def test_a_row_outside_is_described_in_the_domains_terms():
             jc.certify(scheme, [[3.0, 4.0]], domain=domain)
 
 
+@pytest.mark.slow
 def test_any_solver_gives_a_bound_and_nothing_leaks():
     scheme, rows = network().replace(domain=sets.Box(6, -1, 1)), np.tanh(normal(64, 6))
     good = jc.certify(scheme, rows)

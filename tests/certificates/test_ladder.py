@@ -94,6 +94,7 @@ def test_shuffling_rows_changes_no_bit_of_a_code(scheme, masked):
     assert_allclose(np.median(first.errors), np.median(batched), rtol=0.01)
 
 
+@pytest.mark.slow
 def test_the_certified_scheme_is_an_ordinary_one(tmp_path):
     found = jc.certify_learning(by_pca, ROWS[:300], key=0, domain=BOX)
     scheme, new = found.scheme, ROWS[300:]

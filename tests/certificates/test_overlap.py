@@ -97,6 +97,7 @@ def test_rows_with_gaps_are_noticed():
         jc.error_threshold(scheme, TRAIN, mask=seen)
 
 
+@pytest.mark.slow
 def test_copies_and_further_training_remember(scheme, tmp_path):
     jc.save(scheme, tmp_path / "scheme")
     tuned = jc.fit(scheme, FRESH, key=0, steps=2).scheme

@@ -70,6 +70,7 @@ def test_bad_groups(groups, message):
 
 
 @pytest.mark.parametrize("loss", [None, "huber"])
+@pytest.mark.slow_after_first
 def test_a_mask_bounds_the_error_of_the_observed_entries(loss):
     scheme = jc.Scheme(sets.Basis(1), Linear([[0.0, 0.0]]), loss=loss)
     random = np.random.default_rng(0)
@@ -86,6 +87,7 @@ def test_a_mask_bounds_the_error_of_the_observed_entries(loss):
         jc.certify(scheme, [[9, 0], [0, 9]], domain=sets.Box(2), mask=[False, True])
 
 
+@pytest.mark.slow
 def test_the_centre_lowers_the_largest_error_and_the_result_says_so():
     scheme = jc.Scheme(sets.Box(1, 0.0, 0.1), Linear([[1.0]]))
     rows = np.random.default_rng(0).random(50) / 10

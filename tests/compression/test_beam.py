@@ -22,6 +22,7 @@ def least_errors(scheme):
 
 
 @pytest.mark.parametrize("shape", [(3, 2, 16), (2, 3, 16), (6, 4, 2), (2, 1, 256), (1, 2, 16)])
+@pytest.mark.slow_after_first
 def test_viterbi_finds_the_best_string(shape):
     scheme = scheme_of(0, [trellis(*shape, gains=[0.7])])
     found = jc.encode(scheme, ROWS)

@@ -26,6 +26,7 @@ BLOCKS = SCHEMES["blocks"][0]
 
 
 @pytest.mark.parametrize(("scheme", "nbytes"), SCHEMES.values(), ids=SCHEMES)
+@pytest.mark.slow_after_first
 def test_bytes_hold_the_indices_and_decode_alike_under_jit(scheme, nbytes):
     packed = jc.compress(scheme, ROWS)
     encoding = jc.encode(scheme, ROWS)

@@ -41,6 +41,7 @@ def assert_best(found, rows, queries, metric, atol=1e-5):
 
 @pytest.mark.parametrize("metric", ["euclidean", "inner_product", "cosine"])
 @pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+@pytest.mark.slow_after_first
 def test_it_is_exact_over_several_chunks(scheme, metric):
     packed = random_bytes(scheme, 3001)
     with jc.working_memory(2**21):
@@ -96,6 +97,7 @@ def test_near_rows_are_told_apart_in_far_clusters():
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.slow_after_first
 def test_originals_rank_the_shortlist_again(metric):
     scheme = SCHEMES["blocks"]
     rows = normal(90, 6, seed=4)

@@ -88,6 +88,7 @@ def test_blas_gets_its_threads_back():
     assert threadpoolctl.threadpool_info() == before
 
 
+@pytest.mark.slow
 def test_a_users_set_stays_in_the_callers_thread():
     seen = set()
 
@@ -105,6 +106,7 @@ def test_a_users_set_stays_in_the_callers_thread():
     assert seen == {threading.current_thread()}
 
 
+@pytest.mark.slow
 def test_a_thread_that_outlives_the_main_one_can_still_learn():
     program = """
 import threading, numpy as np, jaxcode as jc

@@ -211,6 +211,7 @@ def test_training_stays_in_its_class_and_saves(tmp_path):
         assert_same_tree(jc.load(tmp_path / "scheme"), own)
 
 
+@pytest.mark.slow
 def test_outputs_that_start_outside_the_domain_are_trained_back():
     rows = np.random.default_rng(0).uniform(0.2, 0.8, (64, 1)).astype("f") * np.ones((1, 3), "f")
     scheme = jc.Scheme(sets.Box(1, 0.1, 1), Linear([[1.0, -1.0, -1.0]]), sets.Box(3))

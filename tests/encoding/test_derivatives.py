@@ -37,6 +37,7 @@ def test_inside_and_on_the_boundary_of_every_convex_set(name, x64):
     assert_allclose(derivative(weight, rows), (by_scipy(1e-3) - by_scipy(-1e-3)) / 2e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_network_on_its_ball_in_reverse_mode(x64):
     scheme = jax.tree.map(lambda leaf: np.asarray(leaf, float), network())
     near = jc.decode(scheme, 0.5 * np.asarray(scheme.codebook.sample(0, 2), float))

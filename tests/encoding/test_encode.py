@@ -22,6 +22,7 @@ SCHEME, ROWS = network(), 0.5 * normal(64, 6)
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("steps", [0, 2, 500])
+@pytest.mark.slow
 def test_errors_are_true_residuals(seed, steps):
     scheme, rows = network(seed), normal(64, 6, seed=seed)
     encoding = jc.encode(scheme, rows, solver=jc.solvers.QuasiNewton(max_steps=steps))
@@ -190,6 +191,7 @@ def test_lowers_for_accelerators_at_full_precision(platform):
     assert "optimization_barrier" in text
 
 
+@pytest.mark.slow
 def test_float64_only_where_asked(x64):
     solver = jc.solvers.QuasiNewton(tolerance=1e-12)
     rows = jc.decode(SCHEME, 0.3 * normal(8, 3).astype(float))

@@ -77,6 +77,7 @@ def test_a_search_starts_from_indices():
         assert_array_equal(jc.encode(scheme, ROWS, solver=solver, init=init).indices, indices)
 
 
+@pytest.mark.slow
 def test_gradient_training_keeps_an_index_per_row(monkeypatch):
     kept, finish = [], Trainer.finish
 

@@ -159,6 +159,7 @@ def following_the_last_row(self, scheme, prepared, batch):
         (altered(solvers.Exhaustive, solve=following_the_last_row)(), "other rows"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_faulty_solver_is_caught(solver, named):
     with pytest.raises(AssertionError, match=named):
         check_solver(solver, linear(sets.Basis(3)), normal(64, 6))

@@ -192,6 +192,7 @@ def test_integers_that_could_be_codes_or_indices_bring_a_warning():
         jc.encode(jc.Scheme(Signs(3), Linear(WEIGHT)), ROWS, init=np.ones((40, 3), int))
 
 
+@pytest.mark.slow
 def test_a_decoder_with_a_string_and_layers_trains_within_a_budget():
     scheme, rows = jc.Scheme(sets.Ball(3), Squashed(WEIGHT)), np.tanh(ROWS)
     trained = jc.fit(scheme, rows, key=0, steps=40, budget=Norms(spectral=2.0)).scheme.decoder
@@ -218,6 +219,7 @@ def test_a_solvers_stray_codes_become_members_with_true_errors(codebook):
 
 
 @pytest.mark.parametrize("form", [np.asarray, lambda rows: np.array_split(rows, 7), jc.shard])
+@pytest.mark.slow_after_first
 def test_a_learner_agrees_with_scikit_learn_on_rows_in_any_form(form):
     rows, weights = normal(300, 6) + np.tile(3 * WEIGHT, (100, 1)), np.arange(300) % 4
     scheme = Means().scheme(rows[:3])

@@ -55,6 +55,7 @@ def test_fit_goes_on_from_the_present_decoder():
     assert jc.fit(trained.scheme, arc(50), key=1, steps=20).risk < 2 * trained.risk
 
 
+@pytest.mark.slow
 def test_weights():
     rows, weights = arc(60), np.ones(60)
     rows[50:], weights[50:], weights[:5] = 100, 0, 4
@@ -106,6 +107,7 @@ def test_a_large_fit_measures_its_risk_on_all_rows_when_asked():
         _ = stale.risk
 
 
+@pytest.mark.slow
 def test_a_generous_domain_costs_no_digits():
     assert learn(arc(50), domain=sets.Box(2, -1e6, 1e6)).risk < 1e-3
 
@@ -143,6 +145,7 @@ def test_bad_input(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_a_fit_passes_through_jax_without_encoding_its_rows(monkeypatch):
     rows = normal(9000, 6)
     fits = [jc.fit(network(), rows, key=key, steps=20) for key in (0, 1)]

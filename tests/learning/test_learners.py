@@ -27,6 +27,7 @@ def unit(rows):
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
+@pytest.mark.slow
 def test_kmeans_is_as_good_as_scikit_learn():
     theirs = np.mean([cluster.KMeans(10, random_state=s).fit(DIGITS).inertia_ for s in range(5)])
     assert np.mean([jc.kmeans(DIGITS, 10, key=s).risk for s in range(5)]) < 1.002 * theirs / 1000
@@ -47,6 +48,7 @@ def test_more_centres_than_points():
     assert len(result.history) <= 4 and np.isfinite(atoms(result)).all()
 
 
+@pytest.mark.slow
 def test_kmeans_through_a_sketch_ends_at_the_means_of_all_rows():
     centres, labels = 3 * normal(16, 192), np.arange(4500) % 16
     rows = centres[labels] + normal(4500, 192, seed=1)
@@ -91,6 +93,7 @@ def test_large_pca_finds_what_its_sample_missed():
     assert atoms(jc.pca(rows, 8, weights=weights))[0, -1] > 0.99
 
 
+@pytest.mark.slow
 def test_large_wide_pca():
     rows = normal(500, 100) / np.arange(1, 101) @ normal(100, 20_000, seed=1)
     least = np.sum(np.linalg.svd(rows - rows.mean(0), compute_uv=False)[8:] ** 2) / 500
@@ -183,6 +186,7 @@ def test_archetypes_find_the_corners_and_stay_in_the_hull():
     assert max(optimize.nnls(system, np.append(atom, 100))[1] for atom in found) < 1e-4
 
 
+@pytest.mark.slow
 def test_product_quantizer_is_kmeans_on_each_block():
     result = jc.product_quantizer(DIGITS[:, :31], 2, 4, key=0)
     blocks = np.array_split(DIGITS[:, :31], 2, 1)
@@ -210,6 +214,7 @@ def parts_and_rows():
     return parts, np.abs(random.gamma(1, 10, (30, 3)) @ parts + 0.3 * normal(30, 6))
 
 
+@pytest.mark.slow
 def test_nmf_works_harder_when_its_atoms_are_nearly_parallel():
     random = np.random.default_rng(0)
     rows = random.random((1000, 6)) ** 3 @ random.random((6, 64)) + 0.1 * random.random((1000, 64))
@@ -218,6 +223,7 @@ def test_nmf_works_harder_when_its_atoms_are_nearly_parallel():
     assert result.converged and result.risk < 1.1 * squares[16:].sum()
 
 
+@pytest.mark.slow
 def test_the_length_of_a_fixed_atom_does_not_matter():
     parts, rows = parts_and_rows()
     risks = []

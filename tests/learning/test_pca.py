@@ -62,6 +62,7 @@ def path(request, monkeypatch):
 @pytest.mark.parametrize(
     "kind", [totals, smooth_curves, mixed_units, rare_far_rows, low_rank, repeats]
 )
+@pytest.mark.slow_after_first
 def test_small_axes_are_kept(kind, shape, path):
     rows = np.float32(kind(np.random.default_rng(0), *SHAPES[shape]))
     result = jc.pca(rows, 8)

@@ -82,6 +82,7 @@ def test_gradients_reach_the_decoder_and_not_the_encoder(prepared):
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=0.01), found.decoder, wanted.decoder)
 
 
+@pytest.mark.slow
 def test_masks_restarts_inits_and_other_solvers_still_work(prepared):
     mask, init = np.arange(6) > 0, np.zeros((200, 3), "f")
     solvers = jc.solvers.QuasiNewton(restarts=1), jc.solvers.ProjectedGradient()
@@ -109,6 +110,7 @@ def test_it_takes_other_codebooks_and_any_units(name):
     assert jc.risk(jc.prepare(scheme, key=0), rows) < 1e10
 
 
+@pytest.mark.slow
 def test_few_rows_leave_the_whole_codebook_within_reach():
     assert jc.risk(jc.prepare(network(), ROWS[:1], key=0), ROWS) <= 1.005 * jc.risk(network(), ROWS)
 

@@ -47,6 +47,7 @@ def test_several_schemes_train_at_once():
 
 
 @pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding")  # orbax still uses it.
+@pytest.mark.slow
 def test_a_checkpoint_resumes_to_the_result_of_an_unbroken_run(tmp_path):
     begin = functools.partial(
         training.init, scheme(0), ROWS, optimizer=optax.adam(0.02), **SETTINGS

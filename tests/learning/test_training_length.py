@@ -74,6 +74,7 @@ def test_with_gaps_a_domain_and_shaped_rows_too():
 
 
 @pytest.mark.parametrize("many", [False, True], ids=["few rows", "many rows"])
+@pytest.mark.slow_after_first
 def test_a_rare_far_row_counts_in_the_comparison(many, monkeypatch):
     if many:
         monkeypatch.setattr(autodecoder_module, "MEASURED_AT_ONCE", 0)
@@ -144,6 +145,7 @@ def test_training_ends_once_only_noise_is_left(scale):
     )
 
 
+@pytest.mark.slow
 def test_fit_goes_on_while_it_pays():
     train, _ = waves()
     scheme = jc.Scheme(jc.sets.Ball(3), MLP([3, 32, 12], key=0, activation="gelu"))

@@ -93,6 +93,7 @@ def test_a_planted_matrix_is_recovered_from_half_of_its_entries(learner):
         )
 
 
+@pytest.mark.slow
 def test_a_network_learns_from_rows_with_gaps():
     random = np.random.default_rng(0)
     truth = 0.5 + 0.4 * np.sin(random.uniform(0, 3, (256, 1)) + np.arange(12))
@@ -143,6 +144,7 @@ def test_an_operator_sees_shaped_rows_after_the_domain(compilations):
     assert_allclose(slope(1e-3), 4e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_threshold_has_its_coverage():
     origin, rows = jc.Scheme(sets.Basis(1), Linear([[0.0]])), normal(1000, 20)
     covered = [row[-1] ** 2 <= jc.error_threshold(origin, row[:-1], coverage=0.9) for row in rows]
@@ -154,6 +156,7 @@ def test_the_threshold_has_its_coverage():
         jc.error_threshold(origin, [0, np.nan], coverage=0.5)
 
 
+@pytest.mark.slow
 def test_a_subclass_of_linear_is_not_folded_into_the_operator():
     class Doubled(Linear):
         def __call__(self, code):

@@ -58,6 +58,7 @@ def test_wide_projections_agree_with_optax(codebook, oracle):
 
 
 @every_set
+@pytest.mark.slow_after_first
 def test_projection_is_feasible_at_any_scale_or_offset(codebook):
     x = np.clip(normal(20, 3), -2, 2)
     scaled = [x * scale for scale in (0, 1e-38, 1e-20, 1, 1e20, 1.5e38)]
@@ -147,6 +148,7 @@ def test_samples_are_uniform():
         assert_allclose(np.median(sizes), 0.5 ** (1 / 3), atol=0.015)
 
 
+@pytest.mark.slow
 def test_nearest_point_survives_cancellation():
     points = np.concatenate([normal(30, 4), 20000 + normal(30, 4, seed=1), [[1e9] * 4]])
     points = points.astype(np.float32)
@@ -188,6 +190,7 @@ def test_sets_are_frozen():
 
 
 @pytest.mark.parametrize("codebook", [sets.L1Ball(2048), sets.Simplex(2048)])
+@pytest.mark.slow_after_first
 def test_a_member_with_many_tiny_entries_is_contained(codebook):
     random = np.random.default_rng(0)
     points = random.uniform(size=(64, 2048)) * np.logspace(-9, -6, 64)[:, None]

@@ -73,6 +73,7 @@ def test_the_gap_bounds_the_excess_with_more_atoms_than_coordinates(codebook, to
     assert encoding.converged.all()
 
 
+@pytest.mark.slow
 def test_nonnegative_codes_against_nnls():
     weight, rows = np.abs(normal(12, 30)), np.abs(normal(16, 30, seed=1))
     scheme = jc.Scheme(sets.NonnegativeBall(12, 1e4), Linear(weight))
@@ -127,6 +128,7 @@ def forward_selection(atoms, row, count):
 
 
 @pytest.mark.parametrize("shape", [(30, 12), (12, 30)])
+@pytest.mark.slow_after_first
 def test_matching_pursuit_against_forward_selection(shape):
     weight, rows = normal(*shape).astype(float), normal(16, shape[1], seed=1)
     wanted = [forward_selection(weight, row, 4) for row in rows]
@@ -153,6 +155,7 @@ def test_matching_pursuit_passes_over_an_atom_too_short_for_the_radius():
     assert_allclose(jc.encode(scheme, [[1, 0]]).errors, 0.02, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_small_column_is_fitted_beside_a_large_one():
     weight = np.float32([[-1, -1], [1, -1], [1, 1], [-1, 1], [0, 0]]) * [3e3, 10]
     rows = np.random.default_rng(0).dirichlet(np.ones(5), 16) @ weight

@@ -111,6 +111,7 @@ def logarithm(params, code):
 
 
 @every_search
+@pytest.mark.slow_after_first
 def test_a_decoder_that_fails_on_part_of_the_codebook(solver):
     scheme = jc.Scheme(sets.Box(1, -1, 1), from_function(logarithm))
     encoding = jc.encode(scheme, [[-1.0], [-9.0]], solver=solver)

@@ -15,6 +15,7 @@ def by_pca(rows, k, key):
     return jc.pca(rows, k)
 
 
+@pytest.mark.slow
 def test_the_curve_has_its_minimum_at_the_rank_with_gaps_too():
     for rows in ROWS, np.ma.masked_where(normal(300, 20, seed=3) > 1, ROWS):
         curve = jc.risk_curve(by_pca, rows, [6, 2, 3], key=0)

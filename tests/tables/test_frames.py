@@ -44,6 +44,7 @@ def test_a_column_that_is_not_numbers_is_named(library, entry):
 
 
 @LIBRARIES
+@pytest.mark.slow
 def test_nulls_are_gaps_and_impute_gives_a_frame(library):
     whole = np.round(10 * ROWS)
     seen = (normal(120, 4, seed=3) > -1) | (np.arange(4) == 0)

@@ -29,6 +29,7 @@ def likeliest(rows, weights, atoms=ATOMS, bias=BIAS):
 
 
 @pytest.mark.parametrize("form", ["linear", "function", "Huber"])
+@pytest.mark.slow_after_first
 def test_the_prior_gives_the_ridge_solution_and_errors_stay_residuals(form):
     scheme = PLANE
     if form == "function":
@@ -52,6 +53,7 @@ def test_plain_encode_ignores_the_prior_and_an_operator_keeps_it():
     assert_allclose(found.codes, wanted, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_errors_and_scores_have_their_true_gradients_under_jit():
     def both(rows):
         errors = jc.encode(PLANE, rows, prior=True).errors
