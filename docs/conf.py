@@ -25,6 +25,7 @@ default_role = "literal"
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # `make notebooks` runs them.
+nb_merge_streams = True
 
 autodoc_default_options = {"members": True, "exclude-members": "set_fit_request, set_score_request"}
 autodoc_member_order = "bysource"
@@ -57,7 +58,9 @@ def escape_formulas(*event: Any) -> None:
 def write_mathml(writer: Any, formula: nodes.Element) -> None:
     """Browsers draw MathML themselves, so the site needs no script from elsewhere."""
     display = "block" if isinstance(formula, nodes.math_block) else "inline"
-    writer.body.append(convert(formula.astext(), display=display))
+    mathml = convert(formula.astext(), display=display)
+    # Tall symbols overflow a block's box, which would then get a scroll bar.
+    writer.body.append(mathml.replace("<math ", '<math style="padding-block: 0.5em" ', 1))
     raise nodes.SkipNode
 
 

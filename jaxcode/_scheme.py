@@ -284,12 +284,20 @@ def rows_for(scheme: Scheme, data: Data, name: str = "data", *, empty: bool = Fa
     if is_array(rows) and rows.shape == (0,):
         return rows.reshape(0, *shape)
     if not same_shape(row_shape(rows), shape):
-        single = is_array(rows) and rows.size == math.prod(shape)
         raise ValueError(
             f"the rows of {name} have shape {row_shape(rows)}, but the scheme's have shape "
-            f"{shape}" + (f"; for a single row, pass {name}[None]" if single else "")
+            f"{shape}{_reshaping(rows.shape, shape, name) if is_array(rows) else ''}"
         )
     return rows
+
+
+def _reshaping(given: tuple[int, ...], shape: tuple[int, ...], name: str) -> str:
+    """Advice for an array that holds whole rows, but not along one first axis."""
+    if math.prod(given) == math.prod(shape):
+        return f"; for a single row, pass {name}[None], or in pandas, frame.iloc[[i]]"
+    if shape and given[-len(shape) :] == shape:
+        return f"; if the last axes hold a row, pass {name}.reshape{(-1, *shape)}"
+    return ""
 
 
 def training_hashes(scheme: Scheme) -> tuple[Hashes, ...]:

@@ -7,6 +7,7 @@ from jaxcode._core import Pytree, static
 from jaxcode._scheme import Scheme
 
 _LEAST_IN_DIGITS = 1e-6  # Nobody can count the nines that a smaller delta would print.
+_FOUR_DIGITS_UP = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
 
 GAPS = ", their gaps are like those to come, and only observed entries count"
 
@@ -96,11 +97,12 @@ class Certificate(Pytree):
 
 
 def confidence(delta: float) -> str:
-    """1 - delta, in as many digits as delta has; or as that difference, if delta is tiny."""
-    return f"1 - {delta}" if delta < _LEAST_IN_DIGITS else str(1 - decimal.Decimal(str(delta)))
+    """1 - delta, with delta rounded up to four digits; or that difference, if delta is tiny."""
+    if delta < _LEAST_IN_DIGITS:
+        return f"1 - {delta}"
+    return str(1 - _FOUR_DIGITS_UP.create_decimal(str(delta)))
 
 
 def rounded_up(bound: float) -> str:
     """Four digits that are still a bound."""
-    context = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
-    return f"{float(context.create_decimal(float(bound))):.4g}"
+    return f"{float(_FOUR_DIGITS_UP.create_decimal(float(bound))):.4g}"

@@ -33,6 +33,8 @@ def decode_with_drift(
 ) -> tuple[Float[Array, "rows d"], Float[Array, " rows"]]:
     """The flat rows, and how far another order of the decoder's sums may move each."""
     rows, moves = decode_with_moves(scheme, codes, dtype)
+    if is_lookup(scheme):  # XLA would take the norms of these zeros while it compiles, slowly.
+        return rows, jnp.zeros(len(rows), rows.dtype)
     return rows, norm(masked(moves, mask))
 
 

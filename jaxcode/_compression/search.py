@@ -89,8 +89,8 @@ def search(
         count: how many rows to find for each query.
         metric: "euclidean" for the least squared distance; "inner_product" or "cosine" for the
             greatest of those. A row of zeros has the cosine 0.
-        originals: the rows that were compressed, as an array or a memory map. With them, each
-            query's `shortlist` is ranked again, and the scores are those of the originals.
+        originals: the rows that were compressed, in that order, as an array or a memory map. With
+            them, each query's `shortlist` is ranked again, and the scores are the originals'.
         shortlist: by default, ten times `count`.
 
     Returns:

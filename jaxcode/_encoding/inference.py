@@ -78,7 +78,7 @@ def impute(
 @public
 def anomaly_scores(
     scheme: Scheme, data: Float[ArrayLike, "rows ..."], *, mask: ArrayLike | None = None
-) -> Float[Array, " rows"]:
+) -> Float[Array | np.ndarray, " rows"]:
     """How strange each row is: the least, over codes, of its error / noise + the code's surprise.
 
     The error alone misses a row that the decoder fits well, but only with a code unlike any other.
@@ -90,7 +90,8 @@ def anomaly_scores(
         data, mask: as for `encode`. In a frame, NaN is a gap too.
 
     Returns:
-        A number for each row; higher is stranger. It is NaN for a row that is not finite.
+        A number for each row; higher is stranger. It is NaN for a row that is not finite. A frame
+        gives a NumPy array, so that a comparison with it can select the frame's rows.
 
     >>> import jaxcode as jc
     >>> line = jc.pca([[0.0, 0.1], [1.0, 0.9], [2.0, 2.1], [3.0, 2.9]], 1).scheme
@@ -98,7 +99,8 @@ def anomaly_scores(
     [False, True, True]
     """
     problem = Problem.of(scheme, data, mask, None, prior=True, nan=True)
-    return scores_of(problem.scheme, encoding_of(problem))
+    scores = scores_of(problem.scheme, encoding_of(problem))
+    return np.asarray(scores) if is_frame(data) and not is_traced(scores) else scores
 
 
 def scores_of(scheme: Scheme, encoding: Encoding) -> Float[Array, " rows"]:

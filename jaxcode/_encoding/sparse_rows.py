@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxcode._core import CACHE_NUMBERS
 from jaxcode._encoding.problem import Problem
-from jaxcode._rows import Products, row_sums, storage, with_entries, working_type
+from jaxcode._rows import Products, blocks, is_array, row_sums, storage, with_entries, working_type
 from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.decoders import Linear
 from jaxcode.losses._loss import column_weights, family
@@ -27,7 +27,8 @@ def is_reducible(problem: Problem) -> bool:
     """Whether `by_reduction` applies, and leaves far shorter rows."""
     scheme = problem.scheme
     shorter = 2 * (scheme.codebook.dim + 1) <= scheme.width
-    return _is_sparse_and_linear(problem) and family(scheme.loss) == "squared" and shorter
+    plain = problem.mask is None and family(scheme.loss) == "squared"
+    return _is_sparse_and_linear(problem) and plain and shorter
 
 
 def by_reduction(
@@ -64,6 +65,8 @@ def is_nonnegative_poisson(problem: Problem) -> bool:
     scheme = problem.scheme
     if not _is_sparse_and_linear(problem) or family(scheme.loss) != "poisson" or scheme.prior:
         return False
+    if problem.mask is not None and not is_array(problem.mask):
+        return False
     atoms, bias = jax.device_get(affine_parts(scheme))
     form = structure(scheme.codebook)
     orthant = form.has_only("low", "radius") and not np.any(form.low)
@@ -79,22 +82,37 @@ def by_nonzero_counts(
     dtype = working_type(problem.rows)
     matrix = storage(problem.rows).matrix
     atoms = np.asarray(affine_parts(scheme)[0], float)
-    totals = atoms.sum(1)
+    weights, totals = _observed_totals(problem, atoms)
     even = np.where(totals > 0, 1 / np.where(totals > 0, len(atoms) * totals, 1), 0)
-    start = np.outer(row_sums(matrix, matrix.data.astype(float)), even)
-    lines = Lines(matrix, None, len(atoms), dtype)
-    codes, errors, settled, steps = lines.improve(start, atoms.T, totals[None], _COUNTS)
+    masses = matrix.data.astype(float) if weights is None else weights * matrix.data
+    start = row_sums(matrix, masses)[:, None] * even
+    lines = Lines(matrix, weights, len(atoms), dtype)
+    codes, errors, settled, steps = lines.improve(start, atoms.T, totals, _COUNTS)
     solution = Solution(codes, np.full(len(codes), Status.CONVERGED, np.int32), steps)  # type: ignore[arg-type]
     inside = np.linalg.norm(codes, axis=1) <= float(scheme.codebook.max_norm)
     left = np.flatnonzero(~(settled & inside))
     size = max(1, CACHE_NUMBERS // scheme.width)
     for which in (left[start : start + size] for start in range(0, len(left), size)):
-        found = solve(problem._replace(rows=problem.rows[which]))
+        mask = problem.mask if problem.mask is None or len(totals) == 1 else problem.mask[which]
+        found = solve(Problem(scheme, problem.rows[which], mask))
         for whole, own in zip(*map(jax.tree.leaves, ((solution, errors), found)), strict=True):
             whole[which] = own
     return jax.device_put((solution, errors))
 
 
+def _observed_totals(
+    problem: Problem, atoms: Float[np.ndarray, "k d"]
+) -> tuple[Float[np.ndarray, " nonzeros"] | None, Float[np.ndarray, "#rows k"]]:
+    """The mask's weight for each stored count, and each atom's sum under a row's mask."""
+    if problem.mask is None:
+        return None, atoms.sum(1)[None]
+    matrix = storage(problem.rows).matrix
+    mask = np.asarray(problem.mask).reshape(len(problem.mask), -1)
+    owners = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+    weights = np.broadcast_to(mask, matrix.shape)[owners, matrix.indices].astype(float)
+    return weights, np.concatenate([block @ atoms.T for _, block in blocks(mask)])
+
+
 def _is_sparse_and_linear(problem: Problem) -> bool:
     sparse = storage(problem.rows).matrix is not None and len(problem.rows) > 0
-    return sparse and problem.mask is None and is_linear(problem.scheme)
+    return sparse and is_linear(problem.scheme)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from scipy import sparse
 
 from jaxcode._arguments import as_key, generator, whole
 from jaxcode._core import CACHE_NUMBERS, Mask, Pytree, kernel, public, require_concrete, static
@@ -94,13 +95,14 @@ def risk_curve(
     count, width = len(test), row_width(test)
     folds = random.permuted(np.tile(np.arange(width) % _FOLDS, (count, 1)), axis=1)
     folds = folds.reshape(test.shape)
+    searched = sparse.csr_array(test) if sparse.issparse(train) else test
     table = np.zeros((len(sizes), count))
     for errors, size in zip(table, sizes, strict=True):
         if not isinstance(fit := learner(train, size, as_key(key)), Fit):
             raise ValueError(f"learner must give a Fit, not {type(fit).__name__}")
         for fold in range(min(_FOLDS, width)):
-            decoded = decode(fit.scheme, encode(fit.scheme, test, mask=seen & (folds != fold)))
-            arrays = [decoded, test, seen & (folds == fold)]
+            encoding = encode(fit.scheme, searched, mask=seen & (folds != fold))
+            arrays = [decode(fit.scheme, encoding), test, seen & (folds == fold)]
             losses = map_rows(_hidden_loss, fit.scheme.loss, arrays, working_type(test), width)
             errors += np.asarray(losses)
     excess = table - table[np.argmin(table.mean(1))]

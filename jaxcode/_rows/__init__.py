@@ -2,6 +2,7 @@
 
 from jaxcode._rows.alignment import aligned, repeated
 from jaxcode._rows.checks import (
+    GAP_HINTS,
     blocks,
     each_row,
     fingerprint,
@@ -67,6 +68,7 @@ from jaxcode._rows.stream import is_stream
 from jaxcode._rows.training_set import ROOM, TrainingBatch, TrainingSet
 
 __all__ = [
+    "GAP_HINTS",
     "ROOM",
     "UNAVOIDABLE",
     "Data",

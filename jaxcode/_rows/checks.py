@@ -15,6 +15,11 @@ from jaxcode._rows.residence import fetch, is_on_accelerator
 from jaxcode._rows.source import storage
 from jaxcode._rows.sparse import with_entries
 
+GAP_HINTS = {  # By the name of the argument.
+    "data": "; for missing entries, pca, nmf, fit and autodecoder take mask=",
+    "held_out": "; for missing entries, pass mask=, such as a frame's notna()",
+}
+
 
 def blocks(rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
     """This process's rows on the host, a block at a time, each after its number."""
@@ -94,9 +99,8 @@ def require_finite(rows: Rows, name: str = "data", first: int = 0) -> int:
     require_concrete(f"the function that was given {name}", rows)
     total, bad = fingerprint(rows)
     if bad is not None:
-        hint = "; for missing entries, pca, nmf, fit and autodecoder take mask=" * (name == "data")
         raise ValueError(
             f"row {first + bad} of {name} is not finite: NaN, infinite or past "
-            f"{working_type(rows)}{hint}"
+            f"{working_type(rows)}{GAP_HINTS.get(name, '')}"
         )
     return total

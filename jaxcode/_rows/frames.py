@@ -83,6 +83,11 @@ def with_values(
         nw.new_series(names[place], np.ascontiguousarray(values[:, place]), backend=backend)
         for place in np.flatnonzero(changed).tolist()
     ]
+    single = {name for name, kind in frame.schema.items() if kind == nw.Float32}
+    new = [
+        _anonymous(own).cast(nw.Float32).alias(own.name) if own.name in single else own
+        for own in new
+    ]
     return (frame.with_columns(new) if new else frame.clone()).to_native()
 
 

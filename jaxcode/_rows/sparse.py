@@ -19,6 +19,8 @@ class Sparse(Source):
     """A method that has no use for `matrix` reads dense rows from it, a block at a time."""
 
     def __init__(self, given: Any, name: str = "data") -> None:
+        if given.ndim == 1:
+            raise ValueError(f"{name} has one axis; for a single row, pass {name}.reshape(1, -1)")
         if given.ndim != 2 or given.dtype.kind not in "fiub" or given.shape[1] == 0:
             raise ValueError(
                 f"{name} is sparse, so it must be a matrix of real numbers, not "

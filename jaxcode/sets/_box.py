@@ -15,9 +15,11 @@ from jaxcode.bounds._covering import volumetric
 from jaxcode.sets._set import Points, Set
 from jaxcode.sets._structure import Structure
 
+_SHOWN_ENDS = 32
+
 
 class Box(Set):
-    """{h : low <= h <= high}. Each end is one number, or an array with `dim` entries.
+    """{h : low <= h <= high}. Each end is one number, or an array with `dim` entries, in order.
 
     `contains` allows each entry 4 eps of the larger of its two ends, so that one wide coordinate
     does not loosen the others.
@@ -50,6 +52,14 @@ class Box(Set):
         if end.size != self.dim:
             raise ValueError(f"{name} must be one number or {self.dim}, not shape {end.shape}")
         return end.reshape(self.dim)
+
+    def _summary(self) -> dict[str, Any]:
+        """A certificate prints its domain, so a table's limits are written out."""
+        shown = super()._summary()
+        for name, end in shown.items():
+            if isinstance(end, np.ndarray) and end.ndim == 1 and len(end) <= _SHOWN_ENDS:
+                shown[name] = tuple(end.tolist())
+        return shown
 
     def _hull(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """Ends that are sure to hold the box, although the cast may have rounded them inwards."""

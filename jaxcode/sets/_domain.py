@@ -47,7 +47,7 @@ def _how_outside(domain: Set, row: Float[np.ndarray, " d"]) -> str:
         side = "above" if gaps[entry] > 0 else "below"
         return (
             f"its entries run from {row.min()!s} to {row.max()!s}, "
-            f"and entry {entry} is {side} {nearest[entry]:.7g}"
+            f"and entry {entry} is {side} {nearest[entry]:.7g}, at {row[entry]!s}"
         )
     order, name = (1, "l1 norm") if form.is_simplex or form.has_only("l1_radius") else (2, "norm")
     return (

@@ -241,6 +241,7 @@ def test_arrays_as_users_hold_them(tmp_path):
         (lambda: jc.encode(SCHEME, [[1.0] * 6, [1.0]]), "ragged"),
         (lambda: jc.encode(SCHEME, ROWS[:, :5]), r"shape \(5,\)"),
         (lambda: jc.encode(SCHEME, ROWS[0]), "single row"),
+        (lambda: jc.encode(SCHEME, np.stack([ROWS, ROWS])), r"pass data\.reshape\(-1, \d+\)"),
         (lambda: jc.encode(SCHEME.replace(row_shape=(2, 3)), np.ones((1, 3, 2))), "shape"),
         (lambda: jc.encode(SCHEME, ROWS, init=np.ones((64, 2))), "init must have shape"),
         (lambda: jc.encode(ROWS, SCHEME), "must be a Scheme"),

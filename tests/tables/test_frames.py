@@ -129,3 +129,39 @@ def test_a_file_of_format_4_opens_whole():
     assert_array_equal(scheme.loss.weights, [1, 4])
     assert_allclose(scheme.prior.surprise([[3.0]]), [1.0])
     assert_allclose(jc.decode(scheme, [[1.0]]), [[1, 2]])
+
+
+def test_scores_select_the_rows_of_a_frame():
+    table = frame(pd, ROWS)
+    scheme = jc.pca(table, 2).scheme
+    table.iloc[7, 0] = 1000
+    assert table[~(jc.anomaly_scores(scheme, table) <= 100)].index.tolist() == [7]
+
+
+@LIBRARIES
+def test_filled_columns_keep_their_precision(library):
+    rows = np.float32(ROWS)
+    rows[0, 1] = np.nan
+    filled = jc.impute(jc.pca(frame(library, ROWS), 2).scheme, frame(library, rows)).to_numpy()
+    assert filled.dtype == np.float32
+    assert_array_equal(filled[1:], rows[1:])
+
+
+def test_advice_for_a_frame_works():
+    table = frame(pd, ROWS)
+    scheme, held_out = jc.pca(table[:60], 2).scheme, table[60:].copy()
+    with pytest.raises(ValueError, match=r"frame\.iloc\[\[i\]\]"):
+        jc.impute(scheme, table.iloc[0])
+    assert_array_equal(jc.impute(scheme, table.iloc[[0]]), ROWS[:1])
+
+    held_out.iloc[3, 2] = np.nan
+    box = jc.sets.Box(4, 0, [30, 31, 32, 33.5])
+    for call in (
+        functools.partial(jc.certify_tail, scheme, held_out, 5.0),
+        functools.partial(jc.certify, scheme, held_out, domain=box, delta=0.05 / 3),
+    ):
+        with pytest.raises(ValueError, match=r"row 3 .* mask=, such as a frame's notna"):
+            call()
+        found = call(mask=held_out.notna())
+    assert "with probability 0.98333, if" in str(found)
+    assert "Box(dim=4, low=0.0, high=(30.0, 31.0, 32.0, 33.5))" in str(found)

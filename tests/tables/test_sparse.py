@@ -111,3 +111,26 @@ def test_bad_sparse_rows_are_named():
             jc.nmf(sparse.csr_array(rows), 3, key=0, loss="poisson")
     with pytest.raises(ValueError, match="needs a dense array"):
         jc.transport.wasserstein(*[sparse.csr_array((10**5, 10**5))] * 2)
+
+
+@pytest.mark.parametrize("lines", [1, len(ROWS)], ids=["one mask", "a mask for each row"])
+def test_masked_counts_encode_alike_when_they_are_sparse(lines):
+    scheme = jc.nmf(MATRIX, 3, key=0, loss="poisson").scheme
+    mask = np.random.default_rng(1).choice([0, 0.5, 1, 2], (lines, ROWS.shape[1]))
+    mask[1:2] = 0
+    for given in scheme, scheme.replace(codebook=jc.sets.NonnegativeBall(3, 1.0)):
+        found = jc.encode(given, MATRIX, mask=mask)
+        rates = np.float64(jc.decode(given, found))
+        assert found.converged.all()
+        assert_allclose(found.errors, jc.encode(given, ROWS, mask=mask).errors, 1e-2, 1e-4)
+        fair = (rates >= 1e-7 * ROWS).all(1)
+        losses = (mask * np.where(fair[:, None], special.kl_div(ROWS, rates), 0)).sum(1)
+        assert fair.any()
+        assert_allclose(np.asarray(found.errors)[fair], losses[fair], 1e-3, 1e-4)
+
+
+def test_advice_for_one_sparse_row_works():
+    scheme, row = jc.pca(MATRIX, 2).scheme, sparse.coo_array(ROWS[0])
+    with pytest.raises(ValueError, match=r"pass data\.reshape\(1, -1\)"):
+        jc.encode(scheme, row)
+    assert_allclose(jc.risk(scheme, row.reshape(1, -1)), jc.risk(scheme, ROWS[:1]), rtol=1e-4)

@@ -20,7 +20,17 @@ from jaxcode._encoding import (
     scores_of,
     solver_for,
 )
-from jaxcode._rows import Hashes, Rows, blocks, is_narrowed, map_rows, read, storage, working_type
+from jaxcode._rows import (
+    GAP_HINTS,
+    Hashes,
+    Rows,
+    blocks,
+    is_narrowed,
+    map_rows,
+    read,
+    storage,
+    working_type,
+)
 from jaxcode._scheme import Scheme
 from jaxcode.sets._codes import Codes, code_type
 from jaxcode.solvers import Solver
@@ -41,7 +51,8 @@ def held_out_errors(
 
     table = measure_held_out(measure, 2, problem.rows, problem.mask, training)
     if not (finite := np.isfinite(table[1])).all():
-        raise ValueError(f"row {np.argmin(finite)} of held_out, or its error, is not finite")
+        hint = GAP_HINTS["held_out"] if problem.mask is None else ""
+        raise ValueError(f"row {np.argmin(finite)} of held_out, or its error, is not finite{hint}")
     return table
 
 
