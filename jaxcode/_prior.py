@@ -81,7 +81,8 @@ def whitened(prior: Prior, codes: Float[Any, "*batch k"]) -> Float[Any, "*batch 
 def _whitening(covariance: Float[ArrayLike, "k k"]) -> Float[Any, "k k"]:
     matrix = float_array("covariance", covariance)
     if matrix.ndim != 2 or matrix.shape != matrix.shape[::-1]:
-        raise ValueError(f"covariance must have shape (k, k), not {matrix.shape}")
+        hint = "; for variances, pass numpy.diag(variances)" * (matrix.ndim == 1)
+        raise ValueError(f"covariance must have shape (k, k), not {matrix.shape}{hint}")
     if is_traced(matrix):
         return jnp.linalg.inv(jnp.linalg.cholesky(matrix)).T
     try:

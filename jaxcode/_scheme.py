@@ -157,8 +157,9 @@ class Scheme(Pytree):
         except TypeError as error:
             raise ValueError(
                 f"the decoder fails on a code of length {self.codebook.dim}: {error}\n"
-                "A decoder is written in JAX and returns one array. A field for a size, a switch "
-                "or a function needs jaxcode.extend.static()"
+                "A decoder is written in JAX and returns one array. from_function calls "
+                "fn(params, code). In a subclass of Decoder, a field for a size, a switch or a "
+                "function needs jaxcode.extend.static()"
             ) from error
 
     @property

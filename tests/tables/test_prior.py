@@ -163,3 +163,8 @@ def test_a_small_radius_around_the_users_decoder_is_pointed_out():
         jc.encode(scheme.replace(codebook=sets.Ball(2, 100.0)), ROWS[:16])
         jc.encode(scheme, ROWS[:16])
     assert len(heard) == 1
+
+
+def test_variances_alone_get_advice():
+    with pytest.raises(ValueError, match=r"pass numpy\.diag"):
+        jc.Prior(0.1, covariance=[1.0, 4.0])
