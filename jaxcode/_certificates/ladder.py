@@ -199,7 +199,7 @@ def _row_errors(
     errors = finite_errors(scheme, problem.rows, encoding, "the shuffled data", 0, problem.mask)
     upper = past_solver(errors.upper, errors.drift, solver_for(scheme, None, sample.dtype))
     if sample.is_sparse:
-        upper = past_sparse(upper, unannotated(scheme), problem.rows)
+        upper = past_sparse(upper, unannotated(scheme), problem.rows, problem.mask)
     return np.stack([errors.exact / FLOAT64_MARGIN, errors.measured, upper])
 
 

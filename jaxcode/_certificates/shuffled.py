@@ -50,7 +50,7 @@ class Shuffled:
             None if mask is None else repeated(as_mask(mask, count, row_shape(rows)), count)
         )
         self.has_gaps = mask is not None
-        self.is_sparse = sparse.issparse(data) and mask is None
+        self.is_sparse = sparse.issparse(data)
         self.dtype = working_type(rows)
         self.domain = required_domain(domain, row_width(rows))
         require_observed_inside(self.domain, self._rows, self._mask, "data")

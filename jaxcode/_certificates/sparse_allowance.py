@@ -19,7 +19,7 @@ _ROUNDINGS = 8  # Of the row and the bias, as they are cast in the atoms' own co
 
 
 def past_sparse(
-    errors: Float[np.ndarray, " rows"], scheme: Scheme, rows: Rows
+    errors: Float[np.ndarray, " rows"], scheme: Scheme, rows: Rows, mask: Rows | None
 ) -> Float[np.ndarray, " rows"]:
     """Raise the errors of dense rows, or with a prior their scores, past those of sparse ones."""
     linear = [part for part in parts_of(scheme) or [scheme] if is_linear(part)]
@@ -27,6 +27,8 @@ def past_sparse(
         return errors
     if family(scheme.loss) == "poisson":
         return errors / (1 - COUNTS_TOLERANCE)
+    if mask is not None:  # Under any other loss, such rows are encoded as dense ones.
+        return errors
     weights = column_weights(scheme.loss)
     scales = np.sqrt(1.0 if weights is None else np.asarray(weights, float))
     scales /= math.sqrt(float(scheme.prior.noise)) if scheme.prior else 1.0

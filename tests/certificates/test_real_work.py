@@ -227,3 +227,16 @@ def test_the_baseline_counts_each_group_once():
 def test_a_missing_label_and_a_word_for_a_switch_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         jc.certify(ORIGIN, [0.0, 1.0], domain=UNIT, **options)
+
+
+def test_sparse_counts_get_their_allowance_under_a_mask_too():
+    atoms = np.random.default_rng(0).uniform(0.1, 1, (2, 6)).astype(np.float32)
+    scheme = jc.Scheme(sets.NonnegativeBall(2, 100.0), Linear(atoms), loss="poisson")
+    rows = np.tile(np.float32([3, 0, 1, 7, 0, 2]), (40, 1))
+    seen = np.arange(6) != 2
+    dense, kept = (
+        jc.error_threshold(scheme, given, coverage=0.9, mask=seen)
+        for given in (rows, sparse.csr_array(rows))
+    )
+    assert kept == pytest.approx(dense / 0.995, rel=1e-5)
+    assert jc.encode(scheme, sparse.csr_array(rows), mask=seen).errors.max() <= kept

@@ -93,7 +93,7 @@ def certify(
             certified, worst = merged([centre, scheme]), capped
     baseline = Baseline(scheme)
     searcher = solver_for(certified, solver, dtype)
-    is_sparse = storage(rows).matrix is not None and mask is None
+    is_sparse = storage(rows).matrix is not None
 
     def measure(first: int, block: Rows, seen: Rows | None) -> tuple[np.ndarray, ...]:
         block = as_rows(block, "held_out")
@@ -101,7 +101,7 @@ def certify(
         errors = measured_errors(certified, block, "held_out", solver, first, seen)
         widened = past_solver(errors.upper, errors.drift, searcher)
         if is_sparse:
-            widened = past_sparse(widened, unannotated(certified), block)
+            widened = past_sparse(widened, unannotated(certified), block, seen)
         plain = baseline.errors(block, seen, units.weights(first, len(block)))
         return errors.measured, np.minimum(widened, worst), plain
 

@@ -41,13 +41,13 @@ def held_out_errors(
 ) -> Float[np.ndarray, "2 rows"]:
     """Each row's error, or with a prior its score: as it was measured, and widened."""
     scheme = problem.scheme
-    is_sparse = storage(problem.rows).matrix is not None and problem.mask is None
+    is_sparse = storage(problem.rows).matrix is not None
 
     def measure(first: int, block: Rows, seen: Rows | None) -> list[np.ndarray]:
         encoding = encode(scheme, block, solver=solver, mask=seen, prior=scheme.prior is not None)
         errors = np.asarray(scores_of(scheme, encoding) if scheme.prior else encoding.errors, float)
         widened = _widened(scheme, block, encoding, errors, solver, seen)
-        return [errors, past_sparse(widened, scheme, block) if is_sparse else widened]
+        return [errors, past_sparse(widened, scheme, block, seen) if is_sparse else widened]
 
     table = measure_held_out(measure, 2, problem.rows, problem.mask, training)
     if not (finite := np.isfinite(table[1])).all():
