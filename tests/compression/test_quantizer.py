@@ -165,3 +165,12 @@ def test_the_plot_of_error_against_bytes():
 def test_bad_input(changes, message):
     with pytest.raises(ValueError, match=message):
         jc.quantizer(**{"data": TRAIN, "nbytes": 2, "key": 0} | changes)
+
+
+def test_a_far_row_is_coded_well_wherever_the_shuffle_puts_it():
+    rows = np.random.default_rng(0).normal(size=(400, 4)).astype(np.float32)
+    for place in range(0, 400, 25):  # Two or so of these land among the rows set aside.
+        spoiled = rows.copy()
+        spoiled[place] = 1000
+        scheme = jc.quantizer(spoiled, 2, key=0, method="residual", effort="fast").scheme
+        assert jc.encode(scheme, spoiled).errors[place] < 100

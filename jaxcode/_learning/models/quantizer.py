@@ -12,7 +12,7 @@ from jaxcode._learning.progress import reporting
 from jaxcode._learning.quantizers.correction import with_network
 from jaxcode._learning.quantizers.effort import EFFORTS, Effort
 from jaxcode._learning.quantizers.rotated_product import finish_product, trial_product
-from jaxcode._learning.quantizers.sample import Frame, Sample, framed
+from jaxcode._learning.quantizers.sample import Frame, Sample, framed, with_extremes_trained
 from jaxcode._learning.quantizers.stages import learn_stages
 from jaxcode._learning.quantizers.trellises import learn_trellises
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
@@ -103,7 +103,7 @@ def quantizer(
         check_domain(domain, rows.width, convex=True)
         require_inside(domain, rows.rows, "data")
     chosen = rows.sample(random, min(limits.rows, max(2**12, SAMPLE_NUMBERS // rows.width)))
-    drawn = chosen.read(random.permutation(len(chosen.rows)))
+    drawn = with_extremes_trained(chosen.read(random.permutation(len(chosen.rows))))
     frame, sample = framed(rows, drawn, rank, random)
     expect_work(None, 0, linear=True)
     history: list[float] = []

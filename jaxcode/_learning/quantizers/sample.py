@@ -14,6 +14,7 @@ from jaxcode._rows import TrainingSet, overflow_message
 NATS_PER_BIT = float(np.log(2))
 _HELD_SHARE = 8  # One row in this many is set aside,
 _MOST_HELD = 2048  # up to so many.
+_FAR = 4  # A row is far if its squared distance from the mean is so many times the usual.
 _ROUNDING = 1e-7  # A variance under this share of the largest is lost in a float32 covariance.
 
 
@@ -121,6 +122,27 @@ class Frame(NamedTuple):
 def held_count(count: int) -> int:
     """How many of so many rows are set aside."""
     return min(count // _HELD_SHARE, _MOST_HELD)
+
+
+def with_extremes_trained(rows: Float[np.ndarray, "count d"]) -> Float[np.ndarray, "count d"]:
+    """Shuffled rows, reordered so that no far row beyond the training rows' range is set aside.
+
+    Nothing would reach such a row, so it would be coded badly, and alone decide every choice.
+    """
+    aside = held_count(len(rows))
+    with np.errstate(over="ignore", invalid="ignore"):  # `framed` refuses rows that overflow.
+        centred = rows - rows.mean(0, dtype=float).astype(rows.dtype)
+        centred /= float(magnitude(centred))
+        squares = np.einsum("ij,ij->i", centred, centred)
+        is_far = squares > _FAR * squares.mean()
+    held, trained = rows[:aside], rows[aside:]
+    is_beyond = np.any((held < trained.min(0)) | (held > trained.max(0)), axis=1)
+    extremes = np.flatnonzero(is_far[:aside] & is_beyond)
+    # By Markov's inequality, there are enough of these.
+    ordinary = aside + np.flatnonzero(~is_far[aside:])[: len(extremes)]
+    order = np.arange(len(rows))
+    order[extremes], order[ordinary] = ordinary, extremes
+    return rows[order] if len(extremes) else rows
 
 
 def framed(
