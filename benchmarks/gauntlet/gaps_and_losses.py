@@ -90,12 +90,21 @@ def _encoding(name: str, kind: str, mean: float) -> Verdict:
     codebook = jc.sets.NonnegativeBall(len(atoms), 1e8)
     scheme = jc.Scheme(codebook, jc.decoders.Linear(np.float32(atoms)), loss=name.split("-")[0])
     given = np.float32(rows)
-    found = jc.encode(scheme, sparse.csr_array(given) if name == "poisson-sparse" else given)
+    masked = name.endswith("masked")
+    seen = generator("seen counts").random(rows.shape) >= HIDDEN_SHARES[1] * masked
+    found = jc.encode(
+        scheme,
+        sparse.csr_array(given) if "sparse" in name else given,
+        mask=seen if masked else None,
+    )
     codes = float64(found.codes)
-    ours = loss(codes @ atoms, rows)[0].sum(1)
+    ours = np.sum(loss(codes @ atoms, rows)[0], 1, where=seen)
     even = 1 / np.linalg.norm(atoms, axis=1)
     best = np.array(
-        [_least_loss(loss, atoms, row, [even, code]) for row, code in zip(rows, codes, strict=True)]
+        [
+            _least_loss(loss, atoms[:, own], row[own], [even, code])
+            for row, own, code in zip(rows, seen, codes, strict=True)
+        ]
     )
     rounding = judge.SUM_ROUNDINGS * judge.EPS * np.abs(rows).sum(1)
     untrue = np.abs(float64(found.errors) - ours) > 1e-4 * ours + rounding
@@ -146,9 +155,8 @@ def problems() -> Iterator[Problem]:
             attempt = functools.partial(_imputation, learner, name, k)
             yield Problem(f"impute-{learner}", f"{name}/k{k}", attempt)
     kinds = "plain", "parallel", "mixed-lengths", "disjoint"
-    for name, kind, mean in itertools.product(
-        ("poisson", "poisson-sparse", "huber"), kinds, (0.1, 100)
-    ):
+    names = "poisson", "poisson-sparse", "poisson-sparse-masked", "huber"
+    for name, kind, mean in itertools.product(names, kinds, (0.1, 100)):
         attempt = functools.partial(_encoding, name, kind, mean)
         yield Problem("any-loss", f"{name}/{kind}/mean-{mean}", attempt)
     for name, k in itertools.product(("plain", "parallel", "disjoint", "digits-raw"), (4, 12)):
