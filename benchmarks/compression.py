@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxcode as jc
 from benchmarks import data
-from benchmarks.harness import Row, Settings, each, race, residuals, sized, timed
+from benchmarks.harness import Row, Settings, each, in_own_process, race, residuals, sized, timed
 
 try:
     import faiss
@@ -168,6 +168,11 @@ def search(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
                 {name: own and functools.partial(own, queries) for name, own in peers.items()},
                 error,
             )
+        seconds, peak = in_own_process(
+            functools.partial(jc.search, scheme, packed, queries, NEIGHBOURS)
+        )
+        job = f"Search, {method}: {count:,} queries in a fresh process"
+        yield Row(job, first_call=seconds, note=f"{peak:.0f} MB")
 
 
 PARTS = {"compression": compression, "search": search}

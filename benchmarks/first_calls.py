@@ -2,7 +2,6 @@
 
 import functools
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import jaxcode as jc
-from benchmarks.harness import EQUAL, Row, each, sized, timed
+from benchmarks.harness import EQUAL, Row, each, in_own_process, sized, timed
 
 LEARNERS = {
     "autodecoder, k = 8": lambda rows: jc.autodecoder(rows, 8, key=0),
@@ -49,18 +48,15 @@ def first_calls(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         )
 
 
-def _sweep(name: str, count: int) -> tuple[float, float]:
-    """The seconds for so many values of k, and the process's peak memory in megabytes."""
-    rows = jc.datasets.digits()[:500]
-    learn = functools.partial(getattr(jc, name), rows, key=0, max_steps=10)
-    _, seconds = timed(lambda: [float(learn(k).risk) for k in range(2, 2 + count)])
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def _sweep(name: str, count: int) -> list[float]:
+    learn = functools.partial(getattr(jc, name), jc.datasets.digits()[:500], key=0, max_steps=10)
+    return [float(learn(k).risk) for k in range(2, 2 + count)]
 
 
 def sweep(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     count = sized(200, 2)
     for name in each(["nmf", "kmeans"]):
-        seconds, peak = _in_fresh_process("sweep", name, str(count))
+        seconds, peak = in_own_process(functools.partial(_sweep, name, count))
         yield Row(f"{name} for {count} values of k", first_call=seconds, note=f"{peak:.0f} MB")
 
 
@@ -68,8 +64,5 @@ PARTS = {"first_calls": first_calls, "sweep": sweep}
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "sweep":
-        print(json.dumps(_sweep(sys.argv[2], int(sys.argv[3]))))
-    else:
-        jc.enable_cache(sys.argv[2])
-        print(json.dumps(_jobs(sys.argv[1])))
+    jc.enable_cache(sys.argv[2])
+    print(json.dumps(_jobs(sys.argv[1])))

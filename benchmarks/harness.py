@@ -3,11 +3,14 @@
 import dataclasses
 import importlib.metadata
 import math
+import multiprocessing
 import os
 import platform
+import resource
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,6 +77,17 @@ def timed(call: Call) -> tuple[Any, float]:
     start = time.perf_counter()
     result = jax.block_until_ready(call())
     return result, time.perf_counter() - start
+
+
+def in_own_process(call: Call) -> tuple[float, float]:
+    """The seconds that a call takes in a fresh process, and that process's peak memory in MB."""
+    # A process that this one started directly would inherit its peak.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_time_and_peak, call).result()
+
+
+def _time_and_peak(call: Call) -> tuple[float, float]:
+    return timed(call)[1], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def race(
