@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Reordering would leave the files with few, long tests to the end, with one core idle.
+PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-all lint docs api notebooks wheel bench bench-quick device-report
 
@@ -8,10 +10,10 @@ demo: $(VENV)/.base
 	$(BIN)/jaxcode
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-all: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "" $(ARGS)
+	$(PYTEST) -m "" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
