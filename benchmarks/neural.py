@@ -83,7 +83,7 @@ def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
     for start in ("0", "the nearest start"):
         rate, steps = cheapest(
             lambda rate, steps, start=start: error(run(start, rate, steps)),
-            [0.0125, 0.025, 0.05, 0.1, 0.2, 0.4],
+            [0.0125, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6],
             sized([35, 50, 70, 100, 140, 200, 280, 400, 560], [35]),
             goal,
         )
