@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Reordering would leave the files with few, long tests to the end, with one core idle.
 PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lint docs api notebooks wheel bench bench-quick device-report
+.PHONY: demo test test-all lint docs notebooks wheel bench bench-quick device-report
 
 demo: $(VENV)/.base
 	$(BIN)/jaxcode
@@ -21,12 +21,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 docs: $(VENV)/.docs
-	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --doctree-dir build/doctrees docs build/site
-
-api: docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --doctree-dir build/doctrees \
+		--conf-dir docs . build/site
 
 notebooks: $(VENV)/.docs
-	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --timeout 600 $(ARGS) docs/tutorials/*.ipynb
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --timeout 600 $(ARGS) notebooks/*.ipynb
 
 wheel:
 	PYTHON="$(PYTHON)" .ci/wheel

@@ -16,7 +16,11 @@ import jaxcode.sklearn
 
 project = html_title = "jaxcode"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-exclude_patterns = ["**/.ipynb_checkpoints"]
+# The source folder is the repository's root, so that a link is the same there and on the site.
+root_doc = "docs/index"
+include_patterns = ["docs/**", "notebooks/*.ipynb"]
+exclude_patterns = [".*", "build", "**/.ipynb_checkpoints"]
+html_extra_path = ["_root"]  # It leads from the site's root to the index page.
 html_theme = "furo"
 html_show_copyright = False
 html_math_renderer = "mathml"
@@ -37,10 +41,10 @@ napoleon_attr_annotations = False
 
 def add_contents(app: Sphinx, page: str, source: list[str]) -> None:
     """The menu follows the index page: a part for each heading, with the pages that it links."""
-    if page != "index":
+    if page != root_doc:
         return
     for part in source[0].split("\n## ")[1:]:
-        pages = "\n".join(re.findall(r"\]\(([\w/]+)\.\w+\)", part))
+        pages = "\n".join(re.findall(r"\]\(([\w/.]+)\.\w+\)", part))
         caption = part.splitlines()[0]
         source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{pages}\n```\n"
 

@@ -1,13 +1,15 @@
 """The README and the manual: their examples print what they show, and their links are whole."""
 
 import json
+import os
 import re
+from pathlib import Path
 
 import pytest
 
 from tests.manual import PAGES, ROOT, examples, run
 
-NOTEBOOKS = sorted(ROOT.glob("docs/tutorials/*.ipynb"))
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 NUMBER = re.compile(r"\d+(?:\.(\d+))?")
 
 
@@ -52,8 +54,10 @@ def test_links(page):
 
 def test_the_index_lists_every_page_and_notebook():
     index = ROOT / "docs" / "index.md"
+    assert NOTEBOOKS
     for path in {*PAGES[1:], *NOTEBOOKS} - {index}:
-        assert f"({path.relative_to(index.parent).as_posix()})" in index.read_text("utf-8")
+        link = Path(os.path.relpath(path, index.parent)).as_posix()
+        assert f"({link})" in index.read_text("utf-8")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
