@@ -37,6 +37,45 @@ def legend(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
+NAMES = ["$x^$", "_base", 7, ("a", 1), None, r"\$5 or $6"]
+TEXTS = ["$x^$", "_base", "7", "('a', 1)", "None", r"\$5 or $6"]
+CENTRES = jc.Scheme(sets.Basis(2), Linear(ROWS))
+
+
+def named(value):
+    return dict.fromkeys(NAMES, value)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: plot.history(named(jc.Fit(HALF, np.ones(2), True, None, 1.0))),
+        lambda: plot.errors(named([1.0, 2.0])),
+        lambda: plot.bounds([1, 2], named([2.0, 1.0]), trivial=3),
+        lambda: plot.rate_distortion(ROWS, named(CENTRES), key=0, rates=[0.0]),
+        lambda: plot.error_against_bytes(ROWS, named(CENTRES)),
+        lambda: plot.latent_map(HALF, normal(6, 4), labels=np.fromiter(NAMES, object), count=2),
+        lambda: plot.gallery(named(ROWS)),
+    ],
+)
+def test_names_are_plain_text_and_the_warning_filters_are_left_alone(draw, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr("warnings.catch_warnings")
+        ax = draw()
+    texts = ax.get_legend().get_texts() if ax.get_legend() else ax.get_yticklabels()
+    ax.figure.canvas.draw()
+    assert {text.get_text() for text in texts if not text.get_parse_math()} >= set(TEXTS)
+
+
+def test_a_legend_keeps_what_the_axes_already_show():
+    ax = pyplot.subplots()[1]
+    ax.plot([1], label="$x^2$")
+    plot.errors({"_first $x^$": [1.0]}, ax=ax)
+    plot.errors({"second": [2.0]}, ax=ax)
+    assert legend(ax) == ["$x^2$", "_first $x^$", "second"]
+    assert [text.get_parse_math() for text in ax.get_legend().get_texts()] == [True, False, False]
+
+
 def test_originals_stand_above_their_reconstructions():
     given = pyplot.subplots()[1]
     assert plot.reconstructions(HALF, ROWS, ax=given) is given

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from tqdm import tqdm
+from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 from jaxcode._core import Pytree, compilation_scope, not_small
 from jaxcode._scheme import Scheme
@@ -27,6 +27,17 @@ class Progress(Pytree):
     scheme: Scheme
 
 
+class _Bar(tqdm):
+    """A bar that leaves the process alone.
+
+    tqdm's own starts a thread that never ends, and makes a lock between processes, which fixes the
+    start method of `multiprocessing`. This takes only the lock between threads that all bars share.
+    """
+
+    monitor_interval = 0
+    _lock = TqdmDefaultWriteLock.th_lock
+
+
 Callback: TypeAlias = Callable[[Progress], bool | None]
 Report: TypeAlias = Callable[[int, float, Callable[[], Scheme]], bool]
 
@@ -44,7 +55,10 @@ def reporting(
     if progress is None:
         progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     total = planned or steps
-    bar = tqdm(total=total, desc="training", unit="step", leave=False, disable=not progress)
+    # With no monitor thread, a bar that skipped updates would stall once rounds grow slower.
+    bar = _Bar(
+        total=total, desc="training", unit="step", leave=False, miniters=1, disable=not progress
+    )
     with bar, compilation_scope(on_trace=lambda: _describe(bar, "compiling")):
 
         def report(step: int, estimate: float, scheme: Callable[[], Scheme]) -> bool:

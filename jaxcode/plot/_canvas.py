@@ -1,7 +1,9 @@
 """An `Axes`, and a grid of rows drawn on it."""
 
+import functools
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +16,8 @@ Shape: TypeAlias = Sequence[int] | None
 Extent: TypeAlias = tuple[float, float, float, float]  # Left, right, bottom and top.
 
 _MISSING = 0.45, 0.65, 0.85, 1.0  # Light blue, as red, green, blue and alpha.
+_PLAIN_TEXT = {"parse_math": False, "usetex": False}
+_named = weakref.WeakSet[Any]()  # So that names stay text when a second plot shares their axes.
 
 
 def axes_for(ax: Axes | None, size: tuple[float, float] = (5.5, 3.5)) -> Axes:
@@ -29,6 +33,22 @@ def axes_for(ax: Axes | None, size: tuple[float, float] = (5.5, 3.5)) -> Axes:
             'jaxcode.plot needs the extra "jaxcode[plot]": pip install matplotlib', name=error.name
         ) from error
     return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def draw_legend(ax: Axes, names: Mapping[Any, object], **style: Any) -> None:
+    """Add artists, with their names as plain text, to the legend of whatever `ax` already shows.
+
+    matplotlib would read dollar signs as mathematics, and hide a name that begins with `_`.
+    """
+    for artist, name in names.items():
+        artist.set_label(str(name))
+        _named.add(artist)
+    ours = [artist for artist in ax.get_children() if artist in _named]
+    others = [artist for artist in ax.get_legend_handles_labels()[0] if artist not in ours]
+    if artists := others + ours:
+        texts = ax.legend(artists, [" "] * len(artists), **style).get_texts()
+        for artist, text in zip(artists, texts, strict=True):
+            text.set(text=artist.get_label(), **(_PLAIN_TEXT if artist in ours else {}))
 
 
 def drawable(rows: Float[ArrayLike, "rows ..."], row_shape: Shape) -> Float[np.ndarray, "rows ..."]:
@@ -60,7 +80,7 @@ def draw_grid(
     ax: Axes | None,
     cells: Float[np.ndarray, "lines columns ..."],
     *,
-    labels: Sequence[str] = (),
+    labels: Sequence[object] = (),
     extent: Extent | None = None,
     signed: bool = False,
     echo: bool = False,
@@ -90,9 +110,19 @@ def draw_grid(
         _images(ax, levels, place, "RdBu_r" if signed else "gray")
     if extent is None:
         heights = (lines - 0.5 - np.arange(len(labels))) * tall
-        ax.set(xticks=[], yticks=heights, yticklabels=labels, aspect="equal", frame_on=False)
+        ax.set(xticks=[], yticks=heights, aspect="equal", frame_on=False)
+        # `set_yticklabels` would swap the process's warning filters while it runs.
+        names = dict(zip(heights, map(str, labels), strict=True))
+        ax.yaxis.set_major_formatter(functools.partial(_name_at, names))
+        for text in ax.get_yticklabels():
+            text.set(**_PLAIN_TEXT)
         ax.tick_params(length=0)
     return ax
+
+
+def _name_at(names: Mapping[float, str], height: float, place: int | None) -> str:
+    """A tick's label. A figure with a lambda for this could not be pickled."""
+    return names.get(height, "")
 
 
 def _images(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
@@ -15,7 +15,7 @@ from jaxcode._learning.result import Fit
 from jaxcode._learning.risk_curve import RiskCurve
 from jaxcode._rows import as_array, as_rows, require_finite
 from jaxcode._scheme import Scheme, require_squared
-from jaxcode.plot._canvas import Axes, axes_for
+from jaxcode.plot._canvas import Axes, axes_for, draw_legend
 from jaxcode.rate_distortion import distortion_rate
 
 Errors: TypeAlias = Encoding | Float[ArrayLike, " rows"]
@@ -37,12 +37,15 @@ def history(fit: Fit | Mapping[str, Fit], *, ax: Axes | None = None) -> Axes:
         raise ValueError("fit must be the Fit that a learner returned, or a dict of them")
     ax = axes_for(ax)
     curves = {name: np.asarray(own.history) for name, own in fits.items()}
-    for name, curve in curves.items():
-        ax.plot(np.arange(len(curve)) + 1, curve, marker="o" if len(curve) < 20 else "", label=name)
+    lines = [
+        ax.plot(np.arange(len(curve)) + 1, curve, marker="o" if len(curve) < 20 else "")[0]
+        for curve in curves.values()
+    ]
+    names = dict(zip(lines, fits, strict=True)) if isinstance(fit, Mapping) else {}
     ax.locator_params("x", integer=True, min_n_ticks=1)
     values = np.concatenate(list(curves.values()))
     scale = "log" if 0 < 10 * values.min() < values.max() else "linear"
-    return _finished(ax, xlabel="round", ylabel="estimated risk", yscale=scale)
+    return _finished(ax, names, xlabel="round", ylabel="estimated risk", yscale=scale)
 
 
 @public
@@ -78,16 +81,17 @@ def errors(
     edges = np.histogram_bin_edges(np.log(values) if wide else values, 40)
     edges = np.exp(edges) if wide else edges
     ax = axes_for(ax)
+    names = {}
     for name, own in finite.items():
         notes = [] if level is None or not len(own) else [f"{np.mean(own > level):.1%} above"]
         notes += [f"{lost} not finite"] if (lost := len(groups[name]) - len(own)) else []
-        plain = name if isinstance(encoding, Mapping) else None
-        label = f"{name} ({', '.join(notes)})" if notes else plain
-        ax.hist(np.clip(own, edges[0], edges[-1]), edges, alpha=0.6, label=label)
+        *_, bars = ax.hist(np.clip(own, edges[0], edges[-1]), edges, alpha=0.6)
+        if notes or isinstance(encoding, Mapping):
+            names[bars[0]] = f"{name!s} ({', '.join(notes)})" if notes else name
     ax.locator_params("y", integer=True)
     if level is not None:
-        ax.axvline(level, color="black", linestyle="--", label="threshold")
-    return _finished(ax, xlabel="error", ylabel="rows", xscale="log" if wide else "linear")
+        names[ax.axvline(level, color="black", linestyle="--")] = "threshold"
+    return _finished(ax, names, xlabel="error", ylabel="rows", xscale="log" if wide else "linear")
 
 
 @public
@@ -114,12 +118,14 @@ def bounds(
     if not isinstance(curves, Mapping) or any(np.shape(x) != sizes.shape for x in curves.values()):
         raise ValueError(f"curves must be a dict of arrays, each with the shape {sizes.shape} of n")
     ax = axes_for(ax)
-    for name, curve in curves.items():
-        ax.loglog(sizes, _vector(curve, name), marker="o" if len(sizes) <= 12 else "", label=name)
-    ax.axhline(level, color="black", linestyle="--", label="trivial bound")
+    names = {
+        ax.loglog(sizes, _vector(curve, name), marker="o" if len(sizes) <= 12 else "")[0]: name
+        for name, curve in curves.items()
+    }
+    names[ax.axhline(level, color="black", linestyle="--")] = "trivial bound"
     low, high = ax.get_ylim()
     ax.axhspan(level, max(high, 2 * level), color="black", alpha=0.06, linewidth=0)
-    return _finished(ax, xlabel="n", ylabel="bound", ylim=(low, max(high, 2 * level)))
+    return _finished(ax, names, xlabel="n", ylabel="bound", ylim=(low, max(high, 2 * level)))
 
 
 @public
@@ -163,15 +169,14 @@ def rate_distortion(
     sides = np.repeat(places, 2)[1:-1], np.repeat(lower[1:], 2), np.repeat(upper, 2)[1:-1]
     ax.fill_between(*sides, color="0.9", linewidth=0)
     ax.vlines(places, lower, upper, color="0.3")
-    ax.plot(places, upper, color="0.3", marker="_", label="D(rate), bracketed")
+    names = {ax.plot(places, upper, color="0.3", marker="_")[0]: "D(rate), bracketed"}
     for place, (name, scheme) in enumerate(schemes.items()):
         value = float(risk(scheme, data))
-        style = {"color": f"C{place}", "label": name}
         if name in spent:
-            ax.plot(spent[name], value, "o", **style)
+            names[ax.plot(spent[name], value, "o", color=f"C{place}")[0]] = name
         else:
-            ax.axhline(value, linestyle=":", **style)
-    return _finished(ax, xlabel="rate (nats)", ylabel="risk", ylim=(0, None))
+            names[ax.axhline(value, linestyle=":", color=f"C{place}")] = name
+    return _finished(ax, names, xlabel="rate (nats)", ylabel="risk", ylim=(0, None))
 
 
 @public
@@ -202,16 +207,13 @@ def error_against_bytes(
         ax.plot(*zip(*sorted(zip(sizes[name], risks[name], strict=True)), strict=True), "o-")[0]
         for name in listed
     ]
-    # Given like this, a name may begin with an underscore; and dollar signs are not mathematics.
-    for text in ax.legend(lines, list(map(str, listed)), fontsize="small").get_texts():
-        text.set_parse_math(False)
     values = np.concatenate(list(risks.values()))
     ax.set_xscale("log", base=2)
-    ticks = np.unique(np.concatenate(list(sizes.values())))
-    ax.set_xticks(ticks, list(map(str, ticks)))
+    ax.set_xticks(np.unique(np.concatenate(list(sizes.values()))))
+    ax.xaxis.set_major_formatter("{x:.0f}")
     ax.set_yscale("log" if 0 < 10 * values.min() < values.max() else "linear")
-    ax.set(xlabel="bytes per row", ylabel="risk")
-    return ax
+    names = dict(zip(lines, listed, strict=True))
+    return _finished(ax, names, xlabel="bytes per row", ylabel="risk")
 
 
 @public
@@ -235,10 +237,10 @@ def risk_curve(curve: RiskCurve, *, ax: Axes | None = None) -> Axes:
         np.asarray(x)[order] for x in (curve.sizes, curve.errors, curve.standard_errors)
     )
     ax.errorbar(sizes, values, bars, marker="o", capsize=2)
-    ax.axvline(curve.best, color="black", linestyle="--", label=f"best: k = {curve.best}")
+    names = {ax.axvline(curve.best, color="black", linestyle="--"): f"best: k = {curve.best}"}
     ax.locator_params("x", integer=True, min_n_ticks=1)
     scale = "log" if 0 < 10 * values.min() < values.max() else "linear"
-    return _finished(ax, xlabel="k", ylabel="error on hidden entries", yscale=scale)
+    return _finished(ax, names, xlabel="k", ylabel="error on hidden entries", yscale=scale)
 
 
 def _vector(values: ArrayLike, name: str) -> Float[np.ndarray, " values"]:
@@ -248,8 +250,7 @@ def _vector(values: ArrayLike, name: str) -> Float[np.ndarray, " values"]:
     return array
 
 
-def _finished(ax: Axes, **settings: object) -> Axes:
+def _finished(ax: Axes, names: Mapping[Any, object], **settings: object) -> Axes:
     ax.set(**settings)
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small")
+    draw_legend(ax, names, fontsize="small")
     return ax

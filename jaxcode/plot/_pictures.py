@@ -15,7 +15,7 @@ from jaxcode._rows import as_array, as_mask, as_rows
 from jaxcode._scheme import Scheme, check_scheme, rows_for, start_codes
 from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
 from jaxcode.decoders._quantizer import as_quantizer
-from jaxcode.plot._canvas import Axes, Shape, axes_for, draw_grid, drawable, wrapped
+from jaxcode.plot._canvas import Axes, Shape, axes_for, draw_grid, draw_legend, drawable, wrapped
 from jaxcode.sets import Set
 from jaxcode.sets._set import structure
 from jaxcode.solvers import Solver
@@ -190,12 +190,14 @@ def latent_map(
     ax = draw_grid(ax, cells, extent=(low[0], right, low[1], top))
     ax.set(xlabel=f"code[{pair[0]}]", ylabel=f"code[{pair[1]}]")
     if rows is not None:
-        classes = np.zeros(len(rows)) if labels is None else np.asarray(labels)
-        for place, name in enumerate(np.unique(classes), 1):
+        names = {}
+        classes = _classes(np.zeros(len(rows)) if labels is None else labels)
+        for place, (name, chosen) in enumerate(classes.items(), 1):
             style = {"s": 14, "color": f"C{place}", "edgecolor": "black", "linewidth": 0.4}
-            ax.scatter(*codes[classes == name][:, pair].T, label=str(name), **style)
+            names[ax.scatter(*codes[chosen][:, pair].T, **style)] = name
         if labels is not None:
-            ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=2)
+            beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+            draw_legend(ax, names, frameon=False, markerscale=2, **beside)
     return ax
 
 
@@ -258,6 +260,14 @@ def _codes(
             "rows with gaps need a mask=, which `reconstructions` takes"
         )
     return np.asarray(found.codes)
+
+
+def _classes(labels: ArrayLike) -> dict[str, np.ndarray]:
+    """Which rows have each label. Numbers come in order, and anything else in that of its text."""
+    values = np.asarray(labels)
+    texts = np.array(list(map(str, values)))
+    _, first = np.unique(values if values.dtype.kind in "biuf" else texts, return_index=True)
+    return {text: texts == text for text in texts[first]}
 
 
 def _shape(scheme: Scheme, rows: np.ndarray | None, row_shape: Shape) -> Shape:

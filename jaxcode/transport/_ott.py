@@ -4,25 +4,21 @@ Its own `PointCloud` cannot be used: the tiles fail with recent versions of JAX,
 cost is wrong where two points coincide, once it is differentiated.
 """
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+from ott.geometry.epsilon_scheduler import Epsilon
+from ott.geometry.geometry import Geometry
+from ott.solvers import linear
+from ott.solvers.linear.acceleration import Momentum
+from ott.tools.sinkhorn_divergence import sinkhorn_divergence
 
 from jaxcode._core import profile
 from jaxcode._rows import in_blocks
 from jaxcode.transport._entropic import Targets, costs
 from jaxcode.transport._problem import Cloud
-
-with warnings.catch_warnings():  # ott imports JAXopt, which announces its own retirement.
-    warnings.simplefilter("ignore", DeprecationWarning)
-    from ott.geometry.epsilon_scheduler import Epsilon
-    from ott.geometry.geometry import Geometry
-    from ott.solvers import linear
-    from ott.solvers.linear.acceleration import Momentum
-    from ott.tools.sinkhorn_divergence import sinkhorn_divergence
 
 _MATRICES = 8  # About how many arrays of a cost matrix's size a divergence holds.
 _THRESHOLD = 1e-3  # The mass that may be out of place.
