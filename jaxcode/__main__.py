@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import io
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -15,7 +17,8 @@ from jaxcode._arguments import probability, whole
 from jaxcode._learning.models.quantizer import METHODS, checked_effort
 from jaxcode._learning.quantizers.effort import EFFORTS
 from jaxcode._rows import Rows, as_rows, require_finite, row_width
-from jaxcode._storage.files import replacing, writable_target
+from jaxcode._storage.files import serialised
+from jaxcode._storage.writing import writable_target, write_files
 from jaxcode.sets._domain import require_inside
 
 _MOST_HELD_OUT = 2**15  # For a quantizer, whose data may be huge.
@@ -42,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--packed", type=Path, metavar="FILE.npy", help="write every row's bytes to this file")
     add("--range", nargs=2, type=float, metavar=("LOW", "HIGH"), help="bounds on every entry")
     add("--save", type=Path, metavar="FILE", help="write the scheme to this file")
+    add("--force", action="store_true", help="let --save and --packed overwrite files")
     add("--delta", type=float, default=0.05, help="the certificate's chance of failing (0.05)")
     add("--seed", type=int, default=0, help="for the split and for training (default: 0)")
     return parser
@@ -92,19 +96,13 @@ def _run(options: argparse.Namespace) -> None:
         settings = {"method": options.method, "effort": options.effort or "balanced"}
         scheme = jc.quantizer(train, options.bytes, key=seed, domain=domain, **settings).scheme
     if options.save is not None:
-        jc.save(scheme, options.save)
-        print(f"saved the scheme to {options.save}")
+        _write(options, scheme, rows)
     if options.bytes is None:
         print(f"held-out error at k = {k}")
         print(f"  jaxcode  {float(jc.risk(scheme, test)):.4g}")
         print(f"  PCA      {float(jc.risk(jc.pca(train, k).scheme, test)):.4g}")
     else:
         _report_quantizer(scheme, options.bytes, rows, test)
-    if options.packed is not None:
-        packed = jc.compress(scheme, rows)
-        with replacing(writable_target(options.packed)) as file:
-            np.save(file, packed)
-        print(f"wrote the bytes of all {len(rows):,} rows to {options.packed}")
     print("certificate:", jc.certify(scheme, test, delta=delta) if domain else _NO_CERTIFICATE)
 
 
@@ -125,6 +123,8 @@ def _check_quantizer(options: argparse.Namespace, width: int, count: int) -> Non
         raise ValueError("-k is for a neural scheme and --bytes for a quantizer; pass one of them")
     if count < 1:
         raise ValueError("one row is too few to train on some and hold out others")
+    if options.packed is not None and options.data is None:
+        raise ValueError("--packed names the file to write, and needs a DATA.npy with rows to pack")
     if options.packed is not None and options.save is None:
         raise ValueError("the packed rows are of no use without their scheme; pass --save too")
     checked_effort(
@@ -133,12 +133,34 @@ def _check_quantizer(options: argparse.Namespace, width: int, count: int) -> Non
 
 
 def _check_targets(options: argparse.Namespace) -> None:
-    taken = {} if options.data is None else {options.data.resolve(): f"the data in {options.data}"}
-    for flag, path in ("--save", options.save), ("--packed", options.packed):
-        if path is not None:
-            if (target := writable_target(path)) in taken:
-                raise ValueError(f"{flag} would overwrite {taken[target]}")
-            taken[target] = f"the file of {flag}"
+    given = {"--save": options.save, "--packed": options.packed}
+    outputs = {flag: path for flag, path in given.items() if path is not None}
+    taken = {} if options.data is None else {_identity(options.data): f"the data in {options.data}"}
+    for flag, path in outputs.items():
+        if (file := _identity(writable_target(path))) in taken:
+            raise ValueError(f"{flag} would overwrite {taken[file]}")
+        taken[file] = f"the file of {flag}"
+    for flag, path in outputs.items():
+        if os.path.lexists(path.expanduser()) and not options.force:
+            raise ValueError(f"{path} exists; pass --force to let {flag} overwrite it")
+
+
+def _identity(path: Path) -> tuple[int, int] | Path:
+    """What all the names of one file share. The path of a file to come must be resolved."""
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path
+
+
+def _write(options: argparse.Namespace, scheme: jc.Scheme, rows: Rows) -> None:
+    """The scheme and the bytes are written as one, since bytes mean nothing to another scheme."""
+    contents = {options.save: serialised(scheme)}
+    if options.packed is not None:
+        np.save(buffer := io.BytesIO(), jc.compress(scheme, rows))
+        contents[options.packed] = buffer.getvalue()
+    _check_targets(options)  # A file may have appeared during training.
+    write_files(contents)
+    print(f"saved the scheme to {options.save}")
+    if options.packed is not None:
+        print(f"wrote the bytes of all {len(rows):,} rows to {options.packed}")
 
 
 def _report_quantizer(scheme: jc.Scheme, nbytes: int, rows: Rows, test: Rows) -> None:

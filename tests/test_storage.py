@@ -3,8 +3,8 @@
 import contextlib
 import json
 import os
-import subprocess
-import sys
+import socket
+import stat
 from pathlib import Path
 
 import jax
@@ -17,7 +17,9 @@ from numpy.testing import assert_allclose
 import jaxcode as jc
 from jaxcode import sets
 from jaxcode._registry import BY_NAME
+from jaxcode._scheme import training_hashes
 from jaxcode._storage.structure import describe, rebuild
+from jaxcode._storage.writing import write_files
 from jaxcode.decoders import MLP, Linear, from_function
 from tests.examples import SETS, affine, assert_same_tree, network, normal
 
@@ -96,23 +98,16 @@ def test_every_exported_set_and_decoder_is_registered():
     assert exported - {"Set", "Decoder", "Norms", "Loss"} == set(BY_NAME) - others
 
 
-def test_a_pickle_from_a_release_opens_in_a_fresh_process():
-    program = """
-import pickle, sys
-with open(sys.argv[1], "rb") as file:
-    held = pickle.load(file)
-import jaxcode as jc, numpy as np
-assert all(type(own) is getattr(jc.solvers, type(own).__name__) for own in held["solvers"])
-assert held["status"] is jc.Status.MAX_STEPS
-assert type(held["bracket"]) is jc.Bracket and type(held["transport"]) is jc.TransportCertificate
-risk = jc.risk(held["fit"].scheme, held["rows"], solver=held["solvers"][0])
-np.testing.assert_allclose(risk, held["fit"].risk, rtol=1e-3)
-"""
-    sample = FORMAT_1.with_name("version_0_1.pickle")
-    subprocess.run([sys.executable, "-c", program, sample], check=True)
+def test_a_file_holds_no_hashes(path):
+    scheme = jc.pca(TRAINING_ROWS, 1).scheme
+    jc.save(scheme, path)
+    content = path.read_bytes()
+    assert training_hashes(scheme) and not training_hashes(jc.load(path))
+    jc.save(jax.tree.map(lambda leaf: leaf, scheme), path)
+    assert path.read_bytes() == content
 
 
-def test_a_stored_file_knows_its_training_rows():
+def test_an_earlier_releases_file_knows_its_training_rows():
     scheme = jc.load(FORMAT_1_IN_FULL)
     jc.error_threshold(scheme, TRAINING_ROWS + 0.01, coverage=0.9)
     with pytest.warns(UserWarning, match="50 of its 50 rows"):
@@ -197,6 +192,73 @@ def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
         jc.save(network(1), path)
     assert_same_tree(jc.load(path), network(0))
     assert os.listdir(path.parent) == [path.name]
+
+
+def make_socket(path):
+    with socket.socket(socket.AF_UNIX) as own, contextlib.chdir(path.parent):
+        own.bind(path.name)
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, make_socket])
+def test_only_a_regular_file_is_replaced(path, make):
+    make(path)
+    (link := path.with_name("link")).symlink_to(path)
+    before = path.stat().st_mode
+    for target in path, link:
+        with pytest.raises(ValueError, match="only a regular file"):
+            jc.save(network(), target)
+    assert path.stat().st_mode == before and link.is_symlink()
+    assert len(os.listdir(path.parent)) == 2
+
+
+def test_a_link_is_followed_and_a_mode_is_kept(path):
+    (link := path.with_name("link")).symlink_to(path)
+    jc.save(network(0), link)
+    path.chmod(0o640)
+    jc.save(network(1), link)
+    assert link.is_symlink() and stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert_same_tree(jc.load(path), network(1))
+
+
+def fail_at(monkeypatch, name, calls, error, *, after=False):
+    """Have these calls of a function of `os` raise, in place of their work or after it."""
+    function, count = getattr(os, name), iter(range(1, 99))
+
+    def failing(*arguments):
+        fails = next(count) in calls
+        if after or not fails:
+            function(*arguments)
+        if fails:
+            raise error
+
+    monkeypatch.setattr(os, name, failing)
+
+
+def contents(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("old", [{}, {"a": b"old a", "b": b"old b"}])
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+@pytest.mark.parametrize("name", ["fsync", "replace"])
+@pytest.mark.parametrize("call", [1, 2])
+@pytest.mark.parametrize("after", [False, True])
+def test_files_are_written_all_or_none(old, error, name, call, after, tmp_path, monkeypatch):
+    for own, content in old.items():
+        (tmp_path / own).write_bytes(content)
+    new = {"a": b"new a", "b": b"new b"}
+    fail_at(monkeypatch, name, [call], error, after=after)
+    with pytest.raises(error):
+        write_files({tmp_path / own: content for own, content in new.items()})
+    assert contents(tmp_path) == (new if (name, call, after) == ("replace", 2, True) else old)
+
+
+def test_an_old_file_that_cannot_be_put_back_is_kept(tmp_path, monkeypatch):
+    (tmp_path / "a").write_bytes(b"old a")
+    fail_at(monkeypatch, "replace", [2, 3], OSError)
+    with pytest.raises(OSError):
+        write_files({tmp_path / "a": b"new a", tmp_path / "b": b"new b"})
+    assert [path.read_bytes() for path in tmp_path.glob(".jaxcode-*/old")] == [b"old a"]
 
 
 def test_files_get_the_usual_permissions(path):

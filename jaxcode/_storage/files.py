@@ -1,14 +1,10 @@
 """`save` and `load`: one safetensors file, with the structure as JSON metadata."""
 
-import contextlib
 import json
 import os
-import shutil
-import tempfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,9 +13,10 @@ import safetensors.numpy
 
 from jaxcode._core import public, require_concrete
 from jaxcode._registry import LATER_FIELDS
-from jaxcode._scheme import Scheme, check_scheme, trained_on, training_hashes
+from jaxcode._scheme import Scheme, check_scheme, trained_on
 from jaxcode._storage.structure import NeedsTemplate, class_names, describe, rebuild
 from jaxcode._storage.tensors import as_numpy
+from jaxcode._storage.writing import write_files
 
 FORMAT_VERSION = 4
 # The first format to hold a class or a field. A file gets the oldest that will do.
@@ -30,16 +27,23 @@ _SINCE = {"Grid": 3, "Quantizer": 3, "Union": 4, **LATER_FIELDS}
 def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
     """Write a scheme to one safetensors file.
 
-    If the write fails, a file that was there stays whole.
+    If the write fails, a file that was there stays whole. The new one holds no hashes of the
+    training rows.
 
     Args:
         scheme: its arrays must be finite. Of your own function or module only the numbers are
             written, so `load` will need `like`.
-        path: the file to create or replace, in a folder that exists.
+        path: the regular file to create or replace, in a folder that exists. A symbolic link is
+            followed.
     """
+    write_files({Path(path): serialised(scheme)})
+
+
+@public
+def serialised(scheme: Scheme) -> bytes:
+    """The content of a scheme's file."""
     check_scheme(scheme)
     require_concrete("save", scheme)
-    target = writable_target(path)
     arrays: dict[str, np.ndarray] = {}
     structure = describe(scheme, arrays)
     for name, array in arrays.items():
@@ -49,41 +53,11 @@ def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
         rebuild(structure, arrays, scheme)
     except ValueError as error:
         raise ValueError(f"the scheme is not valid, so it was not saved: {error}") from error
-    hashes = {f"training.{fit}": sample for fit, sample in enumerate(training_hashes(scheme))}
-    arrays |= hashes
     version = max(_SINCE.get(name, 1) for name in [*structure["fields"], *class_names(structure)])
-    header = {"version": version, "scheme": structure, "training": list(hashes)}
+    header = {"version": version, "scheme": structure}
     header["crc32"] = _content_checksum(structure, arrays)
     header["layout_crc32"] = _layout_checksum(header, arrays)
-    content = safetensors.numpy.save(arrays, {"jaxcode": json.dumps(header)})
-    with replacing(target) as file:
-        file.write(content)
-
-
-@contextlib.contextmanager
-def replacing(target: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the target's place only once it is whole."""
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".jaxcode-") as folder:
-        draft = Path(folder, "draft")
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-
-
-def writable_target(path: str | os.PathLike[str]) -> Path:
-    """The file that `save` would write, if it can."""
-    target = Path(path).expanduser().resolve()
-    if target.is_dir() or not target.parent.is_dir():
-        raise ValueError(
-            f"cannot save to {path}: it must name a file in a writable folder that exists"
-        )
-    if not os.access(target.parent, os.W_OK | os.X_OK):
-        raise PermissionError(f"cannot save to {path}: {target.parent} is not a writable folder")
-    return target
+    return safetensors.numpy.save(arrays, {"jaxcode": json.dumps(header)})
 
 
 @public
@@ -138,6 +112,7 @@ def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], like: Scheme
     check_scheme(scheme)
     if not has_layout:
         _require_plausible_types(arrays, like)
+    # Only the files of earlier releases hold hashes of training rows.
     return trained_on(scheme, *(arrays[name] for name in header.get("training", ())))
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import pickle
 
 import jax
 import numpy as np
@@ -98,12 +97,10 @@ def test_rows_with_gaps_are_noticed():
 
 
 @pytest.mark.slow
-def test_copies_and_further_training_remember(scheme, tmp_path):
-    jc.save(scheme, tmp_path / "scheme")
+def test_copies_and_further_training_remember(scheme):
     tuned = jc.fit(scheme, FRESH, key=0, steps=2).scheme
     for other in [
-        jc.load(tmp_path / "scheme"),
-        pickle.loads(pickle.dumps(scheme)),
+        copy.copy(scheme),
         copy.deepcopy(scheme),
         scheme.replace(starts=None),
         tuned,
