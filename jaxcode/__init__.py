@@ -1,5 +1,7 @@
 """Learn coding schemes, encode with them, and bound their error on new data."""
 
+import sys as _sys
+
 from jaxcode import (
     bounds,
     datasets,
@@ -50,10 +52,9 @@ from jaxcode._prior import Prior
 from jaxcode._rows.shards import shard
 from jaxcode._scheme import Scheme
 from jaxcode._storage.files import load, save
-from jaxcode._storage.pickles import register_moved_modules as _register_moved_modules
+from jaxcode._storage.legacy import serve_released_modules as _serve_released_modules
+from jaxcode.pickles import name_classes as _name_classes
 from jaxcode.solvers._status import Status
-
-_register_moved_modules()
 
 __all__ = [
     "Bracket",
@@ -115,3 +116,6 @@ __all__ = [
     "transport",
     "working_memory",
 ]
+
+_name_classes(_sys.modules[__name__])
+_serve_released_modules()

@@ -17,7 +17,7 @@ LAYERS = [
     "_core", "_rows", "_arguments", "_nearest", "bounds", "sets", "decoders", "losses",
     "_encoder", "_prior", "_scheme", "_union", "_registry", "solvers", "_encoding",
     "_compression", "_learning", "training", "extend", "transport", "rate_distortion",
-    "_certificates", "_storage", "datasets", "plot", "__init__", "sklearn", "__main__",
+    "_certificates", "pickles", "_storage", "datasets", "plot", "__init__", "sklearn", "__main__",
 ]  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """The frozen pytree that sets, decoders, schemes, solvers and results derive from."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Iterable
@@ -80,13 +81,33 @@ class Pytree:
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with some fields changed."""
-        # A pickle may be older than a field, which then takes its default.
+        # A pickle may be older than a field, whose default is then read from the class.
         names = vars(self).keys() & {field.name for field in dataclasses.fields(self)}
         fields = {name: vars(self)[name] for name in names}
         for name, value in changes.items():
             # A value that is built on demand is kept in a private field of the same name.
             fields[f"_{name}" if f"_{name}" in fields else name] = value
         return from_fields(type(self), fields)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a pickle holds. An attribute of jaxcode's that is no field lives in memory only.
+
+        That leaves out cached values, and a scheme's hashes of its training rows.
+        """
+        ours = {name for base in type(self).__mro__ if is_own(base) for name in vars(base)}
+        left_out = ours - {field.name for field in dataclasses.fields(self)}
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, a copy has every attribute."""
+        node = object.__new__(type(self))
+        node._set(**vars(self))
+        return node
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        node = memo[id(self)] = object.__new__(type(self))
+        node._set(**copy.deepcopy(vars(self), memo))
+        return node
 
     def _summary(self) -> dict[str, Any]:
         """What the repr shows. None is left out."""
@@ -183,5 +204,9 @@ class Fixed:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fixed) and self._key == other._key
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fixed, (self.value,)
+    def __getstate__(self) -> tuple[Any]:
+        """The key is left out, since hashes and identities differ between processes."""
+        return (self.value,)
+
+    def __setstate__(self, state: tuple[Any]) -> None:
+        Fixed.__init__(self, *state)

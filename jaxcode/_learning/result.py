@@ -84,6 +84,10 @@ class Fit(Pytree):
             self._set(_risk=self._risk.measure())
         return cast(Array, self._risk)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A risk that is yet to be measured would take the training rows into the pickle."""
+        return super().__getstate__() | {"_risk": self.risk}
+
     def __repr__(self) -> str:
         is_number = not is_traced(self._risk) and getattr(self._risk, "shape", None) == ()
         shown = f"{self._risk:.4g}" if is_number else self._risk
