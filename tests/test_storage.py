@@ -277,7 +277,10 @@ def test_files_get_the_usual_permissions(path):
         (lambda content: content.replace(b"Ball", b"eval"), "damaged"),
         (lambda content: safetensors.numpy.save({"x": np.ones(1)}), "not a jaxcode one"),
         (lambda content: safetensors.numpy.save({}, {"jaxcode": "["}), "damaged"),
-        (lambda _: safetensors.numpy.save({}, {"jaxcode": json.dumps({"version": 4})}), "newer"),
+        (
+            lambda _: safetensors.numpy.save({}, {"jaxcode": json.dumps({"version": 99})}),
+            "from a newer jaxcode",
+        ),
     ],
 )
 def test_bad_files(path, spoil, message):
