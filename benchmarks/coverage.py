@@ -11,6 +11,7 @@ import jaxcode as jc
 from benchmarks.harness import Row, each, sized
 from jaxcode._certificates.training.certify import METHODS
 from jaxcode._certificates.training.claims import Setting
+from jaxcode._rows import Rows
 from jaxcode.decoders import Linear
 
 WIDTH, CENTRES = 8, 4
@@ -94,7 +95,7 @@ def given_schemes(law: Law, random: np.random.Generator, delta: float) -> Trial:
     for method in METHODS:
         others = {"by_subspace": line, "by_atoms": ray, "by_covering": network}
         scheme = others.get(method.__name__, centres)
-        if claims := list(method(scheme, Setting.of(train, BOX, delta))):
+        if claims := list(method(scheme, Setting.of(Rows.of(train), BOX, delta, movable=False))):
             claim = min(claims, key=lambda claim: claim.upper)
             yield method.__name__.replace("_", " "), law.breaks(claim.upper, claim.scheme)
     yield WRONG[0], law.breaks(float(jc.risk(centres, train)), centres)

@@ -16,7 +16,7 @@ import jaxcode as jc
 from jaxcode._arguments import probability, whole
 from jaxcode._learning.models.quantizer import METHODS, checked_effort
 from jaxcode._learning.quantizers.effort import EFFORTS
-from jaxcode._rows import Rows, as_rows, require_finite, row_width
+from jaxcode._rows import Rows, require_finite, rows_at
 from jaxcode._storage.files import serialised
 from jaxcode._storage.writing import writable_target, write_files
 from jaxcode.sets._domain import require_inside
@@ -51,24 +51,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _read(path: Path) -> Rows:
+def _read(path: Path) -> np.ndarray:
     try:
         array = np.lib.format.open_memmap(path, "r")
     except ValueError as error:
         raise ValueError(f"{path} is not a whole .npy file of numbers ({error})") from error
-    return as_rows(array, str(path))
+    return Rows.of(array, str(path)).values
 
 
 def _run(options: argparse.Namespace) -> None:
     if options.data is None:
         name = "UCI digits (Alpaydin and Kaynak, CC BY 4.0)"
-        rows = as_rows(jc.datasets.digits())
+        rows = np.asarray(jc.datasets.digits())
         ends = options.range or (0, 1)
     else:
         name = str(options.data)
         rows = _read(options.data)
         ends = options.range
-    width = row_width(rows)
+    width = rows[0].size
     delta = probability("delta", options.delta)
     seed = whole("seed", options.seed, 0)
     held = max(1, len(rows) // 5)
@@ -78,17 +78,17 @@ def _run(options: argparse.Namespace) -> None:
         held = min(held, _MOST_HELD_OUT)
         _check_quantizer(options, width, len(rows) - held)
     _check_targets(options)
-    require_finite(rows, name)
+    require_finite(Rows(rows, name=name))
     domain = None if ends is None else jc.sets.Box(width, *ends)
     if domain is not None:
-        require_inside(domain, rows, name)
+        require_inside(domain, Rows(rows, name=name))
 
     with contextlib.suppress(OSError):  # With no cache, it is only slower.
         jc.enable_cache()
     order = np.random.default_rng(seed).permutation(len(rows))
     # A quantizer learns from a sample, so a large file need not be read into memory.
     end = None if options.bytes is None else held + EFFORTS[options.effort or "balanced"].rows
-    train, test = rows[np.sort(order[held:end])], rows[np.sort(order[:held])]
+    train, test = (rows_at(rows, np.sort(own)) for own in (order[held:end], order[:held]))
     print(f"{name}: rows of shape {rows.shape[1:]}, {len(train):,} to train on, {held:,} held out")
     if options.bytes is None:
         scheme = jc.autodecoder(train, k, key=seed, domain=domain).scheme
@@ -150,7 +150,7 @@ def _identity(path: Path) -> tuple[int, int] | Path:
     return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path
 
 
-def _write(options: argparse.Namespace, scheme: jc.Scheme, rows: Rows) -> None:
+def _write(options: argparse.Namespace, scheme: jc.Scheme, rows: np.ndarray) -> None:
     """The scheme and the bytes are written as one, since bytes mean nothing to another scheme."""
     contents = {options.save: serialised(scheme)}
     if options.packed is not None:
@@ -163,11 +163,11 @@ def _write(options: argparse.Namespace, scheme: jc.Scheme, rows: Rows) -> None:
         print(f"wrote the bytes of all {len(rows):,} rows to {options.packed}")
 
 
-def _report_quantizer(scheme: jc.Scheme, nbytes: int, rows: Rows, test: Rows) -> None:
+def _report_quantizer(scheme: jc.Scheme, nbytes: int, rows: np.ndarray, test: np.ndarray) -> None:
     error = float(jc.risk(scheme, test))
     variance = np.var(test, 0, dtype=float).sum()
     share = f", {error / variance:.1%} of the variance" if variance else ""
-    raw = row_width(rows) * rows.itemsize
+    raw = rows[0].size * rows.itemsize
     total = len(rows) * nbytes + sum(leaf.nbytes for leaf in jax.tree.leaves(scheme.decoder))
     print(f"learned {scheme.decoder}")
     print(f"held-out error  {error:.4g}{share}")

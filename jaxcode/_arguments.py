@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, UInt32
 
 from jaxcode._core import Scalar, is_integer, is_traced
-from jaxcode._rows import as_array, working_type
+from jaxcode._rows import as_array, is_narrowed, origin_in, working_type
 
 # The generator that a raw key of each shape belongs to.
 _RAW_KEYS: dict[tuple[int, ...], str] = {(2,): "threefry2x32", (4,): "rbg"}
@@ -63,6 +63,18 @@ def float_array(name: str, value: object, *, finite: bool = True) -> Array:
         return array.astype(working_type(array))
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.array(array, working_type(array), order="C"))
+
+
+def points_array(name: str, value: object) -> Any:
+    """`float_array`; but points that lie too far from 0 for float32 stay float64, on the host."""
+    array = as_array(value, name)
+    cast = float_array(name, array)
+    if not (
+        isinstance(array, np.ndarray) and array.ndim == 2 and array.size and is_narrowed(array)
+    ):
+        return cast
+    is_blurred = origin_in(array) is not None and (np.asarray(cast) != array).any()
+    return np.array(array, np.float64, order="C") if is_blurred else cast
 
 
 def as_key(key: Any) -> PRNGKeyArray:

@@ -31,24 +31,24 @@ from jaxcode._encoder import Encoder
 from jaxcode._prior import Prior
 from jaxcode._rows import (
     Data,
-    Hashes,
+    Labels,
     Rows,
-    as_source,
+    Trained,
+    as_labels,
     expect_rows,
     in_blocks_of,
-    is_array,
-    row_shape,
-    same_shape,
+    require_shape,
 )
 from jaxcode.decoders import Decoder
 from jaxcode.decoders._decoder import decoding_cost, has_affine_form, is_block_diagonal, is_built_in
 from jaxcode.decoders._quantizer import Quantizer, as_quantizer
 from jaxcode.losses import Loss
-from jaxcode.losses._loss import column_weights, total_loss
+from jaxcode.losses._loss import column_weights, loss_in_columns, total_loss
 from jaxcode.losses._standard import as_loss
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
+from jaxcode.sets._set import domain_in_columns
 
 _REMEMBERED_FITS = 4  # A scheme that is trained again and again keeps the hashes of so many fits.
 _OBJECTIVE_ARRAYS = 4  # Of a row's size: the row, its residual, and their counterparts going back.
@@ -69,7 +69,7 @@ class Scheme(Pytree):
         loss: what the error measures: one of `jaxcode.losses`, or its name. None is squared error.
         prior: the law of the codes and the noise, which learners record. Only `impute`,
             `anomaly_scores` and `prior=True` use it. `replace` drops it if k changes.
-        columns: the name of each entry of a row, by which a data frame's columns are matched.
+        columns: the label of each entry of a row, by which a table's columns are matched.
             `replace` drops them if the row's length changes.
     """
 
@@ -81,10 +81,10 @@ class Scheme(Pytree):
     encoder: Encoder | None = None
     loss: Loss | None = None
     prior: Prior | None = None
-    columns: tuple[str, ...] | None = static(default=None)
+    columns: Labels | None = static(default=None)
     # Hashes of a sample of each fit's training rows, for certificates to recognise them by. They
     # are no field, so they change neither the pytree's structure nor what is compiled for it.
-    _training_hashes: ClassVar[tuple[Hashes, ...]] = ()
+    _training_hashes: ClassVar[tuple[Trained, ...]] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.codebook, Set):
@@ -127,10 +127,10 @@ class Scheme(Pytree):
             if self.prior.dim not in (None, dim):
                 raise ValueError(f"the prior is for codes of length {self.prior.dim}, not {dim}")
         if self.columns is not None:
-            names = tuple(self.columns)
-            if not all(isinstance(name, str) for name in names) or len(set(names)) != width:
-                raise ValueError(f"columns must be {width} different names, as text")
-            self._set(columns=tuple(map(str, names)))
+            if len(labels := as_labels(self.columns, "columns")) != width:
+                raise ValueError(f"columns must be {width} different labels, not {len(labels)}")
+            domain = self.domain and domain_in_columns(self.domain, labels)
+            self._set(columns=labels, domain=domain, loss=loss_in_columns(self.loss, labels))
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with some fields changed."""
@@ -141,10 +141,15 @@ class Scheme(Pytree):
             changes = {name: None for name in stale if stale[name]} | changes
         return super().replace(**changes)._remember(self._training_hashes)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only the pickles of earlier releases hold hashes, which were taken with no origin."""
+        self._set(**state)
+        self._remember(tuple(Trained(hashes, None) for hashes in self._training_hashes))
+
     def _summary(self) -> dict[str, Any]:
         return super()._summary() | {"columns": self.columns and len(self.columns)}
 
-    def _remember(self, hashes: tuple[Hashes, ...]) -> Self:
+    def _remember(self, hashes: tuple[Trained, ...]) -> Self:
         """Mark a scheme that nobody else holds yet."""
         self._set(_training_hashes=hashes)
         return self
@@ -277,38 +282,35 @@ def start_codes(scheme: Scheme, dtype: DTypeLike, least: int = 1) -> Float[Array
     return codebook.project(jnp.concatenate([part.astype(dtype) for part in parts]))
 
 
-def rows_for(scheme: Scheme, data: Data, name: str = "data", *, empty: bool = False) -> Rows:
-    """`data`, checked against the shape of the scheme's rows."""
+def with_rows(
+    scheme: Scheme, data: Data, name: str = "data", **options: Any
+) -> tuple[Scheme, Rows]:
+    """`Rows.of` for this scheme; and the scheme, whose domain and loss now follow their labels."""
     check_scheme(scheme)
-    shape = scheme.decoded_shape
-    rows = as_source(data, name, shape, scheme.columns, empty=empty)
-    if is_array(rows) and rows.shape == (0,):
-        return rows.reshape(0, *shape)
-    if not same_shape(row_shape(rows), shape):
-        raise ValueError(
-            f"the rows of {name} have shape {row_shape(rows)}, but the scheme's have shape "
-            f"{shape}{_reshaping(rows.shape, shape, name) if is_array(rows) else ''}"
-        )
-    return rows
+    rows = Rows.of(data, name, shape=scheme.decoded_shape, columns=scheme.columns, **options)
+    if rows.columns is None or scheme.columns is not None:
+        return scheme, rows
+    domain = scheme.domain and domain_in_columns(scheme.domain, rows.columns)
+    loss = loss_in_columns(scheme.loss, rows.columns)
+    is_same = domain is scheme.domain and loss is scheme.loss
+    return scheme if is_same else scheme.replace(domain=domain, loss=loss), rows
 
 
-def _reshaping(given: tuple[int, ...], shape: tuple[int, ...], name: str) -> str:
-    """Advice for an array that holds whole rows, but not along one first axis."""
-    if math.prod(given) == math.prod(shape):
-        return f"; for a single row, pass {name}[None], or in pandas, frame.iloc[[i]]"
-    if shape and given[-len(shape) :] == shape:
-        return f"; if the last axes hold a row, pass {name}.reshape{(-1, *shape)}"
-    return ""
+def require_columns(learned: Scheme, rows: Rows) -> None:
+    """Raise unless a scheme from the user's learner is for these rows, with their columns."""
+    require_shape(rows.values, rows.name, learned.decoded_shape)
+    if learned.columns and rows.columns and learned.columns != rows.columns:
+        raise ValueError("the learner's scheme must keep the columns of data, in their order")
 
 
-def training_hashes(scheme: Scheme) -> tuple[Hashes, ...]:
+def training_hashes(scheme: Scheme) -> tuple[Trained, ...]:
     """A sample of the rows of each fit that the scheme remembers, the oldest first."""
     return scheme._training_hashes
 
 
-def trained_on(scheme: Scheme, *samples: Hashes) -> Scheme:
+def trained_on(scheme: Scheme, *samples: Trained) -> Scheme:
     """A copy that also remembers these samples of training rows."""
-    newest_first = {own.tobytes(): own for own in (*scheme._training_hashes, *samples)[::-1]}
+    newest_first = {own.hashes.tobytes(): own for own in (*scheme._training_hashes, *samples)[::-1]}
     return copy.copy(scheme)._remember(tuple(newest_first.values())[:_REMEMBERED_FITS][::-1])
 
 
@@ -336,13 +338,13 @@ def quantizer_of(scheme: Scheme) -> Quantizer:
     return decoder
 
 
-def expect_job(scheme: Scheme, rows: Rows, mask: Rows | None = None) -> None:
+def expect_job(scheme: Scheme, rows: Rows) -> None:
     """Declare a job with this scheme on these rows."""
     if as_quantizer(scheme.decoder):  # Its search is all loops, which need the optimiser.
         return expect_work(None, 0, linear=False)
     k = scheme.codebook.dim
     cost = max(decoding_cost(scheme.decoder), k * scheme.width)
-    expect_rows(rows, mask, cost, k, linear=is_affine(scheme))
+    expect_rows(rows, cost, k, linear=is_affine(scheme))
 
 
 def is_all_built_in(scheme: Scheme) -> bool:

@@ -137,6 +137,11 @@ def _in_place_of(parts: Sequence[Scheme], scheme: Scheme, last: Scheme) -> Schem
     return trained_on(scheme, *(own for part in parts for own in training_hashes(part)))
 
 
+def parts_in(scheme: Scheme) -> tuple[Scheme, ...]:
+    """A union's parts as it holds them; and for any other scheme, none."""
+    return scheme.decoder.parts if isinstance(scheme.decoder, Union) else ()
+
+
 def parts_of(scheme: Scheme) -> tuple[Scheme, ...]:
     """A union's parts as they are searched, under its own loss; and for any other scheme, none."""
     if not isinstance(scheme.decoder, Union):

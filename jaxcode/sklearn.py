@@ -1,6 +1,7 @@
 """jaxcode's schemes as a scikit-learn transformer, imputer and outlier detector."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -8,11 +9,12 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
-from scipy import sparse
 
 import jaxcode as jc
 from jaxcode._core import in_float64, profile
-from jaxcode._rows import as_array
+from jaxcode._origin import keeping_digits
+from jaxcode._rows import Labels, Rows, Sparse, is_array, is_table, places_of
+from jaxcode._scheme import trained_on, training_hashes
 
 try:
     from sklearn.base import (
@@ -44,6 +46,8 @@ class _SchemeEstimator(BaseEstimator):
     n_components: int
     options: Mapping[str, Any] | None
     random_state: int | np.random.RandomState | None
+    _columns: Labels | None = None  # Those of X in training,
+    _places: Int[np.ndarray, " d"] | None = None  # and where the scheme's are among them.
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The constructor's arguments; if `deep`, also each option as `options__name`."""
@@ -61,21 +65,26 @@ class _SchemeEstimator(BaseEstimator):
             self.options = {**(self.options or {}), **options}
         return self
 
-    def _train(self, rows: Any, mask: np.ndarray | None, sample_weight: Any) -> None:
+    def _train(self, rows: Rows) -> None:
         learner, arguments = self._learner()
-        if self.scheme == "nmf" and ((rows.data if sparse.issparse(rows) else rows) < 0).any():
+        entries = rows.values if rows.matrix is None else rows.matrix.data
+        if self.scheme == "nmf" and np.fmin.reduce(entries, None, initial=0) < 0:
             raise ValueError("Negative values in data cannot be passed to NMF")
         takes = inspect.signature(learner).parameters
-        if mask is not None and "mask" not in takes:
+        if rows.mask is not None and "mask" not in takes:
             raise ValueError(f"X holds NaN, and {self.scheme} cannot train on missing entries")
-        if sample_weight is not None and "weights" in arguments:
+        if "weights" in rows.extras and "weights" in arguments:
             raise ValueError("pass either sample_weight or the option weights, not both")
+        beside = {name: arguments.pop(name) for name in arguments.keys() & {"mask", "weights"}}
+        if beside:
+            values = rows.values if rows.matrix is None else rows.matrix
+            rows = rows.carrying(**Rows.of(values, "X", columns=rows.columns, **beside).extras)
         key = int(check_random_state(self.random_state).randint(2**31 - 1))
-        usual = {"key": key, "progress": False, "mask": mask, "weights": _weights(sample_weight)}
+        usual = {"key": key, "progress": False}
         arguments = {name: value for name, value in usual.items() if name in takes} | arguments
-        with _precision(rows.dtype):
-            result = learner(data=rows, **arguments)
-        self.scheme_ = jax.tree.map(_keeping_digits, result.scheme)
+        with _precision(rows.values.dtype):
+            scheme = (result := learner(data=self._for_scheme(rows), **arguments)).scheme
+        self.scheme_ = trained_on(jax.tree.map(keeping_digits, scheme), *training_hashes(scheme))
         self.n_iter_ = len(result.history)
 
     def _learner(self) -> tuple[Callable[..., jc.Fit], dict[str, Any]]:
@@ -99,32 +108,66 @@ class _SchemeEstimator(BaseEstimator):
             )
         return learner, arguments
 
-    @contextlib.contextmanager
-    def _widened(self, array: np.ndarray) -> Iterator[np.ndarray]:
-        """The array in the wider of its own type and the scheme's, with JAX set to match."""
+    def _type_for(self, array: Any) -> np.dtype:
+        """The wider of the array's own type and the scheme's."""
         double = any(map(_is_double, jax.tree.leaves(self.scheme_)))
-        dtype = np.dtype(np.float64) if double else array.dtype
-        with _precision(dtype):
-            yield array.astype(dtype, copy=False)
+        return np.dtype(np.float64) if double else array.dtype
 
-    def _checked(self, X: Any, *, reset: bool) -> tuple[Any, np.ndarray | None]:
+    @contextlib.contextmanager
+    def _widened(self, rows: Rows) -> Iterator[Any]:
+        """The rows as the scheme takes them, with JAX set to match their type."""
+        dtype = self._type_for(rows.values)
+        with _precision(dtype):
+            yield _cast(self._for_scheme(rows), dtype)
+
+    def _for_scheme(self, rows: Rows) -> Rows:
+        """A `Scheme` that training starts from may have the columns in another order than X."""
+        if self._places is None:
+            return rows
+        values, mask = jax.tree.map(lambda x: x[:, self._places], (rows.values, rows.mask))
+        epsilon = np.broadcast_to(rows.epsilon, (rows.width,))[self._places]
+        columns = tuple(rows.columns[place] for place in self._places)  # type: ignore[index]
+        return dataclasses.replace(
+            rows.holding(values, mask=mask), columns=columns, epsilon=epsilon
+        )
+
+    def _checked(self, X: Any, sample_weight: Any = None, *, reset: bool) -> Rows:
+        """The rows, with their columns in the order that they had in training."""
         if reset:  # So that a failure leaves no earlier model in use.
-            self.__dict__.pop("scheme_", None)
+            for name in "scheme_", "feature_names_in_", "_columns", "_places":
+                self.__dict__.pop(name, None)
         else:
             check_is_fitted(self)
         tags = get_tags(self).input_tags
-        rows = validate_data(
-            self,
-            X,
-            reset=reset,
-            dtype=[np.float64, np.float32],
-            accept_sparse=tags.sparse and "csr",
-            ensure_all_finite="allow-nan" if tags.allow_nan else True,
-        )
-        if not np.isnan(rows.data if sparse.issparse(rows) else rows).any():
-            return rows, None
-        rows = as_array(rows, "X")
-        return rows, ~np.isnan(rows)
+        rules = {
+            "dtype": [np.float64, np.float32],
+            "accept_sparse": tags.sparse and "csr",
+            "ensure_all_finite": "allow-nan" if tags.allow_nan else True,
+        }
+        columns = self._columns or tuple(getattr(self, "feature_names_in_", ())) or None
+        if is_table(X) or np.ma.isMaskedArray(X) or callable(X) or not is_array(X):
+            shape = None if reset else (self.n_features_in_,)
+            rows = Rows.of(X, "X", shape=shape, columns=columns, weights=sample_weight)
+            rows = rows.whole(gaps=True)
+            values = rows.values if rows.mask is None else np.where(rows.mask, rows.values, np.nan)
+            rows = rows.holding(check_array(values, estimator=self, input_name="X", **rules))
+        else:
+            values = validate_data(self, X, reset=reset, **rules)
+            rows = Rows.of(values, "X", columns=columns, weights=_weights(sample_weight))
+        if reset:
+            self._remember_columns(rows)
+        if not np.isnan(
+            np.min(rows.values if rows.matrix is None else rows.matrix.data, initial=0)
+        ):
+            return rows
+        rows = rows.whole(gaps=True)
+        return rows.carrying(mask=~np.isnan(rows.values))
+
+    def _remember_columns(self, rows: Rows) -> None:
+        self.n_features_in_, self._columns = rows.width, rows.columns
+        if rows.columns and all(isinstance(label, str) for label in rows.columns):
+            self.feature_names_in_ = np.array(rows.columns, object)
+        self._places = places_of(getattr(self.scheme, "columns", None), rows.columns, "X")
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "scheme_")
@@ -185,22 +228,24 @@ class SchemeTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Sche
         sample_weight: Float[ArrayLike, " rows"] | None = None,
     ) -> Self:
         """Train on the rows of X. A weight of 2 acts as the row given twice."""
-        self._train(*self._checked(X, reset=True), sample_weight)
+        self._train(self._checked(X, sample_weight, reset=True))
         return self
 
     def transform(self, X: Float[ArrayLike, "rows d"]) -> Float[np.ndarray, "rows k"]:
         """The code of each row. For k-means it is one-hot."""
-        rows, mask = self._checked(X, reset=False)
+        rows = self._checked(X, reset=False)
         with self._widened(rows) as wide:
-            encoding = jc.encode(self.scheme_, wide, mask=mask, solver=self.solver)
-            return np.array(encoding.codes, rows.dtype)
+            encoding = jc.encode(self.scheme_, wide, solver=self.solver)
+            return np.array(encoding.codes, rows.values.dtype)
 
     def inverse_transform(self, X: Float[ArrayLike, "rows k"]) -> Float[np.ndarray, "rows d"]:
         """The flat row that each code decodes to."""
         check_is_fitted(self)
         codes = check_array(X, dtype=[np.float64, np.float32])
-        with self._widened(codes) as wide:
-            return np.array(jc.decode(self.scheme_, wide), codes.dtype).reshape(len(codes), -1)
+        with _precision(dtype := self._type_for(codes)):
+            rows = np.array(jc.decode(self.scheme_, codes.astype(dtype)), codes.dtype)
+        order = slice(None) if self._places is None else np.argsort(self._places)
+        return rows.reshape(len(codes), -1)[:, order]
 
     def score(
         self,
@@ -209,11 +254,8 @@ class SchemeTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Sche
         sample_weight: Float[ArrayLike, " rows"] | None = None,
     ) -> float:
         """Minus the risk on the rows of X, so that higher is better."""
-        rows, mask = self._checked(X, reset=False)
-        weights = _weights(sample_weight)
-        with self._widened(rows) as wide:
-            risk = jc.risk(self.scheme_, wide, weights=weights, mask=mask, solver=self.solver)
-            return -float(risk)
+        with self._widened(self._checked(X, sample_weight, reset=False)) as wide:
+            return -float(jc.risk(self.scheme_, wide, solver=self.solver))
 
     @property
     def _n_features_out(self) -> int:
@@ -257,16 +299,18 @@ class SchemeImputer(OneToOneFeatureMixin, TransformerMixin, _SchemeEstimator):
 
     def fit(self, X: Float[ArrayLike, "rows d"], y: Any = None) -> Self:
         """Train on the observed entries of X."""
-        self._train(*self._checked(X, reset=True), None)
+        self._train(self._checked(X, reset=True))
         return self
 
     def transform(self, X: Float[ArrayLike, "rows d"]) -> Float[np.ndarray, "rows d"]:
         """A copy of X with no gaps."""
-        rows, mask = self._checked(X, reset=False)
-        if mask is None:
-            return rows.copy()
-        with self._widened(rows) as wide:
-            return np.asarray(jc.impute(self.scheme_, wide), rows.dtype)
+        rows = self._checked(X, reset=False)
+        filled = rows.values.copy()
+        if rows.mask is not None:
+            with self._widened(rows) as wide:
+                own = slice(None) if self._places is None else self._places
+                filled[:, own] = jc.impute(self.scheme_, wide)
+        return filled
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -314,14 +358,13 @@ class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
         """Train on the rows of X, and set the threshold from their scores."""
         if not (isinstance(self.contamination, float) and 0 < self.contamination <= 0.5):
             raise ValueError(f"contamination must lie in (0, 0.5], not {self.contamination!r}")
-        rows, mask = self._checked(X, reset=True)
-        self._train(rows, mask, None)
-        self.offset_ = float(np.quantile(self._scores(rows, mask), self.contamination))
+        self._train(rows := self._checked(X, reset=True))
+        self.offset_ = float(np.quantile(self._scores(rows), self.contamination))
         return self
 
     def score_samples(self, X: Float[ArrayLike, "rows d"]) -> Float[np.ndarray, " rows"]:
         """Minus each row's anomaly score, so that lower is stranger."""
-        return self._scores(*self._checked(X, reset=False))
+        return self._scores(self._checked(X, reset=False))
 
     def decision_function(self, X: Float[ArrayLike, "rows d"]) -> Float[np.ndarray, " rows"]:
         """`score_samples` less `offset_`: negative for an outlier."""
@@ -331,9 +374,9 @@ class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
         """1 for an ordinary row, and -1 for an outlier."""
         return np.where(self.decision_function(X) >= 0, 1, -1)
 
-    def _scores(self, rows: Any, mask: np.ndarray | None) -> Float[np.ndarray, " rows"]:
+    def _scores(self, rows: Rows) -> Float[np.ndarray, " rows"]:
         with self._widened(rows) as wide:
-            return -np.array(jc.anomaly_scores(self.scheme_, wide, mask=mask), float)
+            return -np.array(jc.anomaly_scores(self.scheme_, wide), float)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -349,13 +392,14 @@ def _precision(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(True) if profile().has_float64 else in_float64()
 
 
+def _cast(rows: Rows, dtype: np.dtype) -> Rows:
+    if rows.matrix is None:
+        return rows.holding(rows.values.astype(dtype, copy=False))
+    return rows.holding(Sparse(rows.matrix.astype(dtype, copy=False)))
+
+
 def _is_double(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and leaf.dtype == np.float64
-
-
-def _keeping_digits(leaf: Any) -> Any:
-    """A float64 leaf as a NumPy array. A JAX array would be narrowed when it is unpickled."""
-    return jax.device_get(leaf) if _is_double(leaf) else leaf
 
 
 def _weights(sample_weight: Any) -> Float[np.ndarray, " rows"] | None:

@@ -10,8 +10,11 @@
 True
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
@@ -34,17 +37,23 @@ from jaxcode._core import (
 )
 from jaxcode._encoding import Problem
 from jaxcode._learning.gradient import descent
-from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training
+from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training, start_near
 from jaxcode._learning.gradient.trainer import planned_steps
 from jaxcode._learning.principal_axes import moments, sample_size
+from jaxcode._origin import can_move, uncentred
 from jaxcode._rows import (
+    Labels,
+    Rows,
     as_array,
+    in_two_parts,
     is_array,
+    is_narrowed,
+    less,
+    origin_in,
     repeated,
     require_finite,
-    working_type,
 )
-from jaxcode._scheme import Scheme, usual_starts
+from jaxcode._scheme import Scheme, is_linear, usual_starts
 from jaxcode._union import require_single
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import limits_of
@@ -66,6 +75,9 @@ class State(Pytree):
     _order: Int[Array, " rows"]
     _key: Array
     batch_size: int = static()
+    # If the rows lose an origin: its nearest row in the working type, and what that leaves of it.
+    _origin: Float[Array, "2 d"] | None = None
+    _columns: Labels | None = static(default=None)
 
     @property
     def step(self) -> Int[Array, ""]:
@@ -84,7 +96,9 @@ class State(Pytree):
             return jax.vmap(lambda state: state.scheme)(self)
         scheme = self._descent.scheme
         kept = self._order[: usual_starts(scheme.width + scheme.codebook.dim) - 1]
-        return self._descent.trained(self._state.parameters, self.codes[kept])
+        scheme = self._descent.trained(self._state.parameters, self.codes[kept])
+        scheme = scheme if self._origin is None else uncentred(scheme, _origin_of(self))
+        return scheme if self._columns is None else scheme.replace(columns=self._columns)
 
 
 @public
@@ -103,18 +117,24 @@ def init(
 
     Args:
         scheme, key, batch_size, optimizer, budget, mask: as for `fit`.
-        data: all the training rows, in one array. It is moved to the device once, to lay out the
-            first codes.
+        data: all the training rows. They are moved to the device once, to lay out the first codes.
         steps: the default optimizer anneals to a standstill after so many, so give the number that
             you will take. Unlike `fit`, this holds no rows out and never doubles that number.
 
     Returns:
         The `State` before any step, with `codes` of shape (rows, k).
     """
-    scheme, rows, given = _flat(scheme, data, mask)
+    scheme, whole_rows = _checked(scheme, data, mask)
     require_single(scheme, "training")
-    if not (is_traced((rows, given)) or is_tracing()):
-        require_finite(observed(rows, given)[0])
+    origin = None
+    if not (is_traced((scheme, whole_rows)) or is_tracing()):
+        require_finite(whole_rows)
+        is_free = budget is None and (optimizer is None or not is_linear(scheme))
+        if is_free and is_narrowed(whole_rows.values) and can_move(scheme):
+            origin = origin_in(whole_rows.values, whole_rows.mask)
+    parts = None if origin is None else jnp.asarray(in_two_parts(origin, whole_rows.dtype))
+    scheme = start_near(scheme, origin)
+    rows, given = _flat(whole_rows, origin)
     count = len(rows)
     key = as_key(key)
     size = min(whole("batch_size", batch_size), count)
@@ -129,13 +149,28 @@ def init(
     summary = moments(rows[sample])
     trial = rows[sample[:TRIAL_ROWS]], entries(given, sample[:TRIAL_ROWS])
     scheme, codes = open_training(
-        scheme, rows, given, summary, trial, key, limits, rescale=optimizer is None
+        scheme,
+        Rows(rows).carrying(mask=given),
+        summary,
+        trial,
+        key,
+        limits,
+        rescale=optimizer is None,
     )
     unit = jnp.where(summary.spread > 0, summary.spread, magnitude(summary.mean))
     fixed = cast_floats((scheme.replace(starts=None), limits), rows.dtype)
     plan = descent.Descent(*fixed, unit, jnp.int32(steps), optimizer)
     codes = as_vectors(scheme.codebook, codes, rows.dtype)
-    state = State(codes, plan, descent.first_state(plan), order, jax.random.key_data(key), size)
+    state = State(
+        codes,
+        plan,
+        descent.first_state(plan),
+        order,
+        jax.random.key_data(key),
+        size,
+        parts,
+        whole_rows.columns,
+    )
     return jax.tree.map(jnp.copy, state)  # So that donating it harms nothing of the caller's.
 
 
@@ -166,7 +201,8 @@ def step(
         raise ValueError(
             f"state must come from jaxcode.training.init, not be a {type(state).__name__}"
         )
-    _, flat, given = _flat(state._descent.scheme, rows, mask)
+    _, batch = _checked(state._descent.scheme, rows, mask, state._columns)
+    flat, given = _flat(batch, None if state._origin is None else _origin_of(state))
     which = as_array(indices, "indices")
     if which.shape != (len(flat),) or not is_integer(which):
         raise ValueError(
@@ -179,17 +215,35 @@ def step(
     return _step(state, flat, which, given)
 
 
-def _flat(
-    scheme: Scheme, data: ArrayLike, mask: ArrayLike | None
-) -> tuple[Scheme, Float[Array, "rows d"], Mask]:
-    scheme, rows, mask = Problem.of(scheme, data, mask, None)
-    if not is_array(rows) or len(rows) == 0:
-        raise ValueError("jaxcode.training takes one array, with at least one row")
-    flat, given = (
-        None if own is None else jnp.asarray(own, working_type(rows)).reshape(len(rows), -1)
-        for own in (rows, repeated(mask, len(rows)))
+def _checked(
+    scheme: Scheme, data: ArrayLike, mask: ArrayLike | None, columns: Labels | None = None
+) -> Problem:
+    scheme = scheme.replace(columns=columns) if columns else scheme
+    scheme, rows = Problem.of(scheme, data, mask=mask)
+    rows = rows if is_array(rows.values) else rows.whole(gaps=True)
+    if not len(rows):
+        raise ValueError("jaxcode.training takes at least one row")
+    Problem(scheme, rows).require_valid()
+    return Problem(scheme, rows)
+
+
+def _origin_of(state: State) -> Any:
+    """In float64, unless the state is traced."""
+    parts: Any = state._origin
+    return parts.sum(0) if is_traced(parts) else np.asarray(parts, float).sum(0)
+
+
+def _flat(rows: Rows, origin: Any) -> tuple[Float[Array, "rows d"], Mask]:
+    """The rows less the origin, and their mask."""
+    is_late = is_traced(origin)
+    values = (
+        rows.values if origin is None or is_late else less(Rows(rows.values), origin).whole().values
     )
-    return scheme, flat, given  # type: ignore[return-value]
+    flat, given = (
+        None if own is None else jnp.asarray(own, rows.dtype).reshape(len(rows), -1)
+        for own in (values, repeated(rows.mask, len(rows)))
+    )
+    return flat - origin[None] if is_late else flat, given  # type: ignore[return-value]
 
 
 @kernel

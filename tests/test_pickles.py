@@ -17,8 +17,9 @@ import jax
 import joblib
 import numpy as np
 import pytest
+import safetensors.numpy
 from flax import nnx
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import jaxcode as jc
 from jaxcode import pickles
@@ -152,22 +153,23 @@ def test_no_result_names_a_private_module(name, fit):
 @pytest.mark.parametrize("dumps", [pickle.dumps, cloudpickle.dumps, by_joblib])
 def test_no_pickle_holds_hashes(dumps, fit):
     scheme = fit.scheme
-    (hashes,) = training_hashes(scheme)
+    (sample,) = training_hashes(scheme)
+    hashes = sample.hashes
     assert hashes.tobytes() in dumps(hashes)
     holders = [
         *(scheme, fit, jc.certify(scheme, FRESH, domain=BOX), jc.sklearn.SchemeTransformer(scheme)),
         jc.training.init(scheme, ROWS, key=0, steps=3, batch_size=4),
-        Renamed(scheme.codebook, scheme.decoder)._remember((hashes,)),
+        Renamed(scheme.codebook, scheme.decoder)._remember((sample,)),
     ]
     for holder in holders:
         assert hashes.tobytes() not in dumps(holder), holder
-    assert_array_equal(training_hashes(scheme), [hashes])
+    assert training_hashes(scheme)[0] is sample
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, jc.Scheme.replace])
 def test_copies_keep_hashes(duplicate, fit):
-    (hashes,) = training_hashes(duplicate(fit.scheme))
-    assert_array_equal([hashes], training_hashes(fit.scheme))
+    with pytest.raises(ValueError, match="holds training rows"):
+        jc.certify(duplicate(fit.scheme), ROWS, domain=BOX)
 
 
 def test_the_pickle_of_a_fit_holds_no_rows():
@@ -217,11 +219,12 @@ def test_fields_that_a_pickle_lacks_take_their_defaults():
 def test_released_hashes_are_not_written_again(tmp_path):
     sample = RELEASES["4486ddd"]["schemes"]["pca"]
     (path := tmp_path / "scheme").write_bytes(sample["file"])
+    hashes = safetensors.numpy.load(sample["file"])["training.0"].tobytes()
     for scheme in pickle.loads(sample["pickle"]), jc.load(path):
-        (hashes,) = training_hashes(scheme)
+        assert training_hashes(scheme)[0].hashes.tobytes() == hashes
         jc.save(scheme, path)
-        assert hashes.tobytes() in sample["file"] and hashes.tobytes() in sample["pickle"]
-        assert hashes.tobytes() not in path.read_bytes() + pickle.dumps(scheme)
+        assert hashes in sample["file"] and hashes in sample["pickle"]
+        assert hashes not in path.read_bytes() + pickle.dumps(scheme)
 
 
 def test_every_released_name_finds_its_class():

@@ -31,5 +31,7 @@ print([name for name, value in state().items() if value != before[name]])
 
 
 def test_training_transport_and_plots_leave_the_process_as_it_was():
-    done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-c", PROGRAM], capture_output=True, text=True
+    )
     assert done.stdout == "[]\n" and "training" in done.stderr, done.stderr

@@ -110,7 +110,7 @@ def test_a_file_holds_no_hashes(path):
 def test_an_earlier_releases_file_knows_its_training_rows():
     scheme = jc.load(FORMAT_1_IN_FULL)
     jc.error_threshold(scheme, TRAINING_ROWS + 0.01, coverage=0.9)
-    with pytest.warns(UserWarning, match="50 of its 50 rows"):
+    with pytest.raises(ValueError, match="50 of its 50 rows"):
         jc.error_threshold(scheme, TRAINING_ROWS, coverage=0.9)
 
 

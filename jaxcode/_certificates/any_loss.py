@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxcode._certificates.rounding_allowance import decode_with_moves, past_summation
 from jaxcode._core import Mask, cast_floats, epsilon, in_float64, kernel, static_kernel
 from jaxcode._encoding import decoding_width
-from jaxcode._rows import Rows, aligned, blocks, map_rows, working_type
+from jaxcode._rows import Rows, map_rows
 from jaxcode._scheme import Scheme, decode_rows, start_codes
 from jaxcode.losses import Squared
 from jaxcode.sets import Set
@@ -23,14 +23,13 @@ from jaxcode.sets._set import structure
 _WHITENING_ROUNDINGS = 8
 
 
-def losses_of_codes(
-    scheme: Scheme, rows: Rows, codes: Codes, mask: Rows | None
-) -> Float[np.ndarray, "3 rows"]:
+def losses_of_codes(scheme: Scheme, rows: Rows, codes: Codes) -> Float[np.ndarray, "3 rows"]:
     """The `exact`, `measured` and `upper` of `Errors`."""
-    dtype = working_type(rows)
+    dtype = rows.dtype
     width = decoding_width(scheme, code_type(codes, dtype))
     parts = []
-    for start, block, seen in aligned(blocks(rows), [mask]):
+    for start, part in rows.blocks():
+        block, seen = part.values, part.mask
         own = codes[start : start + len(block)]
         shared = scheme, np.zeros((), dtype)
         found = jax.device_get(map_rows(_decoded, shared, [own], code_type(own, dtype), width))
@@ -50,12 +49,14 @@ def worst_loss(scheme: Scheme, domain: Set, dtype: np.dtype) -> float:
     return past_summation(worst, scheme.width + 1, dtype)
 
 
-def allowances(scheme: Scheme, rows: Rows, codes: Codes, mask: Rows | None) -> np.ndarray:
+def allowances(scheme: Scheme, rows: Rows, codes: Codes) -> np.ndarray:
     """What rounding may add to each row's error and penalty, in another batch shape."""
-    dtype = working_type(rows)
+    dtype = rows.dtype
     types = dtype, code_type(codes, dtype), dtype
     width = max(scheme.width, scheme.codebook.dim)
-    return np.asarray(map_rows(_allowance_chunk, scheme, [rows, codes, mask], types, width), float)
+    return np.asarray(
+        map_rows(_allowance_chunk, scheme, [rows.values, codes, rows.mask], types, width), float
+    )
 
 
 @kernel

@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
-from jaxcode._core import Pytree, is_traced, kernel, magnitude, public
+from jaxcode._core import Pytree, is_traced, kernel, magnitude, namespace, public
 from jaxcode._encoding import decode
-from jaxcode._rows import as_rows
+from jaxcode._rows import Rows, for_training, is_narrowed, less
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 from jaxcode.sets import Ball
@@ -64,16 +64,22 @@ def estimate_covering(
     if maps != (codes is not None):
         raise ValueError("codes must be given with a list of decoders or schemes, and only then")
     if codes is None:
-        points = float_array("sample", as_rows(sample, "sample"))
+        rows = Rows.of(sample, "sample").whole()
+        if not is_traced(rows):
+            rows = less(rows := for_training(rows), rows.origin).whole()
+        points = float_array("sample", rows.values)
         points = points.reshape(len(points), 1, -1)
     else:
-        probes = as_rows(codes, "codes")
+        probes = Rows.of(codes, "codes").whole().values
         if probes.ndim != 2:
             raise ValueError(f"codes must have shape (codes, k), not {probes.shape}")
         outputs = [_outputs(member, probes) for member in sample]  # type: ignore[union-attr]
         if len({each.shape for each in outputs}) > 1:
             raise ValueError("the decoders of the sample must all give rows of one length")
-        points = float_array("the decoders' output", jnp.stack(outputs))
+        # Schemes that keep an origin give float64, whose differences float32 can hold.
+        stacked = namespace(*outputs).stack(outputs)
+        stacked = stacked - stacked[:1] if is_narrowed(stacked) else stacked
+        points = float_array("the decoders' output", stacked)
     sizes = float_array("radii", radii)
     if not is_traced(sizes) and np.any(np.asarray(sizes) < 0):
         raise ValueError(f"radii must not be negative, but are {radii}")

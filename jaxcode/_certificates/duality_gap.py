@@ -9,8 +9,8 @@ from jaxcode._arguments import nonnegative
 from jaxcode._certificates.errors import errors_of_codes
 from jaxcode._certificates.inputs import checked_rows
 from jaxcode._core import Bracket, epsilon, in_float64, kernel, norm, normalised, public
-from jaxcode._encoding import Encoding, encode
-from jaxcode._rows import blocks, map_rows, working_type
+from jaxcode._encoding import Encoding, Problem, encode
+from jaxcode._rows import Rows, map_rows
 from jaxcode._scheme import Scheme, affine_parts, is_linear, require_squared
 from jaxcode.solvers._default import default_with_admm
 
@@ -50,7 +50,7 @@ def certify_encoding(
     ([16.0], [16.0])
     """
     require_squared(scheme, "certify_encoding")
-    rows, _ = checked_rows(scheme, data, "data", 0.5)
+    scheme, rows = checked_rows(scheme, data, "data")
     tolerance = float(nonnegative("tolerance", tolerance))
     if not is_linear(scheme):
         raise ValueError("a lower bound needs an affine_form, as Linear has, without a domain")
@@ -62,9 +62,10 @@ def certify_encoding(
         raise ValueError(f"encoding must be the result of encode for these {len(rows)} rows")
     errors = errors_of_codes(scheme, rows, encoding)
     upper = errors.exact.copy()
-    eps = epsilon(working_type(rows))
+    eps = epsilon(rows.dtype)
+    scheme, rows = Problem(scheme, rows).centred(np.float64)
     lower, floor = np.zeros((2, len(rows)))
-    for start, block in blocks(rows):
+    for start, block in rows.source.blocks():
         own = slice(start, start + len(block))
         flat = block.reshape(len(block), -1).astype(float)
         codes = _codes(encoding, own)
@@ -120,7 +121,7 @@ def _solved_closely(
         tight = default_with_admm(scheme, max_steps=20_000, tolerance=tolerance)
         found = encode(scheme, rows[short], solver=tight, init=codes[short])
         codes[short] = found.codes
-        errors[short] = errors_of_codes(scheme, rows[short], found).exact
+        errors[short] = errors_of_codes(scheme, Rows(rows[short]), found).exact
         again = map_rows(_separate, scheme, [rows[short], codes[short]], np.float64, width)
         apart[short] = np.maximum(apart[short], again)
     return apart, errors

@@ -21,13 +21,14 @@ from jaxcode._core import (
     norm,
     static_kernel,
 )
-from jaxcode._encoding import Encoding, decode, decoding_width, encode, kept_codes
-from jaxcode._rows import Rows, aligned, blocks, map_rows, working_type
+from jaxcode._encoding import Encoding, Problem, decode, decoding_width, encode, kept_codes
+from jaxcode._origin import centred, origin_of
+from jaxcode._rows import Origin, Rows, map_rows
 from jaxcode._scheme import Scheme, decode_rows, over_rows, start_codes, unannotated
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, code_type
-from jaxcode.sets._domain import domain_slack
+from jaxcode.sets._domain import centred_domain, domain_slack
 from jaxcode.solvers import Solver
 
 # A custom decoder's float32 and float64 outputs may differ by this share of their spread,
@@ -88,13 +89,18 @@ def _probes(scheme: Scheme) -> Float[Array, "16 k"]:
     return scheme.codebook.sample(jax.random.key(0), 16).astype(jnp.float32)
 
 
-def worst_error(scheme: Scheme, domain: Set, dtype: DTypeLike) -> float:
+def worst_error(
+    scheme: Scheme, domain: Set, dtype: DTypeLike, origin: Origin | None = None
+) -> float:
     """A bound on the least error of any row of the domain, in float64 and in the type `dtype`.
 
     Every row could be given the same code h, at an error of at most farthest(f(h))^2. This is
     the least of that over the starts and the projected zero code. The domain is widened by what
     passes its check on rows of type `dtype`: the tolerance, and as much again for rounding.
+    `origin` is the `domain_origin` about which they are checked.
     """
+    if origin_of(scheme) is not None:
+        scheme, domain = centred(scheme, origin, np.float64), centred_domain(domain, origin)
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
     scheme = unannotated(scheme)
     if scheme.loss is not None:
@@ -126,46 +132,35 @@ def _least_reach(
     return jnp.min(jnp.where(jnp.isnan(reaches), jnp.inf, reaches)) + domain_slack(domain, dtype)
 
 
-def measured_errors(
-    scheme: Scheme,
-    rows: Rows,
-    name: str,
-    solver: Solver | None,
-    first: int = 0,
-    mask: Rows | None = None,
-) -> Errors:
+def measured_errors(scheme: Scheme, rows: Rows, solver: Solver | None) -> Errors:
     """Upper bounds on each row's least error: those of the solver's code."""
-    return finite_errors(
-        scheme, rows, encode(scheme, rows, solver=solver, mask=mask), name, first, mask
-    )
+    return finite_errors(scheme, rows, encode(scheme, rows, solver=solver))
 
 
-def finite_errors(
-    scheme: Scheme, rows: Rows, encoding: Encoding, name: str, first: int, mask: Rows | None
-) -> Errors:
-    """`errors_of_codes`, for a decoder that must work. `first` is the number of row 0."""
-    if not first and not is_built_in(scheme.decoder) and working_type(rows) != np.float64:
+def finite_errors(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
+    """`errors_of_codes`, for a decoder that must work."""
+    if not rows.first and not is_built_in(scheme.decoder) and rows.dtype != np.float64:
         require_same_in_float64(scheme)
-    errors = errors_of_codes(scheme, rows, encoding, mask)
-    if not (finite := np.isfinite(errors.upper)).all():
-        bad = first + int(np.argmin(finite))
-        raise ValueError(f"the decoder's output is not finite for row {bad} of {name}")
+    errors = errors_of_codes(scheme, rows, encoding)
+    if not (finite := np.isfinite(errors.upper) & np.isfinite(encoding.errors)).all():
+        bad = rows.first + int(np.argmin(finite))
+        raise ValueError(f"the decoder's output is not finite for row {bad} of {rows.name}")
     return errors
 
 
-def errors_of_codes(
-    scheme: Scheme, rows: Rows, encoding: Encoding, mask: Rows | None = None
-) -> Errors:
+def errors_of_codes(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
     """The error of each row's code, from the row as it was given."""
+    scheme, rows = Problem(scheme, rows).centred(np.float64)
     codes = np.asarray(kept_codes(encoding))
-    dtype = working_type(rows)
+    dtype = rows.dtype
     width = decoding_width(scheme, code_type(codes, dtype))
     bare = unannotated(scheme).replace(starts=None)
     if scheme.loss is not None:
-        exact, measured, upper = losses_of_codes(bare, rows, codes, mask)  # type: ignore[arg-type]
+        exact, measured, upper = losses_of_codes(bare, rows, codes)  # type: ignore[arg-type]
         return Errors(exact, measured, upper, np.zeros(len(codes)))
     parts = []
-    for start, block, seen in aligned(blocks(rows), [mask]):
+    for start, part in rows.blocks():
+        block, seen = part.values, part.mask
         own = codes[start : start + len(block)]
         shared = bare, np.zeros((), dtype)
         found = map_rows(_working_chunk, shared, [own, seen], (code_type(own, dtype), dtype), width)

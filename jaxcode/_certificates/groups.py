@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
+from jaxcode._rows import in_row_order, index_of
+
 
 class Groups(NamedTuple):
     """Each row's group, numbered in order of first appearance; or None if rows stand alone."""
@@ -12,9 +14,11 @@ class Groups(NamedTuple):
     numbers: Int[np.ndarray, " rows"] | None
 
     @classmethod
-    def of(cls, labels: ArrayLike | None) -> "Groups":
+    def of(cls, labels: ArrayLike | None, data: object = None) -> "Groups":
+        """A series of labels is matched to the index of a frame of `data`."""
         if labels is None:
             return cls(None)
+        labels = in_row_order(labels, index_of(data), "groups")
         array: Any = np.asarray(labels)
         if array.dtype.kind == "U":  # NumPy would write a list's NaN or numbers as text.
             array = np.asarray(labels, object)

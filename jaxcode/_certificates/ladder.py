@@ -17,14 +17,16 @@ from jaxcode._certificates.certificate import GAPS, Certificate, rounded_up
 from jaxcode._certificates.errors import finite_errors
 from jaxcode._certificates.fallback import centre_scheme
 from jaxcode._certificates.groups import Groups
+from jaxcode._certificates.overlap import hashes_for, require_unseen
 from jaxcode._certificates.rounding_allowance import past_solver
 from jaxcode._certificates.shuffled import Shuffled
 from jaxcode._certificates.sparse_allowance import past_sparse
 from jaxcode._certificates.usefulness import Baseline, rows_by_entropy
-from jaxcode._core import FLOAT64_MARGIN, public, require_concrete
+from jaxcode._core import FLOAT64_MARGIN, epsilon, in_float64, public, require_concrete
 from jaxcode._encoding import Problem, encode, encode_one_by_one, solver_for
 from jaxcode._learning.result import Fit
-from jaxcode._scheme import Scheme, unannotated
+from jaxcode._origin import origin_of
+from jaxcode._scheme import Scheme, require_columns, training_hashes, unannotated
 from jaxcode._union import is_centres, merged
 from jaxcode.bounds._ladder import sequential_bound
 from jaxcode.bounds._means import risk_bound
@@ -32,6 +34,7 @@ from jaxcode.sets import Set
 
 _CUTS = 0.1, 0.5, 0.925  # The shares of the rows on which the levels are trained.
 _FEWEST = 20  # With fewer rows or groups, a third are held out: the first level would have none.
+_RECENTRING = 16  # In roundings of the diameter: twice the most that any entry is from an origin.
 _MOST = 250_000  # With more, a fifth are: those bound the risk about as well, with one training.
 
 
@@ -54,14 +57,15 @@ def certify_learning(
 
     Args:
         learner: called as `learner(rows, key)`, and returns a `Fit`. It must use no other rows of
-            `data`, and its settings must be chosen without them. If it refuses the smallest shares
-            with a `ValueError`, as if they are too few, they are passed over.
-        data: independent draws from the law in question: an array, a frame or a sparse matrix.
+            `data`, which raises an error if its scheme shows that it has, its settings must
+            be chosen without them. If it refuses the smallest shares with a `ValueError`, as if
+            they are too few, they are passed over.
+        data: independent draws from the law in question. The learner gets its rows in the same
+            kind of container; those of batches or shards, in an array.
         key: a JAX key or an integer. Do not try several and keep the lowest bound.
         domain, delta, groups: as for `certify`.
-        mask: as for `certify`. The learner is then called with `mask=` too. Without it, a frame's
-            nulls and an array's masked entries reach the learner as they are, and count as gaps; so
-            does NaN in a frame.
+        mask: as for `certify`. The learner is then called with `mask=` too. Without it, the gaps of
+            a table or a masked array reach the learner as they are.
 
     Returns:
         A `Certificate`. With probability at least 1 - delta, the risk of its `scheme` is at most
@@ -85,12 +89,12 @@ def certify_learning(
         raise ValueError(f"learner must be a function of (rows, key), not {type(learner).__name__}")
     require_concrete("certify_learning", key, delta)
     delta = probability("delta", delta)
-    sample = Shuffled(data, mask, Groups.of(groups), domain, generator(key))
+    sample = Shuffled(data, mask, Groups.of(groups, data), domain, generator(key))
     levels = _train(learner, sample, as_key(key))
     # A loss that a learner fits, such as column weights, must be fixed before any row is scored.
     loss = levels[0].scheme.loss
     schemes = [level.scheme.replace(loss=loss) for level in levels]
-    centre, ceiling = centre_scheme(sample.domain, schemes[0], sample.dtype)
+    centre, ceiling = centre_scheme(sample.domain, schemes[0], sample.rows)
     unseen = [sample.count - level.cut for level in levels]
     # One search goes through all centres. Any other level stops it at as high an error as it may.
     stops = [
@@ -110,11 +114,12 @@ def certify_learning(
         bound = sequential_bound(segments, ceiling, surprise)
     # This estimate has no bias, and less noise than the last level's own rows would give.
     empirical = max(0.0, float(np.concatenate(_scores(measured, measured, unseen)).mean()))
-    plain = Baseline(schemes[0]).errors(*sample.after(0), sample.weights())
+    plain = Baseline(schemes[0]).errors(sample.after(0), sample.weights())
     baseline = float(sample.means(0, plain).mean())
 
     noun = sample.groups.noun
     scheme = merged([centre, *schemes], [0.0, *stops])
+    scheme = scheme.replace(columns=scheme.columns or sample.rows.columns)
     parts = f"{scheme.codebook.dim:,} centres" if is_centres(scheme) else f"{len(levels) + 1} parts"
     sizes = {"empirical": empirical, "upper": bound, "worst": ceiling, "least": surprise}
     return Certificate(
@@ -126,7 +131,7 @@ def certify_learning(
         assumptions=(
             f"the {sample.count:,} {noun} are independent draws from a law on {sample.domain}, the "
             f"learner used only those that it was given, and the certificate's scheme of {parts} "
-            "is the one used" + GAPS * sample.has_gaps
+            "is the one used" + GAPS * (sample.rows.mask is not None)
         ),
         scheme=scheme,
         baseline=baseline,
@@ -168,6 +173,11 @@ def _train(learner: Callable[..., Fit], sample: Shuffled, key: PRNGKeyArray) -> 
         scheme = getattr(fit, "scheme", fit)
         if not isinstance(scheme, Scheme):
             raise ValueError(f"learner must return a Fit, not {type(fit).__name__}")
+        require_columns(scheme, sample.rows)
+        if training := training_hashes(scheme):
+            advice = "The learner must use only the rows that it is given, and start from no others"
+            later = hashes_for(training, sample.after(cut))
+            require_unseen(training, later, "the part of data that scores the learner", advice)
         levels.append(_Level(scheme, cut))
     return levels
 
@@ -193,13 +203,16 @@ def _level_errors(
 def _row_errors(
     scheme: Scheme, sample: Shuffled, cut: int, *, is_exact: bool
 ) -> Float[np.ndarray, "3 rows"]:
-    rows, mask = sample.after(cut, scheme.columns)
-    problem = Problem.of(scheme, rows, mask, None)
-    encoding = encode(scheme, rows, mask=mask) if is_exact else encode_one_by_one(problem)
-    errors = finite_errors(scheme, problem.rows, encoding, "the shuffled data", 0, problem.mask)
-    upper = past_solver(errors.upper, errors.drift, solver_for(scheme, None, sample.dtype))
+    rows = sample.after(cut)
+    encoding = encode(scheme, rows) if is_exact else encode_one_by_one(Problem.of(scheme, rows))
+    errors = finite_errors(scheme, rows, encoding)
+    upper = past_solver(errors.upper, errors.drift, solver_for(scheme, None, rows.dtype))
     if sample.is_sparse:
-        upper = past_sparse(upper, unannotated(scheme), problem.rows, problem.mask)
+        upper = past_sparse(upper, unannotated(scheme), rows)
+    if origin_of(scheme) is not None:  # One list of all centres is cast about another origin.
+        with in_float64(sample.domain) as (domain,):
+            diameter = float(domain.diameter)
+        upper = (np.sqrt(upper) + _RECENTRING * epsilon(rows.dtype) * diameter) ** 2
     return np.stack([errors.exact / FLOAT64_MARGIN, errors.measured, upper])
 
 

@@ -10,26 +10,36 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._core import warn
-from jaxcode._rows import Hashes, Rows, gather_on_host, row_hashes
+from jaxcode._rows import Hashes, Rows, Trained, gather_on_host, row_hashes
 
 FALSE_ALARM = 1e-4  # The most often that independent rows are taken for training rows.
+UNSEEN_ROWS = "Pass rows that played no part in training"
 # A value with more held-out copies than this to its share is common, and is left out of the test.
 _MOST_EXPECTED_COPIES = 2
 _TILTS = np.geomspace(1e-3, 30, 128)  # Chernoff's bound holds at each.
 
 
-def warn_of_overlap(samples: Sequence[Hashes], held_out: Hashes, name: str) -> None:
-    """Warn if the rows repeat those of a training sample more often than independent ones would."""
-    for sample in samples:
-        if log_chance_of_overlap(sample, held_out) < math.log(FALSE_ALARM / len(samples)):
-            warn(
-                f"{name} seems to hold training rows, so the result may be far too low: "
-                f"{np.isin(held_out, sample).sum():,} of its {len(held_out):,} rows are among "
-                f"{len(sample):,} that were trained on, which is too many for chance. Pass rows "
-                "that played no part in training",
+def require_unseen(
+    training: Sequence[Trained], hashes: Sequence[Hashes], name: str, advice: str
+) -> None:
+    """Raise if the rows repeat those of a training sample more often than independent ones would.
+
+    There are `hashes` of the rows for each sample, about its origin.
+    """
+    for (sample, _), own in zip(training, hashes, strict=True):
+        if log_chance_of_overlap(sample, own) < math.log(FALSE_ALARM / len(training)):
+            raise ValueError(
+                f"{name} holds training rows, so no guarantee would hold: "
+                f"{np.isin(own, sample).sum():,} of its {len(own):,} rows are among "
+                f"{len(sample):,} that were trained on, which is too many for chance. {advice}"
             )
-            return
+
+
+def hashes_for(training: Sequence[Trained], rows: Rows) -> list[Hashes]:
+    """One array of rows, hashed as each sample's were."""
+    origins = {id(origin): origin for _, origin in training}
+    hashes = {key: row_hashes(rows, origin) for key, origin in origins.items()}
+    return [hashes[id(origin)] for _, origin in training]
 
 
 def log_chance_of_overlap(train: Hashes, held_out: Hashes) -> float:
@@ -69,18 +79,17 @@ def _log_choose(total: int, part: int) -> float:
 
 
 def measure_held_out(
-    measure: Callable[[int, Rows, Rows | None], Sequence[np.ndarray]],
+    measure: Callable[[Rows], Sequence[np.ndarray]],
     figures: int,
     rows: Rows,
-    mask: Rows | None,
-    training: Sequence[Hashes],
-) -> Float[np.ndarray, "figures rows"]:
-    """`gather_on_host`, with a warning if the rows seem to be among those of `training`."""
+    training: Sequence[Trained],
+) -> tuple[Float[np.ndarray, "figures rows"], bool]:
+    """`gather_on_host`, for rows that must not be `training` rows; and if any had gaps."""
 
-    def with_hashes(first: int, block: Rows, seen: Rows | None) -> Sequence[np.ndarray]:
-        measured = measure(first, block, seen)
-        return *measured, row_hashes(np.asarray(block), seen) if training else np.zeros(len(block))
+    def with_hashes(block: Rows) -> Sequence[np.ndarray]:
+        is_masked = np.full(len(block), block.mask is not None)
+        return *measure(block), is_masked, *hashes_for(training, block)
 
-    table = gather_on_host(with_hashes, figures + 1, rows, mask)
-    warn_of_overlap(training, table[-1].astype(np.uint32), "held_out")
-    return table[:-1]
+    table = gather_on_host(with_hashes, figures + 1 + len(training), rows)
+    require_unseen(training, list(table[figures + 1 :].astype(np.uint32)), rows.name, UNSEEN_ROWS)
+    return table[:figures], bool(table[figures].any())

@@ -9,18 +9,18 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import rounded_up
 from jaxcode._certificates.errors import measured_errors
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.network_class import NetworkClass
-from jaxcode._core import LEAST_POSITIVE, in_float64, public
-from jaxcode._rows import working_type
+from jaxcode._core import LEAST_POSITIVE, in_float64, public, require_concrete
 from jaxcode._scheme import Scheme, require_squared
 from jaxcode.bounds import network_covering, paper
 from jaxcode.decoders import Norms
 from jaxcode.decoders._decoder import has_layers, has_output_units, output_units
 from jaxcode.sets import Set
-from jaxcode.sets._domain import reach_of
+from jaxcode.sets._domain import centred_domain, domain_for, domain_origin, reach_of
 from jaxcode.sets._set import structure
 from jaxcode.solvers import Solver
 
@@ -143,18 +143,25 @@ def paper_bounds(
     (False, 'needs rows of at least 3 entries')
     """
     require_squared(scheme, "paper_bounds")
-    rows, delta = checked_rows(scheme, train, "train", delta)
-    scheme = scheme if domain is None else scheme.replace(domain=domain)
+    scheme, rows = checked_rows(scheme, train, "train")
+    require_concrete("a certificate", delta)
+    delta = probability("delta", delta)
+    scheme = (
+        scheme if domain is None else scheme.replace(domain=domain_for(domain, rows, convex=True))
+    )
     lines: dict[str, Any] = dict.fromkeys(_THEOREMS, "needs a declared domain; pass domain=")
     trivial = None
+    dtype = rows.dtype  # Before x64 is turned on.
+    origin = None if scheme.domain is None else domain_origin(scheme.domain, rows)
     if scheme.domain is not None:
-        checked_domain(scheme.domain, rows, "train")
+        checked_domain(scheme.domain, rows)
     with in_float64(scheme) as (wide,):
         network = (
             NetworkClass(wide, budget) if budget is not None or has_layers(wide.decoder) else None
         )
         if wide.domain is not None:
-            diameter, moment = reach_of(wide.domain, working_type(rows))
+            _, moment = reach_of(wide.domain, dtype)
+            diameter, _ = reach_of(centred_domain(wide.domain, origin), dtype)
             sample = {"n": len(rows), "delta": delta, "diameter": diameter}
             trivial = diameter**2
             for name in _THEOREMS:
@@ -170,7 +177,7 @@ def paper_bounds(
         else Verdict(_THEOREMS[name], line[0], trivial, line[1], None)
         for name, line in lines.items()
     }
-    empirical = measured_errors(scheme, rows, "train", solver).empirical
+    empirical = measured_errors(scheme, rows, solver).empirical
     return PaperBounds(verdicts, empirical, len(rows), delta)
 
 

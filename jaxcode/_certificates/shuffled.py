@@ -1,5 +1,6 @@
 """A sample in a random order of its groups: the first ones for a learner, and the rest to score."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,9 @@ from jaxcode._certificates.inputs import require_observed_inside, required_domai
 from jaxcode._core import require_concrete
 from jaxcode._rows import (
     Rows,
-    as_mask,
-    as_rows,
-    column_names,
-    frame_rows,
-    is_frame,
-    is_stream,
+    in_own_container,
     repeated,
-    row_shape,
-    row_width,
-    with_gaps,
-    working_type,
+    rows_at,
 )
 from jaxcode.sets import Set
 
@@ -36,24 +29,14 @@ class Shuffled:
     def __init__(
         self, data: Any, mask: Any, groups: Groups, domain: Set | None, random: np.random.Generator
     ) -> None:
-        if is_stream(data, "data", None):
-            raise ValueError("certify_learning takes one array or frame; for batches, use certify")
-        self._given = data
-        self._columns = column_names(data)
+        self._data = data
         self._passes_mask = mask is not None
-        values, mask = with_gaps(data, mask, None, nan=True)
-        rows = as_rows(values)
-        require_concrete("certify_learning", rows, mask)
-        self._rows = np.asarray(rows)
+        self.rows = rows = Rows.of(data, mask=mask).whole(gaps=True)
+        require_concrete("certify_learning", rows)
         count = len(rows)
-        self._mask = (
-            None if mask is None else repeated(as_mask(mask, count, row_shape(rows)), count)
-        )
-        self.has_gaps = mask is not None
         self.is_sparse = sparse.issparse(data)
-        self.dtype = working_type(rows)
-        self.domain = required_domain(domain, row_width(rows))
-        require_observed_inside(self.domain, self._rows, self._mask, "data")
+        self.domain = required_domain(domain, rows)
+        require_observed_inside(self.domain, rows)
 
         self.groups = groups
         self.count = groups.count(count)
@@ -67,19 +50,21 @@ class Shuffled:
     def for_learner(self, cut: int) -> tuple[Any, dict[str, Any]]:
         """A copy of the rows before the cut, in the user's own form, and the learner's options."""
         which = self._order[: self._first_row(cut)]
-        options = {"mask": np.asarray(self._mask)[which]} if self._passes_mask else {}
-        if is_frame(self._given):
-            return frame_rows(self._given, which), options
-        if sparse.issparse(self._given):
-            return sparse.csr_array(self._given)[which], options
-        return (self._given if np.ma.isMaskedArray(self._given) else self._rows)[which], options
+        if not self._passes_mask:
+            return in_own_container(self._data, self.rows, which), {}
+        bare = self.rows if np.ma.isMaskedArray(self._data) else self.rows.carrying(mask=None)
+        return in_own_container(self._data, bare, which), {"mask": self._mask_at(which)}
 
-    def after(self, cut: int, columns: tuple[str, ...] | None = None) -> tuple[Rows, Rows | None]:
-        """The rows from the cut on, and their mask, for a scheme with these columns."""
-        if columns and self._columns and columns != self._columns:
-            raise ValueError("the learner's scheme must keep the columns of data, in their order")
+    def after(self, cut: int) -> Rows:
+        """The rows from the cut on."""
         which = self._order[self._first_row(cut) :]
-        return self._rows[which], None if self._mask is None else np.asarray(self._mask)[which]
+        values = rows_at(np.asarray(self.rows.values), which)
+        rows = self.rows.holding(values, mask=self._mask_at(which))
+        return dataclasses.replace(rows, name="the shuffled data")
+
+    def _mask_at(self, which: np.ndarray) -> np.ndarray | None:
+        mask = repeated(self.rows.mask, len(self.rows))
+        return None if mask is None else np.asarray(mask)[which]
 
     def means(self, cut: int, values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " groups"]:
         """Each group's mean, from a value for each row `after` the cut."""

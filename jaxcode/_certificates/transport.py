@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
@@ -10,21 +11,34 @@ from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import Certificate, confidence, rounded_up
 from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
-from jaxcode._certificates.overlap import is_reordering, warn_of_overlap
+from jaxcode._certificates.overlap import UNSEEN_ROWS, is_reordering, require_unseen
 from jaxcode._certificates.usefulness import Baseline
-from jaxcode._core import FLOAT32_MARGIN, FLOAT64_MARGIN, Bracket, in_float64, public
+from jaxcode._core import (
+    FLOAT32_MARGIN,
+    FLOAT64_MARGIN,
+    Bracket,
+    entries,
+    in_float64,
+    public,
+    require_concrete,
+)
 from jaxcode._rows import (
+    Labels,
+    Origin,
     Rows,
-    as_rows,
+    Trained,
     fingerprint,
-    require_finite,
-    require_same_shape,
+    for_training,
+    is_narrowed,
+    places_of,
+    require_shape,
+    rewritten,
     row_hashes,
-    working_type,
 )
 from jaxcode._scheme import Scheme, require_squared
 from jaxcode.sets import Set
-from jaxcode.sets._domain import reach_of
+from jaxcode.sets._domain import centred_domain, domain_origin, reach_of
+from jaxcode.sets._set import domain_in_columns, structure
 from jaxcode.solvers import Solver
 from jaxcode.transport import wasserstein
 
@@ -49,6 +63,7 @@ class TransportCertificate:
     _train: Rows
     _fingerprint: int
     _dtype: np.dtype
+    _origin: Origin | None
 
     @property
     def vacuous(self) -> bool:
@@ -70,12 +85,14 @@ class TransportCertificate:
             for any number of schemes, however they were chosen.
         """
         require_squared(scheme, "a transport certificate")
-        rows, _ = checked_rows(scheme, self._train, "train", self.delta)
-        if fingerprint(np.asarray(rows))[0] != self._fingerprint:
+        if fingerprint(self._train.values)[0] != self._fingerprint:
             raise ValueError("the training rows were changed after certify_transport read them")
-        errors = measured_errors(scheme, rows, "train", solver)
+        rows, domain, origin = self._in_columns(scheme.columns)
+        require_shape(rows.values, "train", scheme.decoded_shape)
+        scheme, rows = checked_rows(scheme, rows, "train")
+        errors = measured_errors(scheme, rows, solver)
         empirical = errors.empirical
-        worst = worst_error(scheme, self._domain, self._dtype)
+        worst = worst_error(scheme, domain, self._dtype, origin)
         # The root of the error is 1-Lipschitz in the row, and at most sqrt(worst) on the domain.
         if self.p == 2:
             upper = (math.sqrt(empirical) + self.upper) ** 2
@@ -92,6 +109,19 @@ class TransportCertificate:
             baseline=float(Baseline(scheme).errors(rows).mean()),
             _cause="it holds for all schemes at once, which certify on the fresh rows need not",
         )
+
+    def _in_columns(self, columns: Labels | None) -> tuple[Rows, Set, Origin | None]:
+        """The training rows, the domain and its origin, with their columns in this order."""
+        rows, domain, origin = self._train, self._domain, self._origin
+        if (places := places_of(columns, rows.columns, "train")) is None:
+            return rows, domain, origin
+        form = structure(domain)
+        if form.is_box:
+            domain = domain_in_columns(domain.replace(columns=rows.columns), columns)
+        elif len(places) < rows.width or form.factors or form.has_only():
+            raise ValueError(f"{domain} is for the columns of train, which are not the scheme's")
+        rows = rewritten(rows, lambda own, _: own[:, places], (len(places),))
+        return rows.whole(), domain, entries(origin, places)
 
     def __repr__(self) -> str:
         upper, trivial = rounded_up(self.upper), rounded_up(self.trivial)
@@ -144,27 +174,27 @@ def certify_transport(
     >>> bound.upper < 0.02, 1 / 12 < bound.certify(scheme).upper < 0.11
     (True, True)
     """
-    train = as_rows(train, "train")
-    fresh = as_rows(fresh, "fresh")
+    first = Rows.of(train, "train").whole()
+    like: Any = {"shape": first.row_shape, "columns": first.columns, "like": "train"}
+    second = Rows.of(fresh, "fresh", **like).whole()
     delta = probability("delta", delta)
-    require_same_shape(train, "train", fresh, "fresh")
-    mark = require_finite(np.asarray(train), "train")
-    other = require_finite(np.asarray(fresh), "fresh")
-    hashes = row_hashes(np.asarray(train)), row_hashes(np.asarray(fresh))
-    is_copy = mark == other and np.array_equal(train, fresh) and np.any(train != train[:1])
-    if is_copy or is_reordering(*hashes):
+    require_concrete("certify_transport", first, second)
+    first, second = (for_training(own.holding(np.asarray(own.values))) for own in (first, second))
+    hashes = row_hashes(first, first.origin), row_hashes(second, first.origin)
+    is_copy = np.array_equal(*hashes) and np.array_equal(first.values, second.values)
+    if (is_copy and np.any(first.values != first.values[:1])) or is_reordering(*hashes):
         raise ValueError("fresh holds the same rows as train, but must be independent of them")
-    warn_of_overlap(hashes[:1], hashes[1], "fresh")
-    checked_domain(domain, train, "train")
-    checked_domain(domain, fresh, "fresh")
-    measured = wasserstein(train, fresh, p=p, tolerance=tolerance)
-    dtype = min(working_type(train), working_type(fresh))
-    with in_float64(domain) as (wide,):
+    require_unseen([Trained(hashes[0], first.origin)], hashes[1:], "fresh", UNSEEN_ROWS)
+    domain = checked_domain(domain, first)
+    checked_domain(domain, second)
+    measured = wasserstein(first, second, p=p, tolerance=tolerance)
+    dtype = min(first.dtype, second.dtype)
+    origin = domain_origin(domain, first) if is_narrowed(second.values) else None
+    with in_float64(centred_domain(domain, origin)) as (wide,):
         diameter, _ = reach_of(wide, dtype)
     # W_p^p is convex in the fresh rows' law, and one of them moves it by at most diameter^p / m.
-    chance = diameter**p * math.sqrt(-math.log(delta) / (2 * len(fresh)))
+    chance = diameter**p * math.sqrt(-math.log(delta) / (2 * len(second)))
     upper = min(diameter, (float(measured.upper) ** p + chance) ** (1 / p) * FLOAT64_MARGIN)
-    assumptions = f"the {len(fresh):,} fresh rows are independent draws from a law on {domain}"
-    return TransportCertificate(
-        upper, measured, int(p), delta, diameter, assumptions, domain, train, mark, dtype
-    )
+    assumptions = f"the {len(second):,} fresh rows are independent draws from a law on {domain}"
+    kept = domain, first, first.fingerprint[0], dtype, origin
+    return TransportCertificate(upper, measured, int(p), delta, diameter, assumptions, *kept)

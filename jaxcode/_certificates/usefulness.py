@@ -10,16 +10,25 @@ from scipy.special import rel_entr
 
 from jaxcode._core import squared_error
 from jaxcode._encoding import encode
-from jaxcode._rows import Rows, aligned, blocks, working_type
+from jaxcode._origin import can_move, uncentred
+from jaxcode._rows import Rows, is_narrowed
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
 
 
-def one_point(point: Float[np.ndarray, " d"], like: Scheme, dtype: np.dtype) -> Scheme:
-    """The scheme that answers `point` to every row, measured as `like` is."""
+def one_point(
+    point: Float[np.ndarray, " d"], like: Scheme, dtype: np.dtype, *, exact: bool
+) -> Scheme:
+    """The scheme that answers `point` to every row, measured as `like` is.
+
+    If `exact`, it keeps the point as its origin, where the loss allows that.
+    """
     decoder = Linear(point[None].astype(dtype))
-    return Scheme(Basis(1), decoder, row_shape=like.decoded_shape or None, loss=like.loss)
+    scheme = Scheme(Basis(1), decoder, row_shape=like.decoded_shape or None, loss=like.loss)
+    if not (exact and can_move(scheme)):
+        return scheme
+    return uncentred(scheme.replace(decoder=Linear(np.zeros((1, len(point)), dtype))), point)
 
 
 class Baseline:
@@ -32,26 +41,26 @@ class Baseline:
     def errors(
         self,
         rows: Rows,
-        mask: Rows | None = None,
         weights: Float[np.ndarray, " rows"] | None = None,
     ) -> Float[np.ndarray, " rows"]:
         if self._mean is None:
             weights = np.ones(len(rows)) if weights is None else weights
             totals = sum(
                 _totals(block, seen, weights[start : start + len(block)])
-                for start, block, seen in _flat_blocks(rows, mask)
+                for start, block, seen in _flat_blocks(rows)
             )
             sums, masses = np.asarray(totals)
             self._mean = sums / np.where(masses > 0, masses, 1)
         if self._scheme.loss is not None:
-            mean = one_point(self._mean, self._scheme, working_type(rows))
-            return np.asarray(encode(mean, rows, mask=mask).errors, float)
-        flat = _flat_blocks(rows, mask)
+            mean = one_point(self._mean, self._scheme, rows.dtype, exact=is_narrowed(rows.values))
+            return np.asarray(encode(mean, rows).errors, float)
+        flat = _flat_blocks(rows)
         return np.concatenate([squared_error(block - self._mean, seen) for _, block, seen in flat])
 
 
-def _flat_blocks(rows: Rows, mask: Rows | None) -> Iterator[tuple[int, Any, Any]]:
-    for start, block, seen in aligned(blocks(rows), [mask]):
+def _flat_blocks(rows: Rows) -> Iterator[tuple[int, Any, Any]]:
+    for start, part in rows.blocks():
+        block, seen = part.values, part.mask
         flat = block.reshape(len(block), -1).astype(float)
         yield start, flat, None if seen is None else np.asarray(seen, float).reshape(flat.shape)
 

@@ -1,6 +1,7 @@
 """`compress` and `decompress`."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +11,20 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, UInt8
 
 from jaxcode._compression.packing import Packing, packed_rows
-from jaxcode._core import cast_floats, is_traced, kernel, public, static_kernel
+from jaxcode._core import Mask, cast_floats, is_traced, kernel, masked, public, static_kernel
 from jaxcode._encoding import (
     Chunk,
     Problem,
     Shared,
+    about_origin,
     decoding_width,
     encode_chunk,
     output_type,
     run_solver,
+    solve_chunk,
 )
-from jaxcode._rows import all_entries, fingerprint, is_array, map_rows, working_type
-from jaxcode._scheme import Scheme, decode_rows
+from jaxcode._rows import Rows, is_array, map_blocks, map_rows
+from jaxcode._scheme import Scheme, decode_rows, unannotated
 from jaxcode.solvers import Solver
 
 
@@ -36,7 +39,8 @@ def compress(
 
     Args:
         scheme: one from `quantizer`, `kmeans` or `product_quantizer`; its codebook is finite.
-        data: one row per entry of the first axis; or an iterable of such batches.
+        data: one row per entry of the first axis; or an iterable of such batches. A row with gaps,
+            as for `encode`, gets the code that best fits its observed entries.
         solver: as for `encode`. For a quantizer, `solvers.Beam(width)` trades time for error.
 
     Returns:
@@ -53,15 +57,16 @@ def compress(
     ([[2], [1]], [[9.0], [5.0]])
     """
     packing = Packing.of(scheme)
-    problem = Problem.of(scheme, data, None, None)
+    problem = Problem.of(scheme, data)
     rows = problem.rows
-    if isinstance(rows, np.ndarray) and (bad := fingerprint(rows)[1]) is not None:
-        raise _refusal(bad, working_type(rows))  # Before a long search, rather than after it.
-    packed, flags = run_solver(_PackingKernel(packing), problem, solver, None)
+    is_plain = isinstance(rows.values, np.ndarray) and rows.mask is None
+    if is_plain and (bad := rows.fingerprint[1]) is not None:
+        raise _refusal(bad, rows.dtype)  # Before a long search, rather than after it.
+    packed, flags = run_solver(_PackingKernel(packing), problem, solver)
     if is_traced(flags):
-        return packed + _guard(jnp.isnan(flags), working_type(rows))
-    if (refused := np.isnan(all_entries(flags, rows))).any():
-        raise _refusal(int(np.argmax(refused)), working_type(rows))
+        return packed + _guard(jnp.isnan(flags), rows.dtype)
+    if (refused := np.isnan(rows.source.everyones(flags))).any():
+        raise _refusal(int(np.argmax(refused)), rows.dtype)
     return packed
 
 
@@ -97,15 +102,21 @@ class _PackingKernel:
 
     packing: Packing
 
-    def __call__(self, shared: Shared, count: Array, rows: Array, *_: None) -> Chunk:
-        return _compress_chunk(shared, count, rows, self.packing)
+    def __call__(self, shared: Shared, count: Array, rows: Array, init: None, mask: Mask) -> Chunk:
+        return _compress_chunk(shared, count, rows, mask, self.packing)
+
+
+_search = functools.partial(solve_chunk, measures=False)
 
 
 @static_kernel("packing")
-def _compress_chunk(shared: Shared, count: Array, rows: Array, packing: Packing) -> Chunk:
+def _compress_chunk(
+    shared: Shared, count: Array, rows: Array, mask: Mask, packing: Packing
+) -> Chunk:
     """Bytes in place of a solution, and 1 or NaN in place of errors, so that nothing is decoded."""
     rows = lax.stop_gradient(rows)
-    indices = encode_chunk(shared, count, rows, None, None).solution.codes
+    indices = encode_chunk(shared, count, rows, None, mask, solve=_search).solution.codes
+    rows = masked(rows, mask)
     flags = jnp.where(jnp.isfinite(jnp.sum(rows**2, 1)), jnp.ones(len(rows), rows.dtype), jnp.nan)
     return Chunk(packing.pack(indices.reshape(len(rows), -1)), flags, jnp.zeros(len(rows), bool))
 
@@ -119,7 +130,7 @@ def decompress(scheme: Scheme, packed: UInt8[ArrayLike, "*batch nbytes"]) -> Flo
         packed: uint8, with a row's bytes on the last axis; or an iterable of such batches of rows.
 
     Returns:
-        An array of shape (*batch, *row_shape).
+        An array of shape (*batch, *row_shape), as from `decode`.
 
     Raises:
         ValueError: for bytes of the wrong width or type, or that name no member of the codebook.
@@ -127,10 +138,19 @@ def decompress(scheme: Scheme, packed: UInt8[ArrayLike, "*batch nbytes"]) -> Flo
     """
     packing = Packing.of(scheme)
     given = packed_rows(packing, packed)
-    flat = given.reshape(-1, packing.nbytes) if is_array(given) else given
-    shared = scheme.replace(starts=None), np.zeros((), output_type(scheme))
-    rows = map_rows(_decompress_chunk, shared, [flat], np.uint8, decoding_width(scheme, np.int32))
-    return rows.reshape(given.shape[:-1] + scheme.decoded_shape) if is_array(given) else rows
+    flat = Rows(given.reshape(-1, packing.nbytes) if is_array(given) else given)
+    dtype, width = output_type(scheme), decoding_width(scheme, np.int32)
+
+    def outputs(near: Scheme) -> Array:
+        shared = near, np.zeros((), dtype)
+        rows = map_blocks(
+            lambda own: map_rows(_decompress_chunk, shared, [own.values], np.uint8, width),
+            shared,
+            flat,
+        )
+        return rows.reshape(given.shape[:-1] + scheme.decoded_shape) if is_array(given) else rows
+
+    return about_origin(outputs, unannotated(scheme).replace(starts=None), dtype)
 
 
 def decoded_bytes(

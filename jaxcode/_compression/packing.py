@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, UInt8
 
 from jaxcode._core import is_traced, namespace
-from jaxcode._rows import Data, Rows, as_array, as_source, blocks, is_array, is_stream
+from jaxcode._rows import Data, Rows, Stored, as_array, blocks, is_array, is_stream
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode._union import parts_of
 from jaxcode.sets._codes import in_range
@@ -87,7 +87,7 @@ class Packing:
         return is_clean & in_range(self.sizes, self.unpack(packed))
 
 
-def packed_rows(packing: Packing, packed: Data) -> Rows:
+def packed_rows(packing: Packing, packed: Data) -> Stored:
     """Checked bytes: an array with any leading axes, or a stream that is checked as it is read."""
     if is_array(packed) and not is_stream(packed, "packed", (packing.nbytes,)):
         return _checked(packing, packed, "packed", 0)
@@ -100,7 +100,7 @@ def packed_rows(packing: Packing, packed: Data) -> Rows:
             yield (checked := _checked(packing, batch, f"batch {number} of packed", first))
             first += len(checked)
 
-    return as_source(batches(), "packed")
+    return Rows.of(batches(), "packed").values
 
 
 def _checked(packing: Packing, packed: object, name: str, first: int) -> UInt8[Any, "... nbytes"]:

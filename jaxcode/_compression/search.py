@@ -24,21 +24,23 @@ from jaxcode._core import (
     public,
 )
 from jaxcode._encoding import output_type
+from jaxcode._origin import centred, origin_of
 from jaxcode._rows import (
     Rows,
-    as_rows,
+    Stored,
     blocks,
     bucket,
     fetch,
     in_blocks,
     is_array,
     is_on_accelerator,
+    less,
     read,
     require_finite,
-    warn_of_underflow,
-    working_type,
+    require_no_underflow,
+    spooled,
 )
-from jaxcode._scheme import Scheme, is_all_built_in, rows_for
+from jaxcode._scheme import Scheme, is_all_built_in, unannotated, with_rows
 
 _MOST_ROWS = 2**31 - 1  # Row numbers are int32.
 _SEGMENT_BYTES = 2**25  # Of packed rows, in one call of the kernel.
@@ -89,7 +91,7 @@ def search(
         count: how many rows to find for each query.
         metric: "euclidean" for the least squared distance; "inner_product" or "cosine" for the
             greatest of those. A row of zeros has the cosine 0.
-        originals: the rows that were compressed, in that order, as an array or a memory map. With
+        originals: the rows that were compressed, in that order, such as a memory map. With
             them, each query's `shortlist` is ranked again, and the scores are the originals'.
         shortlist: by default, ten times `count`.
 
@@ -110,45 +112,58 @@ def search(
         raise ValueError(f"packed must have shape (rows, nbytes), not {codes.shape}")
     if not isinstance(metric, str) or metric not in METRICS:
         raise ValueError(f"metric must be one of {METRICS}, not {metric!r}")
-    asked = _flat_queries(scheme, queries)
+    scheme, given = with_rows(scheme, queries, "queries", empty=True)
+    given = given.whole()
+    if not is_traced(given):
+        require_finite(given)
+    dtype = np.result_type(given.dtype, output_type(scheme))
     count = whole("count", count)
     wanted = count
+    exact = None
     if originals is not None:
-        originals = as_rows(rows_for(scheme, originals, "originals"), "originals")
+        exact = Rows.of(originals, "originals", shape=scheme.decoded_shape, columns=given.columns)
+        exact = exact.whole(gaps=True) if is_traced((given, codes)) else spooled(exact)
         wanted = _SHORTLIST * count if shortlist is None else whole("shortlist", shortlist, count)
-        wanted = max(count, min(wanted, len(originals)))
+        wanted = max(count, min(wanted, len(exact)))
     elif shortlist is not None:
         raise ValueError("a shortlist is ranked again by the original rows; pass originals=")
     if is_array(codes):
-        _require_rows(len(codes), count, originals)
-    if len(asked) * wanted > MOST_NUMBERS:
+        _require_rows(len(codes), count, exact)
+    if len(given) * wanted > MOST_NUMBERS:
         raise ValueError(
-            f"{len(asked):,} queries with {wanted:,} rows each are over 2^28 results; "
+            f"{len(given):,} queries with {wanted:,} rows each are over 2^28 results; "
             "pass fewer queries at a time"
         )
 
-    best, total = _scanned(scheme.replace(starts=None), codes, asked, wanted, metric)
-    _require_rows(total, count, originals)
-    if originals is not None:
-        best = Best(_true_keys(originals, asked, best.rows, metric), best.rows)
+    best, total = _scanned_near(unannotated(scheme), codes, given, dtype, wanted, metric)
+    _require_rows(total, count, exact)
+    if exact is not None:
+        best = Best(_true_keys(exact, given, dtype, best.rows, metric), best.rows)
     xp = namespace(*best)
     order = xp.lexsort((best.rows, best.keys), axis=1)[:, :count]
     keys, rows = (xp.take_along_axis(own, order, 1) for own in best)
     scores = xp.where(rows < 0, np.nan, keys if metric == "euclidean" else 0 - keys)
     if not is_traced(rows) and (lost := (np.asarray(rows) < 0).any(1)).any():
-        raise ValueError(f"the scores of query {np.argmax(lost)} overflow {asked.dtype}")
-    scores = scores.astype(asked.dtype)
-    if not is_traced((scores, asked)):
-        warn_of_underflow(asked, abs(scores))
+        raise ValueError(f"the scores of query {np.argmax(lost)} overflow {dtype}")
+    scores = scores.astype(dtype)
+    if not is_traced((scores, given)):
+        require_no_underflow(given.values, abs(scores))
     return jax.device_put(Neighbours(rows, scores))
 
 
-def _flat_queries(scheme: Scheme, queries: ArrayLike) -> Float[Any, "queries d"]:
-    rows = as_rows(rows_for(scheme, queries, "queries", empty=True), "queries", empty=True)
-    if not is_traced(rows):
-        require_finite(rows, "queries")
-    dtype = np.result_type(working_type(rows), output_type(scheme))
-    return rows.reshape(len(rows), scheme.width).astype(dtype)
+def _scanned_near(
+    scheme: Scheme, codes: Stored, queries: Rows, dtype: np.dtype, count: int, metric: str
+) -> tuple[Best, int]:
+    """`_scanned` about the scheme's origin. That changes no distance, and no order of products."""
+    origin = origin_of(scheme) if dtype == np.float32 and metric != "cosine" else None
+    asked = less(queries, origin).whole() if metric == "euclidean" else queries
+    flat = asked.values.reshape(len(asked), scheme.width)
+    near = centred(scheme, origin).replace(starts=None)
+    best, total = _scanned(near, codes, flat.astype(dtype), count, metric)
+    if origin is None or metric == "euclidean":
+        return best, total
+    keys = best.keys if is_traced(best) else np.asarray(best.keys)
+    return best._replace(keys=keys - (flat @ origin)[:, None]), total
 
 
 def _require_rows(total: int, count: int, originals: Rows | None) -> None:
@@ -161,7 +176,7 @@ def _require_rows(total: int, count: int, originals: Rows | None) -> None:
 
 
 def _scanned(
-    scheme: Scheme, codes: Rows, queries: Float[Any, "queries d"], count: int, metric: str
+    scheme: Scheme, codes: Stored, queries: Float[Any, "queries d"], count: int, metric: str
 ) -> tuple[Best, int]:
     """Each query's best rows, and how many rows there were."""
     xp = namespace(queries)
@@ -194,7 +209,7 @@ def _scanned(
     return Best(*(xp.concatenate(own)[: len(queries)] for own in zip(*found, strict=True))), total
 
 
-def _segments(codes: Rows) -> Iterator[_Segment]:
+def _segments(codes: Stored) -> Iterator[_Segment]:
     for first, part in [(0, codes)] if is_array(codes) else blocks(codes):
         _require_rows(first + len(part), 0, None)
         size = min(bucket(_SEGMENT_BYTES // part.shape[1] + 1) // 4, bucket(len(part)))
@@ -205,15 +220,16 @@ def _segments(codes: Rows) -> Iterator[_Segment]:
 
 
 def _true_keys(
-    originals: Rows, queries: Float[Any, "queries d"], found: Int[Any, "queries few"], metric: str
+    originals: Rows, given: Rows, dtype: np.dtype, found: Int[Any, "queries few"], metric: str
 ) -> Float[Any, "queries few"]:
     """The keys of the original rows. Only those that were found are read."""
-    few, width = found.shape[1], queries.shape[1]
-    if is_traced((originals, queries, found)) or is_on_accelerator(originals):
-        rows = jnp.asarray(originals).reshape(len(originals), width)
+    few, width = found.shape[1], given.width
+    queries = given.values.reshape(len(given), width)
+    if is_traced((originals, queries, found)) or is_on_accelerator(originals.values):
+        rows = jnp.asarray(originals.whole().values).reshape(len(originals), width)
         keys = in_blocks(
-            lambda own: keys_of(metric, own[0], rows[own[1]].astype(queries.dtype)),
-            (jnp.asarray(queries), jnp.asarray(found)),
+            lambda own: keys_of(metric, own[0], rows[own[1]].astype(dtype)),
+            (jnp.asarray(queries, dtype), jnp.asarray(found)),
             few * width,
         )
         return jnp.where(found < 0, jnp.inf, keys)
@@ -222,10 +238,13 @@ def _true_keys(
     step = max(1, BLOCK_NUMBERS // (few * width))
     for start in range(0, len(found), step):
         own = slice(start, start + step)
-        shortlisted = read(originals, found[own].ravel(), float)
-        if not (finite := np.isfinite(shortlisted).all(1)).all():
+        part = originals.take(found[own].ravel())
+        shortlisted = read(part.values, slice(None), float)
+        seen = True if part.mask is None else part.read_mask(slice(None)) > 0  # type: ignore[operator]
+        if not (finite := (np.isfinite(shortlisted) & seen).all(1)).all():
             raise ValueError(
-                f"row {found[own].ravel()[np.argmin(finite)]} of originals is not finite"
+                f"row {found[own].ravel()[np.argmin(finite)]} of originals is not finite, "
+                "or has a gap"
             )
         keys[own] = keys_of(metric, queries[own], shortlisted.reshape(-1, few, width))
     return keys

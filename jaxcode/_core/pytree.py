@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
 
 from jaxcode._core.entry import public
 from jaxcode._core.protocols import is_own
@@ -87,7 +88,12 @@ class Pytree:
         for name, value in changes.items():
             # A value that is built on demand is kept in a private field of the same name.
             fields[f"_{name}" if f"_{name}" in fields else name] = value
-        return from_fields(type(self), fields)
+        node = from_fields(type(self), fields)
+        # The constructor casts arrays to the working type, which an origin must be spared.
+        node._set(
+            **{name: fields[name] for name in names - changes.keys() if _is_wide(fields[name])}
+        )
+        return node
 
     def __getstate__(self) -> dict[str, Any]:
         """What a pickle holds. An attribute of jaxcode's that is no field lives in memory only.
@@ -135,6 +141,10 @@ def from_fields(kind: type[Node], fields: dict[str, Any]) -> Node:
     node._set(**defaults | fields)
     node.__post_init__()
     return node
+
+
+def _is_wide(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.float64
 
 
 def has_users_part(tree: object) -> bool:

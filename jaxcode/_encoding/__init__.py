@@ -1,7 +1,14 @@
 """`encode` and `risk`: the problem that a solver is given, and what is made of its codes."""
 
-from jaxcode._encoding.chunk import Chunk, Shared, encode_chunk, prepare
-from jaxcode._encoding.decode import decode, decode_kept, decoding_width, is_lookup, output_type
+from jaxcode._encoding.chunk import Chunk, Shared, encode_chunk, prepare, solve_chunk
+from jaxcode._encoding.decode import (
+    about_origin,
+    decode,
+    decode_kept,
+    decoding_width,
+    is_lookup,
+    output_type,
+)
 from jaxcode._encoding.encode import (
     encode,
     encoding_of,
@@ -26,6 +33,7 @@ __all__ = [
     "Operator",
     "Problem",
     "Shared",
+    "about_origin",
     "decode",
     "decode_kept",
     "decoding_width",
@@ -44,5 +52,6 @@ __all__ = [
     "risk",
     "run_solver",
     "scores_of",
+    "solve_chunk",
     "solver_for",
 ]

@@ -23,7 +23,6 @@ from jaxcode._core import (
     is_own,
     is_traced,
     is_tracing,
-    kernel,
     long_running,
     observed,
     relative,
@@ -39,7 +38,7 @@ from jaxcode._scheme import Scheme, affine_parts, decode_rows, is_linear
 from jaxcode.decoders import Linear
 from jaxcode.losses._loss import family, total_loss
 from jaxcode.sets import Basis, Set
-from jaxcode.sets._codes import Codes, compact
+from jaxcode.sets._codes import NO_INDEX, Codes, compact, lacks_code
 from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers import Solver
 from jaxcode.solvers._local.proposals import with_checked_encoder
@@ -129,7 +128,7 @@ def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
     return encode_chunk(shared, count, *arrays)._replace(solution=None)
 
 
-@kernel
+@static_kernel("measures")
 def solve_chunk(
     shared: Shared,
     count: Int[Array, ""],
@@ -137,8 +136,12 @@ def solve_chunk(
     init: Codes | None,
     mask: Mask,
     found: Solution | None,
+    measures: bool = True,
 ) -> Chunk:
-    """Solve a chunk, or finish what was `found`."""
+    """Solve a chunk, or finish what was `found`.
+
+    Unless it `measures`, the codes do not depend on the errors, so XLA need decode nothing.
+    """
     scheme, solver, _, restated = cast_floats(shared._replace(prepared=None), rows.dtype)
     fixed, solver, prepared, init, found = lax.stop_gradient(
         (restated or scheme, solver, shared.prepared, init, found)
@@ -147,7 +150,8 @@ def solve_chunk(
     origin = nearest_to_zero(codebook, rows.dtype)[None]
     fault = jnp.zeros(len(rows), jnp.int32)
     if init is not None:
-        fault = jnp.where(finite_rows(init), fault, int(Status.NONFINITE_INIT))
+        is_code = ~lacks_code(init) if is_integer(init) else finite_rows(init)
+        fault = jnp.where(is_code, fault, int(Status.NONFINITE_INIT))
         init = _feasible(codebook, init if is_integer(init) else choose(fault == 0, init, origin))
     rows, mask, usable = observed(rows, mask)
     fault = jnp.where(usable, fault, int(Status.NONFINITE_ROW))
@@ -162,6 +166,7 @@ def solve_chunk(
         found = solver.solve(fixed, prepared, batch)
     else:
         unfinished = batch._replace(wanted=wanted & (found.status == int(Status.MAX_STEPS)))
+        found = found._replace(codes=choose(finite_rows(found.codes), found.codes, origin))
         found = solver.finish(fixed, prepared, unfinished, found)
     if complaint := malformed(found, len(rows)):
         raise ValueError(f"{type(solver).__name__}: {complaint}")
@@ -178,6 +183,10 @@ def solve_chunk(
     decoded, counted = (jnp.where(wanted[:, None], own, 0) for own in (decoded, rows))
     errors = total_loss(lax.stop_gradient(scheme.loss), decoded, counted, mask)
     status = jnp.where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
+    is_lost = wanted & (status == int(Status.NONFINITE_ERROR))  # Now, or before it was finished.
+    errors = jnp.where(is_lost & jnp.isfinite(errors), jnp.nan, errors)
+    failed = (fault != 0) | (measures and is_lost)
+    codes = jnp.where(failed[:, None], NO_INDEX if is_integer(codes) else jnp.nan, codes)
     codes = codes[:, 0] if is_integer(codes) and codes.shape[1] == 1 else codes
     solution = Solution(codes, jnp.where(wanted, status, fault), jnp.where(wanted, steps, 0))
     blurred = errors < _SHARP * squared_error(epsilon(rows) * batch.rows, weights)

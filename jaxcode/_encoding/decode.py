@@ -1,14 +1,18 @@
 """`decode`: rows from codes, or from a finite codebook's indices."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxcode._core import cast_floats, is_integer, kernel, public
+from jaxcode._core import cast_floats, is_integer, is_traced, kernel, public
 from jaxcode._encoding.result import Encoding
-from jaxcode._rows import as_array, map_rows, working_type
+from jaxcode._origin import centred, origin_of
+from jaxcode._rows import as_array, map_rows, on_host, working_type
 from jaxcode._scheme import Scheme, check_scheme, decode_rows, unannotated
 from jaxcode.decoders._blockwise import picks_one_atom_per_block
 from jaxcode.decoders._decoder import has_affine_form, is_built_in
@@ -28,12 +32,14 @@ def decode(
 
     Args:
         scheme: the decoder and its domain.
-        codes: of shape (*batch, k), which are not projected onto the codebook; or an `Encoding`.
+        codes: of shape (*batch, k), which are not projected onto the codebook; or an `Encoding`,
+            in which a row with no code gives a row of NaN.
         indices: in place of `codes`, members of a finite codebook as `Encoding.indices` names
             them. No one-hot code is built. Under `jit`, an index out of range gives a row of NaN.
 
     Returns:
-        An array of shape (*batch, *row_shape).
+        An array of shape (*batch, *row_shape). If the scheme keeps an origin, then outside `jit`
+        it is NumPy's, in float64.
 
     >>> import jaxcode as jc
     >>> scheme = jc.Scheme(jc.sets.Ball(1), jc.decoders.Linear([[2.0, 4.0]]), jc.sets.Box(2))
@@ -47,14 +53,15 @@ def decode(
     if (codes is None) == (indices is None):
         raise ValueError("decode takes either codes or indices")
     dtype = output_type(scheme)
-    if isinstance(codes, Encoding):
+    if is_encoding := isinstance(codes, Encoding):
         dtype = working_type(codes.errors)
         indices = codes.indices
         codes = codes.codes if indices is None else None
     if codes is not None:
         array = _as_codes(scheme.codebook, codes)
         return _decode(scheme, array, working_type(array), working_type(array))
-    return decode_kept(scheme, as_indices(scheme.codebook, indices, "indices"), dtype)
+    named = as_indices(scheme.codebook, indices, "indices", may_lack=is_encoding)
+    return decode_kept(scheme, named, dtype)
 
 
 def output_type(scheme: Scheme) -> np.dtype:
@@ -69,10 +76,23 @@ def decode_kept(scheme: Scheme, codes: Codes, dtype: DTypeLike) -> Float[Array, 
 
 
 def _decode(scheme: Scheme, codes: Codes, read_as: DTypeLike, dtype: DTypeLike) -> Array:
-    shared = unannotated(scheme).replace(starts=None, loss=None), np.zeros((), dtype)
-    flat = codes.reshape(-1, codes.shape[-1])
-    rows = map_rows(_decode_chunk, shared, [flat], read_as, decoding_width(scheme, read_as))
-    return rows.reshape(codes.shape[:-1] + scheme.decoded_shape)
+    def outputs(near: Scheme) -> Array:
+        shared = near, np.zeros((), dtype)
+        flat = codes.reshape(-1, codes.shape[-1])
+        rows = map_rows(_decode_chunk, shared, [flat], read_as, decoding_width(scheme, read_as))
+        return rows.reshape(codes.shape[:-1] + scheme.decoded_shape)
+
+    return about_origin(outputs, unannotated(scheme).replace(starts=None, loss=None), dtype)
+
+
+def about_origin(outputs: Callable[[Scheme], Array], scheme: Scheme, dtype: DTypeLike) -> Any:
+    """Some of a scheme's outputs, to which any origin that it keeps is added last, in float64."""
+    origin = origin_of(scheme) if dtype == np.float32 else None
+    rows = outputs(centred(scheme, origin))
+    if origin is None:
+        return rows
+    origin = np.broadcast_to(origin.reshape(scheme.decoded_shape), rows.shape)
+    return rows + origin.astype(dtype) if is_traced(rows) else on_host(rows) + origin
 
 
 def decoding_width(scheme: Scheme, read_as: DTypeLike) -> int:

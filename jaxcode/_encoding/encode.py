@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._core import (
-    entries,
     is_integer,
     is_own,
     is_traced,
@@ -18,8 +17,8 @@ from jaxcode._core import (
     public,
     warn,
 )
+from jaxcode._encoding.blurred_rows import remeasure
 from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, share
-from jaxcode._encoding.float64_rows import remeasure
 from jaxcode._encoding.implicit_derivative import with_derivative
 from jaxcode._encoding.least_squares_form import least_squares_form
 from jaxcode._encoding.operators import Operator
@@ -33,35 +32,26 @@ from jaxcode._encoding.sparse_rows import (
     is_reducible,
 )
 from jaxcode._rows import (
+    Data,
     Rows,
-    TrainingSet,
-    all_entries,
-    as_array,
     chunk_rows,
     chunks,
-    is_array,
     is_narrowed,
     is_on_accelerator,
     map_blocks,
     map_rows,
-    own_count,
-    repeated,
-    shares_of,
-    storage,
-    warn_of_underflow,
-    working_type,
+    require_no_underflow,
 )
 from jaxcode._scheme import (
     Scheme,
     expect_job,
     is_all_built_in,
     is_linear,
-    training_hashes,
     unannotated,
 )
 from jaxcode._union import first_searched, is_centres, parts_of
 from jaxcode.decoders._decoder import is_built_in
-from jaxcode.sets._codes import as_indices
+from jaxcode.sets._codes import as_indices, code_type
 from jaxcode.sets._set import structure
 from jaxcode.solvers._default import chosen
 from jaxcode.solvers._local.proposals import with_checked_encoder, with_trusted_encoder
@@ -74,7 +64,7 @@ _BOUNDARY = 0.999
 @public
 def encode(
     scheme: Scheme,
-    data: Float[ArrayLike, "rows ..."],
+    data: Data,
     *,
     solver: Solver | None = None,
     init: Float[ArrayLike, "rows k"] | Int[ArrayLike, "rows ..."] | None = None,
@@ -84,14 +74,15 @@ def encode(
 ) -> Encoding:
     """For each row z, search the codebook for the code h with the least |z - f(h)|^2, or loss.
 
-    Each row's result is its own: one that is not finite gets its own status and the error NaN.
-    The errors have the envelope gradient in the decoder and the data, as for `risk`. Continuous
-    codes are differentiated by the implicit function theorem. Each solver names its own algorithm.
+    Each row's result is its own: one that is not finite gets its own status, NaN as its error
+    and its code, and the index -1. The errors have the envelope gradient in the decoder and the
+    data, as for `risk`. Continuous codes are differentiated by the implicit function theorem. Each
+    solver names its own algorithm.
 
     Args:
         scheme: the codebook and the decoder.
-        data: one row per entry of the first axis; or an iterable of such batches. A frame's nulls
-            and an array's masked entries count as unobserved.
+        data: one row per entry of the first axis; or an iterable of such batches. NaN or a null in
+            a table, and a masked entry, count as unobserved.
         solver: one of `jaxcode.solvers`, or your own; by default, `solvers.default(scheme)`.
         init: a code per row to start from, in place of the nearest of the scheme's starts. For a
             finite codebook, it may be `Encoding.indices`.
@@ -114,22 +105,21 @@ def encode(
     """
     if not isinstance(prior, bool | np.bool_):
         raise ValueError("prior must be True or False; a Prior goes in scheme.replace(prior=...)")
-    encoding = encoding_of(Problem.of(scheme, data, mask, operator, prior=prior), solver, init)
+    problem = Problem.of(scheme, data, operator=operator, prior=prior, mask=mask, init=init)
+    encoding = encoding_of(_with_checked_init(problem), solver)
     warn_of_small_radius(scheme, encoding)
     return encoding
 
 
-def encoding_of(
-    problem: Problem, solver: Solver | None = None, init: ArrayLike | None = None
-) -> Encoding:
+def encoding_of(problem: Problem, solver: Solver | None = None) -> Encoding:
     """`encode`, for a problem that has been checked."""
-    return encoding_from(problem, *run_solver(encode_chunk, problem, solver, init))
+    return encoding_from(problem, *run_solver(encode_chunk, problem, solver))
 
 
 def warn_of_small_radius(scheme: Scheme, encoding: Encoding) -> None:
     """Tell a user whose own decoder has most of its codes on the boundary of a ball."""
     ball = structure(scheme.codebook).has_only("radius")
-    given = not (is_built_in(scheme.decoder) or is_linear(scheme) or training_hashes(scheme))
+    given = not (is_built_in(scheme.decoder) or is_linear(scheme) or scheme.starts is not None)
     if not (is_users_call() and ball and given) or is_traced(encoding):
         return
     if len(encoding.errors) < _TELLING_ROWS or not encoding.errors.is_fully_addressable:
@@ -151,7 +141,9 @@ def encoding_from(problem: Problem, solution: Solution, errors: Float[Array, " r
     """What `run_solver` found, with its derivatives."""
     scheme = problem.scheme
     if scheme.codebook.sizes is None:
-        codes = with_derivative(problem, solution) if is_traced(problem) else solution.codes
+        codes = (
+            with_derivative(problem.centred(), solution) if is_traced(problem) else solution.codes
+        )
         if scheme.prior is not None and is_traced(problem):
             # The code moves too, and at the minimum the error gains what the penalty loses.
             prior = jax.lax.stop_gradient(scheme.prior)
@@ -164,7 +156,7 @@ def encoding_from(problem: Problem, solution: Solution, errors: Float[Array, " r
 @public
 def risk(
     scheme: Scheme,
-    data: Float[ArrayLike, "rows ..."],
+    data: Data,
     *,
     weights: Float[ArrayLike, " rows"] | None = None,
     mask: ArrayLike | None = None,
@@ -193,19 +185,14 @@ def risk(
     >>> jax.grad(loss)(jnp.ones((1, 1))).tolist()
     [[-8.0]]
     """
-    problem = Problem.of(scheme, data, mask, operator)
-    if not isinstance(own_count(problem.rows), int | None):
+    problem = Problem.of(scheme, data, operator=operator, mask=mask, weights=weights)
+    rows = problem.rows
+    if not isinstance(rows.source.own_count, int | None):
         raise ValueError("risk needs a known number of rows; export the errors of encode instead")
-    # A stream's length is only known after its pass.
-    shares = None if own_count(problem.rows) is None else shares_of(weights, problem.rows)
-    errors = errors_of(problem, solver)
-    return mean_error(errors, shares_of(weights, errors) if shares is None else shares)
-
-
-def errors_of(problem: Problem, solver: Solver | None) -> Float[Array, " rows"]:
-    """The error of every row, in whichever process it is."""
-    _, errors = run_solver(error_chunk, problem, solver, None)
-    return errors if is_traced(errors) else all_entries(errors, problem.rows)  # type: ignore[return-value]
+    _, errors = run_solver(error_chunk, problem, solver)
+    if not len(rows):  # That of batches is only known after their pass.
+        raise ValueError("data has no rows")
+    return mean_error(errors if is_traced(errors) else rows.source.everyones(errors), rows.shares)
 
 
 def mean_error(
@@ -222,73 +209,77 @@ def mean_error(
 
 
 def run_solver(
+    chunk_kernel: Callable[..., Chunk], problem: Problem, solver: Solver | None
+) -> tuple[Any, Float[Array, " rows"]]:
+    """The solution, if the kernel keeps it, and the errors of the rows as they were given."""
+    scheme = problem.scheme
+    shared: dict[BatchSpec, Any] = {}  # Blocks of batches may differ in their type and their gaps.
+
+    def run(rows: Rows) -> tuple[Any, Array]:
+        part = Problem(scheme, rows.carrying(weights=None))
+        part.require_valid()
+        if parts_of(scheme):
+            return _run_parts(chunk_kernel, part, solver)
+        return _run_block(chunk_kernel, part.centred(), solver, shared)
+
+    return map_blocks(run, scheme, problem.rows)
+
+
+def _run_block(
     chunk_kernel: Callable[..., Chunk],
     problem: Problem,
     solver: Solver | None,
-    init: ArrayLike | None,
+    shared: dict[BatchSpec, Any],
 ) -> tuple[Any, Float[Array, " rows"]]:
-    """The solution, if the kernel keeps it, and the errors of the rows as they were given."""
-    scheme, rows, mask = problem
-    if parts_of(scheme):
-        return _run_parts(chunk_kernel, problem, solver, init)
+    scheme, rows = problem
+    init = rows.extras.get("init")
     usual = solver is None and init is None and chunk_kernel in (encode_chunk, error_chunk)
     if usual and is_nonnegative_poisson(problem):
-        return by_nonzero_counts(problem, lambda own: run_solver(encode_chunk, own, None, None))
-    spec = BatchSpec(working_type(rows), init is not None, mask is not None)
-    init, init_type = (None, None) if init is None else _checked_init(problem, init)
+        return by_nonzero_counts(problem, lambda own: run_solver(encode_chunk, own, None))
     if is_reducible(problem):
-        starts = None if init is None else np.asarray(init)
-        return by_reduction(
-            problem,
-            lambda own, which: run_solver(chunk_kernel, own, solver, entries(starts, which)),
-        )
+        return by_reduction(problem, lambda own: run_solver(chunk_kernel, own, solver))
+    spec = BatchSpec(rows.dtype, init is not None, rows.mask is not None)
     solver = solver_for(scheme, solver, spec.dtype)
-    expect_job(scheme, rows, mask)
-    types = spec.dtype, init_type or spec.dtype, spec.dtype
-    shared = share(scheme, solver, spec)
+    expect_job(scheme, rows)
+    if spec not in shared:
+        shared[spec] = share(scheme, solver, spec)
+    types = spec.dtype, spec.dtype if init is None else code_type(init, spec.dtype), spec.dtype
     width = solver.numbers_per_row(scheme)
     # With a mask or an `init`, a solver's first method may call LAPACK too.
-    threads = mask is None and init is None and is_own(type(solver)) and is_all_built_in(scheme)
+    is_plain = not (spec.has_init or spec.has_mask)
+    threads = is_plain and is_own(type(solver)) and is_all_built_in(scheme)
 
-    def run(rows: Rows, init: Rows | None, mask: Rows | None) -> tuple[Any, Array]:
-        solution, errors, blurred = map_rows(
-            chunk_kernel, shared, [rows, init, mask], types, width, threads=threads
-        )
-        if is_traced(errors) or not is_array(rows) or not errors.is_fully_addressable:
-            return solution, errors
-        warn_of_underflow(
-            rows, cast(Any, errors) if is_on_accelerator(rows) else np.asarray(errors)
-        )
-        if not is_narrowed(rows) or not np.asarray(blurred).any():
-            return solution, errors
+    def run(kernel: Callable[..., Chunk], prepared: Any, own: Rows) -> Chunk:
+        arrays = [own.values, own.extras.get("init"), own.mask]
+        return map_rows(kernel, prepared, arrays, types, width, threads=threads)
 
-        def again(part: Problem, which: np.ndarray) -> Encoding:
-            own = share(part.scheme, solver, spec)
-            arrays = [part.rows, entries(repeated(init, len(rows)), which), part.mask]
-            return encoding_from(part, *map_rows(encode_chunk, own, arrays, types, width)[:2])
+    solution, errors, blurred = run(chunk_kernel, shared[spec], rows)
+    if is_traced(errors) or rows.source.axes or not errors.is_fully_addressable:
+        return solution, errors
+    values = rows.values
+    require_no_underflow(values, errors if is_on_accelerator(values) else np.asarray(errors))  # type: ignore[arg-type]
+    if not is_narrowed(values) or not np.asarray(blurred).any():
+        return solution, errors
 
-        return remeasure(Problem(scheme, rows, mask), solution, errors, np.asarray(blurred), again)
+    def again(part: Problem) -> Encoding:
+        found = run(encode_chunk, share(part.scheme, solver, spec), part.rows)
+        return encoding_from(part, found.solution, found.errors)
 
-    return map_blocks(run, shared, rows, [init, mask])
+    return remeasure(problem, solution, errors, np.asarray(blurred), again)
 
 
 def _run_parts(
-    chunk_kernel: Callable[..., Chunk],
-    problem: Problem,
-    solver: Solver | None,
-    init: ArrayLike | None,
+    chunk_kernel: Callable[..., Chunk], problem: Problem, solver: Solver | None
 ) -> tuple[Any, Float[Array, " rows"]]:
     """`run_solver` for a union. A part that the user's solver does not suit gets its default."""
-    if init is not None:
-        raise ValueError("a union of schemes takes no init; pass scheme.decoder.parts[-1]")
-    dtype = working_type(problem.rows)
+    dtype = problem.rows.dtype
     solver_for(problem.scheme, solver, dtype)
     keeping = encode_chunk if chunk_kernel is error_chunk else chunk_kernel
 
     def solve(part: Problem) -> tuple[Any, Float[Array, " rows"]]:
         searched = least_squares_form(first_searched(part.scheme), dtype)
         suits = solver is not None and not is_centres(part.scheme) and applies(solver, searched)
-        return run_solver(keeping, part, solver if suits else None, None)
+        return run_solver(keeping, part, solver if suits else None)
 
     return by_parts(problem, solve)
 
@@ -298,33 +289,40 @@ def solver_for(scheme: Scheme, solver: Solver | None, dtype: DTypeLike) -> Solve
     return chosen(least_squares_form(first_searched(scheme), dtype), solver)
 
 
-def rehearse_encoding(scheme: Scheme, data: TrainingSet) -> None:
+def rehearse_encoding(scheme: Scheme, data: Rows) -> None:
     """Compile what `encode` needs for these rows and a scheme like this one, for `rehearsing`."""
-    if storage(data.rows).axes or not is_all_built_in(scheme) or scheme.loss is not None:
+    if data.source.axes or not is_all_built_in(scheme) or scheme.loss is not None:
         return
     scheme = unannotated(scheme)
     solver = chosen(scheme, None)
-    expect_job(scheme, data.rows, data.mask)
+    expect_job(scheme, data)
     with_checked_encoder(scheme)  # In a dry run, the check fails.
     scheme = with_trusted_encoder(scheme)
     spec = BatchSpec(data.dtype, False, data.mask is not None)
-    _, size = next(chunks(len(data.rows), chunk_rows(solver.numbers_per_row(scheme))))
+    _, size = next(chunks(len(data), chunk_rows(solver.numbers_per_row(scheme))))
     zeros: Any = np.zeros((size, data.width), data.dtype)
     shared = share(scheme, solver, spec)
     encode_chunk(shared, cast(Array, np.int32(0)), zeros, None, zeros if spec.has_mask else None)
 
 
-def _checked_init(problem: Problem, init: ArrayLike) -> tuple[Rows, DTypeLike | None]:
-    """The codes to start from, and their type if they are indices. Integers may be codes too."""
-    codebook = problem.scheme.codebook
-    count = own_count(problem.rows)
-    codes = as_array(init, "init")
+def _with_checked_init(problem: Problem) -> Problem:
+    """With `init` as codes are kept: as indices if it names members, and otherwise as floats."""
+    scheme, rows = problem
+    if (codes := rows.extras.get("init")) is None:
+        return problem
+    if parts_of(scheme):
+        raise ValueError("a union of schemes takes no init; pass scheme.decoder.parts[-1]")
+    codebook = scheme.codebook
     are_vectors = codes.shape[1:] == (codebook.dim,)
     named = codebook.sizes and is_integer(codes) and not are_vectors
     alike = 1 < len(codebook.sizes or ()) == codebook.dim and not structure(codebook).whole
     if are_vectors and is_integer(codes) and alike:
-        warn("init could be codes or indices here, and is read as codes; pass codes as floats")
-    starts = as_indices(codebook, codes, "init") if named else codes
-    if starts.ndim != 2 or not (named or are_vectors) or count not in (None, codes.shape[0]):
-        raise ValueError(f"init must have shape {(count, codebook.dim)}, not {codes.shape}")
-    return starts, np.int32 if named else None
+        raise ValueError(
+            "init could be codes or indices here, since both have one entry for each factor; pass "
+            "codes as floats, such as Encoding.codes"
+        )
+    starts = as_indices(codebook, codes, "init", may_lack=True) if named else codes
+    if starts.ndim != 2 or not (named or are_vectors):
+        raise ValueError(f"init must have shape {(len(codes), codebook.dim)}, not {codes.shape}")
+    is_cast = is_integer(starts) and not named
+    return Problem(scheme, rows.carrying(init=starts.astype(rows.dtype) if is_cast else starts))

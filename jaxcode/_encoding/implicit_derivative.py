@@ -18,7 +18,7 @@ from jaxcode._core import (
     profile,
 )
 from jaxcode._encoding.problem import Problem
-from jaxcode._rows import map_rows, working_type
+from jaxcode._rows import map_rows
 from jaxcode._scheme import Scheme, activations, objective
 from jaxcode.solvers._solver import Solution
 from jaxcode.solvers._status import Status
@@ -28,11 +28,11 @@ def with_derivative(problem: Problem, solution: Solution) -> Float[Array, "rows 
     """The solution's codes. Unless they are differentiated, this adds no work."""
     scheme = problem.scheme.replace(starts=None)
     k = problem.scheme.codebook.dim
-    arrays = [problem.rows, solution.codes, solution.status, problem.mask]
+    arrays = [problem.rows.values, solution.codes, solution.status, problem.mask]
     # A row's Hessian takes a pass through the decoder for each entry of its code.
     fitting = profile().fitting(2 * k * activations(scheme), profile().chunk_numbers)
     width = max(k * max(k, scheme.width) // 4, profile().chunk_numbers // fitting)
-    return map_rows(_attach_chunk, scheme, arrays, working_type(problem.rows), width)
+    return map_rows(_attach_chunk, scheme, arrays, problem.rows.dtype, width)
 
 
 @kernel

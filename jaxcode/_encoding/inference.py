@@ -2,29 +2,26 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core import cast_floats, is_traced, is_tracing, kernel, public
+from jaxcode._core import cast_floats, is_traced, is_tracing, kernel, namespace, public
 from jaxcode._encoding.decode import decode
 from jaxcode._encoding.encode import encoding_of
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding, kept_codes
 from jaxcode._rows import (
-    as_rows,
-    is_frame,
-    is_stream,
+    Table,
+    is_array,
+    is_table,
     map_rows,
     repeated,
-    with_gaps,
-    with_values,
+    with_fills,
     working_type,
 )
-from jaxcode._scheme import Scheme, check_scheme
+from jaxcode._scheme import Scheme
 from jaxcode.sets._codes import Codes, as_vectors, code_type
-from jaxcode.solvers._status import Status
 
 
 @public
@@ -38,41 +35,40 @@ def impute(
 
     Args:
         scheme: one with a `prior`, as the learners give.
-        data: an array or a frame. A null or a masked entry is a gap, and so is NaN if there is no
-            mask. Under `jit`, a row with an observed entry that is not finite is filled with NaN.
+        data: an array or a table, with gaps as for `encode`. In an array with no mask, NaN is a gap
+            too. Under `jit`, a row with an observed entry that is not finite is filled with NaN.
         mask: as for `encode`.
 
     Returns:
         The rows, in their own shape: NumPy's for NumPy's, with the observed entries exactly as they
-        were. A frame gives a frame, in which only the scheme's columns that had gaps have changed.
+        were. A table gives a table, in which only the scheme's columns that had gaps have changed.
+        Integers become floats; but those that floats cannot hold stay integers, with rounded fills.
 
     >>> import jaxcode as jc
     >>> line = jc.pca([[0.0, 0.0], [1.0, 2.0], [2.0, 4.0]], 1).scheme
     >>> jc.impute(line, [[3.0, np.nan], [np.nan, np.nan]]).round(2).tolist()
     [[3.0, 6.0], [1.0, 2.0]]
     """
-    check_scheme(scheme)
-    if is_stream(data, "data", scheme.decoded_shape):
-        raise ValueError("impute takes one array or frame; call it on each batch")
-    given, mask = with_gaps(data, mask, scheme.columns, nan=mask is None)
-    rows = as_rows(given, empty=True)
-    xp: Any = jnp if isinstance(rows, jax.Array) else np
-    problem = Problem.of(scheme, rows, ~xp.isnan(rows) if mask is None else mask, None, prior=True)
-    encoding = encoding_of(problem)
-    rows = problem.rows
-    seen = repeated(problem.mask, rows.shape[0]).reshape(rows.shape) > 0
-    decoded = decode(scheme, encoding).reshape(rows.shape)
+    searched, rows = Problem.of(scheme, data, prior=True, mask=mask)
+    if not (is_array(rows.values) or rows.matrix is not None):
+        raise ValueError("impute takes one array or table; call it on each batch, before any shard")
+    values = rows.whole(gaps=True).values if rows.matrix is not None else rows.values
+    xp = namespace(values)
+    if mask is None:
+        known = ~xp.isnan(values)
+        rows = rows.holding(values, mask=known if rows.mask is None else known & rows.mask)
+    encoding = encoding_of(Problem(searched, rows))
+    seen = repeated(rows.mask, values.shape[0]).reshape(values.shape) > 0
+    decoded = decode(scheme, encoding).reshape(values.shape)
     if is_traced((decoded, seen)) or is_tracing():
-        fine = (encoding.status != int(Status.NONFINITE_ROW)).reshape(-1, *[1] * (rows.ndim - 1))
-        return jnp.where(seen, rows, jnp.where(fine, decoded, jnp.nan))
+        return jnp.where(seen, values, decoded)
     if not (finite := np.isfinite(encoding.errors)).all():
         raise ValueError(
             f"row {np.argmin(finite)} of data has an observed entry that is not finite or too large"
         )
-    filled = xp.where(xp.asarray(seen), rows, xp.asarray(decoded))
-    if not is_frame(data):
-        return filled
-    return with_values(data, scheme.columns, filled, np.asarray(~np.all(seen, 0)))
+    if is_table(data):
+        return Table(data, "data", scheme.columns).filled(np.asarray(decoded), np.asarray(seen))
+    return with_fills(values, xp.asarray(seen), decoded)
 
 
 @public
@@ -87,7 +83,7 @@ def anomaly_scores(
 
     Args:
         scheme: one with a `prior`, as the learners give.
-        data, mask: as for `encode`. In a frame, NaN is a gap too.
+        data, mask: as for `encode`.
 
     Returns:
         A number for each row; higher is stranger. It is NaN for a row that is not finite. A frame
@@ -98,9 +94,9 @@ def anomaly_scores(
     >>> (jc.anomaly_scores(line, [[1.5, 1.5], [1.0, 2.0], [9.0, 9.0]]) > 10).tolist()
     [False, True, True]
     """
-    problem = Problem.of(scheme, data, mask, None, prior=True, nan=True)
+    problem = Problem.of(scheme, data, prior=True, mask=mask)
     scores = scores_of(problem.scheme, encoding_of(problem))
-    return np.asarray(scores) if is_frame(data) and not is_traced(scores) else scores
+    return np.asarray(scores) if is_table(data) and not is_traced(scores) else scores
 
 
 def scores_of(scheme: Scheme, encoding: Encoding) -> Float[Array, " rows"]:

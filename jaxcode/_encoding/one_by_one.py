@@ -8,7 +8,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -17,7 +16,6 @@ from jaxcode._encoding.chunk import Chunk, Shared, encode_chunk, solve_chunk
 from jaxcode._encoding.encode import encoding_from, run_solver
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding
-from jaxcode._rows import working_type
 from jaxcode.solvers._solver import Solution
 from jaxcode.solvers._status import Status
 
@@ -25,10 +23,10 @@ from jaxcode.solvers._status import Status
 def encode_one_by_one(problem: Problem) -> Encoding:
     """`encode` with the default solver, for one array of rows."""
     # Rows that are cast on the way in may be encoded again, and the whole batch decides that.
-    rows = np.asarray(problem.rows).astype(working_type(problem.rows), copy=False)
-    problem = problem._replace(rows=rows)
+    scheme, rows = problem.centred()
+    problem = Problem(scheme, rows.holding(rows.read(slice(None)).reshape(rows.values.shape)))
     chunk_kernel = functools.partial(encode_chunk, solve=_solve_each)
-    return encoding_from(problem, *run_solver(chunk_kernel, problem, None, None))
+    return encoding_from(problem, *run_solver(chunk_kernel, problem, None))
 
 
 @kernel

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxcode._core import is_traced, is_tracing
 from jaxcode._encoding.problem import Problem
-from jaxcode._rows import Rows, map_blocks, repeated, some_rows, storage
+from jaxcode._rows import Rows
 from jaxcode._scheme import Scheme
 from jaxcode._union import parts_of, tagged
 from jaxcode.solvers._solver import Solution
@@ -20,38 +20,31 @@ Found = tuple[Solution, Float[Array, " rows"]]
 
 def by_parts(problem: Problem, solve: Callable[[Problem], Found]) -> Found:
     """The union's solution and errors, from a function that gives a part's."""
-    scheme = problem.scheme
-
-    def run(rows: Rows, mask: Rows | None) -> Found:
-        on_host = not (is_traced(problem) or is_tracing() or storage(rows).axes)
-        on_host = on_host and getattr(rows, "is_fully_addressable", True)
-        found = _search(scheme, rows, mask, solve, np if on_host else jnp)
-        return jax.device_put(found) if on_host else found
-
-    return map_blocks(run, scheme, problem.rows, [problem.mask])
+    scheme, rows = problem
+    on_host = not (is_traced(problem) or is_tracing() or rows.source.axes)
+    on_host = on_host and getattr(rows.values, "is_fully_addressable", True)
+    found = _search(scheme, rows, solve, np if on_host else jnp)
+    return jax.device_put(found) if on_host else found
 
 
-def _search(
-    scheme: Scheme, rows: Rows, mask: Rows | None, solve: Callable[[Problem], Found], xp: Any
-) -> Found:
+def _search(scheme: Scheme, rows: Rows, solve: Callable[[Problem], Found], xp: Any) -> Found:
     """With NumPy a part sees only the rows that need it. With JAX it sees all, to the same end."""
     parts = parts_of(scheme)
     enough = scheme.decoder.enough  # type: ignore[attr-defined]
 
-    def attempt(tag: int, rows: Rows, mask: Rows | None) -> Any:
-        found = solve(Problem(parts[tag], rows, mask))
+    def attempt(tag: int, rows: Rows) -> Any:
+        found = solve(Problem(parts[tag], rows))
         (codes, status, steps), errors = jax.device_get(found) if xp is np else found
         codes = (codes if codes.ndim == 2 else codes[:, None]).astype(errors.dtype)
         return Solution(tagged(tag, codes, scheme.codebook.dim), status, steps), errors
 
-    best, least = attempt(len(parts) - 1, rows, mask)
+    best, least = attempt(len(parts) - 1, rows)
     pending = ~(least <= enough[-1])
     for tag in reversed(range(len(parts) - 1)):
         if xp is jnp or pending.all():
-            found, errors = attempt(tag, rows, mask)
+            found, errors = attempt(tag, rows)
         elif len(which := np.flatnonzero(pending)):
-            seen = None if mask is None else some_rows(repeated(mask, len(rows)), which)
-            found, errors = _spread(attempt(tag, some_rows(rows, which), seen), which, len(rows))
+            found, errors = _spread(attempt(tag, rows.take(which, dense=False)), which, len(rows))
         else:
             break
         better = pending & ((errors < least) | (xp.isnan(least) & ~xp.isnan(errors)))
@@ -62,7 +55,7 @@ def _search(
         )
         least = xp.where(better, errors, least)
         pending = pending & ~(errors <= enough[tag])
-    return best, least
+    return best._replace(codes=xp.where(xp.isfinite(least)[:, None], best.codes, np.nan)), least
 
 
 def _spread(found: Any, which: Int[np.ndarray, " few"], count: int) -> Any:

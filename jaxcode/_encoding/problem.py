@@ -1,74 +1,120 @@
-"""What is to be minimised: a scheme as it is measured, its rows, and their mask."""
+"""What is to be minimised: a scheme as it is measured, and its rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxtyping import ArrayLike
+import numpy as np
+from jax.typing import DTypeLike
 
 from jaxcode._core import is_traced, is_tracing
 from jaxcode._encoding.operators import Operator, measuring
+from jaxcode._origin import centred, origin_of
 from jaxcode._prior import Prior
 from jaxcode._rows import (
     Data,
+    Origin,
     Rows,
-    as_rows,
-    as_source,
-    mask_for,
+    Stored,
+    Table,
+    as_array,
+    as_labels,
+    index_of,
+    is_table,
+    less,
+    places_of,
     require_nonnegative,
-    storage,
-    with_gaps,
-    working_type,
+    require_shape,
 )
-from jaxcode._scheme import Scheme, check_scheme, rows_for, unannotated
+from jaxcode._scheme import Scheme, check_scheme, unannotated, with_rows
 from jaxcode._union import require_single
 from jaxcode.decoders._quantizer import as_quantizer
 
 
 class Problem(NamedTuple):
-    """Checked arguments. A mask with one row serves for all rows.
-
-    The scheme has a prior only if the search is to use it.
-    """
+    """Checked arguments. The scheme has a prior only if the search is to use it."""
 
     scheme: Scheme
     rows: Rows
-    mask: Rows | None
 
     @classmethod
     def of(
         cls,
         scheme: Scheme,
         data: Data,
-        mask: ArrayLike | None,
-        operator: Operator | None,
         name: str = "data",
         *,
+        operator: Operator | None = None,
         prior: bool = False,
-        nan: bool = False,
+        **beside: Any,
     ) -> "Problem":
-        """`prior` says whether to use the scheme's, and `nan` whether NaN in a frame is a gap."""
+        """`prior` says whether to use the scheme's. What goes `beside` is as for `Rows.of`."""
         check_scheme(scheme)
-        columns = scheme.columns if operator is None else None
-        data, mask = with_gaps(data, mask, columns, name, nan=nan)
         law = _required_prior(scheme) if prior else None
-        if operator is not None:
-            data = as_source(data, name, empty=True)
-            name = f"{name} (measurements)"
-            scheme = measuring(unannotated(scheme), operator, working_type(data))
-        rows = rows_for(scheme, data, name, empty=True)
-        if storage(rows).matrix is not None and (is_traced((scheme, mask)) or is_tracing()):
-            rows = as_rows(rows, name)
-        mask = None if mask is None else mask_for(mask, rows)
-        if scheme.loss and scheme.loss.nonnegative and _can_be_read(rows, mask):
-            require_nonnegative(rows, mask, f"the {type(scheme.loss).__name__} loss", name)
+        if operator is None:
+            scheme, rows = with_rows(scheme, data, name, empty=True, **beside)
+        else:
+            scheme, rows = _measurements(scheme, data, name, operator, beside)
+        if rows.matrix is not None and (is_traced((scheme, rows)) or is_tracing()):
+            rows = rows.whole(gaps=True)
         scheme = unannotated(scheme) if law is None else unannotated(scheme).replace(prior=law)
         if as_quantizer(scheme.decoder) and scheme.loss is not None:
             raise ValueError(f"a quantizer takes plain squared error alone, not {scheme.loss}")
-        return cls(scheme, rows, mask)
+        return cls(scheme, rows)
+
+    @property
+    def mask(self) -> Stored | None:
+        return self.rows.mask
+
+    def require_valid(self) -> None:
+        """Raise if the loss is not defined for a row. Batches are checked a block at a time."""
+        loss = self.scheme.loss
+        if loss and loss.nonnegative and not is_traced(self.rows):
+            require_nonnegative(self.rows, f"the {type(loss).__name__} loss")
+
+    def less(self, origin: Origin | None, dtype: DTypeLike = np.float32) -> "Problem":
+        """The same problem about another origin, which changes no code and no error.
+
+        `dtype` is as for `centred`.
+        """
+        scheme, rows = self
+        if origin is None or rows.dtype != np.float32:
+            return self
+        if rows.matrix is not None:  # The other columns lie near 0, and must stay sparse.
+            stored = np.bincount(rows.matrix.indices, minlength=rows.width)
+            origin = np.where(2 * stored > len(rows), origin, 0)
+        return Problem(centred(scheme, origin, dtype), _less(rows, origin, is_traced(self)))
+
+    def centred(self, dtype: DTypeLike = np.float32) -> "Problem":
+        """The problem about the scheme's own origin, if it keeps one."""
+        return self.less(origin_of(self.scheme), dtype)
 
 
-def _can_be_read(rows: Rows, mask: Rows | None) -> bool:
-    source = storage(rows)
-    return source.random_access and not source.axes and not is_traced((rows, mask))
+def _less(rows: Rows, origin: Origin, traced: bool) -> Rows:
+    if not rows.source.random_access:
+        return less(rows, origin)
+    moved = less(Rows(rows.values), origin)
+    return rows.holding((moved.whole() if traced or is_tracing() else moved).values)
+
+
+def _measurements(
+    scheme: Scheme, data: Data, name: str, operator: Operator, beside: dict[str, Any]
+) -> tuple[Scheme, Rows]:
+    """The scheme whose outputs are the measurements, and those. A table may be the operator."""
+    columns, origin = None, None
+    if is_table(operator):
+        index = index_of(operator)
+        places = places_of(
+            scheme.columns, None if index is None else as_labels(index, "operator"), "operator"
+        )
+        columns = Table(operator, "operator").columns
+        operator = as_array(operator, "operator")[slice(None) if places is None else places]
+    rows = Rows.of(data, name, columns=columns, empty=True, **beside)
+    if not callable(operator) and rows.dtype == np.float32 and not is_traced(operator):
+        origin = origin_of(scheme)
+    measured = measuring(centred(unannotated(scheme), origin), operator, rows.dtype)
+    require_shape(rows.values, f"{name} (measurements)", measured.decoded_shape)
+    if origin is not None:
+        rows = _less(rows, origin @ np.asarray(operator, float), is_traced((scheme, rows)))
+    return measured, rows
 
 
 def _required_prior(scheme: Scheme) -> Prior:

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Pytree, is_traced, kernel, profile
+from jaxcode._core import Pytree, is_integer, is_traced, kernel, namespace, profile
 from jaxcode._rows import map_rows
 from jaxcode.sets import Set
-from jaxcode.sets._codes import Codes, as_vectors
+from jaxcode.sets._codes import NO_INDEX, Codes, lacks_code
 from jaxcode.solvers._status import Status
 
 
@@ -22,7 +23,7 @@ class Encoding(Pytree):
         status: a `Status` per row.
         steps: the solver's steps per row.
         indices: for a finite codebook, which member each code is, with one column per factor if
-            there are several; otherwise None.
+            there are several; otherwise None. A row with no finite error has -1, and NaN codes.
     """
 
     errors: Float[Array, " rows"]
@@ -41,7 +42,11 @@ class Encoding(Pytree):
             return map_rows(_select_chunk, shared, [self.indices], np.int32, self._codes.dim)
 
         def select(codebook: Set, indices: Array) -> Array:
-            return as_vectors(codebook, indices, self.errors.dtype)
+            return _members(
+                codebook,
+                indices.reshape(len(indices), len(codebook.sizes or ())),
+                self.errors.dtype,
+            )
 
         for _ in range(self.errors.ndim - 1):  # `vmap` or `scan` stacked the codebook as well.
             select = jax.vmap(select)
@@ -69,13 +74,17 @@ class Encoding(Pytree):
 
 
 def kept_codes(encoding: Encoding) -> Codes:
-    """The codes as they are kept: for a finite codebook, indices with an axis of factors."""
-    indices: Any = encoding.indices
-    if indices is None:
-        return encoding.codes
+    """The codes as they are kept: for a finite codebook, indices with an axis of factors.
+
+    A row that has no code gets zeros, so that what is computed for all rows stays finite.
+    """
+    codes: Any = encoding.codes if encoding.indices is None else encoding.indices
     # On the host, a new number of rows compiles nothing.
-    indices = np.asarray(indices) if _is_plain(indices) else indices
-    return indices if indices.ndim == 2 else indices[:, None]
+    codes = np.asarray(codes) if _is_plain(codes) else codes
+    codes = namespace(codes).where(
+        codes == NO_INDEX if is_integer(codes) else codes != codes, 0, codes
+    )
+    return codes if codes.ndim == 2 else codes[:, None]
 
 
 def _is_plain(array: Array) -> bool:
@@ -87,4 +96,9 @@ def _is_plain(array: Array) -> bool:
 @kernel
 def _select_chunk(shared: tuple[Set, Array], count: Array, indices: Array) -> Array:
     codebook, zero = shared
-    return codebook.members(indices, zero.dtype)
+    return _members(codebook, indices, zero.dtype)
+
+
+def _members(codebook: Set, indices: Int[Array, "rows factors"], dtype: DTypeLike) -> Array:
+    members = codebook.members(jnp.maximum(indices, 0), dtype)
+    return jnp.where(lacks_code(indices)[:, None], jnp.nan, members)

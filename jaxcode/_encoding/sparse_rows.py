@@ -7,9 +7,18 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core import CACHE_NUMBERS
+from jaxcode._core import CACHE_NUMBERS, entries
 from jaxcode._encoding.problem import Problem
-from jaxcode._rows import Products, blocks, is_array, row_sums, storage, with_entries, working_type
+from jaxcode._rows import (
+    Products,
+    Rows,
+    blocks,
+    is_array,
+    less_origin,
+    origin_in,
+    row_sums,
+    with_entries,
+)
 from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.decoders import Linear
 from jaxcode.losses._loss import column_weights, family
@@ -32,13 +41,16 @@ def is_reducible(problem: Problem) -> bool:
 
 
 def by_reduction(
-    problem: Problem, solve: Callable[[Problem, slice], tuple[Any, Array]]
+    problem: Problem, solve: Callable[[Problem], tuple[Any, Array]]
 ) -> tuple[Any, Float[Array, " rows"]]:
     """Solve in the span of the atoms and the bias, and add what each row has outside it."""
     scheme = problem.scheme
-    dtype = working_type(problem.rows)
-    matrix = storage(problem.rows).matrix
+    dtype = problem.rows.dtype
+    matrix = problem.rows.matrix
     outputs = np.vstack(affine_parts(scheme), dtype=float)
+    if (origin := origin_in(problem.rows.values)) is not None:  # Its square would bury the errors.
+        matrix = less_origin(matrix, origin)
+        outputs[-1] -= origin
     if (weights := column_weights(scheme.loss)) is not None:
         scales = np.sqrt(np.asarray(weights, float))
         outputs *= scales
@@ -51,8 +63,9 @@ def by_reduction(
         with np.errstate(all="ignore"):
             targets = rows.times(basis)
             outside = np.maximum(rows.squares - np.vecdot(targets, targets), 0)
-            reduced = Problem(short, (targets - triangle.T[-1]).astype(dtype), None)
-            solution, errors = jax.device_get(solve(reduced, which))
+            reduced = Rows((targets - triangle.T[-1]).astype(dtype))
+            reduced = reduced.carrying(init=entries(problem.rows.extras.get("init"), which))
+            solution, errors = jax.device_get(solve(Problem(short, reduced)))
             return solution, (errors + outside).astype(dtype)
 
     size = max(1, CACHE_NUMBERS // len(triangle))
@@ -70,7 +83,7 @@ def is_nonnegative_poisson(problem: Problem) -> bool:
     atoms, bias = jax.device_get(affine_parts(scheme))
     form = structure(scheme.codebook)
     orthant = form.has_only("low", "radius") and not np.any(form.low)
-    finite = np.isfinite(storage(problem.rows).matrix.data).all()
+    finite = np.isfinite(problem.rows.matrix.data).all()
     return bool(orthant and finite and atoms.min() >= 0 and not bias.any())
 
 
@@ -79,8 +92,8 @@ def by_nonzero_counts(
 ) -> tuple[Solution, Float[Array, " rows"]]:
     """Coordinate descent until the duality gap closes. `solve` gets the rows that are left."""
     scheme = problem.scheme
-    dtype = working_type(problem.rows)
-    matrix = storage(problem.rows).matrix
+    dtype = problem.rows.dtype
+    matrix = problem.rows.matrix
     atoms = np.asarray(affine_parts(scheme)[0], float)
     weights, totals = _observed_totals(problem, atoms)
     even = np.where(totals > 0, 1 / np.where(totals > 0, len(atoms) * totals, 1), 0)
@@ -93,8 +106,7 @@ def by_nonzero_counts(
     left = np.flatnonzero(~(settled & inside))
     size = max(1, CACHE_NUMBERS // scheme.width)
     for which in (left[start : start + size] for start in range(0, len(left), size)):
-        mask = problem.mask if problem.mask is None or len(totals) == 1 else problem.mask[which]
-        found = solve(Problem(scheme, problem.rows[which], mask))
+        found = solve(Problem(scheme, problem.rows.take(which)))
         for whole, own in zip(*map(jax.tree.leaves, ((solution, errors), found)), strict=True):
             whole[which] = own
     return jax.device_put((solution, errors))
@@ -106,7 +118,7 @@ def _observed_totals(
     """The mask's weight for each stored count, and each atom's sum under a row's mask."""
     if problem.mask is None:
         return None, atoms.sum(1)[None]
-    matrix = storage(problem.rows).matrix
+    matrix = problem.rows.matrix
     mask = np.asarray(problem.mask).reshape(len(problem.mask), -1)
     owners = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
     weights = np.broadcast_to(mask, matrix.shape)[owners, matrix.indices].astype(float)
@@ -114,5 +126,5 @@ def _observed_totals(
 
 
 def _is_sparse_and_linear(problem: Problem) -> bool:
-    sparse = storage(problem.rows).matrix is not None and len(problem.rows) > 0
+    sparse = problem.rows.matrix is not None and len(problem.rows) > 0
     return sparse and is_linear(problem.scheme)

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from jaxcode._core import BLOCK_NUMBERS, from_fields
 from jaxcode._prior import Prior
-from jaxcode._rows import TrainingSet, each_row
+from jaxcode._rows import Rows, masks_of
 from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.losses._loss import column_weights
@@ -24,7 +24,7 @@ _MORE_NOISE = 2.0 ** np.arange(8)
 _TINY = 1e-30
 
 
-def law_of_codes(scheme: Scheme, data: TrainingSet, codes: Any, risk: float) -> Prior | None:
+def law_of_codes(scheme: Scheme, data: Rows, codes: Any, risk: float) -> Prior | None:
     """From every row's code as it is kept, and the mean error. A quantizer has none."""
     codebook = scheme.codebook
     if as_quantizer(scheme.decoder):
@@ -55,7 +55,7 @@ def law_of_codes(scheme: Scheme, data: TrainingSet, codes: Any, risk: float) -> 
     return _prior(data, noise, mean, (np.linalg.inv(np.linalg.cholesky(correlations)) / sizes).T)
 
 
-def law_of_axes(data: TrainingSet, variances: Float[np.ndarray, " k"], risk: float) -> Prior:
+def law_of_axes(data: Rows, variances: Float[np.ndarray, " k"], risk: float) -> Prior:
     """Probabilistic PCA, from the rows' variance along each axis, and what the axes leave."""
     spare = data.width - len(variances)
     # With no dimension to spare, any noise under the least variance gives the same law of rows.
@@ -63,7 +63,7 @@ def law_of_axes(data: TrainingSet, variances: Float[np.ndarray, " k"], risk: flo
     return law_of_signals(data, variances - noise, noise)
 
 
-def law_of_signals(data: TrainingSet, variances: Float[np.ndarray, " k"], noise: float) -> Prior:
+def law_of_signals(data: Rows, variances: Float[np.ndarray, " k"], noise: float) -> Prior:
     """For orthonormal axes, along which centred codes are independent, with these variances."""
     noise = max(noise, _LEAST_NOISE * variances.sum() / data.width, _TINY)
     whitening = np.diag(np.maximum(variances, _LEAST_SIGNAL * noise) ** -0.5)
@@ -71,7 +71,7 @@ def law_of_signals(data: TrainingSet, variances: Float[np.ndarray, " k"], noise:
     return _prior(data, noise, np.zeros(len(variances)), whitening)
 
 
-def calibrated(scheme: Scheme, data: TrainingSet) -> Prior:
+def calibrated(scheme: Scheme, data: Rows) -> Prior:
     """A linear scheme's prior, with as much more noise as best predicts each entry from the others.
 
     Atoms that fit badly leave residuals that are correlated, and so say less than their size
@@ -101,15 +101,15 @@ def calibrated(scheme: Scheme, data: TrainingSet) -> Prior:
     return prior.replace(noise=min(float(prior.noise) * _MORE_NOISE, key=error))
 
 
-def _freedom(data: TrainingSet, fitted: float) -> float:
+def _freedom(data: Rows, fitted: float) -> float:
     """The mean number of a row's observed entries, less those that its code uses up; at least 1."""
     if data.mask is None:
         return max(data.width - fitted, 1)
-    seen = each_row(lambda mask: (mask > 0).sum(1), data.mask)
+    seen = masks_of(data).each(lambda mask: (mask > 0).sum(1))
     return max(float(data.shares @ np.maximum(seen - fitted, 0)), 1)
 
 
-def _frequencies(scheme: Scheme, data: TrainingSet, indices: Any) -> Float[np.ndarray, "k factors"]:
+def _frequencies(scheme: Scheme, data: Rows, indices: Any) -> Float[np.ndarray, "k factors"]:
     """The whitening under which a one-hot code's surprise is -2 log of its frequency."""
     sizes = scheme.codebook.sizes or ()
     whitening = np.zeros((sum(sizes), len(sizes)))
@@ -120,7 +120,7 @@ def _frequencies(scheme: Scheme, data: TrainingSet, indices: Any) -> Float[np.nd
     return whitening
 
 
-def _prior(data: TrainingSet, noise: float, mean: Any, whitening: np.ndarray) -> Prior:
+def _prior(data: Rows, noise: float, mean: Any, whitening: np.ndarray) -> Prior:
     arrays = {"mean": mean, "whitening": whitening}
     arrays = jax.tree.map(lambda array: array.astype(data.dtype), arrays)
     return from_fields(Prior, {"noise": max(float(noise), _TINY), **arrays})

@@ -1,15 +1,15 @@
 """Empirical risk minimisation for any scheme."""
 
-import dataclasses
 from typing import cast
 
+import jax
 import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
 from jaxcode._core import public
 from jaxcode._learning.alternating.measured import fit_by_learner
-from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training
+from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training, start_near
 from jaxcode._learning.gradient.trainer import Options, Trainer, require_in_domain
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.likely_entries import learn_regularised
@@ -18,24 +18,17 @@ from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.units import Units, weighted_loss
-from jaxcode._rows import (
-    TrainingSet,
-    all_entries,
-    as_mask,
-    column_names,
-    is_array,
-    row_shape,
-    with_gaps,
-)
+from jaxcode._origin import can_move
+from jaxcode._rows import Rows, for_training, is_array, spooled
 from jaxcode._scheme import (
     Scheme,
     check_scheme,
     expect_job,
     is_linear,
-    rows_for,
     trained_on,
     training_hashes,
     unannotated,
+    with_rows,
 )
 from jaxcode._union import require_single
 from jaxcode.decoders import Norms
@@ -111,47 +104,47 @@ def fit(
     """
     check_scheme(scheme)
     require_single(scheme, "fit")
-    columns = scheme.columns or column_names(data)
-    data, mask = with_gaps(data, mask, columns, nan=True)
-    given = rows_for(scheme, data)
-    if scheme.row_shape and is_array(given):
-        # An explicit row shape outlives training on flat rows.
-        if mask is not None:
-            mask = as_mask(mask, len(given), row_shape(given)).reshape(-1, *scheme.row_shape)
-        given = given.reshape(len(given), *scheme.row_shape)
+    scheme, given = with_rows(scheme, data, mask=mask, weights=weights)
+    if scheme.row_shape and is_array(given.values):  # An explicit shape outlives flat rows.
+        shape = -1, *scheme.row_shape
+        values, seen = jax.tree.map(lambda x: x.reshape(shape), (given.values, given.mask))
+        given = given.holding(values, mask=seen)
     if learner is not None and not isinstance(learner, Learner):
         raise ValueError(
             f"learner must be an instance of a jaxcode.extend.Learner, not {learner!r}"
         )
     if learner is not None and (optimizer is not None or budget is not None):
         raise ValueError("a learner makes its own updates, so it takes no optimizer and no budget")
-    rows = TrainingSet.of(given, weights, mask, spread=True)
-    rows = dataclasses.replace(rows, columns=columns or rows.columns)
+    rows = for_training(given, gaps=True)
     key = as_key(key)
     if loss is None and standardize and column_weights(scheme.loss) is not None:
         loss = cast(Loss, scheme.loss).replace(weights=None)
     loss = weighted_loss(rows, standardize, scheme.loss if loss is None else loss)
     start = unannotated(scheme).replace(loss=loss)
-    expect_job(start, rows.rows, rows.mask)
-    rows.keep_on_device()
     if start.domain is not None:
         require_in_domain(start.domain, rows)
-    options = Options(optimizer, steps, batch_size, callback, progress)
+    # A budget limits the biases, and the user's own updates may hold the atoms to some place.
+    is_free = learner is None and budget is None and (optimizer is None or not is_linear(start))
+    units = Units(rows, movable=is_free and can_move(start))
+    start = start_near(start, units.origin)
+    expect_job(start, units.rows)
+    units.rows.keep_on_device()
+    options = Options(optimizer, steps, batch_size, units.callback(callback), progress)
 
-    def learn(own: TrainingSet) -> Fit:
+    def learn(own: Rows) -> Fit:
         return _by_method(start, own, key, options, budget, learner)
 
     if prior and learner is None and family(loss) == "squared":
-        result = learn_regularised(rows, start.codebook.dim, learn, start.domain, loss)
+        result = learn_regularised(units.rows, start.codebook.dim, learn, start.domain, loss)
     else:
-        result = learn(rows)
-    hashes = *training_hashes(scheme), *training_hashes(result.scheme)
-    return result.replace(scheme=trained_on(result.scheme, *hashes))
+        result = learn(units.rows)
+    result = result.replace(scheme=trained_on(result.scheme, *training_hashes(scheme)))
+    return units.result(result, scheme.domain)
 
 
 def _by_method(
     scheme: Scheme,
-    rows: TrainingSet,
+    rows: Rows,
     key: PRNGKeyArray,
     options: Options,
     budget: Norms | None,
@@ -163,7 +156,7 @@ def _by_method(
         limits = None if budget is None else limits_of(budget, scheme.decoder)
         prepared = scheme.encoder is not None and scheme.codebook.sizes is None and not scheme.loss
         return fit_by_gradients(
-            scheme, rows.spooled(), key, options._replace(prepared=prepared), limits
+            scheme, spooled(rows), key, options._replace(prepared=prepared), limits
         )
     most = _MOST_ROUNDS if options.steps is None else whole("steps", options.steps)
     if learner is not None:
@@ -171,7 +164,7 @@ def _by_method(
         return fit_by_learner(scheme, rows, learner, key, run)
     units = Units(rows, False, scheme.loss)
     run = Run(_TOLERANCE, most, units.callback(options.callback), options.progress)
-    return units.result(fit_linear(units.scaled(scheme), units.rows, generator(key), run))
+    return units.unscaled(fit_linear(units.scaled(scheme), units.rows, generator(key), run))
 
 
 def _alternates(scheme: Scheme) -> bool:
@@ -181,7 +174,7 @@ def _alternates(scheme: Scheme) -> bool:
 
 def fit_by_gradients(
     scheme: Scheme,
-    rows: TrainingSet,
+    rows: Rows,
     key: PRNGKeyArray,
     options: Options,
     limits: Limits | None = None,
@@ -194,9 +187,9 @@ def fit_by_gradients(
     trial = rows.fetch(sample)
     rescale = options.optimizer is None
     scheme, codes = open_training(
-        scheme, rows.rows, rows.mask, trainer.summary, trial, key, limits, rescale=rescale
+        scheme, rows, trainer.summary, trial, key, limits, rescale=rescale
     )
     # With its steps given, there is nothing for held-out rows to decide.
     with trainer.training(validate=options.steps is None):
-        candidate = trainer.begin(scheme, all_entries(codes, rows.rows), limits)
+        candidate = trainer.begin(scheme, rows.source.everyones(codes), limits)
         return trainer.finish(trainer.prolong(candidate), at_once)

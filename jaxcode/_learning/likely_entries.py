@@ -14,7 +14,7 @@ from jaxcode._learning.code_law import calibrated
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
 from jaxcode._learning.subspace import probabilistic_pca
 from jaxcode._learning.units import Units
-from jaxcode._rows import TrainingSet, each_row, rewritten
+from jaxcode._rows import Rows, masks_of, rewritten, spooled, stored
 from jaxcode._scheme import is_linear
 from jaxcode.losses import Loss
 from jaxcode.sets import Set
@@ -28,9 +28,9 @@ _RANK = 32  # The model's, unless the code is longer or the row shorter.
 
 
 def learn_regularised(
-    data: TrainingSet,
+    data: Rows,
     k: int,
-    learn: Callable[[TrainingSet], Fit],
+    learn: Callable[[Rows], Fit],
     domain: Set | None = None,
     loss: Loss | None = None,
 ) -> Fit:
@@ -47,9 +47,9 @@ def learn_regularised(
 
 
 def _with_gaps_filled(
-    data: TrainingSet,
+    data: Rows,
     k: int,
-    learn: Callable[[TrainingSet], Fit],
+    learn: Callable[[Rows], Fit],
     domain: Set | None,
     loss: Loss | None,
 ) -> Fit:
@@ -58,10 +58,10 @@ def _with_gaps_filled(
     rank = min(max(k, _RANK), data.width - 1, data.count - 1)
     if rank < 1 or not masks_fit(data, rank + 1):
         return learn(data)
-    seen = each_row(lambda mask: (mask > 0).sum(1), data.mask)
+    seen = masks_of(data).each(lambda mask: (mask > 0).sum(1))
     if seen.min() == data.width or data.shares @ seen >= _DETERMINED * k:
         return learn(data)
-    data = data.spooled()
+    data = spooled(data)
     assert data.mask is not None
     units = Units(data, False, loss)
     scales = 1.0 if units.scales is None else units.scales
@@ -77,14 +77,12 @@ def _with_gaps_filled(
             mask > 0, rows, np.clip(model.expected(rows * scales, mask) / scales, *limits)
         )
 
-    rows = rewritten(data.rows, data.mask, completed, data.dtype)
+    rows = stored(rewritten(data, completed), fits=data.source.in_memory).values
     weights = None
-    if each_row(lambda mask: ((mask != 0) & (mask != 1)).any(1), data.mask).any():
-        usual = data.shares @ each_row(lambda mask: mask.sum(1), data.mask) / (data.shares @ seen)
-        weights = rewritten(
-            data.mask, None, lambda own, _: np.where(own > 0, own, usual), data.dtype
-        )
-    fit = learn(data.holding(rows, weights))
+    if masks_of(data).each(lambda mask: ((mask != 0) & (mask != 1)).any(1)).any():
+        usual = data.shares @ masks_of(data).each(lambda mask: mask.sum(1)) / (data.shares @ seen)
+        weights = rewritten(masks_of(data), lambda own, _: np.where(own > 0, own, usual)).values
+    fit = learn(data.holding(rows, mask=weights))
     scheme = fit.scheme
     if (prior := scheme.prior) is not None:  # The values that were filled in had no noise.
         scheme = scheme.replace(prior=prior.replace(noise=prior.noise + model.unexplained))

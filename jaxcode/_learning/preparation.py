@@ -21,16 +21,17 @@ from jaxcode._encoder import Encoder
 from jaxcode._encoding import decode, encode, least_squares_form
 from jaxcode._learning.kernel_regression import regress
 from jaxcode._nearest import unit_of
-from jaxcode._rows import Hashes, TrainingSet, sample_hashes, working_type
+from jaxcode._origin import centred, origin_of, uncentred
+from jaxcode._rows import Rows, for_training, less, sample_hashes, working_type
 from jaxcode._scheme import (
     Scheme,
     check_scheme,
     over_rows,
-    rows_for,
     trained_on,
     training_hashes,
     unannotated,
     usual_starts,
+    with_rows,
 )
 from jaxcode._union import require_single
 from jaxcode.decoders._decoder import decoding_cost
@@ -63,7 +64,8 @@ def prepare(
         scheme: one that is encoded by an exact or a greedy solver needs no start, and is returned
             as it is.
         data: rows like those to come, of which at most 4,096 are used. They count as training rows
-            for certificates. Without them, the encoder learns from the decoder's own outputs.
+            for certificates, and may have gaps. Without them, the encoder learns from the decoder's
+            own outputs.
         key: a JAX key or an integer.
 
     Returns:
@@ -81,40 +83,44 @@ def prepare(
     require_single(scheme, "prepare")
     require_concrete("prepare", scheme, data)
     random = generator(key)
-    rows = None if data is None else TrainingSet.of(rows_for(scheme, data), None, spread=True)
+    rows = None
+    if data is not None:
+        scheme, rows = with_rows(scheme, data)
+        rows = for_training(rows, gaps=True)
     if not searches_locally(default(scheme)):
         return scheme
     hashes = training_hashes(scheme)
-    searched = least_squares_form(unannotated(scheme), np.float32)
+    if rows is not None:  # They count as the oldest, and so never push out those of a real fit.
+        hashes = sample_hashes(rows), *hashes
+    origin = origin_of(scheme) if rows is None or rows.dtype == np.float32 else None
+    near = centred(unannotated(scheme), origin)
     scales = np.sqrt(np.asarray(column_weights(scheme.loss))) if scheme.loss else 1
-    searched, seen = _prepared(searched, rows, scales, random)
-    # They count as the oldest rows, so that they never push out those of a real fit.
-    return trained_on(
-        scheme.replace(starts=searched.starts, encoder=searched.encoder), *seen, *hashes
-    )
+    rows = None if rows is None else less(rows, origin)
+    found = _prepared(least_squares_form(near, np.float32), rows, scales, random)
+    near = uncentred(near.replace(starts=found.starts, encoder=found.encoder), origin)
+    return trained_on(scheme.replace(starts=near.starts, encoder=near.encoder), *hashes)
 
 
 def _prepared(
-    scheme: Scheme, rows: TrainingSet | None, scales: Any, random: np.random.Generator
-) -> tuple[Scheme, list[Hashes]]:
-    """A scheme as solvers see it, prepared for the rows times `scales`; and those rows' hashes."""
+    scheme: Scheme, rows: Rows | None, scales: Any, random: np.random.Generator
+) -> Scheme:
+    """A scheme as solvers see it, prepared for the rows times `scales`."""
     scheme = _with_enough_starts(scheme.replace(encoder=None), random)
     expect_work(sample_rows(scheme), decoding_cost(scheme.decoder), linear=False)
 
     if rows is None:
-        return with_encoder(*_own_outputs(scheme, random), random), []
-    given = np.asarray(rows.sample(random, sample_rows(scheme)).read(slice(None)))
+        return with_encoder(*_own_outputs(scheme, random), random)
+    given, seen = jax.device_get(rows.sample(random, sample_rows(scheme)).fetch(slice(None)))
     sample = (given * scales).astype(given.dtype)
     solver = rough_default(scheme, max_steps=_ROUGH_STEPS)
-    codes = np.asarray(encode(scheme, sample, solver=solver).codes)
+    codes = np.asarray(encode(scheme, sample, solver=solver, mask=seen).codes)
     if scheme.starts is None:
         # Members make up for few rows, and stand for the parts of the codebook that none reach.
         count = _start_count(scheme)
         own = random.permutation(codes)[: count - count // _UNSEEN]
         others = _sample(scheme, random, codes.dtype)[len(own) : count]
         scheme = scheme.replace(starts=random.permutation(np.vstack([own, others])))
-    prepared = with_encoder(scheme, sample, codes, random)
-    return prepared, [sample_hashes(given, np.ones(len(given)), None)]
+    return with_encoder(scheme, sample, codes, random)
 
 
 def sample_rows(scheme: Scheme) -> int:

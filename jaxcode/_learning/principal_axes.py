@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._core import SMALL_ROWS, divide, kernel, magnitude, namespace, static_kernel
-from jaxcode._rows import TrainingSet, bucket, chunk_rows, fetch, is_on_accelerator
+from jaxcode._rows import Rows, bucket, chunk_rows, is_on_accelerator
 
 _POWER_ITERATIONS = 3
 # For the least eigenvalue of some unit columns' Gram matrix. Cholesky's Q is orthonormal to about
@@ -26,10 +26,10 @@ class Summary(NamedTuple):
     spread: Float[Array, ""]  # The root of the mean squared distance from the mean.
 
 
-def summarise(data: TrainingSet, random: np.random.Generator) -> Summary:
+def summarise(data: Rows, random: np.random.Generator) -> Summary:
     """Describe the rows from a sample of at most a chunk."""
     size = sample_size(SMALL_ROWS, data.width)  # The same for any count, so kernels are shared.
-    rows: Any = fetch(data.rows, np.sort(data.draw(random, size)), data.dtype)
+    rows: Any = data.carrying(mask=None).fetch(np.sort(data.draw(random, size)))[0]
     with np.errstate(all="ignore"):
         return moments(rows) if is_on_accelerator(rows) else _moments(rows)
 

@@ -12,14 +12,15 @@ from jaxcode._core import Pytree, is_traced
 from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, risk
 from jaxcode._learning.code_law import law_of_codes
 from jaxcode._rows import (
-    TrainingSet,
-    harmful_noise,
+    Rows,
+    fingerprint,
+    glimpse,
+    is_narrowed,
     overflow_message,
-    sample_hashes,
-    storage,
-    warn_of_cast,
+    require_resolved,
+    variances,
 )
-from jaxcode._scheme import Scheme, trained_on
+from jaxcode._scheme import Scheme
 from jaxcode.decoders._quantizer import as_quantizer
 
 MEASURED_AT_ONCE = 8192
@@ -30,28 +31,26 @@ class _Deferred:
     """A risk that is measured when it is first read. Until then JAX sees it as structure."""
 
     value: Float[Array, ""] | None = None
+    fingerprint: tuple[int, int | None] | None = None  # Of rows that could be changed in place.
 
-    def __init__(self, scheme: Scheme, data: TrainingSet) -> None:
+    def __init__(self, scheme: Scheme, data: Rows) -> None:
         self.scheme, self.data = scheme, data
+        self.fingerprint = None if isinstance(data.values, jax.Array) else data.fingerprint
 
     def measure(self) -> Float[Array, ""]:
         if self.value is None:
-            if not self.data.is_unchanged():
+            if self.fingerprint and self.fingerprint != fingerprint(self.data.values):
                 raise ValueError(
                     "the training rows were changed before Fit.risk was first read; "
                     "call jaxcode.risk on the rows that you mean"
                 )
             with jax.core.eval_context():
-                self.value = _risk(self.scheme, self.data)
+                self.value = risk(self.scheme, self.data)
             del self.data  # JAX's caches may hold this object for ever.
         return self.value
 
     def __repr__(self) -> str:
         return "<measured when read>" if self.value is None else f"{self.value:.4g}"
-
-
-def _risk(scheme: Scheme, data: TrainingSet) -> Float[Array, ""]:
-    return risk(scheme, data.rows, weights=data.weights, mask=data.mask)
 
 
 class Fit(Pytree):
@@ -97,7 +96,7 @@ class Fit(Pytree):
 
 def fit_of(
     scheme: Scheme,
-    data: TrainingSet,
+    data: Rows,
     history: Sequence[float] | Float[Array | np.ndarray, " rounds"],
     converged: bool,
     *,
@@ -106,13 +105,13 @@ def fit_of(
     known_risk: float | None = None,
     count_used: bool = True,
 ) -> Fit:
-    """The result of training, with a prior if the scheme has none yet, and the rows' columns.
+    """The result of training, with a prior if the scheme has none yet.
 
     The risk of more than `at_once` rows is measured when it is read.
     """
     used: Any = None
     value: Any
-    source = storage(data.rows)
+    source = data.source
     counted = scheme.codebook.sizes is not None and count_used
     lacks_prior = scheme.prior is None and not as_quantizer(scheme.decoder)
     if known_risk is not None:
@@ -120,9 +119,9 @@ def fit_of(
     elif len(source) > at_once and source.lasting and not (counted or lacks_prior):
         value = _Deferred(scheme, data)
     elif not (counted or lacks_prior):
-        value = _risk(scheme, data)
+        value = risk(scheme, data)
     else:
-        encoding = encoding or encode(scheme, data.rows, mask=data.mask)
+        encoding = encoding or encode(scheme, data)
         value = mean_error(source.everyones(encoding.errors), data.shares)
         codes = source.everyones(kept_codes(encoding))
         if counted:
@@ -130,15 +129,19 @@ def fit_of(
             used = used[0] if len(used) == 1 else used
         if lacks_prior and np.isfinite(value):
             scheme = scheme.replace(prior=law_of_codes(scheme, data, codes, float(value)))
-    # Measuring the risk warns of the cast, unless it is put off or a mask has hidden that.
     if isinstance(value, _Deferred):
-        warn_of_cast(data.noise or harmful_noise(data.rows, None), float(history[-1]))
-    elif np.isfinite(value):
-        warn_of_cast(data.noise, float(value))
-    else:
+        _require_resolved(data, float(history[-1]))
+    elif not np.isfinite(value):
         raise ValueError(overflow_message(data.dtype))
-    scheme = scheme if data.columns is None else scheme.replace(columns=data.columns)
-    scheme = trained_on(scheme, sample_hashes(data.rows, data.shares, data.mask))
     return Fit(
         scheme, jax.device_put(np.asarray(history, data.dtype)), bool(converged), used, value
     )
+
+
+def _require_resolved(data: Rows, estimate: float) -> None:
+    """What measuring the risk would check: that the cast does not spoil it."""
+    if is_narrowed(data.values):
+        few = glimpse(data.values, data.mask)
+        with np.errstate(all="ignore"):
+            noise = float(np.nansum((few - few.astype(np.float32)) ** 2)) / len(few)
+        require_resolved(noise, estimate, variances(few))

@@ -10,19 +10,17 @@ from scipy import sparse
 
 from jaxcode._arguments import as_key, generator, whole
 from jaxcode._core import CACHE_NUMBERS, Mask, Pytree, kernel, public, require_concrete, static
-from jaxcode._encoding import decode, encode
+from jaxcode._encoding import Problem, decode, encode
 from jaxcode._learning.result import Fit
 from jaxcode._rows import (
-    as_rows,
-    as_source,
-    is_array,
+    Rows,
+    Sparse,
+    in_own_container,
     map_rows,
     require_finite,
-    row_width,
-    storage,
-    with_gaps,
     working_type,
 )
+from jaxcode._scheme import require_columns
 from jaxcode.losses import Loss
 from jaxcode.losses._loss import total_loss
 
@@ -65,9 +63,9 @@ def risk_curve(
     row is encoded from the rest, without the prior, and judged on the hidden ones.
 
     Args:
-        learner: called as `learner(rows, k, key)`, and gives a `Fit`. The rows are an array; a
-            masked one if there are gaps, and a sparse one if `data` is.
-        data: an array, a frame or a sparse matrix, with at least five rows of two entries.
+        learner: called as `learner(rows, k, key)`, and gives a `Fit`. The rows are some of
+            those of `data`, in the same kind of container; of batches or shards, in an array.
+        data: at least five rows of two entries.
         sizes: the values of k to try.
         key: a JAX key or an integer.
 
@@ -91,40 +89,41 @@ def risk_curve(
     sizes = tuple(whole("each of sizes", size) for size in sizes)
     require_concrete("risk_curve", data, key)
     random = generator(key)
-    train, test, seen = _split(data, random)
-    count, width = len(test), row_width(test)
+    train, held = _split(data, random)
+    test = held.values
+    seen = np.ones(test.shape, bool) if held.mask is None else held.mask
+    count, width = len(test), held.width
     folds = random.permuted(np.tile(np.arange(width) % _FOLDS, (count, 1)), axis=1)
     folds = folds.reshape(test.shape)
-    searched = sparse.csr_array(test) if sparse.issparse(train) else test
+    searched = held.holding(Sparse(sparse.csr_array(test))) if sparse.issparse(train) else held
     table = np.zeros((len(sizes), count))
     for errors, size in zip(table, sizes, strict=True):
         if not isinstance(fit := learner(train, size, as_key(key)), Fit):
             raise ValueError(f"learner must give a Fit, not {type(fit).__name__}")
+        require_columns(fit.scheme, held)
+        scheme, near = Problem(fit.scheme, searched).centred()
         for fold in range(min(_FOLDS, width)):
-            encoding = encode(fit.scheme, searched, mask=seen & (folds != fold))
-            arrays = [decode(fit.scheme, encoding), test, seen & (folds == fold)]
-            losses = map_rows(_hidden_loss, fit.scheme.loss, arrays, working_type(test), width)
+            encoding = encode(scheme, near.carrying(mask=seen & (folds != fold)))
+            arrays = [decode(scheme, encoding), near.values, seen & (folds == fold)]
+            losses = map_rows(_hidden_loss, scheme.loss, arrays, held.dtype, width)
             errors += np.asarray(losses)
     excess = table - table[np.argmin(table.mean(1))]
     found = table.mean(1), excess.std(1) / np.sqrt(max(count - 1, 1))
     return RiskCurve(sizes, *jax.device_put([own.astype(working_type(test)) for own in found]))
 
 
-def _split(data: Any, random: np.random.Generator) -> tuple[Any, Any, np.ndarray]:
-    """The training rows; the held-out ones, and which of their entries were observed."""
-    values, mask = with_gaps(data, None, None, nan=True)
-    rows = as_source(values)
-    matrix = storage(rows).matrix
-    rows = rows if matrix is not None else np.asarray(as_rows(rows))
-    if len(rows) < _HELD_OUT or row_width(rows) < 2:
-        raise ValueError(f"risk_curve needs five rows of two entries, not shape {rows.shape}")
-    require_finite(rows if mask is None else np.where(mask, rows, 0))
-    count = min(len(rows) // _HELD_OUT, _MOST_ROWS, max(16, CACHE_NUMBERS // row_width(rows)))
+def _split(data: Any, random: np.random.Generator) -> tuple[Any, Rows]:
+    """The training rows, for the user's learner, and the held-out ones."""
+    rows = Rows.of(data)
+    rows = rows if rows.matrix is not None else rows.whole(gaps=True)
+    if len(rows) < _HELD_OUT or rows.width < 2:
+        raise ValueError(
+            f"risk_curve needs five rows of two entries, not shape {rows.values.shape}"
+        )
+    require_finite(rows)
+    count = min(len(rows) // _HELD_OUT, _MOST_ROWS, max(16, CACHE_NUMBERS // rows.width))
     held, rest = map(np.sort, np.split(random.permutation(len(rows)), [count]))
-    train = rows[rest] if is_array(rows) else matrix[rest]
-    if mask is None:
-        return train, rows[held], np.ones((count, *rows.shape[1:]), bool)
-    return np.ma.array(train, mask=~mask[rest]), rows[held], mask[held]
+    return in_own_container(data, rows, rest), rows.take(held)
 
 
 @kernel

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._learning.progress import Callback, reporting
 from jaxcode._learning.result import Fit, fit_of
-from jaxcode._rows import TrainingSet, overflow_message
+from jaxcode._rows import Rows, overflow_message
 from jaxcode._scheme import Scheme
 
 
@@ -44,7 +44,7 @@ class Run:
     def take(
         self,
         rounds: Iterator[Round],
-        data: TrainingSet,
+        data: Rows,
         scheme: Callable[[Any], Scheme],
         most: int | None = None,
     ) -> Round:
@@ -75,6 +75,6 @@ class Run:
                 if self.converged or self.stopped or len(self.history) >= (most or self.max_steps):
                     return last
 
-    def result(self, scheme: Scheme, data: TrainingSet, **options: Any) -> Fit:
+    def result(self, scheme: Scheme, data: Rows, **options: Any) -> Fit:
         """This scheme, with the run's history. The options are those of `fit_of`."""
         return fit_of(scheme, data, self.history, self.converged, **options)

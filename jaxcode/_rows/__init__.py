@@ -1,15 +1,7 @@
-"""Arrays in: checking, casting and weighting rows, and one executor over them in any form."""
+"""The one door for data: `Rows.of` checks any container, and the rest runs kernels over rows."""
 
-from jaxcode._rows.alignment import aligned, repeated
-from jaxcode._rows.checks import (
-    GAP_HINTS,
-    blocks,
-    each_row,
-    fingerprint,
-    require_finite,
-    require_nonnegative,
-    squared_lengths,
-)
+from jaxcode._rows.arrays import Data, Stored, as_array, repeated
+from jaxcode._rows.checks import GAP_HINTS, require_each, require_finite, require_nonnegative
 from jaxcode._rows.chunks import (
     bucket,
     chunk_rows,
@@ -20,52 +12,51 @@ from jaxcode._rows.chunks import (
     padded_size,
     read,
 )
-from jaxcode._rows.columns import columns_of
-from jaxcode._rows.executor import gather_on_host, map_blocks, map_rows
-from jaxcode._rows.frames import column_names, frame_rows, in_columns, is_frame, with_values
-from jaxcode._rows.hashes import Hashes, row_hashes, sample_hashes
-from jaxcode._rows.inputs import (
-    Data,
-    Rows,
-    as_array,
-    as_rows,
-    as_weights,
-    require_same_shape,
-    row_shape,
-    row_width,
-    same_shape,
-    working_type,
-)
-from jaxcode._rows.intake import (
-    all_entries,
-    as_source,
-    expect_rows,
-    own_count,
-    shares_of,
-    some_rows,
+from jaxcode._rows.containers import in_own_container
+from jaxcode._rows.hashes import Hashes, Trained, row_hashes, sample_hashes
+from jaxcode._rows.labels import (
+    Labels,
+    as_labels,
+    by_label,
+    in_columns,
+    in_row_order,
+    index_of,
+    places_of,
 )
 from jaxcode._rows.layout import on_host
-from jaxcode._rows.masks import as_mask, mask_for, with_gaps
+from jaxcode._rows.map import gather_on_host, map_blocks, map_rows
+from jaxcode._rows.numbers import is_narrowed, with_fills, working_type
+from jaxcode._rows.origin import Origin, far_origin, glimpse, in_two_parts, medians, origin_in
+from jaxcode._rows.passes import blocks, fingerprint, squared_lengths
 from jaxcode._rows.precision import (
     UNAVOIDABLE,
-    glimpse,
-    harmful_noise,
-    is_harmful,
-    is_narrowed,
-    offset_of,
     overflow_message,
+    require_no_underflow,
+    require_resolved,
     variances,
-    warn_of_cast,
-    warn_of_underflow,
 )
-from jaxcode._rows.reduction import Leaders, Observer, Passes, merge
+from jaxcode._rows.reading import require_shape
+from jaxcode._rows.reduce import Leaders, Observer, Passes, merge
 from jaxcode._rows.residence import fetch, is_on_accelerator
-from jaxcode._rows.rewriting import rewritten
+from jaxcode._rows.rows import Rows
+from jaxcode._rows.sampling import shuffled_passes
 from jaxcode._rows.shards import Shards, sharded_array
-from jaxcode._rows.source import block_rows, is_array, storage
-from jaxcode._rows.sparse import Products, Sparse, row_sums, with_entries
+from jaxcode._rows.source import block_rows, is_array
+from jaxcode._rows.sparse import Products, Sparse, less_origin, row_sums, with_entries
+from jaxcode._rows.spool import rows_at
 from jaxcode._rows.stream import is_stream
-from jaxcode._rows.training_set import ROOM, TrainingBatch, TrainingSet
+from jaxcode._rows.tables import Table, is_table
+from jaxcode._rows.training import (
+    ROOM,
+    TrainingBatch,
+    expect_atoms,
+    expect_rows,
+    for_training,
+    longest,
+    sample_with_far_rows,
+    training_chunks,
+)
+from jaxcode._rows.views import columns_of, less, masks_of, rewritten, spooled, stored, times
 
 __all__ = [
     "GAP_HINTS",
@@ -73,78 +64,85 @@ __all__ = [
     "UNAVOIDABLE",
     "Data",
     "Hashes",
+    "Labels",
     "Leaders",
     "Observer",
+    "Origin",
     "Passes",
     "Products",
     "Rows",
     "Shards",
     "Sparse",
+    "Stored",
+    "Table",
+    "Trained",
     "TrainingBatch",
-    "TrainingSet",
-    "aligned",
-    "all_entries",
     "as_array",
-    "as_mask",
-    "as_rows",
-    "as_source",
-    "as_weights",
+    "as_labels",
     "block_rows",
     "blocks",
     "bucket",
+    "by_label",
     "chunk_rows",
     "chunks",
-    "column_names",
     "columns_of",
-    "each_row",
+    "expect_atoms",
     "expect_rows",
+    "far_origin",
     "fetch",
     "fingerprint",
     "fold_blocks",
-    "frame_rows",
+    "for_training",
     "gather_on_host",
     "glimpse",
-    "harmful_noise",
     "in_blocks",
     "in_blocks_of",
     "in_columns",
+    "in_own_container",
+    "in_row_order",
+    "in_two_parts",
+    "index_of",
     "is_array",
-    "is_frame",
-    "is_harmful",
     "is_narrowed",
     "is_on_accelerator",
     "is_stream",
+    "is_table",
+    "less",
+    "less_origin",
+    "longest",
     "map_blocks",
     "map_rows",
-    "mask_for",
+    "masks_of",
+    "medians",
     "merge",
-    "offset_of",
     "on_host",
+    "origin_in",
     "overflow_message",
-    "own_count",
     "padded_size",
+    "places_of",
     "read",
     "repeated",
+    "require_each",
     "require_finite",
+    "require_no_underflow",
     "require_nonnegative",
-    "require_same_shape",
+    "require_resolved",
+    "require_shape",
     "rewritten",
     "row_hashes",
-    "row_shape",
     "row_sums",
-    "row_width",
-    "same_shape",
+    "rows_at",
     "sample_hashes",
+    "sample_with_far_rows",
     "sharded_array",
-    "shares_of",
-    "some_rows",
+    "shuffled_passes",
+    "spooled",
     "squared_lengths",
-    "storage",
+    "stored",
+    "times",
+    "training_chunks",
     "variances",
-    "warn_of_cast",
-    "warn_of_underflow",
     "with_entries",
-    "with_gaps",
-    "with_values",
+    "with_fills",
     "working_type",
 ]

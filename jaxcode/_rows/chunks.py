@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxcode._core import SMALL_ROWS, is_small_job, profile
-from jaxcode._rows.inputs import Rows, row_width
+from jaxcode._rows.arrays import Stored, row_width
 from jaxcode._rows.source import storage
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ def fold_blocks(function: Callable[[T, Any], T], start: T, rows: PyTree, width: 
 
 
 def read(
-    rows: Rows, which: slice | np.ndarray, dtype: DTypeLike, size: int = 0
+    rows: Stored, which: slice | np.ndarray, dtype: DTypeLike, size: int = 0
 ) -> Float[np.ndarray, "size d"]:
     """Some rows on the host, flat and in the working type, padded with zeros up to `size`."""
     part = storage(rows)[which]

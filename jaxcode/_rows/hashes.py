@@ -1,8 +1,8 @@
-"""Hashes by which a row is recognised again, in any type, layout or order."""
+"""Hashes by which a row is recognised again, in any type, layout or order. None is ever saved."""
 
 import functools
 import hashlib
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32, UInt64
 
 from jaxcode._core import kernel
-from jaxcode._rows.alignment import aligned
-from jaxcode._rows.checks import blocks
 from jaxcode._rows.chunks import chunk_rows
-from jaxcode._rows.inputs import Rows, row_width
+from jaxcode._rows.origin import Origin
 from jaxcode._rows.residence import fetch, is_on_accelerator
-from jaxcode._rows.source import storage
+from jaxcode._rows.rows import Rows
 from jaxcode._rows.sparse import row_sums
+from jaxcode._rows.views import less
 
 Hashes: TypeAlias = UInt32[np.ndarray, " rows"]
 
@@ -25,25 +24,30 @@ _SAMPLE = 8192
 _CACHED_ENTRIES = 2**17  # Hashed at a time, so that the temporaries stay in cache.
 
 
-def row_hashes(
-    rows: np.ndarray, mask: Rows | None = None, which: np.ndarray | None = None
-) -> Hashes:
+class Trained(NamedTuple):
+    """The sorted hashes of a sample of training rows, which were taken less this origin."""
+
+    hashes: Hashes
+    origin: Origin | None
+
+
+def row_hashes(rows: Rows, origin: Origin | None, which: np.ndarray | None = None) -> Hashes:
     """A multiply-shift hash of each row's float32 bits, with 0 for an unobserved entry.
 
-    Saved files hold these hashes, so the function must never change.
-
     Args:
-        rows: on the host.
-        mask: an entry for each of theirs.
+        rows: one array.
+        origin: it is subtracted first, so that rows with a large offset stay apart.
         which: the numbers of the rows to hash; by default, all.
     """
+    rows = less(rows, origin)
     which = np.arange(len(rows)) if which is None else which
-    width = row_width(rows)
+    width = rows.width
     size = max(1, _CACHED_ENTRIES // width)
     hashes = np.empty(len(which), np.uint32)
     for start in range(0, len(which), size):
         part = which[start : start + size]
-        values = rows[part] if mask is None else np.where(mask[part] > 0, rows[part], 0)
+        few = rows.take(part)
+        values = few.values if few.mask is None else np.where(few.mask > 0, few.values, 0)
         with np.errstate(over="ignore", invalid="ignore"):
             # Adding 0 turns -0 into 0.
             flat = np.add(values.astype(np.float32, copy=False), 0).reshape(-1, width)
@@ -58,37 +62,40 @@ def _multipliers(width: int) -> UInt64[np.ndarray, " width"]:
     return np.frombuffer(hashlib.shake_128(b"jaxcode").digest(8 * width), "<u8") | 1
 
 
-def sample_hashes(rows: Rows, shares: Float[np.ndarray, " rows"], mask: Rows | None) -> Hashes:
-    """The sorted hashes of a random sample of the rows that have a share."""
+def sample_hashes(rows: Rows) -> Trained:
+    """Those of a random sample of the rows that have a share."""
+    shares = rows.shares
     random = np.random.default_rng(0)
     equal = shares.strides == (0,)
     pool = len(shares) if equal else np.flatnonzero(shares)
     size = min(_SAMPLE, int(np.count_nonzero(shares)))
     chosen = np.sort(random.choice(pool, size, replace=False))
-    hashes = _hashes_of(rows, mask, chosen)
-    return np.sort(hashes if equal else _with_repeats(hashes, shares[chosen], random))
+    hashes = _hashes_of(rows, chosen)
+    hashes = hashes if equal else _with_repeats(hashes, shares[chosen], random)
+    return Trained(np.sort(hashes), rows.origin)
 
 
-def _hashes_of(rows: Rows, mask: Rows | None, chosen: Int[np.ndarray, " few"]) -> Hashes:
+def _hashes_of(rows: Rows, chosen: Int[np.ndarray, " few"]) -> Hashes:
     """Those of some rows in any form, whose numbers are in order."""
-    if is_on_accelerator(rows) and mask is None:
-        parts = np.array_split(chosen, -(-len(chosen) // chunk_rows(4 * row_width(rows))))
+    is_plain = rows.mask is None and rows.origin is None
+    if is_plain and is_on_accelerator(rows.values):
+        parts = np.array_split(chosen, -(-len(chosen) // chunk_rows(4 * rows.width)))
         with jax.enable_x64(True):
-            multipliers = jax.device_put(_multipliers(row_width(rows)))
+            multipliers = jax.device_put(_multipliers(rows.width))
             return np.concatenate(
-                [_hash(fetch(rows, own, "float32"), multipliers) for own in parts]
+                [_hash(fetch(rows.values, own, "float32"), multipliers) for own in parts]
             )
-    if (matrix := storage(rows).matrix) is not None and mask is None:
+    if rows.mask is None and rows.matrix is not None:
+        matrix = less(rows, rows.origin).matrix
         few = matrix if len(chosen) == len(rows) else matrix[chosen]
         bits = np.add(few.data.astype(np.float32), 0).view(np.uint32)
-        sums = row_sums(few, bits * _multipliers(row_width(rows))[few.indices])
+        sums = row_sums(few, bits * _multipliers(rows.width)[few.indices])
         return (sums >> 32).astype(np.uint32)
     hashes = np.zeros(len(chosen), np.uint32)
-    for start, block, seen in aligned(blocks(rows), [mask]):
+    for start, block in rows.blocks():
         own = slice(*np.searchsorted(chosen, [start, start + len(block)]))
-        seen = None if seen is None else np.asarray(seen)
-        hashes[own] = row_hashes(block, seen, chosen[own] - start)
-    return storage(rows).total(hashes)
+        hashes[own] = row_hashes(block, rows.origin, chosen[own] - start)
+    return rows.source.total(hashes)
 
 
 @kernel

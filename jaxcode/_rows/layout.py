@@ -77,3 +77,14 @@ def on_host(array: Any) -> np.ndarray:
     ):
         return multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)
+
+
+def gathered(array: Any) -> Any:
+    """An array that is not cut over a mesh: one that was is brought to the host, or replicated."""
+    if not isinstance(array, jax.Array):
+        return array
+    if not is_traced(array):
+        return on_host(array) if len(array.devices()) > 1 else array
+    sharding = jax.typeof(array).sharding
+    is_cut = any(axis is not None for axis in sharding.spec)
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec())) if is_cut else array

@@ -3,81 +3,99 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core import namespace, warn
-from jaxcode._rows.alignment import aligned
-from jaxcode._rows.frames import column_names, in_columns, is_frame, nulls
-from jaxcode._rows.inputs import (
-    Data,
-    Rows,
-    as_array,
-    row_shape,
-    row_width,
-    same_shape,
-    working_type,
-)
-from jaxcode._rows.shards import Shards, sharded_array
-from jaxcode._rows.source import Source, is_array, storage
+from jaxcode._core import namespace
+from jaxcode._rows.arrays import Contents, Stored, as_array, contents_of, row_width, same_shape
+from jaxcode._rows.labels import in_row_order, places_of, series_labels
+from jaxcode._rows.shards import Shards
+from jaxcode._rows.source import storage
 from jaxcode._rows.stream import Stream, is_stream
 
 
-def with_gaps(
-    data: Any, mask: Any, columns: tuple[str, ...] | None, name: str = "data", *, nan: bool = False
-) -> tuple[Any, Any]:
-    """The data's values, and a mask that also hides a frame's nulls or an array's masked entries.
+def mask_beside(mask: Any, data: Contents, index: Any) -> Stored | None:
+    """The user's mask and the data's own gaps as one, with its columns in the order of the data's.
 
-    `nan` says whether NaN in a frame is a gap too. Data with no gaps is only put in order.
+    A mask that has labels is matched by them. One that has none is laid out as the data was given.
     """
-    data = in_columns(data, columns, name)
-    mask = in_columns(mask, columns or column_names(data), "mask")
-    if is_frame(data):
-        values, gaps = as_array(data, name), nulls(data, nan=nan)
-    elif isinstance(data, np.ma.MaskedArray) and data.ndim:
-        values, gaps = data.data, np.ma.getmaskarray(data)
-    else:
-        return data, mask
-    if not gaps.any():
-        return values, mask
-    return values, ~gaps if mask is None else ~gaps * as_mask(mask, len(gaps), gaps.shape[1:])
-
-
-def mask_for(mask: Data, rows: Rows) -> Rows:
-    """A checked mask for these rows. Batches and shards may have one in their own form."""
-    source = storage(rows)
+    if mask is None:
+        return data.seen
+    source = storage(data.values)
     if not source.random_access and is_stream(mask, "mask", source.row_shape):
-        mask = _MaskStream(mask, "mask")
+        return _in_batches(mask, data)
     if callable(mask) or isinstance(mask, Iterator):
         raise ValueError("mask may be a source of batches only if the data is one too")
-    if not isinstance(mask, Source):
-        return as_mask(mask, source.own_count, source.row_shape)  # type: ignore[arg-type]
-    if mask.axes != source.axes or (mask.axes and not _is_cut_alike(mask, rows)):
-        raise ValueError("mask must be an array, or be sharded exactly as the data is")
-    if not same_shape(mask.row_shape, source.row_shape):
+    if isinstance(mask, Shards):
+        return _in_shards(mask, data)
+    if (labels := series_labels(mask, "mask") if source.row_shape else None) is not None:
+        places = places_of(data.columns, labels, "mask")
+        array = as_array(mask, "mask")[slice(None) if places is None else places]
+    else:
+        found = contents_of(in_row_order(mask, index, "mask"), "mask", data.columns)
+        if found.seen is not None:
+            raise ValueError("mask has gaps of its own; fill them, with False for unobserved")
+        array, labels = found.values, found.columns
+    if not set(data.columns or ()) & set(labels or ()):
+        array = _following(array, data)
+    array = as_mask(array, source.own_count, source.row_shape)
+    return array if data.seen is None else array * data.seen
+
+
+def _following(array: Any, data: Contents) -> Any:
+    """A mask with no labels, with the columns picked that were picked of the data."""
+    if array.shape[-1:] in ((), (1,)):
+        return array
+    if isinstance(data.values, Stream):
+        data.values.fixed_columns = "mask"
+    places = _places_in(array.shape[-1], data)
+    return array if places is None else array[..., places]
+
+
+def _places_in(width: int, data: Contents) -> np.ndarray | None:
+    """Where the data's columns are in a mask of this width that has no labels."""
+    if data.places is None or width == data.width:
+        return data.places
+    if (np.diff(data.places) < 0).any():
         raise ValueError(
-            f"the rows of mask have shape {mask.row_shape}, but the data's have {source.row_shape}"
+            f"mask has no labels, so it must have all {data.width} columns of the data, in the "
+            f"same order, but it has {width}"
         )
-    if mask.axes:
-        require_weights(mask)
-    return mask
+    return None
 
 
-class _MaskStream(Stream):
-    """Batches of a mask, which are checked as they are read."""
-
-    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
-        for start, block in super().blocks():
-            require_weights(block, start)
-            yield start, block
-
-
-def _is_cut_alike(first: Any, second: Any) -> bool:
-    return first.layout == second.layout and np.array_equal(first.counts, second.counts)
+def _in_batches(mask: Any, data: Contents) -> Stream:
+    stream = Stream(mask, "mask", data.columns)
+    if stream.head.columns is None:
+        data.values.fixed_columns = "mask"
+        if (places := _places_in(stream.row_shape[-1], data)) is not None:
+            stream.pick(places)
+    _require_alike(stream, data)
+    return stream
 
 
-def require_weights(mask: Rows, first: int = 0) -> None:
+def _in_shards(mask: Shards, data: Contents) -> Stored:
+    rows = data.values
+    is_cut_alike = isinstance(rows, Shards) and rows.layout == mask.layout
+    if not (is_cut_alike and np.array_equal(rows.counts, mask.counts)):
+        raise ValueError("mask must be an array, or be sharded exactly as the data is")
+    found = mask.contents("mask", data.columns)
+    mask = found.values
+    if found.columns is None and (places := _places_in(row_width(mask), data)) is not None:
+        mask = mask.picked(places)
+    _require_alike(mask, data)
+    require_weights(mask)
+    return mask if data.seen is None else mask.on_host().reshape(data.seen.shape) * data.seen
+
+
+def _require_alike(mask: Stored, data: Contents) -> None:
+    shapes = storage(mask).row_shape, storage(data.values).row_shape
+    if not same_shape(*shapes):
+        raise ValueError(
+            f"the rows of mask have shape {shapes[0]}, but the data's have {shapes[1]}"
+        )
+
+
+def require_weights(mask: Stored, first: int = 0) -> None:
     """Raise unless all of a mask's entries are finite and not negative."""
     if mask.dtype == bool:
         return
@@ -89,12 +107,12 @@ def require_weights(mask: Rows, first: int = 0) -> None:
                 raise ValueError(f"mask must be finite and not negative; row {bad} is not")
 
 
-def as_mask(mask: ArrayLike, count: int | None, shape: tuple[int, ...]) -> Rows:
+def as_mask(array: Any, count: int | None, shape: tuple[int, ...]) -> Any:
     """A mask with an entry for each entry of `count` rows, or with one row that serves for all.
 
     `count` is None if it is not known yet.
     """
-    array = as_array(mask, "mask")
+    given = array.shape
     if array.ndim <= len(shape) and same_shape(array.shape, shape):
         array = array.reshape(1, *shape)
     elif array.ndim > 1 and same_shape(array.shape[1:], shape):
@@ -104,7 +122,7 @@ def as_mask(mask: ArrayLike, count: int | None, shape: tuple[int, ...]) -> Rows:
     if array.ndim != len(wanted) or any(a not in (1, b) for a, b in zip(array.shape, wanted)):  # noqa: B905
         raise ValueError(
             f"mask must have the data's shape {(count or 'rows', *shape)}, or broadcast to it, "
-            f"but has shape {np.shape(mask)}{_missing_axis(np.shape(mask), count, shape)}"
+            f"but has shape {given}{_missing_axis(given, count, shape)}"
         )
     if isinstance(array, np.ndarray):
         require_weights(array)
@@ -123,70 +141,3 @@ def _missing_axis(given: tuple[int, ...], count: int | None, shape: tuple[int, .
             lacks = "the channel axis" if is_channel else "an axis"
             return f"; it lacks {lacks}, of length {shape[axis]}, so pass {mended}"
     return ""
-
-
-def filled(
-    rows: Rows, mask: Rows, shares: Float[np.ndarray, " rows"], columns: tuple[str, ...] | None
-) -> Rows:
-    """Rows with each unobserved entry replaced by its column's mean, for a first guess at them."""
-    if isinstance(rows, Shards):
-        means = _observed_means(rows, mask, shares, columns).astype(working_type(rows))
-        return rows.holding(
-            rows.layout.apply(_fill_part, means, rows.array, sharded_array(mask))[1]
-        )
-    rows = np.asarray(rows) if is_array(rows) else rows
-    return Filled(rows, mask, _observed_means(rows, mask, shares, columns))
-
-
-def _observed_means(
-    rows: Rows, mask: Rows, shares: np.ndarray, columns: tuple[str, ...] | None
-) -> Float[np.ndarray, "..."]:
-    source = storage(rows)
-    totals = np.zeros((2, *source.row_shape))
-    for start, block, seen in aligned(source.blocks(), [mask]):
-        own = shares[start : start + len(block)]
-        with np.errstate(all="ignore"):
-            block = np.where(seen > 0, block.astype(working_type(rows), copy=False), 0)
-            totals[0] += np.einsum("n,n...,n...->...", own, seen, block)
-        totals[1] += np.einsum("n,n...->...", own, seen)
-    sums, masses = source.total(totals)
-    if not masses.any():
-        raise ValueError("mask leaves no entry observed")
-    if len(unseen := np.flatnonzero(masses == 0)):
-        first = int(unseen[0]) if columns is None else columns[unseen[0]]
-        warn(
-            f"column {first!r} of data has no observed entry, so nothing can be learned of it, and "
-            f"it starts from the mean of all entries; that holds for {len(unseen)} of the columns"
-        )
-    sums = np.where(np.isfinite(sums), sums, 0)
-    return np.where(masses > 0, sums, sums.sum()) / np.where(masses > 0, masses, masses.sum())
-
-
-def _fill_part(means: Array, rows: Array, mask: Array) -> tuple[None, Array]:
-    return None, jnp.where(mask.reshape(rows.shape) > 0, rows.astype(means.dtype), means[None])
-
-
-class Filled(Source):
-    """An array or batches, whose gaps are filled as they are read."""
-
-    def __init__(self, rows: Rows, mask: Rows, means: Float[np.ndarray, "..."]) -> None:
-        self._rows, self._mask, self._means = rows, mask, means
-        self.row_shape = row_shape(rows)
-        self.dtype = working_type(rows)
-        self.random_access = storage(rows).random_access
-        self.lasting = storage(rows).lasting
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
-        return self._fill(self._rows[which], self._mask[which])
-
-    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
-        for start, block, seen in aligned(storage(self._rows).blocks(), [self._mask]):
-            yield start, self._fill(block, seen)
-
-    def _fill(self, rows: Rows, mask: Rows) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            rows = rows.astype(self.dtype, copy=False)
-        return np.where(mask.reshape(rows.shape) > 0, rows, self._means.astype(self.dtype))

@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from jaxcode._core import free_bytes, is_traced, kept_for_call, kernel, profile, static_kernel
+from jaxcode._rows.arrays import Stored, row_width
 from jaxcode._rows.chunks import read
-from jaxcode._rows.inputs import Rows, row_width, working_type
+from jaxcode._rows.numbers import working_type
 from jaxcode._rows.source import block_rows, storage
 
 _FREE_SHARE = 2  # Rows are kept if they take at most one part in this many of the free memory.
@@ -26,7 +27,7 @@ def is_on_accelerator(rows: object) -> bool:
     return len(rows.devices()) == 1 and not profile().shares_host_memory
 
 
-def device_copy(rows: Rows | None) -> Shaped[Array, "rows ..."] | None:
+def device_copy(rows: Stored | None) -> Shaped[Array, "rows ..."] | None:
     """The rows on an accelerator, if they are there."""
     if is_on_accelerator(rows):
         return cast(Array, rows)
@@ -34,7 +35,7 @@ def device_copy(rows: Rows | None) -> Shaped[Array, "rows ..."] | None:
     return None if owner() is None else copy
 
 
-def keep_on_device(rows: Rows | None) -> None:
+def keep_on_device(rows: Stored | None) -> None:
     """Give an accelerator a copy, if it fits, for as long as the rows and the call last."""
     if rows is None or profile().shares_host_memory or isinstance(rows, jax.Array):
         return
@@ -50,7 +51,7 @@ def keep_on_device(rows: Rows | None) -> None:
 
 
 def fetch(
-    rows: Rows, which: slice | np.ndarray, dtype: DTypeLike, size: int = 0
+    rows: Stored, which: slice | np.ndarray, dtype: DTypeLike, size: int = 0
 ) -> Float[Array | np.ndarray, "size d"]:
     """`read`, for a kernel: from an accelerator's own memory, if the rows are there."""
     if (copy := device_copy(rows)) is None or not len(copy):
@@ -69,7 +70,7 @@ def _identity(rows: Any) -> Hashable:
     return id(rows)
 
 
-def _uploaded(rows: Rows, dtype: np.dtype) -> Shaped[Array, "rows d"]:
+def _uploaded(rows: Stored, dtype: np.dtype) -> Shaped[Array, "rows d"]:
     """A block at a time, so that the host never holds a second copy of all."""
     shape = len(rows), row_width(rows)
     if isinstance(rows, np.ndarray) and rows.strides[0] == 0:

@@ -14,9 +14,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._core import is_traced, public
-from jaxcode._rows.inputs import Rows, as_array, working_type
+from jaxcode._rows.arrays import Contents, Stored, contents_of, row_width
+from jaxcode._rows.labels import Labels, places_of
 from jaxcode._rows.layout import Layout
-from jaxcode._rows.source import Source, block_rows, storage
+from jaxcode._rows.numbers import epsilon_of, is_narrowed, working_type
+from jaxcode._rows.origin import Origin, origin_in
+from jaxcode._rows.source import Source, block_rows, row_numbers, storage
 
 
 class Shards(Source):
@@ -27,14 +30,50 @@ class Shards(Source):
 
     lasting = False
 
-    def __init__(self, array: Array, layout: Layout, counts: np.ndarray, own: bool) -> None:
-        """`own` says that each process gives weights for its own rows alone."""
-        self.array, self.layout, self.counts, self.own = array, layout, counts, own
+    def __init__(
+        self, array: Array, layout: Layout, counts: np.ndarray, origin: Origin | None = None
+    ) -> None:
+        """With an `origin`, the array holds the rows less that, and the host reads float64."""
+        self._held, self.layout, self.counts, self._origin = array, layout, counts, origin
+        self._given = Contents(None, None, epsilon_of(array.dtype))
         self.row_shape = array.shape[1:]
-        self.dtype = array.dtype
+        self.dtype = array.dtype if origin is None else np.dtype(float)
         self.axes = layout.axes
         self.room = len(array) // layout.parts
         self.starts = np.cumsum(counts) - counts
+
+    @functools.cached_property
+    def array(self) -> Array:
+        """The rows as a kernel takes them."""
+        return self._held if self._origin is None else self.less(0 * self._origin).array
+
+    def less(self, origin: Origin) -> "Shards":
+        """The rows less this origin. Where it is near their own, that costs no digits."""
+        shift = (0 if self._origin is None else self._origin) - origin
+        shift = shift.reshape(1, *self.row_shape).astype(working_type(self._held))
+        return self.holding(self.layout.apply(_plus, shift, self._held)[1])
+
+    def filled(self, mask: Array, means: Float[np.ndarray, " d"]) -> "Shards":
+        """The rows with these values wherever the mask, which is laid out as they are, is 0."""
+        means = means if self._origin is None else means - self._origin
+        means = means.reshape(1, *self.row_shape).astype(working_type(self._held))
+        array = self.layout.apply(_filled, means, self._held, mask)[1]
+        return Shards(array, self.layout, self.counts, self._origin)
+
+    def picked(self, places: np.ndarray) -> "Shards":
+        """These entries of each flat row."""
+        array = self.layout.apply(_columns, places.astype(np.int32), self._held)[1]
+        origin = None if self._origin is None else self._origin[places]
+        return Shards(array, self.layout, self.counts, origin)
+
+    def contents(self, name: str, columns: Labels | None) -> Contents:
+        """As `contents_of` would give for the container that was sharded."""
+        _, seen, epsilon, labels, *_ = self._given
+        if (places := places_of(columns, labels, name)) is None:
+            return self._given._replace(values=self)
+        seen = None if seen is None else seen[:, places]
+        epsilon = np.broadcast_to(epsilon, self.row_shape)[places]
+        return Contents(self.picked(places), seen, epsilon, columns, places, self.row_shape[0])
 
     def __len__(self) -> int:
         return int(self.counts.sum())
@@ -44,26 +83,34 @@ class Shards(Source):
         return len(self.numbers)
 
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
-        numbers = self._numbers(which)
+        numbers = row_numbers(which, len(self))
         mark = np.array([zlib.crc32(numbers.tobytes())])
-        if not self.array.is_fully_addressable and np.ptp(_from_all(mark)):
+        if not self._held.is_fully_addressable and np.ptp(_from_all(mark)):
             raise ValueError("the processes chose different rows; give them all the same key")
         rows = np.zeros((len(numbers), *self.row_shape), self.dtype)
         parts, places = self.locate(numbers)
-        for part, data in self._local(self.array):
-            rows[parts == part] = storage(data)[places[parts == part]]
-        mine = np.flatnonzero(np.isin(parts, [part for part, _ in self._local(self.array)]))
+        for part, data in self._local(self._held):
+            rows[parts == part] = self._as_given(storage(data)[places[parts == part]])
+        mine = np.flatnonzero(np.isin(parts, [part for part, _ in self._local(self._held)]))
         return self._joined(rows, mine)
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         size = block_rows(self.row_shape)
-        for part, data in self._local(self.array):
+        for part, data in self._local(self._held):
             for start in range(0, self.counts[part], size):
                 block = data[start : min(start + size, self.counts[part])]
-                yield int(self.starts[part]) + start, np.asarray(block)
+                yield int(self.starts[part]) + start, self._as_given(np.asarray(block))
+
+    def on_host(self) -> np.ndarray:
+        """This process's rows."""
+        empty = np.zeros((0, *self.row_shape), self.dtype)
+        return np.concatenate([empty, *(block for _, block in self.blocks())])
+
+    def _as_given(self, held: np.ndarray) -> np.ndarray:
+        return held if self._origin is None else held + self._origin.reshape(self.row_shape)
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        return values if self.array.is_fully_addressable else _from_all(values).sum(0, values.dtype)
+        return values if self._held.is_fully_addressable else _from_all(values).sum(0, values.dtype)
 
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The part that holds each of these rows, and its place there."""
@@ -74,17 +121,17 @@ class Shards(Source):
     def numbers(self) -> np.ndarray:
         """Which rows are this process's."""
         runs = [
-            self.starts[part] + np.arange(self.counts[part]) for part, _ in self._local(self.array)
+            self.starts[part] + np.arange(self.counts[part]) for part, _ in self._local(self._held)
         ]
         return np.concatenate([np.zeros(0, int), *runs])
 
     def holding(self, array: Array) -> "Shards":
         """Other values for the same rows, from an array that is laid out as theirs is."""
-        return Shards(array, self.layout, self.counts, self.own)
+        return Shards(array, self.layout, self.counts)
 
     def alike(self, values: ArrayLike) -> Array:
         """An entry for each of this process's rows, laid out as they are."""
-        parts = [part for part, _ in self._local(self.array)]
+        parts = [part for part, _ in self._local(self._held)]
         return _deal(np.asarray(values), parts, self.counts, self.layout)
 
     def mine(self, result: Array) -> Array:
@@ -99,6 +146,9 @@ class Shards(Source):
         whole = np.zeros((len(self), *values.shape[1:]), values.dtype)
         whole[self.numbers] = values
         return self._joined(whole, self.numbers)
+
+    def own_entries(self, values: np.ndarray) -> np.ndarray:
+        return values[self.numbers]
 
     def padded(self, values: np.ndarray) -> Array:
         """An entry for every row, which every process has, laid out as the rows are."""
@@ -118,7 +168,7 @@ class Shards(Source):
 
     def _joined(self, values: np.ndarray, mine: np.ndarray) -> np.ndarray:
         """`values`, of which this process knows those at `mine`, with everyone else's filled in."""
-        if self.array.is_fully_addressable:
+        if self._held.is_fully_addressable:
             return values
         counts = _from_all(np.array([len(mine)]))[:, 0]
         places = np.resize(mine, counts.max())
@@ -138,17 +188,28 @@ class Shards(Source):
         return f"Shards({self.dtype}{list(self.shape)} in {self.layout.parts} parts)"
 
 
-def sharded_array(values: Rows | None) -> Array | None:
+def _plus(shift: Array, rows: Array) -> tuple[None, Array]:
+    return None, rows.astype(shift.dtype) + shift
+
+
+def _filled(means: Array, rows: Array, mask: Array) -> tuple[None, Array]:
+    return None, jnp.where(mask.reshape(rows.shape) > 0, rows.astype(means.dtype), means)
+
+
+def _columns(places: Array, rows: Array) -> tuple[None, Array]:
+    return None, rows.reshape(len(rows), -1)[:, places]
+
+
+def sharded_array(values: Stored | None) -> Array | None:
     """The padded array of a mask that is sharded as its rows are, if there is a mask."""
     return None if values is None else cast(Shards, values).array
 
 
-def spread_out(rows: Rows) -> Rows:
-    """An array that is cut over a mesh as `Shards`, and any other rows as they are."""
-    if (layout := Layout.of(rows)) is None:
-        return rows
-    counts = np.full(layout.parts, len(rows) // layout.parts)
-    return Shards(layout.place(rows), layout, counts, own=False)
+def as_shards(array: Stored) -> Shards | None:
+    """An array as `Shards`, if it is cut over a mesh."""
+    if (layout := Layout.of(array)) is None:
+        return None
+    return Shards(layout.place(array), layout, np.full(layout.parts, len(array) // layout.parts))
 
 
 @public
@@ -159,26 +220,46 @@ def shard(data: Float[ArrayLike, "rows ..."], mesh: Mesh | None = None) -> Shard
     and the result of `encode`, are then each process's own too.
 
     Args:
-        data: one row per entry of the first axis.
+        data: one row per entry of the first axis. A table's labels and gaps go with the rows.
         mesh: by default, all devices.
 
     Returns:
         The rows on the devices, for use as `data` outside `jit`, `vmap` and `grad`. It is not a JAX
         array. Its `len` and `shape` count the rows of all processes.
     """
-    rows = as_array(data, "data")
-    if is_traced(rows) or rows.ndim == 0:
+    given = contents_of(data, "data")
+    if is_traced(given.values) or given.values.ndim == 0:
         raise ValueError("shard takes an array of rows, outside jit, vmap and grad")
+    rows = np.asarray(given.values)
     mesh = Mesh(np.array(jax.devices()), "rows") if mesh is None else mesh
     layout = Layout(mesh, tuple(mesh.axis_names))
     counts = np.zeros(mesh.size, np.int64)
     parts = np.flatnonzero([device in mesh.local_devices for device in mesh.devices.flat])
     counts[parts] = (len(rows) + np.arange(len(parts))[::-1]) // len(parts)
-    counts = _from_all(counts).sum(0) if len(parts) < mesh.size else counts
-    return Shards(_deal(np.asarray(rows), parts, counts, layout), layout, counts, own=True)
+    origin = origin_in(rows, given.seen) if is_narrowed(rows) and len(rows) else None
+    if len(parts) < mesh.size:
+        counts = _from_all(counts).sum(0)
+        given, origin = _agreed(given, origin)
+    shards = Shards(_deal(rows, parts, counts, layout, origin), layout, counts, origin)
+    shards._given = given._replace(values=None)
+    return shards
 
 
-def _deal(values: np.ndarray, parts: Any, counts: np.ndarray, layout: Layout) -> Array:
+def _agreed(given: Contents, origin: Origin | None) -> tuple[Contents, Origin | None]:
+    """What every process must have alike: its columns, whether there is a mask, and the origin."""
+    mine = np.array([zlib.crc32(repr(given.columns).encode()), given.seen is not None])
+    labels, has_gaps = _from_all(mine).T
+    if np.ptp(labels):
+        raise ValueError("every process must give shard the same columns, in the same order")
+    if has_gaps.any() and given.seen is None:
+        given = given._replace(seen=np.ones(given.values.shape, bool))
+    origins = _from_all(np.zeros(row_width(given.values)) if origin is None else origin)
+    return given, next((own for own in origins if own.any()), None)
+
+
+def _deal(
+    values: np.ndarray, parts: Any, counts: np.ndarray, layout: Layout, origin: Origin | None = None
+) -> Array:
     room = max(1, int(counts.max()))
     ends = dict(zip(parts, np.cumsum(counts[parts]), strict=True))
     # Bytes stay bytes, and JAX would wrap 64-bit integers.
@@ -187,8 +268,12 @@ def _deal(values: np.ndarray, parts: Any, counts: np.ndarray, layout: Layout) ->
     def piece(index: Any) -> np.ndarray:
         part = (index[0].start or 0) // room
         padded = np.zeros((room, *values.shape[1:]), dtype)
+        own = values[ends[part] - counts[part] : ends[part]]
         with np.errstate(over="ignore"):
-            padded[: counts[part]] = values[ends[part] - counts[part] : ends[part]]
+            if origin is None:
+                padded[: counts[part]] = own
+            else:
+                np.subtract(own, origin.reshape(own.shape[1:]), padded[: counts[part]], dtype=float)
         return padded
 
     sharding = NamedSharding(layout.mesh, PartitionSpec(layout.axes))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -25,15 +26,16 @@ class Source(ABC):
     axes: tuple[str, ...] = ()  # Those of the mesh, if the rows are spread over devices.
     lasting = True  # Whether a result may hold on to the rows, and read them later.
     matrix: Any = None  # The rows as SciPy's `csr_array`, if they are sparse.
-    columns: tuple[str, ...] | None = None  # Their names, if batches of a frame have them.
+    has_gaps = False  # Whether `masked_blocks` has given a mask of their own.
+    in_memory = True  # Whether a copy of the rows is likely to fit beside them.
 
     @abstractmethod
     def __len__(self) -> int:
         """The rows of all processes."""
 
-    @abstractmethod
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
-        """Some rows. Every process must ask for the same."""
+        """Some rows, if there is random access. Every process must ask for the same."""
+        raise TypeError(f"a {type(self).__name__} is read in order")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,6 +56,11 @@ class Source(ABC):
         for start in range(0, len(self), size):
             yield start, self[start : start + size]
 
+    def masked_blocks(self) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+        """`blocks`, each with its own mask if it has one: a stream's gaps come in the same pass."""
+        for start, block in self.blocks():
+            yield start, block, None
+
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum of `values` over the processes that hold the rows."""
         return values
@@ -62,12 +69,13 @@ class Source(ABC):
         """The entries for all rows, from those for this process's."""
         return on_host(values)
 
+    def own_entries(self, values: Shaped[np.ndarray, "rows ..."]) -> Shaped[np.ndarray, "own ..."]:
+        """The entries for this process's rows, from those for all."""
+        return values
+
     def together(self) -> contextlib.AbstractContextManager[None]:
         """If one process raises inside this, all do, so that none waits for it for ever."""
         return contextlib.nullcontext()
-
-    def _numbers(self, which: slice | np.ndarray) -> np.ndarray:
-        return np.arange(*which.indices(len(self))) if isinstance(which, slice) else which
 
 
 class Dense(Source):
@@ -82,6 +90,13 @@ class Dense(Source):
     @property
     def own_count(self) -> int:
         return self.array.shape[0]  # Unlike `len`, this may be an exported function's symbol.
+
+    @property
+    def in_memory(self) -> bool:  # type: ignore[override]
+        owner: Any = self.array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        return not isinstance(owner, mmap.mmap)
 
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
         return np.asarray(viewed(self.array)[which])
@@ -100,3 +115,8 @@ def storage(rows: Any) -> Source:
 def block_rows(row_shape: tuple[int, ...]) -> int:
     """How many rows are in a block: a power of 4, so that it splits into whole chunks."""
     return 4 ** int(math.log2(max(1, BLOCK_NUMBERS // max(math.prod(row_shape), 64))) // 2)
+
+
+def row_numbers(which: slice | np.ndarray, count: int) -> np.ndarray:
+    """The rows that this picks among so many."""
+    return np.arange(*which.indices(count)) if isinstance(which, slice) else which

@@ -50,6 +50,13 @@ def densified(matrix: Any, name: str) -> np.ndarray:
     return matrix.toarray()
 
 
+def less_origin(matrix: sparse.csr_array, origin: Float[np.ndarray, " d"]) -> sparse.csr_array:
+    """The rows less an origin, in float64. The columns in which that is 0 stay sparse."""
+    return matrix.astype(float) - sparse.csr_array(
+        np.ones((matrix.shape[0], 1))
+    ) @ sparse.csr_array(origin[None])
+
+
 def row_sums(matrix: sparse.csr_array, values: np.ndarray) -> np.ndarray:
     """For each row, the sum of these values, of which there is one for each stored entry."""
     sums = np.zeros(matrix.shape[0], values.dtype)

@@ -1,4 +1,4 @@
-"""Batches as rows that can be read in any order: in memory if they are few, or else in a file."""
+"""Rows in a temporary file, for a job that reads in any order what may not fit in memory."""
 
 import tempfile
 import weakref
@@ -6,40 +6,30 @@ import weakref
 import numpy as np
 
 from jaxcode._core import CACHE_NUMBERS
-from jaxcode._rows.inputs import Rows
-from jaxcode._rows.source import Source, storage
+from jaxcode._rows.source import Dense, Source, block_rows
 
 
-def spooled(rows: Rows) -> Rows:
-    """The same rows, with random access."""
-    if storage(rows).random_access:
-        return rows
-    return rows[:] if rows.size <= CACHE_NUMBERS else _Spool(storage(rows))
-
-
-class _Spool(Source):
-    """A temporary file of rows, which is deleted with this object."""
+class Spool(Source):
+    """It is written a block at a time, and the file is deleted with this object."""
 
     lasting = False
+    in_memory = False
 
-    def __init__(self, rows: Source) -> None:
-        self._count = len(rows)  # After a pass, the type holds every batch.
-        self.row_shape = rows.row_shape
-        self.dtype = rows.dtype
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._count, self.row_shape, self.dtype = shape[0], shape[1:], dtype
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        for _, block in rows.blocks():
-            self._write(np.ascontiguousarray(block, self.dtype))
 
-    def _write(self, block: np.ndarray) -> None:
+    def __setitem__(self, which: slice, block: np.ndarray) -> None:
+        """Blocks must come in order."""
         try:
-            self._file.write(block.data)
+            self._file.write(np.ascontiguousarray(block, self.dtype).data)
             self._file.flush()
         except OSError as error:
             error.add_note(
-                f"This training copies its batches to a file of "
+                f"This job copies its rows to a file of "
                 f"{self.size * self.dtype.itemsize:,} bytes in {tempfile.gettempdir()}. "
-                "Set TMPDIR to a folder with room, or pass a memory map."
+                "Set TMPDIR to a folder with room."
             )
             raise
 
@@ -48,4 +38,23 @@ class _Spool(Source):
 
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
         # A map that lasted would keep every page that it has touched in the process's memory.
-        return np.array(np.memmap(self._file, self.dtype, "r", shape=self.shape)[which])
+        return np.array(self.mapped()[which])
+
+    def mapped(self) -> np.memmap:
+        """The rows as a memory map, which outlives this object."""
+        return np.memmap(self._file, self.dtype, "c", shape=self.shape)
+
+
+def room_for(shape: tuple[int, ...], dtype: np.dtype, *, fits: bool) -> Spool | np.ndarray:
+    """Somewhere to write rows: in memory if they are few, or are known to fit."""
+    is_small = np.prod(shape, dtype=float) <= CACHE_NUMBERS
+    return np.empty(shape, dtype) if fits or is_small else Spool(shape, dtype)
+
+
+def rows_at(array: np.ndarray, which: np.ndarray) -> np.ndarray:
+    """`array[which]`; but many rows of a memory map give a memory map."""
+    copy = room_for((len(which), *array.shape[1:]), array.dtype, fits=Dense(array).in_memory)
+    size = block_rows(array.shape[1:])
+    for start in range(0, len(which), size):
+        copy[start : start + size] = array[which[start : start + size]]
+    return copy.mapped() if isinstance(copy, Spool) else copy

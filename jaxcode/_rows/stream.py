@@ -1,14 +1,16 @@
 """Rows that arrive in batches."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
 
-from jaxcode._rows.frames import column_names, in_columns
-from jaxcode._rows.inputs import as_array, same_shape
+from jaxcode._rows.arrays import Contents, contents_of, same_shape
+from jaxcode._rows.labels import Labels
 from jaxcode._rows.source import Source, block_rows
+from jaxcode._rows.tables import is_table
 
 
 def is_stream(data: Any, name: str, row_shape: tuple[int, ...] | None) -> TypeGuard[Iterable[Any]]:
@@ -21,44 +23,59 @@ def is_stream(data: Any, name: str, row_shape: tuple[int, ...] | None) -> TypeGu
         return False
     if len({item.shape[0] for item in data}) > 1:
         return True
-    if row_shape is None:
+    if row_shape is not None and same_shape(data[0].shape, row_shape):
+        return is_table(data[0]) and len(data[0]) == 1
+    if row_shape is None and not is_table(data[0]):
         raise ValueError(
             f"{name} is a list of arrays of shape {data[0].shape}, which could be rows or batches; "
             f"pass numpy.stack({name}) for rows, or lambda: {name} for batches"
         )
-    return not same_shape(data[0].shape, row_shape) and same_shape(data[0].shape[1:], row_shape)
+    return is_table(data[0]) or same_shape(data[0].shape[1:], row_shape or ())
 
 
 class Stream(Source):
     """An iterable of batches, or a function that gives one. Only a block is ever in memory.
 
-    Its length and any of its rows each cost a pass, unless an earlier pass has told the length.
-    Its `dtype` widens to hold each batch that has been read, so no batch loses a digit.
+    Its length costs a pass, unless an earlier pass has told it. Its `dtype` widens to hold each
+    batch that has been read, so no batch loses a digit.
+
+    Attributes:
+        head: the contents of the first batch that has rows, less the rows.
+        fixed_order: the argument, if any, that needs the same rows in the same order in each pass.
+        fixed_columns: the argument, if any, that needs the columns of all batches in one order.
     """
 
     random_access = False
     lasting = False
+    in_memory = False
+    fixed_order: str | None = None
+    fixed_columns: str | None = None
 
     def __init__(
         self,
         source: Iterable[Any] | Callable[[], Iterable[Any]],
         name: str,
-        columns: tuple[str, ...] | None = None,
+        columns: Labels | None = None,
     ) -> None:
-        """Frames are put in the order of `columns`; by default, those of the first that has any."""
-        self.columns = columns
-        self._source = source
-        self._name = name
-        self._count = None
+        """Tables are put in the order of `columns`; by default, those of the first that has any."""
+        self._source, self._name, self._columns = source, name, columns
+        self._count: int | None = None
+        self._picked: np.ndarray | None = None
+        self._checksums: dict[int, int] = {}
         batches = self._open()
         if (first := next(batches, None)) is None:
             raise ValueError(f"{name} has no batches; an iterator is used up after one pass")
         opening = [first]  # Up to the first batch with rows, since an empty one sets no type.
-        while not len(opening[-1]) and (batch := next(batches, None)) is not None:
+        while not len(opening[-1].values) and (batch := next(batches, None)) is not None:
             opening.append(batch)
-        self.row_shape = first.shape[1:]
-        self.dtype = np.promote_types(opening[-1].dtype, np.float32)
-        self._begun: Iterator[np.ndarray] | None = itertools.chain(opening, batches)
+        self.head = opening[-1]._replace(values=None, seen=None)
+        self.row_shape = first.values.shape[1:]
+        self.dtype = np.promote_types(opening[-1].values.dtype, np.float32)
+        self._begun: Iterator[Contents] | None = itertools.chain(opening, batches)
+
+    def pick(self, places: np.ndarray) -> None:
+        """Before the first pass: from now on, give only these columns of each batch."""
+        self._picked, self.row_shape = places, (len(places),)
 
     def require_passes(self) -> None:
         """Raise, before any more of it is read, if the source can only be read once."""
@@ -78,65 +95,82 @@ class Stream(Source):
             return sum(len(block) for _, block in self.blocks())
         return self._count
 
-    def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
-        numbers = self._numbers(which)
-        order = np.argsort(numbers)
-        rows = np.empty((len(numbers), *self.row_shape), self.dtype)
-        ordered = numbers[order]
-        for start, block in self.blocks():
-            own = slice(*np.searchsorted(ordered, [start, start + len(block)]))
-            rows = rows.astype(self.dtype, copy=False)
-            rows[order[own]] = block[ordered[own] - start]
-        return rows
-
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
+        for start, block, _ in self.masked_blocks():
+            yield start, block
+
+    def masked_blocks(self) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+        for start, block, seen in self._joined_batches():
+            if self.fixed_order:
+                checksum = zlib.crc32(block.astype(float, copy=False).data)
+                if self._checksums.setdefault(start, checksum) != checksum:
+                    raise ValueError(
+                        f"{self._name} gave other rows, or another order, than on its first pass, "
+                        f"so {self.fixed_order} no longer goes with them; do not shuffle the source"
+                    )
+            yield start, block, seen
+
+    def _joined_batches(self) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
         # Rows are copied, since a source may write its next batch over its last.
         batches = self._begun or self._open()
         self._begun = None
         shape = block_rows(self.row_shape), *self.row_shape
-        start = 0
-        block = np.empty(shape, self.dtype)
-        filled = 0
+        block, seen = np.empty(shape, self.dtype), None
+        start = filled = 0
         for number, batch in enumerate(batches):
-            if batch.shape[1:] != self.row_shape:
-                raise ValueError(
-                    f"batch {number} of {self._name} has rows of shape {batch.shape[1:]}, "
-                    f"but the first has {self.row_shape}"
-                )
-            if len(batch):
-                self.dtype = np.promote_types(self.dtype, batch.dtype)
+            if self._picked is not None:
+                batch = batch._replace(values=batch.values[:, self._picked])
+            self._admit(batch, number)
             if block.dtype != self.dtype:
-                narrow = block
-                block = np.empty(shape, self.dtype)
+                narrow, block = block, np.empty(shape, self.dtype)
                 block[:filled] = narrow[:filled]
-            while len(batch):
-                part, batch = batch[: len(block) - filled], batch[len(block) - filled :]
-                block[filled : filled + len(part)] = part
-                filled += len(part)
+            taken = 0
+            while size := min(len(block) - filled, len(batch.values) - taken):
+                part, room = slice(taken, taken + size), slice(filled, filled + size)
+                block[room] = batch.values[part]
+                if batch.seen is not None:
+                    seen = np.ones(shape, bool) if seen is None else seen
+                    seen[room], self.has_gaps = batch.seen[part], True
+                taken, filled = part.stop, room.stop
                 self._require_count(start + filled, ended=False)
                 if filled == len(block):
-                    yield start, block
-                    start = start + filled
-                    block = np.empty(shape, self.dtype)
-                    filled = 0
+                    yield start, block, seen
+                    block, seen = np.empty(shape, self.dtype), None
+                    start, filled = start + filled, 0
         self._require_count(start + filled, ended=True)
-        self._count = start + filled  # type: ignore[assignment]
+        self._count = start + filled
         if filled or not start:
-            yield start, block[:filled]
+            yield start, block[:filled], None if seen is None else seen[:filled]
 
-    def _open(self) -> Iterator[np.ndarray]:
+    def _open(self) -> Iterator[Contents]:
         source = self._source if isinstance(self._source, Iterable) else self._source()
         for number, batch in enumerate(source):
             name = f"batch {number} of {self._name}"
             nested = isinstance(batch, list) and any(getattr(x, "ndim", 0) > 1 for x in batch[:1])
             if nested or isinstance(batch, tuple | Mapping):
                 raise ValueError(f"{name} is a {type(batch).__name__}; give the rows alone")
-            self.columns = self.columns or column_names(batch)
-            if (
-                rows := as_array(in_columns(batch, self.columns, name), name)
-            ).ndim < 2 or 0 in rows.shape[1:]:
-                raise ValueError(f"{name} must have rows and entries, not shape {rows.shape}")
-            yield np.asarray(rows)
+            found = contents_of(batch, name, self._columns)
+            self._columns = self._columns or found.columns
+            if found.values.ndim < 2 or 0 in found.values.shape[1:]:
+                raise ValueError(
+                    f"{name} must have rows and entries, not shape {found.values.shape}"
+                )
+            yield found._replace(values=np.asarray(found.values))
+
+    def _admit(self, batch: Contents, number: int) -> None:
+        name = f"batch {number} of {self._name}"
+        if (shape := batch.values.shape[1:]) != self.row_shape:
+            raise ValueError(
+                f"{name} has rows of shape {shape}, but the first has {self.row_shape}"
+            )
+        if not len(batch.values):
+            return
+        if self.fixed_columns and not np.array_equal(batch.places, self.head.places):  # type: ignore[arg-type]
+            raise ValueError(
+                f"{name} has its columns in another order than the first, and "
+                f"{self.fixed_columns} has no labels to say which order is its own"
+            )
+        self.dtype = np.promote_types(self.dtype, batch.values.dtype)
 
     def _require_count(self, count: int, *, ended: bool) -> None:
         if self._count is not None and (count > self._count or (ended and count < self._count)):

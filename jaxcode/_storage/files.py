@@ -12,15 +12,18 @@ import safetensors
 import safetensors.numpy
 
 from jaxcode._core import public, require_concrete
+from jaxcode._origin import keeping_digits
 from jaxcode._registry import LATER_FIELDS
+from jaxcode._rows import Trained
 from jaxcode._scheme import Scheme, check_scheme, trained_on
 from jaxcode._storage.structure import NeedsTemplate, class_names, describe, rebuild
 from jaxcode._storage.tensors import as_numpy
 from jaxcode._storage.writing import write_files
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # The first format to hold a class or a field. A file gets the oldest that will do.
 _SINCE = {"Grid": 3, "Quantizer": 3, "Union": 4, **LATER_FIELDS}
+_LABELS_SINCE = 5  # Labels other than text, and those of a box or a loss.
 
 
 @public
@@ -54,6 +57,7 @@ def serialised(scheme: Scheme) -> bytes:
     except ValueError as error:
         raise ValueError(f"the scheme is not valid, so it was not saved: {error}") from error
     version = max(_SINCE.get(name, 1) for name in [*structure["fields"], *class_names(structure)])
+    version = _LABELS_SINCE if _has_new_labels(structure) else version
     header = {"version": version, "scheme": structure}
     header["crc32"] = _content_checksum(structure, arrays)
     header["layout_crc32"] = _layout_checksum(header, arrays)
@@ -70,7 +74,8 @@ def load(path: str | os.PathLike[str], *, like: Scheme | None = None) -> Scheme:
             the code; every number comes from the file.
 
     Returns:
-        The `Scheme`. Arrays that were saved in float64 stay so, even if JAX's x64 mode is off.
+        The `Scheme`. Arrays that were saved in float64 stay so. If JAX's x64 mode is off, they
+        are NumPy's.
     """
     if like is not None:
         check_scheme(like)
@@ -112,8 +117,18 @@ def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], like: Scheme
     check_scheme(scheme)
     if not has_layout:
         _require_plausible_types(arrays, like)
+    scheme = scheme if jax.enable_x64.value else jax.tree.map(keeping_digits, scheme)
     # Only the files of earlier releases hold hashes of training rows.
-    return trained_on(scheme, *(arrays[name] for name in header.get("training", ())))
+    return trained_on(scheme, *(Trained(arrays[name], None) for name in header.get("training", ())))
+
+
+def _has_new_labels(node: Any) -> bool:
+    """Whether a description holds labels other than a scheme's own, as text."""
+    labels = node["fields"].get("columns") if isinstance(node, dict) and "fields" in node else None
+    if labels and (node["class"] != "Scheme" or not all(isinstance(x, str) for x in labels)):
+        return True
+    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return any(map(_has_new_labels, children))
 
 
 def _content_checksum(structure: object, arrays: dict[str, np.ndarray]) -> int:

@@ -8,7 +8,9 @@ import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
+from jaxcode._rows import Rows
 from jaxcode.pickles import CLASSES
 
 # Each module of a release, with the stable names of the classes that it defined. A class went by
@@ -106,6 +108,25 @@ _RELEASED: dict[str, tuple[str, ...]] = {
 _MODULES = {f"jaxcode.{module}": names for module, names in _RELEASED.items()}
 
 
+class _Filled:
+    """Rows with their gaps filled, of which only the rows are needed."""
+
+
+class _TrainingSet(Rows):
+    """The rows of a `Fit` whose risk was yet to be measured."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        values = state["rows"]
+        values = vars(values)["_rows"] if isinstance(values, _Filled) else values
+        vars(self).update(vars(Rows(values).carrying(weights=state["shares"], mask=state["mask"])))
+
+
+_STAND_INS: dict[str, dict[str, type]] = {
+    "jaxcode._rows.training_set": {"TrainingSet": _TrainingSet},
+    "jaxcode._rows.masks": {"Filled": _Filled},
+}
+
+
 class _GoneModules(MetaPathFinder, Loader):
     """Python asks this last, so it stands in only for modules and packages that no longer exist."""
 
@@ -121,10 +142,11 @@ class _GoneModules(MetaPathFinder, Loader):
 def _lend_classes(module: ModuleType) -> None:
     for name in _MODULES.get(module.__name__, ()):
         vars(module).setdefault(name.rpartition(".")[2], CLASSES[name])
+    vars(module).update(_STAND_INS.get(module.__name__, {}))
 
 
 def serve_released_modules() -> None:
     """Let `pickle` find each class where a release had it."""
     sys.meta_path.append(_GoneModules())
-    for name in _MODULES.keys() & sys.modules.keys():
+    for name in (_MODULES.keys() | _STAND_INS.keys()) & sys.modules.keys():
         _lend_classes(sys.modules[name])

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxcode._arguments import float_array, whole
+from jaxcode._arguments import points_array, whole
 from jaxcode._core import decoder_precision, static
 from jaxcode.decoders._decoder import Decoder, is_block_diagonal
 from jaxcode.decoders._norms import Geometry, Layer
@@ -35,7 +35,7 @@ class Blockwise(Decoder):
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        self._set(atoms=float_array("atoms", self.atoms), blocks=whole("blocks", self.blocks))
+        self._set(atoms=points_array("atoms", self.atoms), blocks=whole("blocks", self.blocks))
         if self.atoms.ndim != 2 or len(self.atoms) == 0 or self.atoms.shape[1] < self.blocks:
             raise ValueError(
                 f"atoms must have shape (k, d) with d >= {self.blocks}, not {self.atoms.shape}"
@@ -62,6 +62,9 @@ class Blockwise(Decoder):
 
     def with_layers(self, layers: Sequence[Layer]) -> Self:
         return self.replace(atoms=layers[0].kernel)
+
+    def _offsets(self, codebook: Set) -> tuple[str, ...]:
+        return ("atoms",) if picks_one_atom_per_block(self, codebook) else ()
 
     def _blocks(self) -> Float[Array, "blocks k run"]:
         return split_runs(self.atoms, self.blocks)

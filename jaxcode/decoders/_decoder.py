@@ -24,7 +24,9 @@ class Decoder(Pytree, ABC):
     def __init_subclass__(cls) -> None:
         derived = "code_dim", "affine_form", "as_layers", "decode_member", "rescaled"
         super().__init_subclass__()
-        drop_stale_members(cls, Decoder, "__call__", (*derived, "_blocks", "_quantizer"))
+        drop_stale_members(
+            cls, Decoder, "__call__", (*derived, "_blocks", "_quantizer", "_offsets")
+        )
 
     @abstractmethod
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
@@ -100,6 +102,9 @@ class Decoder(Pytree, ABC):
     def _blocks(self) -> Float[Array, "blocks k run"] | None:
         return None
 
+    def _offsets(self, codebook: Set) -> tuple[str, ...]:
+        return ()
+
     def _quantizer(self) -> Any:
         return None
 
@@ -121,6 +126,11 @@ def output_units(decoder: Decoder) -> tuple[Float[Array, " d"] | None, Float[Arr
 def has_output_units(decoder: Decoder) -> bool:
     """Whether a scale or a shift follows the last layer."""
     return any(part is not None for part in decoder._units)
+
+
+def offset_fields(decoder: Decoder, codebook: Set) -> tuple[str, ...]:
+    """The fields to which adding a row adds it to the output of every member; if there are any."""
+    return decoder._offsets(codebook)
 
 
 def is_built_in(decoder: Decoder) -> bool:

@@ -8,12 +8,13 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxcode._arguments import float_array
+from jaxcode._arguments import float_array, points_array
 from jaxcode._core import decoder_precision, is_traced
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer, dense_layer
 from jaxcode.sets import Set
 from jaxcode.sets._codes import combine
+from jaxcode.sets._set import structure
 
 
 class Linear(Decoder):
@@ -33,7 +34,7 @@ class Linear(Decoder):
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        weight = float_array("weight", self.weight)
+        weight = points_array("weight", self.weight)
         bias = None if self.bias is None else float_array("bias", self.bias)
         if weight.ndim != 2 or weight.size == 0:
             raise ValueError(f"weight must have shape (k, d), one atom per row, not {weight.shape}")
@@ -57,6 +58,11 @@ class Linear(Decoder):
 
     def _shifted(self, row: Float[Array, " d"]) -> Float[Array, " d"]:
         return row if self.bias is None else row + jnp.broadcast_to(self.bias, row.shape)
+
+    def _offsets(self, codebook: Set) -> tuple[str, ...]:
+        if self.bias is not None:
+            return ("bias",)
+        return () if structure(codebook).total is None else ("weight",)
 
     @property
     def code_dim(self) -> int:

@@ -15,6 +15,7 @@ from jaxcode._core import briefly, decoder_precision, static, static_kernel
 from jaxcode.decoders._activations import Activation, activation_named
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer
+from jaxcode.sets import Set
 
 
 class Network(Decoder):
@@ -60,6 +61,9 @@ class Stack(Network):
     @property
     def _units(self) -> tuple[Array | None, Array | None]:
         return self.scale, self.shift
+
+    def _offsets(self, codebook: Set) -> tuple[str, ...]:
+        return ("shift",)
 
     @property
     def _plain(self) -> bool:

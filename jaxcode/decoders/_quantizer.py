@@ -118,6 +118,9 @@ class Quantizer(Decoder):
             network=self.network and self.network.with_weights(layers),
         )
 
+    def _offsets(self, codebook: Set) -> tuple[str, ...]:
+        return ("mean",) if self.limits is None else ("mean", "limits")
+
     def _quantizer(self) -> Self:
         return self
 

@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, PyTree
 
 from jaxcode._core import is_own, public
-from jaxcode._encoding import decode
-from jaxcode._rows import as_rows, read
-from jaxcode._scheme import Scheme, check_scheme, rows_for
+from jaxcode._encoding import Problem, decode
+from jaxcode._origin import centred, origin_of
+from jaxcode._rows import read
+from jaxcode._scheme import Scheme, check_scheme, with_rows
 
 Function = TypeVar("Function", bound=Callable[..., None])
 PROBES = 64  # Points, codes or rows in a check.
@@ -70,11 +71,18 @@ def require_instance(value: object, protocol: type) -> None:
         require(isinstance(leaf, int | float) or hasattr(leaf, "dtype"), value, breach)
 
 
-def trial_rows(scheme: Scheme, data: ArrayLike | None) -> Float[np.ndarray, "rows d"]:
-    """The user's rows, flat; or else noisy outputs of the scheme, within its domain."""
-    if data is not None:
-        return np.asarray(read(as_rows(rows_for(scheme, data)), slice(None), np.float32))
+def trial(scheme: Scheme, data: ArrayLike | None) -> tuple[Scheme, Float[np.ndarray, "rows d"]]:
+    """The scheme and some flat rows as a solver or a learner gets them: less any origin."""
     check_scheme(scheme)
+    if data is None:
+        scheme = centred(scheme, origin_of(scheme))
+        return scheme, _noisy_outputs(scheme)
+    scheme, rows = with_rows(scheme, data)
+    scheme, rows = Problem(scheme, rows.whole()).centred()
+    return scheme, read(rows.values, slice(None), np.float32)
+
+
+def _noisy_outputs(scheme: Scheme) -> Float[np.ndarray, "rows d"]:
     rows = np.reshape(decode(scheme, scheme.codebook.sample(1, PROBES)), (PROBES, -1))
     noise = _NOISE * (rows.std(0).mean() or 1) * np.random.default_rng(0).normal(size=rows.shape)
     rows = (rows + noise).astype(np.float32)

@@ -21,7 +21,7 @@ from jaxcode.extend._contract import (
     naming_failures,
     require,
     require_instance,
-    trial_rows,
+    trial,
 )
 
 _ROUNDS = 8
@@ -43,7 +43,8 @@ def check_learner(
     """
     require_instance(learner, Learner)
     holds = functools.partial(require, owner=learner)
-    rows = jnp.asarray(trial_rows(scheme, data))
+    scheme, given = trial(scheme, data)
+    rows = jnp.asarray(given)
     state = cast_floats(learner.init(scheme, rows, jax.random.key(0)), rows.dtype)
     first = learner.scheme(state)
     holds(isinstance(first, Scheme), breach="`scheme` must give a Scheme")

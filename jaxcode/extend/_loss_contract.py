@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxcode._core import cast_floats, supplies
-from jaxcode._rows import as_rows
+from jaxcode._rows import Rows
 from jaxcode.extend._contract import (
     PROBES,
     ROUNDING,
@@ -42,7 +42,9 @@ def check_loss(loss: Loss, data: Float[ArrayLike, "rows ..."] | None = None) -> 
     require_instance(loss, Loss)
     holds = functools.partial(require, owner=loss)
     random = np.random.default_rng(0)
-    given = random.uniform(0.1, 5, (PROBES, _WIDTH)) if data is None else as_rows(data)
+    given = (
+        random.uniform(0.1, 5, (PROBES, _WIDTH)) if data is None else Rows.of(data).whole().values
+    )
     rows: Any = np.asarray(given[:PROBES], np.float32).reshape(min(len(given), PROBES), -1)
     outputs: Any = random.permutation(rows)
     loss = cast_floats(loss, np.float32)

@@ -14,7 +14,7 @@ from jaxcode.extend._contract import (
     naming_failures,
     require,
     require_instance,
-    trial_rows,
+    trial,
 )
 from jaxcode.sets._codes import as_vectors, compact
 from jaxcode.solvers import Solver
@@ -48,7 +48,7 @@ def check_solver(
     """
     require_instance(solver, Solver)
     holds = functools.partial(require, owner=solver)
-    rows = trial_rows(scheme, data)
+    scheme, rows = trial(scheme, data)
     codebook = scheme.codebook
     chosen(scheme, solver)
     rounding = ROUNDING**2 * np.sum(rows**2, 1)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcode._core import Mask, Pytree, drop_stale_members, squared_error
+from jaxcode._rows import Labels
 
 
 class Loss(Pytree, ABC):
@@ -47,6 +48,9 @@ class Loss(Pytree, ABC):
     def _family(self) -> str | None:
         return None
 
+    def _in_columns(self, columns: Labels) -> "Loss":
+        return self
+
     def _weights(self) -> Float[Array, " d"] | None:
         return None
 
@@ -59,6 +63,11 @@ def family(loss: Loss | None) -> str | None:
 def column_weights(loss: Loss | None) -> Float[Array, " d"] | None:
     """A built-in loss's weights, if it has any."""
     return None if loss is None else loss._weights()
+
+
+def loss_in_columns(loss: Loss | None, columns: Labels | None) -> Loss | None:
+    """A loss for rows with these columns, by which any labels of its weights are matched."""
+    return loss if loss is None or columns is None else loss._in_columns(columns)
 
 
 def total_loss(

@@ -5,7 +5,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcode._arguments import float_array, nonnegative
-from jaxcode._core import Scalar, is_traced
+from jaxcode._core import Scalar, is_traced, static
+from jaxcode._rows import Labels, by_label, in_columns
 from jaxcode.losses._loss import Loss, column_weights, family
 
 LEAST_RATE = 1e-7  # As a share of the count. Under it, Poisson's loss follows its tangent.
@@ -15,12 +16,24 @@ class _Weighted(Loss):
     """A convex function of the residual, which each column's weight w scales by its root."""
 
     def _check_weights(self) -> None:
-        if (given := self._weights()) is None:
-            return
-        weights = float_array("weights", given)
+        if self._weights() is None:
+            return self._set(columns=None)
+        given, columns = by_label({"weights": self._weights()}, self._columns())
+        weights = float_array("weights", given["weights"])
         if weights.ndim == 0 or not (is_traced(weights) or (np.asarray(weights) >= 0).all()):
             raise ValueError("a loss's weights must be one for each column, and not negative")
-        self._set(weights=weights.reshape(-1))
+        if columns is not None and len(columns) != weights.size:
+            raise ValueError(f"columns must be {weights.size} labels, not {len(columns)}")
+        self._set(weights=weights.reshape(-1), columns=columns)
+
+    def _columns(self) -> Labels | None:
+        return vars(self).get("columns")
+
+    def _in_columns(self, columns: Labels) -> Loss:
+        if self._columns() is None:
+            return self
+        weights = in_columns({"weights": self._weights()}, self._columns(), columns, "the loss")
+        return self.replace(**weights, columns=None)
 
     def _weights(self) -> Float[Array, " d"] | None:
         return vars(self)["weights"]
@@ -42,12 +55,15 @@ class Squared(_Weighted):
 
     Attributes:
         weights: one for each entry of a row; by default, 1.
+        columns: the weights' labels, which a pandas series brings with it. They are then matched to
+            the rows' columns by label.
 
     >>> Squared([1.0, 0.25])(jnp.array([3.0, 3.0]), jnp.array([1.0, 1.0])).tolist()
     [4.0, 1.0]
     """
 
     weights: Float[Array, " d"] | None = None
+    columns: Labels | None = static(default=None)
 
     def __post_init__(self) -> None:
         self._check_weights()
@@ -66,7 +82,7 @@ class Huber(_Weighted):
 
     Attributes:
         delta: in the data's units.
-        weights: as for `Squared`. Then r is the residual times the root of its weight.
+        weights, columns: as for `Squared`. Then r is the residual times the root of its weight.
 
     References:
         Huber (1964), Robust estimation of a location parameter.
@@ -77,6 +93,7 @@ class Huber(_Weighted):
 
     delta: Scalar = 1.0
     weights: Float[Array, " d"] | None = None
+    columns: Labels | None = static(default=None)
 
     def __post_init__(self) -> None:
         self._set(delta=nonnegative("delta", self.delta))

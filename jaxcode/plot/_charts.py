@@ -13,8 +13,8 @@ from jaxcode._core import public
 from jaxcode._encoding import Encoding, risk
 from jaxcode._learning.result import Fit
 from jaxcode._learning.risk_curve import RiskCurve
-from jaxcode._rows import as_array, as_rows, require_finite
-from jaxcode._scheme import Scheme, require_squared
+from jaxcode._rows import Data, Rows, as_array, require_finite
+from jaxcode._scheme import Scheme, require_squared, with_rows
 from jaxcode.plot._canvas import Axes, axes_for, draw_legend
 from jaxcode.rate_distortion import distortion_rate
 
@@ -159,10 +159,11 @@ def rate_distortion(
         require_squared(scheme, "the rate-distortion curve")
     choices = {name: scheme.codebook.sizes for name, scheme in schemes.items()}
     spent = {name: math.log(math.prod(own)) for name, own in choices.items() if own is not None}
-    top = min(max(spent.values(), default=0) or 3, math.log(len(as_rows(data))))
+    rows: Any = Rows.of(data).whole()
+    top = min(max(spent.values(), default=0) or 3, math.log(len(rows)))
     usual = [*np.linspace(0, top, 8), *spent.values()]
     places = np.unique(usual if rates is None else _vector(rates, "rates"))
-    brackets = [distortion_rate(data, rate, key=key) for rate in places]
+    brackets = [distortion_rate(rows, rate, key=key) for rate in places]
     lower, upper = np.array([[own.lower, own.upper] for own in brackets]).T
     ax = axes_for(ax)
     # D is convex and falls, so between two rates it is under the chord and above the later end.
@@ -200,8 +201,7 @@ def error_against_bytes(
         raise ValueError("schemes must be a dict from names to schemes, or to lists of them")
     listed = {name: own if isinstance(own, Sequence) else [own] for name, own in schemes.items()}
     sizes = {name: [Packing.of(scheme).nbytes for scheme in own] for name, own in listed.items()}
-    require_finite(rows := as_rows(data))
-    risks = {name: [float(risk(scheme, rows)) for scheme in own] for name, own in listed.items()}
+    risks = {name: [_finite_risk(scheme, data) for scheme in own] for name, own in listed.items()}
     ax = axes_for(ax)
     lines = [
         ax.plot(*zip(*sorted(zip(sizes[name], risks[name], strict=True)), strict=True), "o-")[0]
@@ -241,6 +241,13 @@ def risk_curve(curve: RiskCurve, *, ax: Axes | None = None) -> Axes:
     ax.locator_params("x", integer=True, min_n_ticks=1)
     scale = "log" if 0 < 10 * values.min() < values.max() else "linear"
     return _finished(ax, names, xlabel="k", ylabel="error on hidden entries", yscale=scale)
+
+
+def _finite_risk(scheme: Scheme, data: Data) -> float:
+    """Each scheme reads the data anew, since each may have its own order of columns."""
+    scheme, rows = with_rows(scheme, data)
+    require_finite(rows)
+    return float(risk(scheme, rows))
 
 
 def _vector(values: ArrayLike, name: str) -> Float[np.ndarray, " values"]:

@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxcode._arguments import whole
 from jaxcode._core import kernel, public
 from jaxcode._encoding import decode, encode
-from jaxcode._rows import as_array, as_mask, as_rows
-from jaxcode._scheme import Scheme, check_scheme, rows_for, start_codes
+from jaxcode._rows import Data, Rows, in_row_order, index_of
+from jaxcode._scheme import Scheme, check_scheme, start_codes, with_rows
 from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
 from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.plot._canvas import Axes, Shape, axes_for, draw_grid, draw_legend, drawable, wrapped
@@ -43,10 +43,14 @@ def gallery(
     lined = isinstance(rows, Mapping)
     count = (10 if lined else 64) if count is None else whole("count", count)
     if not isinstance(rows, Mapping):
-        return draw_grid(ax, _sheet(drawable(np.asarray(as_rows(rows, "rows"))[:count], row_shape)))
-    lines = [
-        drawable(np.asarray(as_rows(own, name))[:count], row_shape) for name, own in rows.items()
-    ]
+        return draw_grid(
+            ax, _sheet(drawable(_shown(_first(Rows.of(rows, "rows"), count)), row_shape))
+        )
+    lines, columns = [], None
+    for name, data in rows.items():
+        own = Rows.of(data, str(name), columns=columns)
+        columns = columns or own.columns
+        lines.append(drawable(_shown(_first(own, count)), row_shape))
     if len(shapes := {line.shape[1:] for line in lines}) != 1:
         raise ValueError(f"the arrays must hold rows of one shape, not {sorted(shapes)}")
     longest = max(map(len, lines))
@@ -76,12 +80,9 @@ def reconstructions(
     Returns:
         The `Axes` drawn on.
     """
-    rows = _rows(scheme, data, "data")
-    count = whole("count", count)
-    seen = None if mask is None else np.asarray(as_mask(mask, len(rows), rows.shape[1:]))[:count]
-    rows = rows[:count]
-    decoded = decode(scheme, _codes(scheme, rows, "data", solver, seen))
-    given = rows if seen is None else np.where(seen > 0, rows, np.nan)
+    scheme, rows = with_rows(scheme, data, mask=mask)
+    rows = _first(rows, whole("count", count))
+    given, decoded = _shown(rows), decode(scheme, _codes(scheme, rows, solver))
     lines = [drawable(own, _shape(scheme, rows, row_shape)) for own in (given, decoded)]
     return draw_grid(ax, np.stack(lines), labels=["original", "decoded"], echo=True)
 
@@ -170,10 +171,11 @@ def latent_map(
     if len(set(pair)) != 2 or len(pair) != 2 or max(pair) >= dim:
         raise ValueError(f"coordinates must be two of the code's {dim}, not {coordinates}")
     rows = None if data is None else _rows(scheme, data, "data")
+    labels = in_row_order(labels, index_of(data), "labels")
     if labels is not None and (rows is None or np.shape(labels) != (len(rows),)):
         raise ValueError("labels must have one entry for each row of data")
     codes = np.asarray(
-        start_codes(scheme, np.float32) if rows is None else _codes(scheme, rows, "data", solver)
+        start_codes(scheme, np.float32) if rows is None else _codes(scheme, rows, solver)
     )
     low = codes[:, pair].min(0)
     high = codes[:, pair].max(0)
@@ -225,11 +227,12 @@ def interpolations(
     Returns:
         The `Axes` drawn on.
     """
-    ends = [_rows(scheme, first, "first"), _rows(scheme, last, "last")]
+    ends = [_rows(scheme, first, "first")]
+    ends.append(_rows(scheme.replace(columns=ends[0].columns), last, "last"))
     count = whole("count", count)
     if len(ends[0]) != len(ends[1]):
         raise ValueError(f"first has {len(ends[0])} rows, but last has {len(ends[1])}")
-    start, end = _codes(scheme, ends[0], "first", solver), _codes(scheme, ends[1], "last", solver)
+    start, end = (_codes(scheme, own, solver) for own in ends)
     line = np.linspace(start, end, count, axis=1).reshape(-1, scheme.codebook.dim)
     decoded = decode(scheme, scheme.codebook.project(line))
     return draw_grid(ax, wrapped(drawable(decoded, _shape(scheme, ends[0], row_shape)), count))
@@ -241,23 +244,30 @@ def _holding(codebook: Set, codes: Float[Array, "codes k"], held: Array) -> Floa
     return lax.fori_loop(0, 64, lambda _, h: codebook.project(jnp.where(held, codes, h)), codes)
 
 
-def _rows(scheme: Scheme, data: ArrayLike, name: str) -> np.ndarray:
-    return np.asarray(as_rows(rows_for(scheme, as_array(data, name), name), name))
+def _rows(scheme: Scheme, data: Data, name: str) -> Rows:
+    return with_rows(scheme, data, name)[1].whole(gaps=True)
 
 
-def _codes(
-    scheme: Scheme,
-    rows: np.ndarray,
-    name: str,
-    solver: Solver | None,
-    mask: ArrayLike | None = None,
-) -> Float[np.ndarray, "rows k"]:
+def _first(rows: Rows, count: int) -> Rows:
+    return (
+        rows.take(slice(count))
+        if rows.source.random_access
+        else _first(rows.whole(gaps=True), count)
+    )
+
+
+def _shown(rows: Rows) -> Float[np.ndarray, "rows ..."]:
+    """The values, with NaN in the gaps."""
+    return rows.values if rows.mask is None else np.where(rows.mask > 0, rows.values, np.nan)
+
+
+def _codes(scheme: Scheme, rows: Rows, solver: Solver | None) -> Float[np.ndarray, "rows k"]:
     """A row that is not finite has no code of its own, so it is refused."""
-    found = encode(scheme, rows, solver=solver, mask=mask)
+    found = encode(scheme, rows, solver=solver)
     if not (finite := np.isfinite(found.errors)).all():
         raise ValueError(
-            f"row {np.argmin(finite)} of {name}, or its error, is not finite; "
-            "rows with gaps need a mask=, which `reconstructions` takes"
+            f"row {np.argmin(finite)} of {rows.name}, or its error, is not finite; "
+            "an array with gaps needs a mask=, which `reconstructions` takes"
         )
     return np.asarray(found.codes)
 
@@ -270,9 +280,9 @@ def _classes(labels: ArrayLike) -> dict[str, np.ndarray]:
     return {text: texts == text for text in texts[first]}
 
 
-def _shape(scheme: Scheme, rows: np.ndarray | None, row_shape: Shape) -> Shape:
+def _shape(scheme: Scheme, rows: Rows | None, row_shape: Shape) -> Shape:
     """The shape that was asked for, or else whichever of the rows' and the scheme's is not flat."""
-    own = () if rows is None else rows.shape[1:]
+    own = () if rows is None else rows.row_shape
     return max(scheme.decoded_shape, own, key=len) if row_shape is None else row_shape
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxcode._arguments import float_array, nonnegative, step_limit
 from jaxcode._core import Pytree, Scalar, choose, divide, epsilon, is_traced, kernel, public
-from jaxcode._rows import as_weights
+from jaxcode._rows import Rows
 
 _FORBIDDEN = 1e30  # An infinite cost. Unlike infinity, it keeps differences finite.
 
@@ -85,7 +85,8 @@ def blahut_arimoto(
         raise ValueError(f"distortions must have shape (symbols, reproductions), not {table.shape}")
     if not is_traced(table) and not np.isfinite(np.min(np.asarray(table), 1)).all():
         raise ValueError("distortions must not be NaN, and each symbol needs a finite least one")
-    law = jnp.asarray(as_weights(probabilities, len(table), "probabilities"), table.dtype)
+    symbols = Rows.of(table, "distortions", weights=probabilities, weights_name="probabilities")
+    law = jnp.asarray(symbols.shares, table.dtype)
     beta, tolerance = nonnegative("beta", beta), nonnegative("tolerance", tolerance)
     return _solve(law, table, beta, tolerance, step_limit(max_steps))
 

@@ -5,7 +5,7 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, nonnegative
 from jaxcode._core import Bracket, public, require_concrete, rounded_outwards
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import Rows, require_finite
 from jaxcode.rate_distortion._search import Search
 from jaxcode.rate_distortion._spectrum import centred
 
@@ -51,7 +51,8 @@ def distortion_rate(
     (1.0, 1.0)
     """
     require_concrete("distortion_rate", rate, tolerance)
-    source = TrainingSet.of(data, weights)
+    source = Rows.of(data, weights=weights).whole()
+    require_finite(source)
     rate = float(nonnegative("rate", rate))
     search = Search(source.dtype, generator(key), tolerance, max_steps)
     lower, upper = search.bracket(*centred(source), rate)

@@ -20,8 +20,8 @@ from jaxcode._core import (
 )
 from jaxcode._encoding import risk
 from jaxcode._learning.principal_axes import water_filling
-from jaxcode._rows import TrainingSet, as_array
-from jaxcode._scheme import Scheme, is_affine, require_squared, rows_for
+from jaxcode._rows import Rows, as_array, require_finite
+from jaxcode._scheme import Scheme, is_affine, require_squared, with_rows
 from jaxcode.decoders._decoder import has_layers
 from jaxcode.rate_distortion._search import Search
 from jaxcode.rate_distortion._semidefinite import centres_floor
@@ -121,7 +121,9 @@ def floors(
     """
     require_squared(scheme, "floors")
     require_concrete("floors", scheme, entropy, lipschitz)
-    source = TrainingSet.of(rows_for(scheme, data), weights)
+    scheme, source = with_rows(scheme, data, weights=weights)
+    source = source.whole()
+    require_finite(source)
     if entropy is not None and (as_array(entropy, "entropy").ndim or not math.isfinite(entropy)):
         raise ValueError(f"entropy must be one finite number of nats, not {entropy}")
     if lipschitz is not None:
@@ -130,12 +132,12 @@ def floors(
         lipschitz = float(scheme.decoder.lipschitz)
     search = Search(source.dtype, generator(key), tolerance, max_steps)
     result = Floors(_applying(scheme, source, search, entropy, lipschitz))
-    result.risk = float(risk(scheme, source.rows, weights=source.shares, solver=solver))
+    result.risk = float(risk(scheme, source, solver=solver))
     return result
 
 
 def _applying(
-    scheme: Scheme, source: TrainingSet, search: Search, entropy: float | None, slope: float | None
+    scheme: Scheme, source: Rows, search: Search, entropy: float | None, slope: float | None
 ) -> Iterator[Floor]:
     rows, shares = centred(source)
     variances = principal(rows, shares)[0]

@@ -11,7 +11,7 @@ from jaxcode._arguments import nonnegative, whole
 from jaxcode._core import FORMULA_MARGIN, cast_floats, in_float64
 from jaxcode._learning.alternating.seeding import seed_atoms
 from jaxcode._learning.principal_axes import water_filling
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import Rows
 from jaxcode.rate_distortion._duals import BATCH, PART, highest_peak, on_the_rows
 from jaxcode.rate_distortion._particles import Observed, Particles, Source, descend, settle
 from jaxcode.rate_distortion._spectrum import principal
@@ -82,7 +82,7 @@ class Search:
         searched = rows.shape[1] <= _SEARCHED
         rough = jax.device_put(cast_floats(exact, self.dtype))
         # Seeds that ignore the shares reach the outlying rows, which the lower end depends on.
-        evenly = TrainingSet(rows.astype(self.dtype), np.full(len(rows), 1 / len(rows)))
+        evenly = Rows(rows.astype(self.dtype))
         points = seed_atoms(evenly, count, np.zeros((0, rows.shape[1]), self.dtype), self.random)
         gaussian, level = water_filling(variances, rate)
         particles = Particles(points, np.zeros(count), 1 / (2 * max(level, 1e-12)))  # type: ignore[arg-type]

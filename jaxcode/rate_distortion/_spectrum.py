@@ -3,13 +3,13 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import Rows
 
 
-def centred(data: TrainingSet) -> tuple[Float[np.ndarray, "rows d"], Float[np.ndarray, " rows"]]:
+def centred(data: Rows) -> tuple[Float[np.ndarray, "rows d"], Float[np.ndarray, " rows"]]:
     """A float64 copy of the rows that have a share, less their mean, and those shares."""
     used = data.shares > 0
-    rows = np.asarray(data.rows).reshape(len(used), -1)[used].astype(np.float64, copy=False)
+    rows = np.asarray(data.values).reshape(len(used), -1)[used].astype(np.float64, copy=False)
     rows -= rows[0].copy()  # A large offset would cost the mean its digits.
     rows -= data.shares[used] @ rows
     return rows, data.shares[used]

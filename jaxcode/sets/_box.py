@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import whole
 from jaxcode._core import Scalar, epsilon, is_traced, norm, static, widen
-from jaxcode._rows import as_array
+from jaxcode._rows import Labels, as_array, by_label, in_columns
 from jaxcode.bounds._covering import volumetric
 from jaxcode.sets._set import Points, Set
 from jaxcode.sets._structure import Structure
@@ -19,7 +19,10 @@ _SHOWN_ENDS = 32
 
 
 class Box(Set):
-    """{h : low <= h <= high}. Each end is one number, or an array with `dim` entries, in order.
+    """{h : low <= h <= high}. Each end is one number, or an array with `dim` entries.
+
+    An end that is a pandas series gives the box its `columns`. As a domain, the box is then matched
+    to the rows' columns by label.
 
     `contains` allows each entry 4 eps of the larger of its two ends, so that one wide coordinate
     does not loosen the others.
@@ -31,10 +34,14 @@ class Box(Set):
     dim: int = static()
     low: Any = 0.0
     high: Any = 1.0
+    columns: Labels | None = static(default=None)
 
     def __post_init__(self) -> None:
         self._set(dim=whole("dim", self.dim))
-        self._set(low=self._end("low", self.low), high=self._end("high", self.high))
+        given, columns = by_label({"low": self.low, "high": self.high}, self.columns)
+        self._set(**{name: self._end(name, end) for name, end in given.items()}, columns=columns)
+        if columns is not None and len(columns) != self.dim:
+            raise ValueError(f"columns must be {self.dim} labels, not {len(columns)}")
         ends = self.low, self.high
         if not is_traced(ends) and np.any(np.greater(*ends)):
             raise ValueError("low must not be above high")
@@ -52,6 +59,12 @@ class Box(Set):
         if end.size != self.dim:
             raise ValueError(f"{name} must be one number or {self.dim}, not shape {end.shape}")
         return end.reshape(self.dim)
+
+    def _in_columns(self, columns: Labels) -> Set:
+        if self.columns is None:
+            return self
+        ends = {"low": self.low, "high": self.high}
+        return self.replace(**in_columns(ends, self.columns, columns, "the domain"), columns=None)
 
     def _summary(self) -> dict[str, Any]:
         """A certificate prints its domain, so a table's limits are written out."""

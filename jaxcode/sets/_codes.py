@@ -14,6 +14,7 @@ from jaxcode._rows import as_array
 from jaxcode.sets._set import Set, structure
 
 Codes: TypeAlias = Float[Array, "rows k"] | Int[Array, "rows factors"]
+NO_INDEX = -1
 
 
 def compact(codebook: Set, codes: Codes) -> Codes:
@@ -29,8 +30,13 @@ def as_vectors(codebook: Set, codes: Codes, dtype: DTypeLike) -> Float[Array, "r
     return codebook.members(compact(codebook, codes), dtype) if is_integer(codes) else codes
 
 
-def as_indices(codebook: Set, value: ArrayLike | None, name: str) -> Int[Array, "*batch factors"]:
-    """Indices in the form in which `encode` gives them, checked, and with an axis of factors."""
+def as_indices(
+    codebook: Set, value: ArrayLike | None, name: str, *, may_lack: bool
+) -> Int[Array, "*batch factors"]:
+    """Indices in the form in which `encode` gives them, checked, and with an axis of factors.
+
+    `may_lack` says whether a row may have no code.
+    """
     indices = as_array(value, name)
     indices = indices if indices.size else indices.astype(np.int32)
     if codebook.sizes is None or not is_integer(indices):
@@ -39,9 +45,17 @@ def as_indices(codebook: Set, value: ArrayLike | None, name: str) -> Int[Array, 
     indices = indices[..., None] if factors == 1 else indices
     if indices.shape[-1:] != (factors,):
         raise ValueError(f"{name} must have a last axis of {factors}, not shape {indices.shape}")
-    if not is_traced(indices) and not in_range(codebook.sizes, np.asarray(indices)).all():
+    if is_traced(indices):
+        return indices
+    given = np.asarray(indices)
+    if not (in_range(codebook.sizes, given) | (may_lack & lacks_code(given))).all():
         raise ValueError(f"{name} must lie from 0 to under the codebook's sizes, {codebook.sizes}")
     return indices
+
+
+def lacks_code(indices: Int[Array | np.ndarray, "*batch factors"]) -> Any:
+    """Which rows have the index -1, which `encode` gives to a row that it cannot encode."""
+    return (indices == NO_INDEX).all(-1)
 
 
 def in_range(

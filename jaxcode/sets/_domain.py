@@ -1,18 +1,22 @@
 """A set that is declared to hold the rows: checks on it, and its extent for the bounds."""
 
+from typing import Any
+
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxcode._core import FLOAT64_MARGIN, Scalar, in_float64, kernel
 from jaxcode._rows import (
+    Origin,
     Rows,
-    all_entries,
+    far_origin,
+    is_narrowed,
+    less,
+    map_blocks,
     map_rows,
-    read,
-    working_type,
 )
-from jaxcode.sets._set import Set, structure
+from jaxcode.sets._set import Set, domain_in_columns, structure
 
 
 def check_domain(domain: object, width: int, *, convex: bool) -> None:
@@ -25,29 +29,63 @@ def check_domain(domain: object, width: int, *, convex: bool) -> None:
         raise ValueError(f"a scheme's domain must be convex, and {domain} is not")
 
 
-def require_inside(domain: Set, rows: Rows, name: str, first: int = 0) -> None:
-    """Raise, naming the first row that lies outside the domain. `first` is the number of row 0."""
-    found = map_rows(_contains_chunk, domain, [rows], working_type(rows), domain.dim)
-    if not (inside := all_entries(found, rows)).all():
+def domain_for(domain: Set, rows: Rows, *, convex: bool) -> Set:
+    """The user's domain, checked, and in the order of the rows' columns."""
+    check_domain(domain, rows.width, convex=convex)
+    return domain_in_columns(domain, rows.columns)
+
+
+def domain_origin(domain: Set, rows: Rows) -> Origin | None:
+    """The middle of a box, where it is too far from 0 for the cast of these rows.
+
+    It depends on the rows' type, and on none of their values.
+    """
+    if not (structure(domain).is_box and is_narrowed(rows.values)):
+        return None
+    low, high = (np.broadcast_to(end, (domain.dim,)) for end in structure(domain)[:2])
+    return far_origin(np.stack([low, low / 2 + high / 2, high]))
+
+
+def centred_domain(domain: Set | None, origin: Origin | None) -> Any:
+    """The domain of rows less this origin. If there is an origin, it must be a box."""
+    if domain is None or origin is None:
+        return domain
+    low, high = structure(domain)[:2]
+    return domain.replace(low=low - origin, high=high - origin)
+
+
+def require_inside(domain: Set, rows: Rows, *, exact: bool = True) -> None:
+    """Raise, naming the first row that lies outside the domain.
+
+    If `exact`, the tolerance is that of the rows less `domain_origin`, and otherwise of their cast.
+    """
+    origin = domain_origin(domain, rows) if exact else None
+    near = centred_domain(domain, origin)
+
+    def contains(part: Rows) -> Bool[Array, " rows"]:
+        return map_rows(_contains_chunk, near, [part.values], rows.dtype, domain.dim)
+
+    if not (inside := rows.source.everyones(map_blocks(contains, near, less(rows, origin)))).all():
         bad = int(np.argmin(inside))
-        (row,) = np.asarray(read(rows, np.array([bad]), working_type(rows)))
+        row = rows.take(np.array([bad])).values.ravel()
         raise ValueError(
-            f"row {first + bad} of {name} lies outside the domain {domain}: "
-            f"{_how_outside(domain, row)}"
+            f"row {rows.first + bad} of {rows.name} lies outside the domain {domain}: "
+            f"{_how_outside(domain, row.astype(rows.dtype if origin is None else float))}"
         )
 
 
 def _how_outside(domain: Set, row: Float[np.ndarray, " d"]) -> str:
     """What keeps the row out, in the set's own terms."""
-    nearest = np.asarray(domain.project(row), np.float64)
-    gaps = row - nearest
     form = structure(domain)
+    nearest = np.asarray(np.clip(row, *form[:2]) if form.is_box else domain.project(row), float)
+    gaps = row - nearest
     if form.is_box:
         entry = int(np.argmax(np.abs(gaps)))
+        digits = 7 if row.itemsize == 4 else 15
         side = "above" if gaps[entry] > 0 else "below"
         return (
             f"its entries run from {row.min()!s} to {row.max()!s}, "
-            f"and entry {entry} is {side} {nearest[entry]:.7g}, at {row[entry]!s}"
+            f"and entry {entry} is {side} {nearest[entry]:.{digits}g}, at {row[entry]!s}"
         )
     order, name = (1, "l1 norm") if form.is_simplex or form.has_only("l1_radius") else (2, "norm")
     return (

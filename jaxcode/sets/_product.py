@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._core import Scalar, norm, widen
+from jaxcode._rows import Labels
 from jaxcode.sets._codes import split
 from jaxcode.sets._set import Points, Set
 from jaxcode.sets._structure import Structure
@@ -53,6 +54,15 @@ class Product(Set):
     @property
     def diameter(self) -> Scalar:
         return norm(jnp.array([factor.diameter for factor in self.sets]))
+
+    def _in_columns(self, columns: Labels) -> Set:
+        ends = itertools.accumulate(factor.dim for factor in self.sets)
+        factors = [
+            factor._in_columns(columns[end - factor.dim : end])
+            for factor, end in zip(self.sets, ends, strict=True)
+        ]
+        is_same = all(new is old for new, old in zip(factors, self.sets, strict=True))
+        return self if is_same else self.replace(sets=factors)
 
     def _split(self, x: Float[Array, "*batch dim"]) -> Iterator[tuple[Set, Array]]:
         return zip(self.sets, split(x, [factor.dim for factor in self.sets], -1), strict=True)

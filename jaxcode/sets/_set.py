@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._core import Pytree, Scalar, definer, drop_stale_members, epsilon, norm, supplies
+from jaxcode._rows import Labels
 from jaxcode.bounds._covering import volumetric
 from jaxcode.sets import _adapters
 from jaxcode.sets._structure import Structure
@@ -123,6 +124,9 @@ class Set(Pytree, ABC):
     def _lacks(self, name: str) -> NoReturn:
         raise NotImplementedError(f"this needs the method `{name}`, which {self} does not have")
 
+    def _in_columns(self, columns: Labels) -> "Set":
+        return self
+
     def _structure(self) -> Structure:
         return Structure()
 
@@ -141,6 +145,11 @@ class Set(Pytree, ABC):
 def structure(codebook: Set) -> Structure:
     """What a set knows of its own form. That of a user's set is empty."""
     return codebook._structure()
+
+
+def domain_in_columns(domain: Set, columns: Labels | None) -> Set:
+    """A domain for rows with these columns, by which any labels of its own are matched."""
+    return domain if columns is None else domain._in_columns(columns)
 
 
 def has_support(codebook: Set) -> bool:

@@ -10,8 +10,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from jaxcode._arguments import as_key, whole
 from jaxcode._core import Bracket, Pytree, is_float, is_integer, public, static_kernel
 from jaxcode._encoding import decode_kept, encode, kept_codes, mean_error
-from jaxcode._rows import TrainingSet, as_rows, working_type
-from jaxcode._scheme import Scheme, require_squared, rows_for
+from jaxcode._rows import require_finite, working_type
+from jaxcode._scheme import Scheme, require_squared, with_rows
 from jaxcode.sets._codes import Codes, as_vectors
 from jaxcode.solvers import Solver
 from jaxcode.transport._mixture import Mixture, fit_mixture
@@ -65,7 +65,7 @@ class Law(Pytree, ABC):
         Returns:
             A `Bracket` on W2 between the two samples, not on the distance to the law itself.
         """
-        rows = as_rows(rows_for(self.scheme, data))
+        rows = with_rows(self.scheme, data)[1].whole()
         return wasserstein(self.sample(key, len(rows)), rows, tolerance=tolerance)
 
     @abstractmethod
@@ -154,8 +154,10 @@ def nearest_law(
     1.0
     """
     require_squared(scheme, "a law of codes")
-    rows = TrainingSet.of(rows_for(scheme, data), weights)
-    encoding = encode(scheme, rows.rows, solver=solver)
+    scheme, rows = with_rows(scheme, data, weights=weights)
+    rows = rows.whole()
+    require_finite(rows)
+    encoding = encode(scheme, rows, solver=solver)
     used = rows.shares > 0
     if not (fine := np.isfinite(encoding.errors) | ~used).all():
         raise ValueError(f"the decoder's output is not finite for row {np.argmin(fine)} of data")

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxcode._arguments import generator
 from jaxcode._core import SAMPLE_NUMBERS, divide, kernel, magnitude
 from jaxcode._learning.alternating.seeding import seed_atoms
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import Rows
 
 _MOST_STEPS = 100
 _LEAST_GAIN = 1e-3  # In nats per row. A step that gains less is the last.
@@ -51,7 +51,7 @@ def fit_mixture(
             f"{components} covariances of {k} x {k} have more than {SAMPLE_NUMBERS} entries; "
             "ask for fewer components"
         )
-    data = TrainingSet.of(points, shares).sample(random, max(2**15, 50 * k * components))
+    data = Rows.of(points, weights=shares).sample(random, max(2**15, 50 * k * components))
     seeds = seed_atoms(data, components, np.zeros((0, k), data.dtype), random)
     return _maximise(data.read(slice(None)), data.shares.astype(data.dtype), seeds)
 

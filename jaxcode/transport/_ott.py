@@ -4,21 +4,31 @@ Its own `PointCloud` cannot be used: the tiles fail with recent versions of JAX,
 cost is wrong where two points coincide, once it is differentiated.
 """
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
-from ott.geometry.epsilon_scheduler import Epsilon
-from ott.geometry.geometry import Geometry
-from ott.solvers import linear
-from ott.solvers.linear.acceleration import Momentum
-from ott.tools.sinkhorn_divergence import sinkhorn_divergence
 
 from jaxcode._core import profile
 from jaxcode._rows import in_blocks
 from jaxcode.transport._entropic import Targets, costs
 from jaxcode.transport._problem import Cloud
+
+# ott imports JAXopt, which announces its own retirement: an error, to a program that runs under
+# `-W error`. `catch_warnings` would undo what other threads do to the filters meanwhile, so one
+# filter, which matches nothing else, is added and taken away again.
+warnings.filterwarnings("ignore", "JAXopt is no longer", DeprecationWarning, r"jaxopt\Z")
+_FILTER = warnings.filters[0]
+try:
+    from ott.geometry.epsilon_scheduler import Epsilon
+    from ott.geometry.geometry import Geometry
+    from ott.solvers import linear
+    from ott.solvers.linear.acceleration import Momentum
+    from ott.tools.sinkhorn_divergence import sinkhorn_divergence
+finally:
+    warnings.filters[:] = [own for own in warnings.filters if own is not _FILTER]  # type: ignore[index]
 
 _MATRICES = 8  # About how many arrays of a cost matrix's size a divergence holds.
 _THRESHOLD = 1e-3  # The mass that may be out of place.

@@ -26,6 +26,7 @@ from jaxcode._core import (
     rounded_outwards,
     static_kernel,
 )
+from jaxcode._rows import Data
 from jaxcode.transport._clouds import centred_on_host, checked_clouds
 from jaxcode.transport._line import solve_line
 from jaxcode.transport._problem import Cloud, Plan, in_parts, product_rounding
@@ -38,8 +39,8 @@ _BLAMED_SHARE = 0.02
 
 @public
 def wasserstein(
-    x: Float[ArrayLike, "n ..."],
-    y: Float[ArrayLike, "m ..."],
+    x: Data,
+    y: Data,
     *,
     p: int = 2,
     x_weights: Float[ArrayLike, " n"] | None = None,

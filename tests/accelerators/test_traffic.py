@@ -13,7 +13,7 @@ import jaxcode as jc
 from benchmarks import traffic
 from benchmarks.accelerator import compiled_bytes
 from jaxcode._core import device, segment_summer
-from jaxcode._rows import fold_blocks, sample_hashes
+from jaxcode._rows import Rows, fold_blocks, sample_hashes
 from tests.examples import normal
 
 ROWS = normal(20_000, 8) @ normal(8, 512, seed=1) + 0.1 * normal(20_000, 512, seed=2)
@@ -84,7 +84,7 @@ def test_device_rows_stay_there():
 
 def test_rows_on_a_device_are_checked_and_recognised_as_on_the_host():
     rows = np.r_[normal(50, 7), [[-0.0, 0, 1e-40, 1, 2, 3, 4]]].astype("f")
-    hashes = [sample_hashes(own, np.ones(51), None) for own in (rows, jax.device_put(rows))]
+    hashes = [sample_hashes(Rows(own)).hashes for own in (rows, jax.device_put(rows))]
     assert_array_equal(*hashes)
     with pytest.raises(ValueError, match="row 9 of data is not finite"):
         jc.pca(jnp.asarray(rows).at[9, 2].set(jnp.inf), 2)

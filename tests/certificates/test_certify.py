@@ -127,7 +127,7 @@ def test_a_solver_that_is_worse_than_a_start_is_named():
             return super().solve(scheme, prepared, batch._replace(rows=batch.rows + 100))
 
     scheme = jc.Scheme(sets.Basis(2), Linear([[0.5], [9.0]]))
-    with pytest.warns(UserWarning, match="only for a better solver"):
+    with pytest.raises(ValueError, match="errors have no bound"):
         jc.certify(scheme, [[0.5]], domain=UNIT, solver=Farthest())
 
 

@@ -85,9 +85,9 @@ def test_shuffling_rows_changes_no_bit_of_a_code(scheme, masked):
     rows = ROWS[:100]
     mask = normal(100, 6, seed=5) > -1 if masked else None
     order = np.random.default_rng(0).permutation(100)
-    first = encode_one_by_one(Problem.of(scheme, rows, mask, None))
+    first = encode_one_by_one(Problem.of(scheme, rows, mask=mask))
     second = encode_one_by_one(
-        Problem.of(scheme, rows[order], mask[order] if masked else None, None)
+        Problem.of(scheme, rows[order], mask=mask[order] if masked else None)
     )
     assert_array_equal(np.asarray(first.codes)[order], second.codes)
     batched = jc.encode(scheme, rows, mask=mask).errors
@@ -110,8 +110,8 @@ def test_the_certified_scheme_is_an_ordinary_one(tmp_path):
 
     jc.save(scheme, tmp_path / "ladder")
     assert_same_tree(jc.load(tmp_path / "ladder"), scheme)
-    with pytest.warns(UserWarning, match="seems to hold training rows"):
-        jc.certify(jc.load(tmp_path / "ladder"), ROWS[:300], domain=BOX)
+    with pytest.raises(ValueError, match="holds training rows"):
+        jc.certify(scheme, ROWS[:300], domain=BOX)
 
 
 @pytest.mark.slow
@@ -189,7 +189,6 @@ def test_frames_masks_and_fitted_weights():
         (by_pca, 2 * ROWS, {}, "row 1 of data lies outside"),
         (by_pca, ROWS[:1], {}, "at least 2 rows"),
         (by_pca, ROWS, {"groups": np.zeros(400)}, "at least 2 groups"),
-        (by_pca, iter([ROWS]), {}, "one array or frame"),
         (LINE, ROWS, {}, "learner must be a function"),
         (lambda rows, key: rows, ROWS, {}, "learner must return a Fit"),
     ],

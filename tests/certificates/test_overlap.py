@@ -19,8 +19,8 @@ def scheme():
     return jc.pca(TRAIN, 2).scheme
 
 
-def warns():
-    return pytest.warns(UserWarning, match="seems to hold training rows")
+def refused():
+    return pytest.raises(ValueError, match="holds training rows")
 
 
 @pytest.mark.parametrize(
@@ -36,10 +36,9 @@ def warns():
     ids=["the same", "reversed", "a subset", "another type", "a part", "a bootstrap"],
 )
 def test_training_rows_are_noticed(scheme, rows):
-    with warns() as heard:
+    with refused():
         jc.certify(scheme, rows, domain=BOX)
-    assert heard[0].filename == __file__
-    with warns():
+    with refused():
         jc.error_threshold(scheme, iter(np.split(rows, [7])), coverage=0.9)
 
 
@@ -47,7 +46,7 @@ def test_a_sample_of_many_training_rows_is_enough():
     rows = np.random.default_rng(0).random((61_000, 6))
     scheme = jc.pca(lambda: np.split(rows[:60_000], 4), 2).scheme
     jc.certify(scheme, rows[-1000:], domain=BOX)
-    with warns():
+    with refused():
         jc.certify(scheme, rows[-1150:-150], domain=BOX)
 
 
@@ -78,13 +77,13 @@ def test_the_chance_is_a_bound_on_that_of_every_deal():
 def test_rows_of_no_weight_are_held_out():
     scheme = jc.pca(TRAIN, 2, weights=np.arange(1000) < 500).scheme
     jc.certify(scheme, TRAIN[500:], domain=BOX)
-    with warns():
+    with refused():
         jc.certify(scheme, TRAIN[:500], domain=BOX)
 
 
 def test_rows_are_hashed_as_the_learner_was_given_them():
     rows = 1e4 + TRAIN
-    with warns():
+    with refused():
         jc.error_threshold(jc.kmeans(rows, 2, key=0).scheme, rows)
 
 
@@ -92,7 +91,7 @@ def test_rows_with_gaps_are_noticed():
     seen = FRESH > 0.2
     scheme = jc.pca(np.where(seen, TRAIN, np.nan), 1, mask=seen).scheme
     jc.error_threshold(scheme, FRESH, mask=seen)
-    with warns():
+    with refused():
         jc.error_threshold(scheme, TRAIN, mask=seen)
 
 
@@ -106,9 +105,9 @@ def test_copies_and_further_training_remember(scheme):
         tuned,
         jc.certify_training(jc.Scheme(scheme.codebook, scheme.decoder), TRAIN, domain=BOX).scheme,
     ]:
-        with warns():
+        with refused():
             jc.certify(other, TRAIN, domain=BOX)
-    with warns():
+    with refused():
         jc.certify(tuned, FRESH, domain=BOX)
     jc.certify(scheme, FRESH, domain=BOX)
 
@@ -126,6 +125,6 @@ def test_transport_notices_them_too():
     for rows in (train, train[:4], np.round(10 * train) / 10):
         with pytest.raises(ValueError, match="the same rows as train"):
             jc.certify_transport(rows, rows[::-1], domain=unit)
-    with warns():
+    with refused():
         jc.certify_transport(train, np.vstack([fresh[100:], train[:100]]), domain=unit)
     jc.certify_transport([[0], [0], [1]], [[0], [1], [0]], domain=unit)

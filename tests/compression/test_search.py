@@ -82,9 +82,9 @@ def test_ties_and_far_centres_change_nothing(metric):
     assert_best(found, rows, queries, metric)
 
 
-def test_scores_that_underflow_get_a_warning():
+def test_scores_that_underflow_are_refused():
     scheme = jc.Scheme(Basis(2), Linear([[0.0], [1e-25]]))
-    with pytest.warns(RuntimeWarning, match="underflow float32"):
+    with pytest.raises(ValueError, match="underflow float32"):
         jc.search(scheme, np.uint8([[0], [1]]), [[1e-25]], 1)
 
 

@@ -17,7 +17,7 @@ from jaxcode._core.compilation import is_dry_run
 from jaxcode._core.entry import own_modes
 from jaxcode._core.threads import in_order, serial_blas
 from jaxcode._encoding import chunk
-from jaxcode._rows import reduction
+from jaxcode._rows import reduce
 from tests.examples import assert_same_tree, network, normal
 
 
@@ -149,7 +149,7 @@ def test_no_kernel_calls_lapack_beside_another(job, monkeypatch):
         monkeypatch.setattr(module, name, call)
 
     watch(chunk, "solve_chunk")
-    watch(reduction, "_call")
+    watch(reduce, "_call")
     job()
     assert bool(programs) == (job is not JOBS["masked"])
     for function, arguments in programs.values():

@@ -52,7 +52,8 @@ def test_a_bad_row_harms_no_other():
         "NONFINITE_ERROR",
     ]
     assert np.isnan(mixed.errors[3]) and mixed.steps[3] == 0
-    assert SCHEME.codebook.contains(mixed.codes).all()
+    assert SCHEME.codebook.contains(mixed.codes[good]).all()
+    assert np.isnan(np.delete(mixed.codes, good, 0)).all()
 
 
 @pytest.mark.parametrize("solver", [jc.solvers.QuasiNewton(), jc.solvers.ProjectedGradient()])

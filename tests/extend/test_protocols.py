@@ -187,8 +187,8 @@ def test_flags_in_place_of_a_status_are_refused():
         jc.encode(jc.Scheme(sets.Box(3), Linear(WEIGHT)), ROWS, solver=Flagging())
 
 
-def test_integers_that_could_be_codes_or_indices_bring_a_warning():
-    with pytest.warns(UserWarning, match="codes or indices"):
+def test_integers_that_could_be_codes_or_indices_are_refused():
+    with pytest.raises(ValueError, match="codes or indices"):
         jc.encode(jc.Scheme(Signs(3), Linear(WEIGHT)), ROWS, init=np.ones((40, 3), int))
 
 

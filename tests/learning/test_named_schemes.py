@@ -41,9 +41,13 @@ def test_an_ordinary_scheme_comes_back(learn, tmp_path):
     assert result.risk < 0.5 * np.sum(np.var(ROWS, 0))
     assert_allclose(result.history[-1], result.risk, rtol=0.02)
     assert jc.decode(result.scheme, jc.encode(result.scheme, rows).codes).shape == rows.shape
-    with pytest.warns(UserWarning, match="training rows"):
-        assert result.risk < jc.certify(result.scheme, rows, domain=jc.sets.Box(6, 0, 6)).upper
+    with pytest.raises(ValueError, match="training rows"):
+        jc.certify(result.scheme, rows, domain=jc.sets.Box(6, 0, 6))
     jc.save(result.scheme, tmp_path / "scheme")
+    assert (
+        result.risk
+        < jc.certify(jc.load(tmp_path / "scheme"), rows, domain=jc.sets.Box(6, 0, 6)).upper
+    )
     assert_same_tree(jc.load(tmp_path / "scheme"), result.scheme)
     assert_same_tree(learn(rows).scheme, result.scheme)
 

@@ -147,12 +147,12 @@ def test_gaps_do_not_bury_small_axes(kind, sampled, monkeypatch):
     assert masked_risk(decoder.weight, decoder.bias, rows, mask) <= 1.02 * complete + rounding
 
 
-@pytest.mark.filterwarnings("ignore:column 1 of data has no observed entry")
-def test_gaps_that_leave_rows_and_columns_empty():
+def test_gaps_that_leave_rows_and_columns_nearly_empty():
     random = np.random.default_rng(0)
     rows = np.float32(gentle(random, 500, 30))
     mask = random.random(rows.shape) > 0.2
-    mask[1] = mask[:, 1] = mask[2, 3:] = False
+    mask[1] = mask[4:, 1] = mask[2, 3:] = False
+    mask[3, 1] = True
     rows[0] = 1e30
     result = jc.pca(rows, 8, mask=mask, weights=np.arange(500) > 0)
     assert_allclose(result.risk, jc.pca(rows[1:], 8, mask=mask[1:]).risk, rtol=0.01)

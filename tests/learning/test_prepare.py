@@ -131,7 +131,7 @@ def test_bad_input_is_named():
 
 
 def test_its_rows_count_as_training_rows(prepared):
-    with pytest.warns(UserWarning, match="of its 2,?000 rows"):
+    with pytest.raises(ValueError, match="of its 2,000 rows"):
         jc.error_threshold(prepared, OTHERS, coverage=0.9)
 
 
@@ -169,5 +169,5 @@ def test_preparing_again_and_again_forgets_no_fit():
     scheme = jc.fit(network(), ROWS, key=0, steps=20).scheme
     for part in np.split(OTHERS, 5):
         scheme = jc.prepare(scheme, part, key=0)
-    with pytest.warns(UserWarning, match="of its 200 rows"):
+    with pytest.raises(ValueError, match="of its 200 rows"):
         jc.error_threshold(scheme, ROWS, coverage=0.9)

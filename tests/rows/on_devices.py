@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
@@ -69,7 +70,7 @@ def main(port=None, rank=0):
     assert_allclose(jc.pca(even, 2).risk, jc.pca(rows[:200], 2).risk, rtol=1e-4)
     centres, box = learners[0](rows).scheme, jc.sets.Box(6, -1, 1)
     for trained, data in [(centres, uneven), (learners[0](uneven).scheme, rows)]:
-        with pytest.warns(UserWarning, match="training rows"):
+        with pytest.raises(ValueError, match="training rows"):
             jc.certify(trained, data, domain=box)
     centres = jc.Scheme(centres.codebook, centres.decoder)
     bounds = [jc.certify(centres, data, domain=box).upper for data in (uneven, rows)]
@@ -87,7 +88,14 @@ def main(port=None, rank=0):
     )
     with np.testing.assert_raises_regex(ValueError, "outside the domain|another process"):
         jc.certify(centres, jc.shard(rows[mine] + int(rank == "1" or not port)), domain=box)
+    far = pd.DataFrame(1.7e9 + np.float64(rows), columns=list("abcdef"))
+    far.iloc[160:170, 1] = np.nan  # Only one process has gaps.
+    together, alone = (jc.pca(own, 2, standardize=True) for own in (jc.shard(far[mine]), far))
+    assert_allclose(together.risk, alone.risk, rtol=1e-2)
+    assert_allclose(jc.risk(alone.scheme, jc.shard(far[mine].iloc[:, ::-1])), alone.risk, rtol=1e-3)
     if port:
+        with np.testing.assert_raises_regex(ValueError, "the same columns"):
+            jc.shard(far[mine].iloc[:, :: 1 - 2 * int(rank)])
         with np.testing.assert_raises_regex(ValueError, "the same key"):
             jc.fit(scheme, uneven, key=int(rank))
         return
@@ -111,6 +119,14 @@ def main(port=None, rank=0):
     assert_allclose(*slopes, atol=1e-5)
     with jax.set_mesh(explicit.sharding.mesh):
         assert_allclose(jc.kmeans(explicit, 4, key=0).risk, jc.risk(centres, rows), rtol=0.1)
+        queries = jax.device_put(rows[:8], jax.P("a"))
+        packed = np.asarray(jc.compress(centres, rows))
+        for job in (
+            lambda own: jc.search(centres, packed, own, 2).scores,
+            lambda own: jc.transport.sinkhorn(own, 2 * own).estimate,
+            lambda own: jc.estimate_covering(own, [0.5]).covering,
+        ):
+            assert_allclose(job(queries), job(rows[:8]), rtol=1e-5)
         with in_float64(rows) as (wide,):
             assert (wide + 1).devices() == {jax.devices()[0]} and wide.dtype == np.float64
         assert_allclose(jc.certify(centres, rows, domain=box).upper, bounds[1], rtol=1e-6)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcode as jc
 from jaxcode import sets
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import Rows, for_training, spooled
 from tests.examples import normal
 
 ROWS = normal(1000, 3)
@@ -97,7 +97,7 @@ def test_batches_take_a_mask_whole_or_in_batches(name, small_blocks):
 
 
 def test_batches_in_a_file_are_read_in_any_order(small_blocks):
-    rows = TrainingSet.of(Loader(ROWS, [7]), None, spread=True).spooled().rows
+    rows = spooled(for_training(Rows.of(Loader(ROWS, [7])))).values
     assert not isinstance(rows, np.ndarray)
     for which in (slice(None), slice(5, 5), np.array([999, 3, 4, 5, 5, 0])):
         assert_array_equal(rows[which], ROWS[which])
@@ -105,8 +105,8 @@ def test_batches_in_a_file_are_read_in_any_order(small_blocks):
 
 def test_batches_may_come_in_a_new_order_each_time():
     random = np.random.default_rng(0)
-    data = TrainingSet.of(lambda: [random.permutation(ROWS)], None, spread=True)
-    assert data.spooled().is_unchanged()
+    fit = jc.pca(lambda: [random.permutation(ROWS)], 2)
+    assert_allclose(fit.risk, jc.pca(ROWS, 2).risk, rtol=1e-4)
 
 
 def test_sources_that_cannot_work():
@@ -165,8 +165,7 @@ def test_a_certificate_sees_later_batches_as_they_are_given(opening):
     """In float32 all these rows are 1.7e9, which the scheme fits exactly."""
     rows = 1.7e9 + 60 * np.random.default_rng(0).random((2000, 1))
     scheme = jc.Scheme(sets.Basis(1), jc.decoders.Linear([[1.7e9]]))
-    with pytest.warns(RuntimeWarning, match="float32 cannot hold"):
-        found = jc.certify(scheme, iter([opening, rows]), domain=sets.Box(1, 1.7e9, 1.7e9 + 60))
+    found = jc.certify(scheme, iter([opening, rows]), domain=sets.Box(1, 1.7e9, 1.7e9 + 60))
     assert_allclose(found.empirical, np.mean((np.vstack([opening, rows]) - 1.7e9) ** 2))
 
 
@@ -177,5 +176,4 @@ def test_no_batch_is_narrowed_in_silence(x64):
     fitted = jc.kmeans(lambda: [narrow, wide], 1, key=0)
     assert_allclose(fitted.risk, whole.var(0).sum(), rtol=1e-6)
     assert jc.risk(fitted.scheme, iter([narrow[:0], wide])) == jc.risk(fitted.scheme, wide)
-    with pytest.warns(UserWarning, match="lose digits"):
-        jc.risk(fitted.scheme, iter([narrow, wide]))
+    assert_allclose(jc.risk(fitted.scheme, iter([narrow, wide])), fitted.risk, rtol=1e-9)

@@ -68,17 +68,17 @@ def test_nulls_are_gaps_and_impute_gives_a_frame(library):
 
 def test_frames_that_go_by_position_and_columns_of_objects():
     wanted = jc.pca(ROWS, 2).risk
-    for table in pd.DataFrame(ROWS), pd.DataFrame(ROWS, columns=list("aabb")):
-        fit = jc.pca(table, 2)
-        assert fit.scheme.columns is None and fit.risk == wanted
+    numbered, named = pd.DataFrame(ROWS), frame(pd, ROWS)
+    for train, test in (numbered, named), (named, numbered), (numbered, numbered[[2, 0, 3, 1]]):
+        assert_allclose(jc.risk(jc.pca(train, 2).scheme, test), wanted, rtol=1e-5)
     assert jc.pca(frame(pd, ROWS).astype(object), 2).risk == wanted
 
 
-def test_nan_in_a_plain_frame_is_a_gap_to_learn_from_and_a_fault_to_encode():
+def test_nan_in_a_plain_frame_is_a_gap_and_in_an_array_a_fault():
     table = frame(pd, np.where(np.eye(120, 4), np.nan, ROWS))
     scheme = jc.pca(table, 2).scheme
-    assert jc.encode(scheme, table).status[0] == jc.Status.NONFINITE_ROW
-    assert np.isfinite(jc.encode(scheme, table, mask=table.notna()).errors).all()
+    assert jc.encode(scheme, table.to_numpy()).status[0] == jc.Status.NONFINITE_ROW
+    assert jc.risk(scheme, table) == jc.risk(scheme, table.to_numpy(), mask=table.notna())
     assert np.isfinite(jc.anomaly_scores(scheme, table)).all()
 
 
@@ -157,11 +157,12 @@ def test_advice_for_a_frame_works():
     held_out.iloc[3, 2] = np.nan
     box = jc.sets.Box(4, 0, [30, 31, 32, 33.5])
     for call in (
-        functools.partial(jc.certify_tail, scheme, held_out, 5.0),
-        functools.partial(jc.certify, scheme, held_out, domain=box, delta=0.05 / 3),
+        functools.partial(jc.certify_tail, scheme, tolerance=5.0),
+        functools.partial(jc.certify, scheme, domain=box, delta=0.05 / 3),
     ):
-        with pytest.raises(ValueError, match=r"row 3 .* mask=, such as a frame's notna"):
-            call()
-        found = call(mask=held_out.notna())
+        with pytest.raises(ValueError, match=r"row 3 .* mask="):
+            call(held_out.to_numpy())
+        found = call(held_out)
+        assert str(found) == str(call(held_out.to_numpy(), mask=held_out.notna()))
     assert "with probability 0.98333, if" in str(found)
     assert "Box(dim=4, low=0.0, high=(30.0, 31.0, 32.0, 33.5))" in str(found)

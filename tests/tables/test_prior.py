@@ -133,9 +133,8 @@ def test_masked_pca_finds_the_noise():
 
 
 def test_a_column_that_is_never_observed_is_named():
-    with pytest.warns(UserWarning, match="column 2 of data has no observed entry"):
-        scheme = jc.pca(ROWS, 2, mask=np.arange(6) != 2).scheme
-    assert np.isfinite(jc.impute(scheme, GAPS)).all()
+    with pytest.raises(ValueError, match="column 2 of data has no observed entry"):
+        jc.pca(ROWS, 2, mask=np.arange(6) != 2)
 
 
 @pytest.mark.parametrize("job", [jc.impute, jc.anomaly_scores])

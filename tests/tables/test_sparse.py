@@ -42,7 +42,7 @@ def test_a_learner_agrees_with_its_dense_self_and_reads_no_dense_row(name, monke
         rtol=5e-3,
         atol=1e-3,
     )
-    assert_array_equal(training_hashes(fit.scheme), training_hashes(dense.scheme))
+    assert_array_equal(*(training_hashes(own.scheme)[0].hashes for own in (fit, dense)))
 
 
 def test_every_format_and_every_job_takes_sparse_rows():

@@ -15,13 +15,15 @@ from jaxcode._certificates.overlap import measure_held_out
 from jaxcode._certificates.rounding_allowance import past_solver
 from jaxcode._certificates.sparse_allowance import past_sparse
 from jaxcode._certificates.usefulness import Baseline, rows_by_entropy
-from jaxcode._core import public, require_concrete, warn
-from jaxcode._encoding import Problem, solver_for
-from jaxcode._rows import Rows, as_rows, own_count, storage, working_type
-from jaxcode._scheme import Scheme, training_hashes, unannotated
+from jaxcode._core import public, require_concrete
+from jaxcode._encoding import solver_for
+from jaxcode._origin import origin_of
+from jaxcode._rows import Rows
+from jaxcode._scheme import Scheme, training_hashes, unannotated, with_rows
 from jaxcode._union import merged
 from jaxcode.bounds._means import risk_bound
 from jaxcode.sets import Set
+from jaxcode.sets._domain import domain_origin
 from jaxcode.solvers import Solver
 
 
@@ -40,7 +42,7 @@ def certify(
     """Bound the risk on new rows, E min_h |z - f(h)|^2, from held-out rows.
 
     The rows must be independent draws from the law in question, unseen when the scheme was made
-    and chosen. It warns if they seem to be its training rows. The bound holds with any solver, and
+    and chosen. It raises if they are its training rows. The bound holds with any solver, and
     covers what `encode` and `decode` return with that one; a better one makes it lower.
 
     It is a betting confidence bound on the mean of bounded errors. The wealth is averaged over 16
@@ -74,54 +76,52 @@ def certify(
     >>> 1 / 48 < jc.certify(scheme, rows, domain=jc.sets.Box(1)).upper < 0.022
     True
     """
-    _, rows, mask = Problem.of(scheme, held_out, mask, None, "held_out")
-    require_concrete("certify", scheme, rows, mask, delta)
-    if own_count(rows) == 0:
-        raise ValueError("held_out has no rows")
+    scheme, rows = with_rows(scheme, held_out, "held_out", mask=mask)
+    require_concrete("certify", scheme, rows, delta)
     delta = probability("delta", delta)
     if not isinstance(fallback, bool | np.bool_):
         raise ValueError(f"fallback must be True or False, not {fallback!r}")
-    known = required_domain(scheme.domain if domain is None else domain, scheme.width)
-    units = Groups.of(groups)
+    known = required_domain(scheme.domain if domain is None else domain, rows)
+    units = Groups.of(groups, held_out)
     # The check on the domain is loosest for the narrowest block, and a stream's only widen.
-    dtype = working_type(rows)
-    worst = worst_error(scheme, known, dtype)
+    narrowest = Rows(np.zeros((0, rows.width), rows.values.dtype))
+    dtype = narrowest.dtype
+    worst = worst_error(scheme, known, dtype, domain_origin(known, narrowest))
     certified = scheme
     if fallback:
-        centre, capped = centre_scheme(known, scheme, dtype)
+        centre, capped = centre_scheme(known, scheme, narrowest)
         if capped < WORTHWHILE * worst:
             certified, worst = merged([centre, scheme]), capped
     baseline = Baseline(scheme)
     searcher = solver_for(certified, solver, dtype)
-    is_sparse = storage(rows).matrix is not None
 
-    def measure(first: int, block: Rows, seen: Rows | None) -> tuple[np.ndarray, ...]:
-        block = as_rows(block, "held_out")
-        require_observed_inside(known, block, seen, "held_out", first)
-        errors = measured_errors(certified, block, "held_out", solver, first, seen)
+    def measure(block: Rows) -> tuple[np.ndarray, ...]:
+        require_observed_inside(known, block, exact=origin_of(scheme) is not None)
+        errors = measured_errors(certified, block, solver)
         widened = past_solver(errors.upper, errors.drift, searcher)
-        if is_sparse:
-            widened = past_sparse(widened, unannotated(certified), block, seen)
-        plain = baseline.errors(block, seen, units.weights(first, len(block)))
+        if rows.matrix is not None:
+            widened = past_sparse(widened, unannotated(certified), block)
+        plain = baseline.errors(block, units.weights(block.first, len(block)))
         return errors.measured, np.minimum(widened, worst), plain
 
-    table = measure_held_out(measure, 3, rows, mask, training_hashes(scheme))
+    table, has_gaps = measure_held_out(measure, 3, rows, training_hashes(scheme))
     if not table.size:
         raise ValueError("held_out has no rows")
     if not math.isfinite(worst):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")
+    if (is_worse := table[0] > worst).any():
+        raise ValueError(
+            f"the solver's code for row {np.argmax(is_worse)} of held_out has an error of "
+            f"{table[0][is_worse][0]:.4g}, which is worse than the scheme's best start gives any "
+            "row of the domain, so its errors have no bound; use the default solver"
+        )
     measured, widened, plain = map(units.means, table)
     upper = risk_bound(widened, worst, -math.log(delta))
     empirical = float(measured.mean())
-    if empirical > upper:
-        warn(
-            f"the solver's codes have a mean error of {empirical:.4g}, which is worse than the "
-            "scheme's best start would give, so the bound holds only for a better solver",
-        )
     count = len(measured)
     cause = f"a rare row of the domain could have an error of {rounded_up(worst)}"
     if upper >= plain.mean() and not fallback:
-        _, capped = centre_scheme(known, scheme, dtype)
+        _, capped = centre_scheme(known, scheme, narrowest)
         cause += f" ({rounded_up(capped)} with fallback=True)" * (capped < WORTHWHILE * worst)
     sizes = {"empirical": empirical, "upper": upper, "worst": worst, "least": -math.log(delta)}
     return Certificate(
@@ -132,7 +132,7 @@ def certify(
         method="betting",
         assumptions=(
             f"the {count:,} held-out {units.noun} are independent draws from a law on {known}, "
-            "unseen when the scheme was chosen" + GAPS * (mask is not None)
+            "unseen when the scheme was chosen" + GAPS * has_gaps
         ),
         scheme=certified,
         baseline=float(plain.mean()),

@@ -13,7 +13,6 @@ from jaxcode._certificates.groups import Groups
 from jaxcode._certificates.held_out.widened_errors import held_out_errors
 from jaxcode._core import FLOAT64_MARGIN, public, require_concrete
 from jaxcode._encoding import Operator, Problem
-from jaxcode._rows import own_count
 from jaxcode._scheme import Scheme, training_hashes
 from jaxcode.bounds._means import risk_bound
 from jaxcode.solvers import Solver
@@ -37,7 +36,7 @@ def error_threshold(
     It is the ceil((m + 1) coverage)-th least of the m held-out errors. If the new row and the
     held-out ones are exchangeable, its error is equally likely to take each of the m + 1 ranks,
     with ties broken at random; a tie only raises the coverage. The rows must be encoded alike, and
-    unseen in training; it warns if they seem not to be.
+    unseen in training; it raises if they are training rows.
 
     Each error is first widened by what rounding and the solver's tolerance may add in another batch
     shape, so that a row which ties with the threshold stays under it.
@@ -68,15 +67,15 @@ def error_threshold(
     >>> jc.error_threshold(origin, np.arange(1.0, 10.0), coverage=0.8)
     64.0
     """
-    problem = Problem.of(scheme, held_out, mask, operator, "held_out", prior=prior, nan=prior)
+    problem = Problem.of(scheme, held_out, "held_out", operator=operator, prior=prior, mask=mask)
     require_concrete("error_threshold", problem, coverage, delta)
     share = fractions.Fraction(str(probability("coverage", coverage)))
     delta = None if delta is None else probability("delta", delta)
-    units = Groups.of(groups)
-    if own_count(problem.rows) is not None:
+    units = Groups.of(groups, held_out)
+    if problem.rows.source.own_count is not None:
         _require_enough(units.count(len(problem.rows)), units.noun, share, delta)
 
-    _, errors = held_out_errors(
+    (_, errors), _ = held_out_errors(
         problem, solver, training_hashes(scheme) if operator is None else ()
     )
     _require_enough(units.count(len(errors)), units.noun, share, delta)

@@ -11,7 +11,6 @@ from jaxcode._certificates.groups import Groups
 from jaxcode._certificates.held_out.widened_errors import held_out_errors
 from jaxcode._core import FLOAT64_MARGIN, public, require_concrete
 from jaxcode._encoding import Operator, Problem
-from jaxcode._rows import own_count
 from jaxcode._scheme import Scheme, training_hashes
 from jaxcode.bounds._means import risk_bound
 from jaxcode.solvers import Solver
@@ -54,14 +53,15 @@ def certify_tail(
     >>> found.empirical, round(found.upper, 4)
     (0.0, 0.01)
     """
-    problem = Problem.of(scheme, held_out, mask, operator, "held_out")
+    problem = Problem.of(scheme, held_out, "held_out", operator=operator, mask=mask)
     require_concrete("certify_tail", problem, tolerance, delta)
     tolerance = float(nonnegative("tolerance", tolerance))
     delta = probability("delta", delta)
-    units = Groups.of(groups)
-    if own_count(problem.rows) == 0:
+    units = Groups.of(groups, held_out)
+    training = training_hashes(scheme) if operator is None else ()
+    errors, has_gaps = held_out_errors(problem, solver, training)
+    if not errors.size:
         raise ValueError("held_out has no rows")
-    errors = held_out_errors(problem, solver, training_hashes(scheme) if operator is None else ())
     measured, widened = map(units.means, errors > tolerance)
     count, above = len(widened), widened.sum()
     if units.numbers is not None:
@@ -78,9 +78,7 @@ def certify_tail(
         method="Clopper-Pearson" if units.numbers is None else "betting",
         assumptions=(
             f"the {count:,} held-out {units.noun} are independent draws from the law to come, "
-            "unseen when the scheme and the tolerance were chosen"
-            + GAPS
-            * (problem.mask is not None)
+            "unseen when the scheme and the tolerance were chosen" + GAPS * has_gaps
         ),
         scheme=scheme,
         tolerance=tolerance,

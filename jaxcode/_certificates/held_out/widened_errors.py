@@ -22,14 +22,11 @@ from jaxcode._encoding import (
 )
 from jaxcode._rows import (
     GAP_HINTS,
-    Hashes,
     Rows,
-    blocks,
+    Trained,
     is_narrowed,
     map_rows,
     read,
-    storage,
-    working_type,
 )
 from jaxcode._scheme import Scheme
 from jaxcode.sets._codes import Codes, code_type
@@ -37,23 +34,23 @@ from jaxcode.solvers import Solver
 
 
 def held_out_errors(
-    problem: Problem, solver: Solver | None, training: tuple[Hashes, ...]
-) -> Float[np.ndarray, "2 rows"]:
-    """Each row's error, or with a prior its score: as it was measured, and widened."""
+    problem: Problem, solver: Solver | None, training: tuple[Trained, ...]
+) -> tuple[Float[np.ndarray, "2 rows"], bool]:
+    """Each row's error, or with a prior its score: as measured and widened; and if any had gaps."""
     scheme = problem.scheme
-    is_sparse = storage(problem.rows).matrix is not None
+    is_sparse = problem.rows.matrix is not None
 
-    def measure(first: int, block: Rows, seen: Rows | None) -> list[np.ndarray]:
-        encoding = encode(scheme, block, solver=solver, mask=seen, prior=scheme.prior is not None)
+    def measure(block: Rows) -> list[np.ndarray]:
+        encoding = encode(scheme, block, solver=solver, prior=scheme.prior is not None)
         errors = np.asarray(scores_of(scheme, encoding) if scheme.prior else encoding.errors, float)
-        widened = _widened(scheme, block, encoding, errors, solver, seen)
-        return [errors, past_sparse(widened, scheme, block, seen) if is_sparse else widened]
+        widened = _widened(*Problem(scheme, block).centred(), encoding, errors, solver)
+        return [errors, past_sparse(widened, scheme, block) if is_sparse else widened]
 
-    table = measure_held_out(measure, 2, problem.rows, problem.mask, training)
+    table, has_gaps = measure_held_out(measure, 2, problem.rows, training)
     if not (finite := np.isfinite(table[1])).all():
-        hint = GAP_HINTS["held_out"] if problem.mask is None else ""
+        hint = GAP_HINTS["held_out"] * (not has_gaps)
         raise ValueError(f"row {np.argmin(finite)} of held_out, or its error, is not finite{hint}")
-    return table
+    return table, has_gaps
 
 
 def _widened(
@@ -62,13 +59,12 @@ def _widened(
     encoding: Encoding,
     errors: Float[np.ndarray, " rows"],
     solver: Solver | None,
-    mask: Rows | None,
 ) -> Float[np.ndarray, " rows"]:
-    dtype = working_type(rows)
+    dtype = rows.dtype
     drift = np.zeros(len(rows))
     if scheme.loss or scheme.prior:
         noise = float(scheme.prior.noise) if scheme.prior else 1.0
-        errors = errors + allowances(scheme, rows, kept_codes(encoding), mask) / noise
+        errors = errors + allowances(scheme, rows, kept_codes(encoding)) / noise
         errors = past_summation(errors, scheme.width + scheme.codebook.dim, dtype)
         return past_solver(errors, drift, solver_for(scheme, solver, dtype))
     if not is_lookup(scheme):
@@ -76,24 +72,24 @@ def _widened(
         shared = (scheme, np.zeros((), dtype))
         types = code_type(codes, dtype), dtype
         moves = map_rows(
-            _moves_chunk, shared, [codes, mask], types, decoding_width(scheme, types[0])
+            _moves_chunk, shared, [codes, rows.mask], types, decoding_width(scheme, types[0])
         )
         last_digit, drift = (np.asarray(move, np.float64) for move in moves)
         errors = (np.sqrt(errors) + last_digit + drift) ** 2
-    if is_narrowed(rows):
+    if is_narrowed(rows.values):
         # `encode` measures some rows as given and others as cast, and the batch decides which.
-        errors = (np.sqrt(errors) + _cast_distances(rows, mask)) ** 2
+        errors = (np.sqrt(errors) + _cast_distances(rows)) ** 2
     errors = past_summation(errors, scheme.width, dtype)
     return past_solver(errors, drift, solver_for(scheme, solver, dtype))
 
 
-def _cast_distances(rows: Rows, mask: Rows | None) -> Float[np.ndarray, " rows"]:
+def _cast_distances(rows: Rows) -> Float[np.ndarray, " rows"]:
     """How far the cast to float32 moves each row."""
     squares = np.zeros(len(rows))
-    for start, block in blocks(rows):
+    for start, block in rows.blocks():
         own = slice(start, start + len(block))
-        given: Any = read(block, slice(None), np.float64)
-        weights: Any = None if mask is None else np.asarray(read(mask, own, np.float64))
+        given: Any = read(block.values, slice(None), np.float64)
+        weights: Any = block.read_mask(slice(None))
         with np.errstate(all="ignore"):
             squares[own] = squared_error(given - given.astype(np.float32), weights)
     return np.sqrt(squares)

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxtyping import ArrayLike, Float
 
+from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.errors import worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
@@ -19,7 +20,8 @@ from jaxcode._certificates.training.uniform_bounds import (
     by_subspace,
 )
 from jaxcode._certificates.usefulness import Baseline, rows_by_entropy, rows_by_square_root
-from jaxcode._core import public
+from jaxcode._core import public, require_concrete
+from jaxcode._origin import can_move, centred
 from jaxcode._scheme import Scheme, require_squared
 from jaxcode.sets import Set
 from jaxcode.solvers import Solver
@@ -80,23 +82,27 @@ def certify_training(
     True
     """
     require_squared(scheme, "certify_training")
-    rows, delta = checked_rows(scheme, train, "train", delta)
-    domain = checked_domain(scheme.domain if domain is None else domain, rows, "train")
-    chosen(scheme, solver)
-    setting = Setting.of(rows, domain, delta, solver)
-    trivial = worst_error(scheme, domain, setting.dtype)
+    given, rows = checked_rows(scheme, train, "train")
+    require_concrete("a certificate", delta)
+    delta = probability("delta", delta)
+    domain = checked_domain(given.domain if domain is None else domain, rows)
+    chosen(given, solver)
+    setting = Setting.of(rows, domain, delta, solver, movable=can_move(given))
+    scheme = centred(given, setting.origin)
+    trivial = worst_error(scheme, setting.domain, setting.dtype)
     if not math.isfinite(trivial):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")
     best = Claim(trivial, math.nan, scheme, "trivial")
     for method, share in METHODS.items():
         own = dataclasses.replace(setting, delta=delta * share, to_beat=best.upper)
         best = min([best, *method(scheme, own)], key=lambda claim: claim.upper)
-    changed = best.scheme is not scheme
     if best.method == "trivial":
         best = best._replace(empirical=setting.errors(scheme).empirical)
-    else:
-        best = best._replace(scheme=setting.marked(best.scheme))
-    return certificate_of(best, setting).replace(changed=changed)
+        return certificate_of(best, setting).replace(scheme=given)
+    certified = setting.finished(best.scheme, rows)
+    return certificate_of(best, setting).replace(
+        scheme=certified, changed=best.scheme is not scheme
+    )
 
 
 def certificate_of(claim: Claim, setting: Setting) -> Certificate:
@@ -118,7 +124,7 @@ def certificate_of(claim: Claim, setting: Setting) -> Certificate:
         method=claim.method,
         assumptions=(
             f"the {setting.n:,} training rows are independent draws from a law on "
-            f"{setting.domain}, and the certificate's own scheme is encoded exactly; a local "
+            f"{setting.declared}, and the certificate's own scheme is encoded exactly; a local "
             "solver may do worse"
         ),
         scheme=claim.scheme,

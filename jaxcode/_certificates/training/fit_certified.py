@@ -26,10 +26,11 @@ from jaxcode._certificates.training.description_length.quantisation import (
 )
 from jaxcode._certificates.training.small_networks import small_networks
 from jaxcode._core import Scalar, public
+from jaxcode._learning.alternating.seeding import atom_count
 from jaxcode._learning.fit import fit_by_gradients
 from jaxcode._learning.gradient.trainer import Options
 from jaxcode._learning.result import Fit
-from jaxcode._rows import TrainingSet, as_rows, require_finite
+from jaxcode._rows import Rows, for_training, require_finite
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 from jaxcode.sets import Ball, Set
@@ -78,13 +79,14 @@ def fit_certified(
         - Langford (2005), Tutorial on practical prediction theory for classification.
         - Waudby-Smith and Ramdas (2024), Estimating means of bounded random variables by betting.
     """
-    rows = as_rows(train, "train")
-    k = whole("k", k)
+    rows = Rows.of(train, "train").whole()
+    k = atom_count(k, rows)
     key = as_key(key)
-    require_finite(rows, "train")
-    setting = Setting.of(rows, checked_domain(domain, rows, "train"), probability("delta", delta))
-    sample = np.asarray(rows)[:: -(-len(rows) // _SAMPLE)]
-    data = TrainingSet.of(sample, None, spread=True)
+    require_finite(rows)
+    domain = checked_domain(domain, rows)
+    setting = Setting.of(rows, domain, probability("delta", delta), movable=True)
+    sample = setting.rows.take(slice(None, None, -(-len(rows) // _SAMPLE))).values
+    data = for_training(Rows(sample))
     steps = whole("steps", steps)
 
     def fit(scheme: Scheme, optimizer: optax.GradientTransformation | None) -> Fit:
@@ -99,13 +101,14 @@ def fit_certified(
     setting = dataclasses.replace(setting, solver=solver)
     if len(schemes) > 1:
         schemes.sort(key=lambda scheme: estimate(scheme, sample, setting))
-    return certificate_of(described(schemes[0], setting), setting)
+    found = certificate_of(described(schemes[0], setting), setting)
+    return found.replace(scheme=setting.finished(found.scheme, rows))
 
 
 def _untrained(setting: Setting, k: int, key: PRNGKeyArray) -> Iterator[Scheme]:
     """With no biases, the code 0 gives the domain's centre, so no row's error can be large."""
     centre, radius = setting.ball()
-    shape = setting.rows.shape[1:]
+    shape = setting.rows.row_shape
     scale = np.asarray(short(radius / math.sqrt(len(centre)) or 1), setting.dtype)
     for network in small_networks(k, shape, setting.n, key):
         decoder = network.replace(scale=scale, shift=centre.astype(setting.dtype))

@@ -10,7 +10,7 @@ from jaxcode._certificates.errors import Errors
 from jaxcode._certificates.training.claims import Claim, Setting
 from jaxcode._core import FORMULA_MARGIN, cast_floats, static_kernel
 from jaxcode._encoding import encode
-from jaxcode._rows import blocks, read
+from jaxcode._rows import read
 from jaxcode._scheme import Scheme
 from jaxcode.bounds._means import risk_bound
 from jaxcode.decoders import Linear
@@ -33,7 +33,7 @@ def by_compression(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
         return
     chosen = np.unique(_nearest_rows(members, setting))
     size = len(chosen)
-    points = np.asarray(read(setting.rows, chosen, setting.dtype))
+    points = setting.rows.read(chosen)
     sets = math.fsum(math.log((n - place) / (place + 1)) for place in range(size))
     surprise = sets * FORMULA_MARGIN + math.log(2 * size * (size + 1) / setting.delta)
     for own in (points, np.vstack([setting.ball()[0].astype(setting.dtype), points])):
@@ -52,7 +52,7 @@ def members_of(scheme: Scheme, dtype: np.dtype) -> Float[Array, "members d"]:
 def _nearest_rows(members: Float[np.ndarray, "members d"], setting: Setting) -> np.ndarray:
     least = np.full(len(members), np.inf)
     numbers = np.zeros(len(members), int)
-    for start, block in blocks(setting.rows):
+    for start, block in setting.rows.source.blocks():
         table = Scheme(Basis(len(block)), Linear(read(block, slice(None), setting.dtype)))
         found = encode(table, members)
         nearer = np.asarray(found.errors) < least

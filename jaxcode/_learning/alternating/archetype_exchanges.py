@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcode._encoding import encode
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import Rows
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Simplex
@@ -31,7 +31,7 @@ class _Measured(NamedTuple):
 
 
 def exchanged(
-    atoms: Atoms, held: Bool[np.ndarray, " k"], data: TrainingSet, refit: Callable[[Atoms], Atoms]
+    atoms: Atoms, held: Bool[np.ndarray, " k"], data: Rows, refit: Callable[[Atoms], Atoms]
 ) -> Atoms | None:
     """Atoms with a lower risk on these rows, or None.
 

@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcode._core import BLOCK_NUMBERS
 from jaxcode._nearest import squared_distances
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import Rows
 
 _DRAWS = 512  # Rows drawn by their error, on which a new centre's gain is estimated.
 _CANDIDATES = 128
@@ -18,7 +18,7 @@ _OPTIMISM = 2
 def swapped(
     centres: Float[np.ndarray, "k d"],
     held: Bool[np.ndarray, " k"],
-    data: TrainingSet,
+    data: Rows,
     labels: Int[np.ndarray, " rows"],
     errors: Float[np.ndarray, " rows"],
     random: np.random.Generator,

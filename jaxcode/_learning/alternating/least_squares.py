@@ -34,7 +34,7 @@ from jaxcode._learning.alternating.loop import (
 )
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
-from jaxcode._rows import Leaders, TrainingBatch, TrainingSet
+from jaxcode._rows import Leaders, Rows, TrainingBatch, sample_with_far_rows
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets import Set
@@ -218,7 +218,7 @@ _plan = kernel(Factorisation._plan)
 
 
 def factorise(
-    data: TrainingSet,
+    data: Rows,
     codebook: Set,
     rule: AtomRule,
     atoms: Float[np.ndarray, "k d"],
@@ -241,7 +241,7 @@ def factorise(
     require_room_for_masks(data, len(atoms))
     learner = Factorisation(codebook, biased, data.mask is not None, roomy=roomy)
     size = max(_SAMPLE_ROWS, 32 * len(atoms))
-    stages = [data.sample_with_far_rows(random, size), data] if 2 * size < data.count else [data]
+    stages = [sample_with_far_rows(data, random, size), data] if 2 * size < data.count else [data]
 
     def scheme(state: Factors) -> Scheme:
         return finish(learner.scheme(state).replace(row_shape=data.row_shape))
@@ -277,12 +277,12 @@ def factorise(
     return other if other.risk <= fit.risk else fit
 
 
-def masks_fit(data: TrainingSet, atoms: int) -> bool:
+def masks_fit(data: Rows, atoms: int) -> bool:
     """Whether there is room for what a mask needs: a Gram matrix for each coordinate."""
     return atoms**2 * data.width <= MOST_NUMBERS
 
 
-def require_room_for_masks(data: TrainingSet, atoms: int, *, always: bool = False) -> None:
+def require_room_for_masks(data: Rows, atoms: int, *, always: bool = False) -> None:
     """Raise if there is no room for a mask, and the rows have one or the method `always` does."""
     if (always or data.mask is not None) and not masks_fit(data, atoms):
         raise ValueError(

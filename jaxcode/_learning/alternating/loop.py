@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxcode._core import briefly, epsilon, has_users_part, kernel, long_running
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.run import Round, Run
-from jaxcode._rows import Passes, TrainingBatch, TrainingSet, chunk_rows, chunks, storage
+from jaxcode._rows import Passes, Rows, TrainingBatch, chunk_rows, chunks
 from jaxcode._scheme import Scheme
 
 _REVIEW = 16  # One round in this many is thorough, to see whether the others fall short.
@@ -81,7 +81,7 @@ def alternate(
     run: Run,
     learner: Alternating,
     state: PyTree,
-    stages: Sequence[TrainingSet],
+    stages: Sequence[Rows],
     scheme: Callable[[Any], Scheme],
     *,
     offset: float = 0.0,
@@ -110,19 +110,21 @@ def alternate(
 
 
 def after_rounds(
-    learner: Alternating, state: PyTree, data: TrainingSet, count: int = _HEAT
+    learner: Alternating, state: PyTree, data: Rows, count: int = _HEAT
 ) -> tuple[float, Any]:
     """The risk and the state after a few rounds on these rows, outside any history."""
     stage = _Stage(learner, state, data)
     return [stage.take(review=False)[0] for _ in range(count)][-1], stage.state
 
 
-def rehearse_round(learner: Alternating, state: PyTree, data: TrainingSet) -> None:
+def rehearse_round(learner: Alternating, state: PyTree, data: Rows) -> None:
     """Compile a round on these rows for a state like this one, for `rehearsing`."""
-    if not (storage(data.rows).axes or has_users_part(learner)):
-        _, size = next(chunks(len(data.rows), learner.chunk_rows(state, data.width)))
+    if not (data.source.axes or has_users_part(learner)):
+        _, size = next(chunks(len(data), learner.chunk_rows(state, data.width)))
         zeros = np.zeros((size, data.width), data.dtype)
-        blank = TrainingSet(zeros, np.zeros(size), mask=None if data.mask is None else zeros)
+        blank = Rows(zeros).carrying(
+            weights=np.zeros(size), mask=None if data.mask is None else zeros
+        )
         after_rounds(learner, state, blank, 1)
 
 
@@ -134,7 +136,7 @@ def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, "
 class _Stage:
     """A learner at work on some rows."""
 
-    def __init__(self, learner: Alternating, state: PyTree, data: TrainingSet) -> None:
+    def __init__(self, learner: Alternating, state: PyTree, data: Rows) -> None:
         self.learner, self.state = learner, state
         most = learner.chunk_rows(state, data.width)
         self._passes = Passes(data, most, threads=learner.takes_threads)

@@ -13,7 +13,7 @@ from jaxcode._learning.learner import Learner
 from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
-from jaxcode._rows import TrainingBatch, TrainingSet, chunk_rows
+from jaxcode._rows import Rows, TrainingBatch, chunk_rows, longest
 from jaxcode._scheme import Scheme
 
 
@@ -60,7 +60,7 @@ class _Measured(Alternating):
 
 
 def fit_by_learner(
-    scheme: Scheme, data: TrainingSet, learner: Learner, key: PRNGKeyArray, run: Run
+    scheme: Scheme, data: Rows, learner: Learner, key: PRNGKeyArray, run: Run
 ) -> Fit:
     """`fit`, for a learner and arguments that have been checked."""
     measured = _Measured(learner)
@@ -74,6 +74,6 @@ def fit_by_learner(
     _, state = after_rounds(measured, state, data, 1)
     state = alternate(run, measured, state, [data], as_result)
     if run.converged:  # A risk that has risen says that the learner is unstable, not done.
-        rounding = (epsilon(data.dtype) * data.longest()) ** 2
+        rounding = (epsilon(data.dtype) * longest(data)) ** 2
         run.converged = run.history[-1] <= RISEN * run.estimate + rounding
     return run.result(as_result(state), data)

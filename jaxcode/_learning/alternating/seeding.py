@@ -5,36 +5,39 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float
 
-from jaxcode._core import normalised
+from jaxcode._arguments import whole
+from jaxcode._core import MOST_NUMBERS, normalised
 from jaxcode._learning.alternating.kmeans_plus_plus import greedy_kmeans_plus_plus
 from jaxcode._rows import (
-    TrainingSet,
+    Rows,
     as_array,
-    as_rows,
     chunk_rows,
-    in_columns,
-    read,
-    require_finite,
-    row_width,
+    sample_with_far_rows,
 )
 
 _EXTREME_SAMPLE = 2048
+_SPARE_ATOMS = 4096  # So many may be asked for, however few the rows are.
 
 
-def given_atoms(
-    data: TrainingSet, k: int, init: ArrayLike | None, fixed: ArrayLike | Sequence[int] | None
-) -> tuple[Float[np.ndarray, "given d"], Bool[np.ndarray, " k"]]:
-    """The first atoms, of which there may be fewer than k, and which of the k are held fixed."""
-    atoms = np.zeros((0, data.width), data.dtype)
-    if init is not None:
-        rows = as_rows(in_columns(init, data.columns, "init"), "init")
-        if len(rows) > k or row_width(rows) != data.width:
-            raise ValueError(
-                f"init must hold at most k = {k} atoms of shape {data.row_shape}, "
-                f"but has shape {rows.shape}"
-            )
-        require_finite(rows, "init")
-        atoms = np.array(read(rows, slice(None), data.dtype))
+def atom_count(k: object, data: Rows, *, gram: bool = True) -> int:
+    """k, unless it is absurd for these rows. With `gram`, the learner holds k x k numbers."""
+    count = whole("k", k)
+    if count > max(len(data), _SPARE_ATOMS):
+        raise ValueError(
+            f"k must be at most the {len(data):,} rows, or {_SPARE_ATOMS:,} if that is more, "
+            f"not {count:,}"
+        )
+    if (numbers := count * max(data.width, count if gram else 1)) > MOST_NUMBERS:
+        raise ValueError(f"k = {count:,} needs an array of {numbers:,} entries, more than 2^28")
+    return count
+
+
+def held_atoms(
+    atoms: Float[np.ndarray, "given d"], k: int, fixed: ArrayLike | Sequence[int] | None
+) -> Bool[np.ndarray, " k"]:
+    """Which of the k atoms are held fixed, given the first ones, of which there may be fewer."""
+    if len(atoms) > k:
+        raise ValueError(f"init must hold at most k = {k} atoms, but has {len(atoms)}")
     held = np.zeros(k, bool)
     if fixed is not None and (chosen := np.asarray(as_array(fixed, "fixed"))).size:
         if chosen.dtype == bool and chosen.shape in ((k,), (len(atoms),)):
@@ -45,11 +48,11 @@ def given_atoms(
                 f"of init, not {fixed}"
             )
         held[chosen] = True
-    return atoms, held
+    return held
 
 
 def seed_atoms(
-    data: TrainingSet,
+    data: Rows,
     k: int,
     given: Float[np.ndarray, "given d"],
     random: np.random.Generator,
@@ -63,7 +66,7 @@ def seed_atoms(
     if len(given) == k:
         return given
     most = max(4 * k, min(4096, 16 * chunk_rows(data.width)))
-    sample = (data.sample_with_far_rows if rays else data.sample)(random, most)
+    sample = sample_with_far_rows(data, random, most) if rays else data.sample(random, most)
     which = np.flatnonzero(sample.shares)
     rows = np.asarray(sample.read(which), float)
     chosen = rows[greedy_kmeans_plus_plus(rows, sample.shares[which], given, k, random, rays=rays)]
@@ -71,7 +74,7 @@ def seed_atoms(
 
 
 def extreme_atoms(
-    data: TrainingSet, k: int, given: Float[np.ndarray, "given d"], random: np.random.Generator
+    data: Rows, k: int, given: Float[np.ndarray, "given d"], random: np.random.Generator
 ) -> Float[np.ndarray, "k d"]:
     """The given atoms, then the row farthest from their span: successive projection."""
     sample = data.sample(random, max(4 * k, _EXTREME_SAMPLE))

@@ -12,21 +12,21 @@ from jaxcode._learning.alternating.loop import alternate
 from jaxcode._learning.alternating.seeding import seed_atoms
 from jaxcode._learning.principal_axes import leading_axes, summarise
 from jaxcode._learning.run import Round, Run
-from jaxcode._rows import TrainingSet, blocks, read
+from jaxcode._rows import Rows, read
 from jaxcode._scheme import Scheme
 
 _RANK = 96
 _LEAST_SAVING = 4  # A row has at least this many times as many entries as its sketch.
 
 
-def sketch_pays(data: TrainingSet, k: int) -> bool:
+def sketch_pays(data: Rows, k: int) -> bool:
     """Whether rounds on a sketch save more than it costs to make, which is on the host."""
     large = _rank(data) >= _RANK // 2 and k >= 16 and data.count >= max(4096, 4 * k)
     return large and profile().shares_host_memory
 
 
 def centres_by_sketch(
-    data: TrainingSet,
+    data: Rows,
     k: int,
     random: np.random.Generator,
     run: Run,
@@ -39,7 +39,7 @@ def centres_by_sketch(
     axes, variances = leading_axes(summary, random, _rank(data))
     with np.errstate(all="ignore"):  # A row with no weight may overflow.
         scores = np.concatenate([centred @ axes for _, centred in _centred(data, mean)])
-    sketch = TrainingSet(scores, data.shares)
+    sketch = Rows(scores).with_shares(data.shares)
     seeds = seed_atoms(sketch, k, np.zeros((0, axes.shape[1]), data.dtype), random)
     small = alternate(
         run,
@@ -60,14 +60,14 @@ def centres_by_sketch(
     return np.asarray(normalised(mean + atoms) if spherical else mean + atoms)
 
 
-def _rank(data: TrainingSet) -> int:
+def _rank(data: Rows) -> int:
     return min(_RANK, data.width // _LEAST_SAVING)
 
 
 def _centred(
-    data: TrainingSet, mean: Float[np.ndarray, " d"]
+    data: Rows, mean: Float[np.ndarray, " d"]
 ) -> Iterator[tuple[slice, Float[np.ndarray, "block d"]]]:
-    for first, block in blocks(data.rows):
+    for first, block in data.source.blocks():
         yield (
             slice(first, first + len(block)),
             np.asarray(read(block, slice(None), data.dtype)) - mean,
@@ -89,7 +89,7 @@ def _labels(
 
 
 def _means(
-    data: TrainingSet, mean: Float[np.ndarray, " d"], labels: Int[np.ndarray, " rows"], k: int
+    data: Rows, mean: Float[np.ndarray, " d"], labels: Int[np.ndarray, " rows"], k: int
 ) -> tuple[Float[np.ndarray, "k d"], Float[np.ndarray, " k"], float]:
     """Each cluster's mean less `mean`, its mass, and about the risk of those means."""
     from scipy import sparse  # It takes a while to import, and few jobs need it.

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxcode._core import kernel, long_running, static_kernel
 from jaxcode._learning.gradient.descent import Batch, Descent, State, descend, open_round
-from jaxcode._rows import Shards, TrainingSet, on_host, padded_size, sharded_array
+from jaxcode._rows import Rows, Shards, on_host, padded_size, sharded_array
 from jaxcode.sets._codes import Codes
 
 _open_round = kernel(open_round)
@@ -18,7 +18,7 @@ _descend = static_kernel("size")(descend)
 
 
 def host_round(
-    descent: Descent, state: State, data: TrainingSet, codes: np.ndarray, batches: np.ndarray
+    descent: Descent, state: State, data: Rows, codes: np.ndarray, batches: np.ndarray
 ) -> tuple[State, Array]:
     """Take a step for each batch of row numbers, and update those rows' codes in place."""
     which, places = np.unique(batches, return_inverse=True)
@@ -35,10 +35,10 @@ def host_round(
 
 
 def sharded_round(
-    descent: Descent, state: State, data: TrainingSet, codes: np.ndarray, batches: np.ndarray
+    descent: Descent, state: State, data: Rows, codes: np.ndarray, batches: np.ndarray
 ) -> tuple[State, Array]:
     """The same round, with each device taking the rows of each batch that it holds already."""
-    rows = cast(Shards, data.rows)
+    rows = cast(Shards, data.values)
     parts = rows.layout.parts
     owners, places = rows.locate(batches)
     mine = owners[None] == np.arange(parts)[:, None, None]

@@ -4,14 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._core import Mask, cast_floats, divide, is_traced, kernel
-from jaxcode._encoding import encode, kept_codes
+from jaxcode._encoding import decode, encode, kept_codes
 from jaxcode._learning.gradient.principal_codes import principal_placement
 from jaxcode._learning.principal_axes import Summary, moments
-from jaxcode._rows import Rows
+from jaxcode._origin import centred
+from jaxcode._rows import Origin, Rows, Stored
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Decoder
 from jaxcode.decoders._budget import Limits, confine
@@ -19,18 +21,34 @@ from jaxcode.losses import Loss
 from jaxcode.losses._loss import total_loss
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, as_vectors
+from jaxcode.sets._domain import centred_domain
+from jaxcode.sets._set import nearest_to_zero
 from jaxcode.solvers._default import rough_default
 
 TRIAL_ROWS = 256  # Rows on which a decoder shows whether it has learned anything.
 _ROUGH_STEPS = 16  # Training moves the codes anyway.
 
 
+def start_near(scheme: Scheme, origin: Origin | None) -> Scheme:
+    """The scheme to train from, for rows less this origin.
+
+    Outputs that lie near the origin move with the rows. Those of an untrained decoder lie near 0,
+    and stay there.
+    """
+    if origin is None:
+        return scheme
+    code = nearest_to_zero(scheme.codebook, np.float32)
+    output = np.ravel(decode(scheme.replace(domain=None), code))
+    follows = abs(output - origin) < abs(output)
+    start = centred(scheme, np.where(follows, origin, 0)) if follows.any() else scheme
+    return start.replace(domain=centred_domain(scheme.domain, origin))
+
+
 def open_training(
     scheme: Scheme,
     rows: Rows,
-    mask: Rows | None,
     summary: Summary,
-    trial: tuple[Rows, Rows | None],
+    trial: tuple[Stored, Stored | None],
     key: PRNGKeyArray,
     limits: Limits | None,
     *,
@@ -45,12 +63,14 @@ def open_training(
     decoder = cast_floats(scheme.decoder, summary.mean.dtype)
 
     def keep() -> tuple[Decoder, Array]:
-        return decoder, kept_codes(encode(scheme, rows, solver=solver, mask=mask))
+        return decoder, kept_codes(encode(scheme, rows, solver=solver))
 
     def lay_out() -> tuple[Decoder, Array]:
         placement = principal_placement(scheme.codebook, summary, key)
         few = as_vectors(scheme.codebook, placement.codes(trial[0]), summary.mean.dtype)
-        return _in_units(decoder, summary, few) if rescale else decoder, placement.codes(rows)
+        return _in_units(decoder, summary, few) if rescale else decoder, placement.codes(
+            rows.values
+        )
 
     learned: Any = scheme.starts is not None
     if not learned:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxcode._arguments import generator
 from jaxcode._core import briefly, divide, is_traced, kernel
 from jaxcode._learning.principal_axes import Summary, leading_axes, rough_axes
-from jaxcode._rows import Rows, map_rows
+from jaxcode._rows import Stored, map_rows
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, compact
 
@@ -28,7 +28,7 @@ class Placement(NamedTuple):
     axes: Float[Array, "d k"]
     centre: Float[Array, " k"]
 
-    def codes(self, rows: Rows) -> Codes:
+    def codes(self, rows: Stored) -> Codes:
         return map_rows(_place, self, [rows], self.mean.dtype, max(self.axes.shape))
 
 

@@ -29,7 +29,7 @@ from jaxcode._learning.preparation import sample_rows, with_encoder
 from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback, Report, reporting
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
-from jaxcode._rows import TrainingSet, bucket, chunk_rows, padded_size, storage
+from jaxcode._rows import Rows, bucket, chunk_rows, padded_size, shuffled_passes
 from jaxcode._scheme import Scheme, is_all_built_in, usual_starts
 from jaxcode.decoders._budget import Limits
 from jaxcode.decoders._decoder import decoding_cost
@@ -55,10 +55,10 @@ class Options(NamedTuple):
     prepared: bool = False  # Whether the result gets an encoder, as from `prepare`.
 
 
-def require_in_domain(domain: Set, data: TrainingSet) -> None:
+def require_in_domain(domain: Set, data: Rows) -> None:
     """Raise if a row is outside. Of a row with gaps, only a box can tell."""
     if data.mask is None or structure(domain).is_box:
-        require_inside(domain, data.rows, "data")
+        require_inside(domain, data)
 
 
 def planned_steps(steps: int | None, count: int, batch: int) -> int:
@@ -107,7 +107,7 @@ class Trainer:
         stopped: whether the callback asked for a stop. No more steps are taken then.
     """
 
-    def __init__(self, data: TrainingSet, random: np.random.Generator, options: Options) -> None:
+    def __init__(self, data: Rows, random: np.random.Generator, options: Options) -> None:
         self.data, self._random, self._options = data, random, options
         data.keep_on_device()
         self.summary = summarise(data, random)
@@ -119,7 +119,7 @@ class Trainer:
         self._unit = float(spread) or float(np.abs(mean).max()) or 1.0
         rounding = _OUTPUT_ROUNDING * epsilon(data.dtype)
         self._negligible = float(rounding**2 * (mean @ mean + spread**2))
-        self.rest: TrainingSet = data
+        self.rest: Rows = data
         self.held: Sample | None = None
         self._kept = self._starts = np.zeros(0, int)
         self._history: list[float] = []
@@ -135,7 +135,7 @@ class Trainer:
         if validate and self._check_step(self._steps) > 0:
             centre = np.asarray(self.summary.mean) if far else None
             self.rest, self.held = hold_out(self.data, self._random, centre)
-        self._orders = self.rest.stream(self._random, self._round * self._batch)
+        self._orders = shuffled_passes(self.rest.shares, self._random, self._round * self._batch)
         # Besides the longest plan, a second candidate may be trained as far as its first check.
         most = self._steps if self.exact else (_LONGEST_PLAN + 1) * self._steps
         watchers = self._options.callback, self._options.progress
@@ -156,9 +156,7 @@ class Trainer:
             self._starts = self._without_held(self._kept)
         bare = scheme.replace(starts=None, row_shape=data.row_shape)
         unit, steps = jax.device_put((data.dtype.type(self._unit), np.int32(self._steps)))
-        descent = Descent(
-            bare, limits, unit, steps, self._options.optimizer, storage(data.rows).axes
-        )
+        descent = Descent(bare, limits, unit, steps, self._options.optimizer, data.source.axes)
         with briefly(decoding_cost(scheme.decoder)):
             candidate = Candidate(descent, first_state(descent), np.array(codes), self._steps)
         with rehearsing(functools.partial(self._rehearse, copy.copy(candidate))):
@@ -190,7 +188,9 @@ class Trainer:
             <= candidate.recent_risk(0.5) + self._negligible
         )
         if self.held is not None and not self.stopped:
-            self._orders = self.data.stream(self._random, self._round * self._batch)
+            self._orders = shuffled_passes(
+                self.data.shares, self._random, self._round * self._batch
+            )
             self._starts = self._kept
         self._train(candidate, candidate.planned)
         scheme = self._ready(candidate, self.data)
@@ -216,7 +216,7 @@ class Trainer:
             scheme = self._scheme(candidate)
             if self._options.prepared:
                 scheme = with_encoder(scheme, held.rows[:1], codes, np.random.default_rng(0))
-            rehearse_encoding(scheme, TrainingSet(held.rows, held.shares, mask=held.mask))
+            rehearse_encoding(scheme, Rows(held.rows).carrying(mask=held.mask))
 
     def _check_step(self, planned: int) -> int:
         return int(_CHECK_AT * planned) // self._round * self._round
@@ -234,7 +234,7 @@ class Trainer:
             parameters = jax.device_put(jax.device_get(parameters))
         return descent.trained(parameters, candidate.codes[self._starts])
 
-    def _ready(self, candidate: Candidate, data: TrainingSet) -> Scheme:
+    def _ready(self, candidate: Candidate, data: Rows) -> Scheme:
         """The candidate's scheme as the user will get it, having learned from `data` alone."""
         scheme = self._scheme(candidate)
         if not self._options.prepared:

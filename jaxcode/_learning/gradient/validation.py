@@ -1,13 +1,12 @@
 """Rows that are held out of training for a while, and what their errors say."""
 
-import dataclasses
 from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxcode._encoding import encode, kept_codes
-from jaxcode._rows import TrainingSet, squared_lengths
+from jaxcode._rows import Rows, squared_lengths
 from jaxcode._scheme import Scheme
 
 MOST_ROWS = 256
@@ -55,7 +54,7 @@ class Sample(NamedTuple):
     shares: Float[np.ndarray, " rows"]
 
     @classmethod
-    def of(cls, data: TrainingSet, numbers: Int[np.ndarray, " rows"]) -> Self:
+    def of(cls, data: Rows, numbers: Int[np.ndarray, " rows"]) -> Self:
         shares = data.shares[numbers]
         return cls(numbers, np.asarray(data.read(numbers)), data.read_mask(numbers), shares)
 
@@ -69,8 +68,8 @@ class Sample(NamedTuple):
 
 
 def hold_out(
-    data: TrainingSet, random: np.random.Generator, centre: Float[np.ndarray, " d"] | None
-) -> tuple[TrainingSet, Sample | None]:
+    data: Rows, random: np.random.Generator, centre: Float[np.ndarray, " d"] | None
+) -> tuple[Rows, Sample | None]:
     """The rows with no weight on a few, and those few. There are none if rows are too scarce.
 
     Given a centre, the farthest rows from it are among them, and stand for themselves alone. They
@@ -91,4 +90,4 @@ def hold_out(
     held = held._replace(shares=held.shares * np.where(np.isin(held.numbers, far), 1, gain))
     shares = np.array(data.shares)
     shares[held.numbers] = 0
-    return dataclasses.replace(data, shares=shares / shares.sum()), held
+    return data.with_shares(shares / shares.sum()), held

@@ -9,20 +9,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxcode._arguments import generator, whole
+from jaxcode._arguments import generator
 from jaxcode._core import divide, public
 from jaxcode._learning.alternating.archetype_exchanges import exchanged
 from jaxcode._learning.alternating.atom_rule import AtomRule
 from jaxcode._learning.alternating.least_squares import factorise
-from jaxcode._learning.alternating.seeding import extreme_atoms, given_atoms, seed_atoms
-from jaxcode._learning.centring import Origin, learn_centred
+from jaxcode._learning.alternating.seeding import atom_count, extreme_atoms, held_atoms, seed_atoms
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.units import Units
-from jaxcode._rows import Leaders, TrainingSet
+from jaxcode._rows import Leaders, Rows, for_training, sample_with_far_rows
 from jaxcode._scheme import Scheme, affine_parts
-from jaxcode.decoders import Linear
 from jaxcode.sets import Simplex
 
 _CORNERS = 32
@@ -72,23 +70,15 @@ def archetypes(
     >>> sorted(result.scheme.decoder.weight.round(2).ravel().tolist())
     [0.0, 4.0]
     """
-    units = Units(TrainingSet.of(data, weights, spread=True), standardize)
+    units = Units(for_training(Rows.of(data, weights=weights)), standardize, movable=True)
     rows = units.rows
-    k = whole("k", k)
+    k = atom_count(k, rows)
     random = generator(key)
     run = Run(tolerance, max_steps, units.callback(callback), progress)
     rows.keep_on_device()
-    given, held = given_atoms(rows, k, units.atoms(init), fixed)
-
-    def moved(scheme: Scheme, origin: Origin) -> Scheme:
-        atoms = _atoms(scheme) + origin
-        atoms[held] = given[held[: len(given)]]
-        return scheme.replace(decoder=Linear(atoms))
-
-    fit = learn_centred(
-        rows, run, lambda own, origin: _learn(own, given - origin, held, random, run), moved
-    )
-    return units.result(fit)
+    given = units.atoms(init)
+    held = held_atoms(given, k, fixed)
+    return units.result(_learn(rows, given, held, random, run), held=held)
 
 
 def _atoms(scheme: Scheme) -> Float[np.ndarray, "k d"]:
@@ -96,7 +86,7 @@ def _atoms(scheme: Scheme) -> Float[np.ndarray, "k d"]:
 
 
 def _learn(
-    rows: TrainingSet,
+    rows: Rows,
     given: Float[np.ndarray, "given d"],
     held: Bool[np.ndarray, " k"],
     random: np.random.Generator,
@@ -119,7 +109,7 @@ def _learn(
     rivals = [start(extreme_atoms(rows, k, given, random))] if len(given) < k else []
     fit = factorise(rows, Simplex(k), *spread, held, random, run, rivals=rivals)
 
-    sample = rows.sample_with_far_rows(random, max(_SAMPLE, 32 * k))
+    sample = sample_with_far_rows(rows, random, max(_SAMPLE, 32 * k))
 
     def refit(atoms: Float[np.ndarray, "k d"]) -> Float[np.ndarray, "k d"]:
         trial = Run(run.tolerance, _TRIAL_ROUNDS, progress=False)

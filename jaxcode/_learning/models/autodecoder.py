@@ -12,7 +12,8 @@ import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
-from jaxcode._core import briefly, cast_floats, divide, kernel, public
+from jaxcode._core import MOST_NUMBERS, briefly, cast_floats, divide, kernel, public
+from jaxcode._learning.alternating.seeding import atom_count
 from jaxcode._learning.gradient.affine_network import can_carry
 from jaxcode._learning.gradient.principal_codes import principal_placement
 from jaxcode._learning.gradient.trainer import Candidate, Options, Trainer, require_in_domain
@@ -23,12 +24,13 @@ from jaxcode._learning.principal_axes import Summary
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.units import Units
-from jaxcode._rows import TrainingSet, all_entries, expect_rows
+from jaxcode._origin import is_movable
+from jaxcode._rows import Rows, expect_rows, for_training, spooled
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import MLP
 from jaxcode.losses import Loss
-from jaxcode.sets import Ball, Box, Set
-from jaxcode.sets._domain import check_domain
+from jaxcode.sets import Ball, Set
+from jaxcode.sets._domain import domain_for
 from jaxcode.sets._set import structure
 
 _LEAST_RATE = 0.01  # A column that the sample has no count in starts at this share of the mean.
@@ -86,40 +88,35 @@ def autodecoder(
     >>> bool(jc.autodecoder(arc, 1, key=0, hidden=(16,), steps=1500).risk < 1e-3)
     True
     """
-    rows = TrainingSet.of(data, weights, mask, spread=True, gaps=True)
-    k = whole("k", k)
+    rows = for_training(Rows.of(data, mask=mask, weights=weights), gaps=True)
+    k = atom_count(k, rows)
     key = as_key(key)
     if not hasattr(hidden, "__len__"):
         raise ValueError(f"hidden must be a sequence of widths, such as (64, 64), not {hidden!r}")
-    rows = rows.spooled()
+    rows = spooled(rows)
     rows.keep_on_device()
     if domain is not None:
-        check_domain(domain, rows.width, convex=True)
+        domain = domain_for(domain, rows, convex=True)
         require_in_domain(domain, rows)
     widths = [k, *(whole("each of hidden", width) for width in hidden), rows.width]
-    units = Units(rows, standardize, loss)
-    inner = domain if units.scales is None else _scaled(domain, units.scales)
+    if (weight_count := sum(map(math.prod, itertools.pairwise(widths)))) > MOST_NUMBERS:
+        raise ValueError(f"these widths need {weight_count:,} weights, more than 2^28")
+    units = Units(rows, standardize, loss, movable=is_movable(domain))
+    inner = units.domain(domain)
     options = Options(
         optimizer, steps, batch_size, units.callback(callback), progress, units.loss is None
     )
 
-    def learn(own: TrainingSet) -> Fit:
+    def learn(own: Rows) -> Fit:
         return _learn(own, widths, activation, inner, units.loss, key, options)
 
     regularised = prior and units.loss is None
     fit = learn_regularised(units.rows, k, learn, inner) if regularised else learn(units.rows)
-    return units.result(fit, domain=domain)
-
-
-def _scaled(domain: Set | None, scales: Float[np.ndarray, " d"]) -> Set | None:
-    """A box in other units. Any other domain would change its kind, so training does without."""
-    if domain is None or not structure(domain).is_box:
-        return None
-    return Box(domain.dim, *(np.asarray(end) * scales for end in structure(domain)[:2]))
+    return units.result(fit, domain)
 
 
 def _learn(
-    rows: TrainingSet,
+    rows: Rows,
     widths: Sequence[int],
     activation: str,
     domain: Set | None,
@@ -129,7 +126,7 @@ def _learn(
 ) -> Fit:
     k = widths[0]
     size = sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
-    expect_rows(rows.rows, rows.mask, size, k, linear=False)
+    expect_rows(rows, size, k, linear=False)
     random = generator(key)
     trainer = Trainer(rows, random, options)
     summary = trainer.summary
@@ -143,7 +140,7 @@ def _learn(
         network, code_key = _adapt(network, box, summary, key)
     scheme = Scheme(Ball(k), network, domain, loss=loss)
     placement = principal_placement(scheme.codebook, summary, code_key)
-    codes = all_entries(placement.codes(rows.rows), rows.rows)
+    codes = rows.source.everyones(placement.codes(rows.values))
     with trainer.training(validate=True, far=True):
         candidate = trainer.begin(scheme, codes)
         if trainer.stopped or loss is not None:
@@ -158,7 +155,7 @@ def _better_than_pca(
     data = trainer.data
     k = untrained.codebook.dim
     # Among many rows, the few held-out ones give PCA no advantage, and one fit serves for all.
-    many = len(data.rows) > MEASURED_AT_ONCE
+    many = len(data) > MEASURED_AT_ONCE
     rival = Baseline(data if many else trainer.rest, k, random, rough=True)
     target = None if trainer.held is None else trainer.held.score(rival.scheme)[0]
 

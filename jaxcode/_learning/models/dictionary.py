@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from jaxcode._arguments import generator, whole
+from jaxcode._arguments import generator
 from jaxcode._core import public
 from jaxcode._learning.alternating.directional_atoms import Directions
 from jaxcode._learning.alternating.least_squares import factorise
-from jaxcode._learning.alternating.seeding import given_atoms, seed_atoms
+from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.units import Units
-from jaxcode._rows import ROOM, TrainingSet
+from jaxcode._rows import ROOM, Rows, expect_atoms, for_training, longest
 from jaxcode.sets import L1Ball, Set, SparseBall
 
 
@@ -64,19 +64,20 @@ def dictionary(
     >>> bool(jc.dictionary(rows, 2, key=0, nonzeros=1).risk < 1e-6)
     True
     """
-    units = Units(TrainingSet.of(data, weights, spread=True), standardize)
+    units = Units(for_training(Rows.of(data, weights=weights)), standardize)
     rows = units.rows
-    k = whole("k", k)
+    k = atom_count(k, rows)
     random = generator(key)
     run = Run(tolerance, max_steps, units.callback(callback), progress)
-    rows.expect_atoms(k)
-    given, held = given_atoms(rows, k, units.atoms(init), fixed)
+    expect_atoms(rows, k)
+    given = units.atoms(init)
+    held = held_atoms(given, k, fixed)
     lengths = np.linalg.norm(given.astype(float), axis=1)
     shortest = np.min(lengths[held[: len(given)] & (lengths > 0)], initial=1)
     codebook: Set
     if nonzeros is not None:
         codebook = SparseBall(
-            k, nonzeros, ROOM * rows.longest() / shortest if radius is None else radius
+            k, nonzeros, ROOM * longest(rows) / shortest if radius is None else radius
         )
     elif radius is not None:
         codebook = L1Ball(k, radius)

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxcode._arguments import generator, whole
+from jaxcode._arguments import generator
 from jaxcode._core import SAMPLE_NUMBERS, kernel, normalised, public, rehearsing
 from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, rehearse_encoding
 from jaxcode._learning.alternating.centre_swaps import swapped
 from jaxcode._learning.alternating.lloyd import Centres, Lloyd
 from jaxcode._learning.alternating.loop import alternate, rehearse_round
-from jaxcode._learning.alternating.seeding import given_atoms, seed_atoms
+from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
 from jaxcode._learning.alternating.sketched_centres import centres_by_sketch, sketch_pays
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.sparse.models import follows_nonzeros, sparse_kmeans
 from jaxcode._learning.units import Units
-from jaxcode._rows import TrainingSet, all_entries, map_rows, offset_of
+from jaxcode._rows import Rows, expect_atoms, for_training, map_rows, require_each
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
@@ -86,17 +86,20 @@ def kmeans(
     >>> sorted(result.scheme.decoder.weight.ravel().tolist()), float(result.risk)
     ([0.5, 10.5], 0.25)
     """
-    units = Units(TrainingSet.of(data, weights, spread=True), standardize)
+    units = Units(
+        for_training(Rows.of(data, weights=weights)), standardize, movable=metric == "euclidean"
+    )
     rows = units.rows
-    k = whole("k", k)
+    k = atom_count(k, rows, gram=False)
     run = Run(tolerance, max_steps, units.callback(callback), progress)
-    rows.expect_atoms(k)
-    given, held = given_atoms(rows, k, units.atoms(init), fixed)
+    expect_atoms(rows, k)
+    given = units.atoms(init)
+    held = held_atoms(given, k, fixed)
     if metric not in ("euclidean", "cosine"):
         raise ValueError(f'metric must be "euclidean" or "cosine", not {metric!r}')
     if metric == "cosine":
         if rows.matrix is None or not rows.matrix.count_nonzero(1).all():
-            rows.require(lambda part: part.any(1), "is all zeros, so it has no direction")
+            require_each(rows, lambda part: part.any(1), "is all zeros, so it has no direction")
         if not given.any(1).all():
             raise ValueError("an atom of init is all zeros, so it has no direction")
         given = np.asarray(normalised(given))  # type: ignore[arg-type]
@@ -104,13 +107,15 @@ def kmeans(
     scheme = functools.partial(_clustering, data=rows)
     spherical = metric == "cosine"
     if follows_nonzeros(rows, k):
-        return units.result(sparse_kmeans(rows, given, held, generator(key), run, spherical))
+        return units.result(
+            sparse_kmeans(rows, given, held, generator(key), run, spherical), held=held
+        )
     centres, encoding = learn_centres(rows, given, held, generator(key), run, scheme, spherical)
-    return units.result(run.result(scheme(centres), rows, encoding=encoding))
+    return units.result(run.result(scheme(centres), rows, encoding=encoding), held=held)
 
 
 def learn_centres(
-    data: TrainingSet,
+    data: Rows,
     given: Float[np.ndarray, "given d"],
     held: Bool[np.ndarray, " k"],
     random: np.random.Generator,
@@ -123,15 +128,6 @@ def learn_centres(
     Returns:
         The centres, and the rows' encoding by them if that is in hand.
     """
-    if not spherical and (origin := offset_of(data.rows)) is not None:
-
-        def moved(centres: Float[Array | np.ndarray, "k d"]) -> Float[np.ndarray, "k d"]:
-            centres = np.asarray(centres) + origin
-            centres[held] = given[held[: len(given)]]
-            return centres
-
-        centred = data.less(origin), given - origin, held, random, run
-        return moved(learn_centres(*centred, lambda now: scheme(moved(now)))[0]), None
 
     def rehearsal() -> None:
         blank = np.zeros((len(held), data.width), data.dtype)
@@ -143,12 +139,12 @@ def learn_centres(
         return _learn_centres(data, given, held, random, run, scheme, spherical)
 
 
-def _clustering(centres: Float[Array | np.ndarray, "k d"], data: TrainingSet) -> Scheme:
+def _clustering(centres: Float[Array | np.ndarray, "k d"], data: Rows) -> Scheme:
     return Scheme(Basis(len(centres)), Linear(centres), row_shape=data.row_shape)
 
 
 def _learn_centres(
-    data: TrainingSet,
+    data: Rows,
     given: Float[np.ndarray, "given d"],
     held: Bool[np.ndarray, " k"],
     random: np.random.Generator,
@@ -160,17 +156,17 @@ def _learn_centres(
     wanted = max(_SAMPLE_ROWS, _ROWS_PER_CENTRE * k)
     sample = data.sample(random, max(4 * k, min(wanted, SAMPLE_NUMBERS // data.width)))
     if spherical:
-        sample = TrainingSet(
-            map_rows(_directions, None, [sample.rows], data.dtype, data.width), sample.shares
+        sample = sample.holding(
+            map_rows(_directions, None, [sample.values], data.dtype, data.width)
         )
     if not len(given) and sketch_pays(data, k):
         atoms = centres_by_sketch(sample, k, random, run, scheme, spherical)
         stages = [data]
     else:
         atoms = seed_atoms(sample, k, given, random)
-        stages = [sample, data] if 2 * len(sample.rows) < data.count else [data]
+        stages = [sample, data] if 2 * len(sample) < data.count else [data]
 
-    def descend(atoms: Float[Array | np.ndarray, "k d"], stages: list[TrainingSet]) -> _Clustering:
+    def descend(atoms: Float[Array | np.ndarray, "k d"], stages: list[Rows]) -> _Clustering:
         start = Centres.at(atoms, held, random).padded()
         end = alternate(run, Lloyd(spherical), start, stages, lambda now: scheme(now.real))
         return _Clustering.of(end.real, data, spherical)
@@ -200,12 +196,10 @@ class _Clustering(NamedTuple):
     risk: float
 
     @classmethod
-    def of(
-        cls, centres: Float[np.ndarray, "k d"], data: TrainingSet, spherical: bool
-    ) -> "_Clustering":
-        encoding = encode(_clustering(centres, data), data.rows)
-        labels = all_entries(kept_codes(encoding), data.rows)[:, 0]
-        errors = all_entries(encoding.errors, data.rows)
+    def of(cls, centres: Float[np.ndarray, "k d"], data: Rows, spherical: bool) -> "_Clustering":
+        encoding = encode(_clustering(centres, data), data)
+        labels = data.source.everyones(kept_codes(encoding))[:, 0]
+        errors = data.source.everyones(encoding.errors)
         if spherical:
             errors = data.each(functools.partial(_chords, np.asarray(centres, np.float64)))
         return cls(centres, encoding, labels, errors, float(mean_error(errors, data.shares)))

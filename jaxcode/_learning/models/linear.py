@@ -8,13 +8,13 @@ from jaxcode._learning.alternating.least_squares import factorise
 from jaxcode._learning.models.kmeans import learn_centres
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import Rows
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.sets._set import structure
 
 
-def fit_linear(scheme: Scheme, data: TrainingSet, random: np.random.Generator, run: Run) -> Fit:
+def fit_linear(scheme: Scheme, data: Rows, random: np.random.Generator, run: Run) -> Fit:
     """Train from the present atoms and bias."""
     weight, bias = (np.array(part, data.dtype) for part in affine_parts(scheme))
     biased = scheme.decoder.as_layers()[0].bias is not None

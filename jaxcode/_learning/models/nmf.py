@@ -6,18 +6,26 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxcode._arguments import generator, whole
+from jaxcode._arguments import generator
 from jaxcode._core import public
 from jaxcode._learning.alternating.directional_atoms import Directions
 from jaxcode._learning.alternating.least_squares import factorise
-from jaxcode._learning.alternating.seeding import given_atoms, seed_atoms
+from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
 from jaxcode._learning.likely_entries import learn_regularised
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.sparse.models import follows_nonzeros, poisson_nmf, sparse_nmf
 from jaxcode._learning.units import Units
-from jaxcode._rows import ROOM, TrainingSet, require_nonnegative
+from jaxcode._rows import (
+    ROOM,
+    Rows,
+    expect_atoms,
+    for_training,
+    longest,
+    require_each,
+    require_nonnegative,
+)
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.losses import Loss
@@ -82,33 +90,38 @@ def nmf(
     """
     if family(as_loss(loss)) not in ("squared", "poisson"):
         raise ValueError(f"nmf takes the squared or the Poisson loss, not {as_loss(loss)}; see fit")
-    units = Units(TrainingSet.of(data, weights, mask, spread=True, gaps=True), standardize, loss)
+    units = Units(
+        for_training(Rows.of(data, mask=mask, weights=weights), gaps=True), standardize, loss
+    )
     rows = units.rows
-    k = whole("k", k)
+    k = atom_count(k, rows)
     random = generator(key)
     run = Run(tolerance, max_steps, units.callback(callback), progress)
-    rows.expect_atoms(k)
-    given, held = given_atoms(rows, k, units.atoms(init), fixed)
+    expect_atoms(rows, k)
+    given = units.atoms(init)
+    held = held_atoms(given, k, fixed)
     if rows.matrix is None and rows.mask is None:  # This leaves an accelerator's rows on it.
-        rows.require(lambda part: part.min(1) >= 0, "has a negative entry, which NMF cannot take")
+        require_each(
+            rows, lambda part: part.min(1) >= 0, "has a negative entry, which NMF cannot take"
+        )
     else:
-        require_nonnegative(rows.rows, rows.mask, "NMF")
+        require_nonnegative(rows, "NMF")
     if np.any(given < 0):
         raise ValueError("init has a negative entry, which NMF cannot take")
     if units.loss is not None:
         if radius is not None:
             raise ValueError("Poisson NMF takes no radius; the counts themselves bound its codes")
-        return poisson_nmf(rows, given, held, random, run)
+        return units.result(poisson_nmf(rows, given, held, random, run))
     if radius is None and follows_nonzeros(rows, k):
         return units.result(sparse_nmf(rows, given, held, random, run))
     learn = functools.partial(_learn, given=given, held=held, radius=radius, random=random, run=run)
     if not prior or rows.mask is None:
         return units.result(learn(rows))
-    return units.result(learn_regularised(rows, k, learn, Box(rows.width, 0, rows.longest())))
+    return units.result(learn_regularised(rows, k, learn, Box(rows.width, 0, longest(rows))))
 
 
 def _learn(
-    rows: TrainingSet,
+    rows: Rows,
     given: Float[np.ndarray, "given d"],
     held: Bool[np.ndarray, " k"],
     radius: float | None,
@@ -116,7 +129,7 @@ def _learn(
     run: Run,
 ) -> Fit:
     k = len(held)
-    rows.expect_atoms(k)
+    expect_atoms(rows, k)
     atoms = seed_atoms(rows, k, given, random, rays=True)
     lengths = np.linalg.norm(atoms.astype(float), axis=1)
     units = (atoms / np.where(lengths == 0, 1, lengths)[:, None]).astype(atoms.dtype)
@@ -126,7 +139,7 @@ def _learn(
         return factorise(rows, NonnegativeBall(k, radius), rule, units, held, random, run)
 
     # The default radius is out of the way, so training may give fixed atoms the others' length.
-    room = ROOM * rows.longest()
+    room = ROOM * longest(rows)
     codebook = NonnegativeBall(k, room / np.min(lengths[held & (lengths > 0)], initial=1))
 
     def restore(scheme: Scheme) -> Scheme:

@@ -10,7 +10,6 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import nonnegative, probability, whole
 from jaxcode._core import epsilon, public
-from jaxcode._learning.centring import Origin, learn_centred
 from jaxcode._learning.code_law import law_of_axes
 from jaxcode._learning.principal_axes import (
     leading_axes,
@@ -32,7 +31,7 @@ from jaxcode._learning.subspace.second_moments import (
 )
 from jaxcode._learning.subspace.weighted_entries import by_huber, with_prior
 from jaxcode._learning.units import Units
-from jaxcode._rows import ROOM, Passes, TrainingSet, is_on_accelerator, storage
+from jaxcode._rows import ROOM, Passes, Rows, expect_atoms, for_training, is_on_accelerator
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 from jaxcode.losses import Loss
@@ -104,9 +103,9 @@ def pca(
     >>> jc.encode(scheme, [[1.0, -1.0], [0.5, 0.5]]).errors.round(4).tolist()
     [2.0, 0.0]
     """
-    given = TrainingSet.of(data, weights, mask, spread=True, gaps=True)
+    given = for_training(Rows.of(data, mask=mask, weights=weights), gaps=True)
     share = probability("k, as a share of the variance,", k) if _is_share(k) else None
-    count = len(given.rows)
+    count = len(given)
     width = given.width
     k = min(_FIRST_TRIAL, count, width) if share else whole("k", k)
     radius = None if radius is None else float(nonnegative("radius", radius))
@@ -114,11 +113,11 @@ def pca(
         raise ValueError(f"k must be at most the {count} rows and their {width} entries, not {k}")
     if family(as_loss(loss)) not in ("squared", "huber"):
         raise ValueError(f"pca takes the squared or the Huber loss, not {as_loss(loss)}; see fit")
-    units = Units(given, standardize, loss)
+    units = Units(given, standardize, loss, movable=True)
     rows = units.rows
 
     def learn(k: int, run: Run) -> Fit:
-        rows.expect_atoms(k)
+        expect_atoms(rows, k)
         if units.loss is None:
             return principal_subspace(rows, k, run, radius, prior=prior)
         return by_huber(rows, k, run, radius, None if isinstance(loss, str) else units.loss.delta)  # type: ignore[attr-defined]
@@ -132,9 +131,9 @@ def _is_share(k: object) -> bool:
     return isinstance(k, float | np.floating) and 0 < float(k) < 1
 
 
-def _keeping(share: float, k: int, rows: TrainingSet, learn: Callable[[int], Fit]) -> int:
+def _keeping(share: float, k: int, rows: Rows, learn: Callable[[int], Fit]) -> int:
     """The fewest axes with this share of the variance, by trials of k axes and more."""
-    most = min(len(rows.rows), rows.width)
+    most = min(len(rows), rows.width)
     while True:
         prior = learn(k).scheme.prior
         assert prior is not None and prior.whitening is not None
@@ -147,21 +146,12 @@ def _keeping(share: float, k: int, rows: TrainingSet, learn: Callable[[int], Fit
 
 
 def principal_subspace(
-    rows: TrainingSet, k: int, run: Run, radius: float | None = None, *, prior: bool = True
+    rows: Rows, k: int, run: Run, radius: float | None = None, *, prior: bool = True
 ) -> Fit:
     """`pca` under squared error, for arguments that have been checked."""
     if follows_nonzeros(rows, k):
         return sparse_pca(rows, k, run, radius)
-
-    def moved(scheme: Scheme, origin: Origin) -> Scheme:
-        axes, mean = affine_parts(scheme)
-        return scheme.replace(decoder=Linear(axes, np.asarray(mean) + origin))
-
-    return learn_centred(rows, run, lambda own, _: _subspace(own, k, run, radius, prior), moved)
-
-
-def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None, prior: bool) -> Fit:
-    count = len(rows.rows)
+    count = len(rows)
     width = rows.width
     exact = count * width * min(count, width) <= _EXACT or 2 * _rank(k) >= min(count, width)
 
@@ -172,8 +162,8 @@ def _subspace(rows: TrainingSet, k: int, run: Run, radius: float | None, prior: 
         decoder = Linear(*jax.device_put((axes, frame.centre)))
         return Scheme(Ball(k, reach), decoder, row_shape=rows.row_shape)
 
-    source = storage(rows.rows)
-    in_memory = source.random_access and not source.axes and not is_on_accelerator(rows.rows)
+    source = rows.source
+    in_memory = source.random_access and not source.axes and not is_on_accelerator(rows.values)
     direct = in_memory and count * width * min(count, width) <= _DIRECT
     rounds = _by_svd(rows, k) if direct else _passes(rows, k, run.tolerance, exact)
     # With a mask these passes only find a start, and the refinement does the reporting.
@@ -205,7 +195,7 @@ def _is_clear(last: Round) -> bool:
         return bool(in_range and found.risk > _CLEAR * found.variance + offset**2 / _CLEAR**4)
 
 
-def _by_svd(rows: TrainingSet, k: int) -> Iterator[Round]:
+def _by_svd(rows: Rows, k: int) -> Iterator[Round]:
     """The one round of LAPACK's SVD, in float64."""
     centred = np.where(rows.shares[:, None] > 0, np.asarray(rows.read(slice(None)), float), 0)
     # From a row that counts, so that an offset costs the mean no digits.
@@ -238,9 +228,9 @@ def _rank(k: int) -> int:
     return k + max(16, k)
 
 
-def _passes(rows: TrainingSet, k: int, tolerance: float, exact: bool) -> Iterator[Round]:
+def _passes(rows: Rows, k: int, tolerance: float, exact: bool) -> Iterator[Round]:
     """Endless passes, each in the basis that the last one found."""
-    count = len(rows.rows)
+    count = len(rows)
     random = np.random.default_rng(0)
     summary = summarise(rows, random)
     take_pass = functools.partial(exact_pass if exact else iteration_pass, Passes(rows))
@@ -271,9 +261,7 @@ def _took_offer(frame: Frame, found: Found, k: int) -> bool:
     return bool(np.sum((offered @ found.basis[:, :k]) ** 2) > 0.5)
 
 
-def _span(
-    rows: TrainingSet, centre: Float[Array | np.ndarray, " d"]
-) -> Float[np.ndarray, "d rows"]:
+def _span(rows: Rows, centre: Float[Array | np.ndarray, " d"]) -> Float[np.ndarray, "d rows"]:
     """A basis for the centred rows. In float32, QR would leave out several roundings of each."""
     centred = np.asarray(rows.read(slice(None)), np.float64) - np.asarray(centre)
     return orthonormal(centred.T).astype(rows.dtype)

@@ -1,6 +1,5 @@
 """PCA as the rival of a network: the error to beat, a start for training, and a last resort."""
 
-import dataclasses
 import functools
 from typing import cast
 
@@ -16,7 +15,7 @@ from jaxcode._learning.models.pca import principal_subspace
 from jaxcode._learning.result import MEASURED_AT_ONCE
 from jaxcode._learning.run import Run
 from jaxcode._prior import Prior
-from jaxcode._rows import ROOM, TrainingSet, all_entries
+from jaxcode._rows import ROOM, Rows, sample_with_far_rows
 from jaxcode._scheme import Scheme, affine_parts, usual_starts
 from jaxcode.decoders import MLP
 
@@ -33,16 +32,16 @@ class Baseline:
     """
 
     def __init__(
-        self, data: TrainingSet, k: int, random: np.random.Generator, *, rough: bool = False
+        self, data: Rows, k: int, random: np.random.Generator, *, rough: bool = False
     ) -> None:
         self._data, self._k, self._random = data, k, random
         rank = min(k, data.count, data.width)
         rows = data
         if not masks_fit(data, rank + 1):
-            rows = dataclasses.replace(data, mask=None)
-        if rough and rows.mask is not None and len(data.rows) > MEASURED_AT_ONCE:
-            rows = data.sample_with_far_rows(random, max(_MASKED_ROWS, rank))
-        self.complete = rows.rows is data.rows
+            rows = data.carrying(mask=None)
+        if rough and rows.mask is not None and len(data) > MEASURED_AT_ONCE:
+            rows = sample_with_far_rows(data, random, max(_MASKED_ROWS, rank))
+        self.complete = rows.values is data.values
         self.fit = principal_subspace(
             rows, rank, Run(_TOLERANCE, _MAX_STEPS, progress=False), prior=False
         )
@@ -106,7 +105,7 @@ class Baseline:
     def _scores(self) -> Float[np.ndarray, "rows k"]:
         """Each row's code in the subspace, or 0 for a row with no weight."""
         data = self._data
-        codes = all_entries(encode(self.scheme, data.rows, mask=data.mask).codes, data.rows)
+        codes = data.source.everyones(encode(self.scheme, data).codes)
         codes = np.where(data.shares[:, None] > 0, codes, 0).astype(float)
         return np.pad(codes, ((0, 0), (0, self._k - codes.shape[1])))
 

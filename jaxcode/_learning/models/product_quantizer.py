@@ -7,12 +7,13 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, whole
 from jaxcode._core import public
-from jaxcode._learning.alternating.seeding import given_atoms
+from jaxcode._learning.alternating.seeding import atom_count, held_atoms
 from jaxcode._learning.models.kmeans import learn_centres
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit, fit_of
 from jaxcode._learning.run import Run
-from jaxcode._rows import TrainingSet, columns_of
+from jaxcode._learning.units import Units
+from jaxcode._rows import Rows, columns_of, expect_atoms, for_training
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Blockwise
 from jaxcode.decoders._blockwise import runs
@@ -60,13 +61,15 @@ def product_quantizer(
     >>> float(jc.product_quantizer(corners, 2, 2, key=0).risk)
     0.0
     """
-    rows = TrainingSet.of(data, weights, spread=True)
+    units = Units(for_training(Rows.of(data, weights=weights)), movable=True)
+    rows = units.rows
     random = generator(key)
-    blocks, k = whole("blocks", blocks), whole("k", k)
+    blocks, k = whole("blocks", blocks), atom_count(k, rows, gram=False)
     if blocks > rows.width:
         raise ValueError(f"blocks must be at most the {rows.width} entries of a row, not {blocks}")
-    rows.expect_atoms(k)
-    given, held = given_atoms(rows, k, init, fixed)
+    expect_atoms(rows, k)
+    given = units.atoms(init)
+    held = held_atoms(given, k, fixed)
     atoms = np.concatenate([given, rows.read(rows.draw(random, k))[len(given) :]])
     codebook = Product(*[Basis(k)] * blocks)
 
@@ -76,13 +79,13 @@ def product_quantizer(
     done: list[Run] = []
     for columns in runs(rows.width, blocks):
         own = slice(int(columns[0]), int(columns[-1]) + 1)
-        run = Run(tolerance, max_steps, callback, progress)
+        run = Run(tolerance, max_steps, units.callback(callback), progress)
 
         def with_block(centres: Float[Array | np.ndarray, "k d"], own: slice = own) -> Scheme:
             atoms[:, own] = centres
             return scheme(atoms)
 
-        part = TrainingSet(columns_of(rows.rows, own.start, own.stop), rows.shares)
+        part = columns_of(rows, own.start, own.stop)
         atoms[:, own], _ = learn_centres(part, given[:, own], held, random, run, with_block)
         done.append(run)
         if rows.anywhere(run.stopped):
@@ -92,4 +95,4 @@ def product_quantizer(
         [np.pad(run.history, (0, rounds - len(run.history)), "edge") for run in done], 0
     )
     converged = len(done) == blocks and all(run.converged for run in done)
-    return fit_of(scheme(atoms), rows, history, converged)
+    return units.result(fit_of(scheme(atoms), rows, history, converged), held=held)

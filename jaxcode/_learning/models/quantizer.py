@@ -16,12 +16,14 @@ from jaxcode._learning.quantizers.sample import Frame, Sample, framed, with_extr
 from jaxcode._learning.quantizers.stages import learn_stages
 from jaxcode._learning.quantizers.trellises import learn_trellises
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
-from jaxcode._rows import TrainingSet
+from jaxcode._learning.units import Units
+from jaxcode._origin import is_movable
+from jaxcode._rows import Rows, for_training
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Quantizer
 from jaxcode.decoders._trellis import Trellis
 from jaxcode.sets import Grid, Set
-from jaxcode.sets._domain import check_domain, require_inside
+from jaxcode.sets._domain import domain_for, require_inside
 
 METHODS = "product", "residual", "trellis", "neural"
 MOST_BYTES = 1024
@@ -94,16 +96,18 @@ def quantizer(
     >>> fit.scheme.decoder.method, bool(fit.risk < 1)
     ('trellis', True)
     """
-    rows = TrainingSet.of(data, None, spread=True)
+    rows = for_training(Rows.of(data))
     nbytes = whole("nbytes", nbytes)
     random = generator(key)
     rank = min(_WIDEST, max(_WIDE, _AXES_PER_BYTE * nbytes))
     limits = checked_effort(nbytes, method, effort, rows.width)
     if domain is not None:
-        check_domain(domain, rows.width, convex=True)
-        require_inside(domain, rows.rows, "data")
+        domain = domain_for(domain, rows, convex=True)
+        require_inside(domain, rows)
+    units = Units(rows, movable=is_movable(domain))
+    rows = units.rows
     chosen = rows.sample(random, min(limits.rows, max(2**12, SAMPLE_NUMBERS // rows.width)))
-    drawn = with_extremes_trained(chosen.read(random.permutation(len(chosen.rows))))
+    drawn = with_extremes_trained(chosen.read(random.permutation(len(chosen))))
     frame, sample = framed(rows, drawn, rank, random)
     expect_work(None, 0, linear=True)
     history: list[float] = []
@@ -120,14 +124,17 @@ def quantizer(
         explores = method is None and effort != "fast"
         tables = _learn(sample, nbytes, method, explores, limits, random, report_in_frame)
         decoder = _in_own_units(tables, frame, limits.beam)
-        scheme = Scheme(Grid(decoder.sizes), decoder, domain, row_shape=rows.row_shape)
+        scheme = Scheme(
+            Grid(decoder.sizes), decoder, units.domain(domain), row_shape=rows.row_shape
+        )
         levelled = tables.levelled
         if method == "neural" or explores:
             neural = with_network(
                 scheme, drawn, frame, sample, limits, random, report, insist=not explores
             )
             scheme, levelled = neural or (scheme, levelled)
-    return fit_of(scheme, rows, history, levelled, at_once=MEASURED_AT_ONCE, count_used=False)
+    fit = fit_of(scheme, rows, history, levelled, at_once=MEASURED_AT_ONCE, count_used=False)
+    return units.result(fit, domain)
 
 
 def checked_effort(nbytes: int, method: object, effort: object, width: int) -> Effort:

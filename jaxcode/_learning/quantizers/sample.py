@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxcode._core import kernel, magnitude, steering
 from jaxcode._learning.principal_axes import power_iteration, water_filling
-from jaxcode._rows import TrainingSet, overflow_message
+from jaxcode._rows import Rows, overflow_message
 
 NATS_PER_BIT = float(np.log(2))
 _HELD_SHARE = 8  # One row in this many is set aside,
@@ -146,7 +146,7 @@ def with_extremes_trained(rows: Float[np.ndarray, "count d"]) -> Float[np.ndarra
 
 
 def framed(
-    data: TrainingSet, rows: Float[np.ndarray, "count d"], rank: int, random: np.random.Generator
+    data: Rows, rows: Float[np.ndarray, "count d"], rank: int, random: np.random.Generator
 ) -> tuple[Frame, Sample]:
     """Some rows of the data as a sample with at most `rank` coordinates."""
     with np.errstate(over="ignore", invalid="ignore"):

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from jaxcode._core import normalised
 from jaxcode._learning.run import Round
 from jaxcode._learning.sparse import krylov
-from jaxcode._rows import Products, TrainingSet
+from jaxcode._rows import Products, Rows
 
 _SWEEPS = 3  # For each product with the matrix.
 _START_PASSES = 4
@@ -19,7 +19,7 @@ _TRACE = 0.01  # No entry of a starting atom is under about this share of its me
 
 
 def first_atoms(
-    products: Products, data: TrainingSet, k: int, random: np.random.Generator
+    products: Products, data: Rows, k: int, random: np.random.Generator
 ) -> Float[np.ndarray, "k d"]:
     """NNDSVD (Boutsidis and Gallopoulos, 2008): the larger sign of each singular pair."""
     *_, last = itertools.islice(krylov.rounds(products, data, k, 0, centred=False), _START_PASSES)
@@ -35,7 +35,7 @@ def first_atoms(
 
 def rounds(
     products: Products,
-    data: TrainingSet,
+    data: Rows,
     atoms: Float[np.ndarray, "k d"],
     held: Bool[np.ndarray, " k"],
     tolerance: float,

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jaxcode._core import divide
 from jaxcode._learning.principal_axes import orthonormal
 from jaxcode._learning.run import Round
-from jaxcode._rows import Products, TrainingSet
+from jaxcode._rows import Products, Rows
 
 _CLEAR = 1e-2  # A result under this share of the rows' mean square needs products in float64.
 _STRICTER = 0.1  # The risk of sparse rows is mostly noise, so a share of it is a loose test.
@@ -28,13 +28,13 @@ def block_size(k: int) -> int:
     return k + max(4, k // 4)
 
 
-def is_clear(risk: float, products: Products, data: TrainingSet) -> bool:
+def is_clear(risk: float, products: Products, data: Rows) -> bool:
     """Whether a difference of sums of these products that comes to `risk` keeps enough digits."""
     return products.matrix.dtype == float or risk >= _CLEAR * (data.shares @ products.squares)
 
 
 def rounds(
-    products: Products, data: TrainingSet, k: int, tolerance: float, *, centred: bool = True
+    products: Products, data: Rows, k: int, tolerance: float, *, centred: bool = True
 ) -> Iterator[Round]:
     """Endless passes. Each adds the best axes' residuals to the basis, and keeps its best part."""
     shares = data.shares[:, None]

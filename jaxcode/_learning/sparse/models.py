@@ -12,7 +12,7 @@ from jaxcode._learning.principal_axes import signed
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Round, Run
 from jaxcode._learning.sparse import hals, krylov, lloyd, poisson
-from jaxcode._rows import ROOM, Products, TrainingSet, row_sums, storage, with_entries
+from jaxcode._rows import ROOM, Products, Rows, longest, row_sums, spooled, with_entries
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.losses import Poisson
@@ -21,18 +21,20 @@ from jaxcode.sets import Ball, Basis, NonnegativeBall
 _CHEAP_ROUNDS = 0.1  # Lloyd's rounds on sparse rows are worth taking for this share of the gain.
 
 
-def follows_nonzeros(data: TrainingSet, k: int) -> bool:
+def follows_nonzeros(data: Rows, k: int) -> bool:
     """Whether the rows are sparse, and so long and many that k axes leave most of them out."""
     return data.matrix is not None and 4 * krylov.block_size(k) <= min(data.count, data.width)
 
 
-def sparse_pca(data: TrainingSet, k: int, run: Run, radius: float | None) -> Fit:
+def sparse_pca(data: Rows, k: int, run: Run, radius: float | None) -> Fit:
     """`pca`, for arguments that have been checked."""
     products = Products(data.matrix, data.dtype)
-    longest = float(np.sqrt(products.squares[data.shares > 0].max())) or 1.0
+    farthest = float(np.sqrt(products.squares[data.shares > 0].max())) or 1.0
 
     def scheme(found: krylov.Axes) -> Scheme:
-        reach = ROOM * (longest + float(np.linalg.norm(found.centre))) if radius is None else radius
+        reach = (
+            ROOM * (farthest + float(np.linalg.norm(found.centre))) if radius is None else radius
+        )
         parts = (own.astype(data.dtype) for own in (signed(found.axes), found.centre))
         return Scheme(Ball(k, reach), Linear(*parts), row_shape=data.row_shape)
 
@@ -45,7 +47,7 @@ def sparse_pca(data: TrainingSet, k: int, run: Run, radius: float | None) -> Fit
 
 
 def sparse_kmeans(
-    data: TrainingSet,
+    data: Rows,
     given: Float[np.ndarray, "given d"],
     held: Bool[np.ndarray, " k"],
     random: np.random.Generator,
@@ -72,7 +74,7 @@ def sparse_kmeans(
 
 
 def sparse_nmf(
-    data: TrainingSet,
+    data: Rows,
     given: Float[np.ndarray, "given d"],
     held: Bool[np.ndarray, " k"],
     random: np.random.Generator,
@@ -86,22 +88,22 @@ def sparse_nmf(
         )
         return hals.rounds(products, data, np.asarray(normalised(atoms)), held, run.tolerance)  # type: ignore[arg-type]
 
-    scheme = functools.partial(_parts, data, given, held, data.longest(), None)
+    scheme = functools.partial(_parts, data, given, held, longest(data), None)
     last = _run(data, run, scheme, rounds, Products(data.matrix, data.dtype))
     return run.result(scheme(last.state), data)
 
 
 def poisson_nmf(
-    data: TrainingSet,
+    data: Rows,
     given: Float[np.ndarray, "given d"],
     held: Bool[np.ndarray, " k"],
     random: np.random.Generator,
     run: Run,
 ) -> Fit:
     """`nmf` under Poisson's loss, for arguments that have been checked."""
-    if storage(data.rows).axes:
+    if data.source.axes:
         raise ValueError("Poisson NMF takes an array, a sparse matrix or batches, but not shards")
-    data = data if data.mask is None else data.spooled()
+    data = data if data.mask is None else spooled(data)
     counts = poisson.Counts(data, len(held))
     # The best rates sum to the counts, and an atom of norm 1 sums to at least 1.
     largest = float(row_sums(counts.matrix, counts.matrix.data.astype(float)).max()) or 1.0
@@ -111,10 +113,10 @@ def poisson_nmf(
 
 
 def _parts(
-    data: TrainingSet,
+    data: Rows,
     given: Float[np.ndarray, "given d"],
     held: Bool[np.ndarray, " k"],
-    longest: float,
+    farthest: float,
     loss: Poisson | None,
     atoms: Float[np.ndarray, "k d"],
 ) -> Scheme:
@@ -122,12 +124,12 @@ def _parts(
     atoms = np.array(normalised(atoms), data.dtype)  # type: ignore[arg-type]
     atoms[held] = given[held[: len(given)]]
     lengths = np.linalg.norm(atoms[held].astype(float), axis=1)
-    codebook = NonnegativeBall(len(held), ROOM * longest / np.min(lengths[lengths > 0], initial=1))
+    codebook = NonnegativeBall(len(held), ROOM * farthest / np.min(lengths[lengths > 0], initial=1))
     return Scheme(codebook, Linear(atoms), row_shape=data.row_shape, loss=loss)
 
 
 def _run(
-    data: TrainingSet,
+    data: Rows,
     run: Run,
     scheme: Callable[..., Scheme],
     rounds: Callable[[Products], Iterator[Round]],

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 
 from jaxcode._learning.run import Round
-from jaxcode._rows import TrainingSet, aligned, blocks, row_sums, with_entries
+from jaxcode._rows import Rows, masks_of, row_sums, with_entries
 from jaxcode.solvers._counts import Effort, Lines
 
 # The first rounds are gentle, so that no entry is lost to a start that means nothing yet.
@@ -24,12 +24,12 @@ _STRICTER = 0.1  # Most of the loss is the counts' own noise, so a share of it i
 class Counts:
     """The observed nonzero counts, by rows and by columns."""
 
-    def __init__(self, data: TrainingSet, k: int) -> None:
+    def __init__(self, data: Rows, k: int) -> None:
         self.data = data
         self.matrix, weights = _nonzeros(data)
         self.rows = Lines(self.matrix, weights, k, data.dtype)
         relative = data.shares * data.count
-        if data.weights is not None:
+        if "weights" in data.extras:
             by_row = np.repeat(relative, np.diff(self.matrix.indptr))
             weights = by_row if weights is None else by_row * weights
         turned = None if weights is None else with_entries(self.matrix, weights).T.tocsr().data
@@ -50,7 +50,7 @@ class Counts:
         return np.sum([mask.T @ codes[which] for which, mask in self._masks()], 0)
 
     def _masks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        for start, block in blocks(self.data.mask):
+        for start, block in masks_of(self.data).source.blocks():
             flat = block.reshape(len(block), -1).astype(self.data.dtype, copy=False)
             yield slice(start, start + len(block)), flat
 
@@ -97,12 +97,13 @@ def _summing_to_one(atoms: Float[np.ndarray, "d k"]) -> Float[np.ndarray, "d k"]
     return atoms / np.where(sums > 0, sums, 1)
 
 
-def _nonzeros(data: TrainingSet) -> tuple[sparse.csr_array, np.ndarray | None]:
+def _nonzeros(data: Rows) -> tuple[sparse.csr_array, np.ndarray | None]:
     """The observed counts that are not 0, and their weights if there is a mask."""
     if data.matrix is not None:
         return data.matrix, None
     parts, weights = [], []
-    for _, block, seen in aligned(blocks(data.rows), [data.mask]):
+    for _, part in data.blocks():
+        block, seen = part.values, part.mask
         flat = block.reshape(len(block), -1).astype(data.dtype, copy=False)
         if seen is not None:
             flat = np.where(seen.reshape(flat.shape) > 0, flat, 0)

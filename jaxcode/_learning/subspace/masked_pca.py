@@ -23,7 +23,7 @@ from jaxcode._learning.subspace.matrix_completion import (
     residual_rows,
 )
 from jaxcode._learning.subspace.normal_equations import leading_group
-from jaxcode._rows import TrainingSet, all_entries
+from jaxcode._rows import Rows
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
 
@@ -36,7 +36,7 @@ _FEW_SAMPLES = 4  # Rows are few if they would make no more samples than this.
 _STEEP = 1e-3  # An axis or a risk below this share of the variance is too small for the device.
 
 
-def refine_masked(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
+def refine_masked(filled: Scheme, data: Rows, run: Run) -> Fit:
     """Fit the observed entries alone. `filled` is the PCA of the rows with their gaps filled."""
     k = filled.codebook.dim
     random = np.random.default_rng(0)
@@ -49,7 +49,7 @@ def refine_masked(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
     # The sample may have missed rare rows, which the filled rows' PCA has seen.
     start = min(
         (with_plane(filled, grown.principal(), data), filled),
-        key=lambda scheme: float(risk(scheme, data.rows, weights=data.weights, mask=data.mask)),
+        key=lambda scheme: float(risk(scheme, data)),
     )
     variances = np.linalg.eigvalsh(grown.code_covariance)
     if min(variances[0], grown.risk) < _STEEP * variances.sum():
@@ -57,7 +57,7 @@ def refine_masked(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
     return _finish_on_device(start, data, run, random)
 
 
-def _grow(like: Scheme, data: TrainingSet, random: np.random.Generator) -> Completion:
+def _grow(like: Scheme, data: Rows, random: np.random.Generator) -> Completion:
     """A plane of `like`'s dimension, by a group of axes at a time."""
     k = like.codebook.dim
     radius = float(like.codebook.max_norm)
@@ -73,7 +73,7 @@ def _grow(like: Scheme, data: TrainingSet, random: np.random.Generator) -> Compl
         plane = found.principal()
 
 
-def _complete(plane: Plane, like: Scheme, data: TrainingSet, run: Run) -> Completion:
+def _complete(plane: Plane, like: Scheme, data: Rows, run: Run) -> Completion:
     """Alternate on the host until the risk levels off."""
 
     def judged(found: Completion) -> Round:
@@ -86,18 +86,16 @@ def _complete(plane: Plane, like: Scheme, data: TrainingSet, run: Run) -> Comple
     return run.take(rounds, data, lambda found: with_plane(like, found.principal(), data)).state
 
 
-def _finish_on_host(plane: Plane, like: Scheme, data: TrainingSet, run: Run) -> Fit:
+def _finish_on_host(plane: Plane, like: Scheme, data: Rows, run: Run) -> Fit:
     return run.result(with_plane(like, _complete(plane, like, data, run).principal(), data), data)
 
 
-def _finish_on_device(
-    start: Scheme, data: TrainingSet, run: Run, random: np.random.Generator
-) -> Fit:
+def _finish_on_device(start: Scheme, data: Rows, run: Run, random: np.random.Generator) -> Fit:
     def principal(scheme: Scheme) -> Scheme:
         """The same subspace, with orthonormal axes by the falling variance of the imputed rows."""
         weight, bias = _plane_of(scheme)
         basis, lift = np.linalg.qr(weight.T)
-        scores = all_entries(encode(scheme, data.rows, mask=data.mask).codes, data.rows) @ lift.T
+        scores = data.source.everyones(encode(scheme, data).codes) @ lift.T
         mean = data.shares @ scores
         covariance = ((scores - mean).T * data.shares) @ (scores - mean)
         found = Completion(Plane(basis.T, bias), run.history[-1], mean, covariance)
@@ -114,7 +112,7 @@ def _plane_of(scheme: Scheme) -> Plane:
     return Plane(*(np.asarray(part, np.float64) for part in jax.device_get(affine_parts(scheme))))
 
 
-def with_plane(like: Scheme, plane: Plane, data: TrainingSet) -> Scheme:
+def with_plane(like: Scheme, plane: Plane, data: Rows) -> Scheme:
     """The scheme with these axes and this mean, and no prior."""
     parts = (np.ascontiguousarray(x, data.dtype) for x in (signed(plane.axes), plane.mean))
     return like.replace(decoder=Linear(*jax.device_put(tuple(parts))), prior=None)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcode._learning.subspace.normal_equations import packed_squares, solutions, unpacked
-from jaxcode._rows import TrainingSet, chunk_rows
+from jaxcode._rows import Rows, chunk_rows, training_chunks
 
 _BOUNDARY_STEPS = 30  # Newton steps that bring a code to the ball's surface.
 _MOMENTUM_GROWTH = 1.2
@@ -39,7 +39,7 @@ class Completion(NamedTuple):
         return Plane(turn.T @ axes, mean + self.code_mean @ axes)
 
 
-def complete(plane: Plane, data: TrainingSet, radius: float) -> Iterator[Completion]:
+def complete(plane: Plane, data: Rows, radius: float) -> Iterator[Completion]:
     """The best plane so far, after each pass over the rows.
 
     Each trial leads the last update along its own move, by more while the risk keeps falling.
@@ -64,7 +64,7 @@ def complete(plane: Plane, data: TrainingSet, radius: float) -> Iterator[Complet
         momentum = min(_MOMENTUM_GROWTH * momentum, _MOST_MOMENTUM)
 
 
-def residual_rows(plane: Plane, data: TrainingSet, radius: float) -> Float[np.ndarray, "rows d"]:
+def residual_rows(plane: Plane, data: Rows, radius: float) -> Float[np.ndarray, "rows d"]:
     """What the plane leaves of the observed entries, weighted so that its squares are the risk."""
     return np.concatenate(
         [np.sqrt(weights) * residuals for _, weights, _, residuals in _encoded(plane, data, radius)]
@@ -76,7 +76,7 @@ def extended(plane: Plane, axes: Float[np.ndarray, "new d"]) -> Plane:
     return _orthonormal(np.vstack([plane.axes, axes]), plane.mean)
 
 
-def _sweep(plane: Plane, data: TrainingSet, radius: float) -> tuple[Completion, Plane]:
+def _sweep(plane: Plane, data: Rows, radius: float) -> tuple[Completion, Plane]:
     """Measure a plane, and find the best one for the same codes."""
     k, width = plane.axes.shape
     risk = 0.0
@@ -98,10 +98,12 @@ def _sweep(plane: Plane, data: TrainingSet, radius: float) -> tuple[Completion, 
     return Completion(plane, risk, code_mean, covariance), update
 
 
-def _encoded(plane: Plane, data: TrainingSet, radius: float) -> Iterator[tuple[np.ndarray, ...]]:
+def _encoded(plane: Plane, data: Rows, radius: float) -> Iterator[tuple[np.ndarray, ...]]:
     """For each chunk: the rows' shares, the entries' weights, the best codes and the residuals."""
     squares = packed_squares(plane.axes.T)
-    for rows, shares, mask, _ in data.chunks(chunk_rows(max(data.width, squares.shape[1]))):
+    for rows, shares, mask, _ in training_chunks(
+        data, chunk_rows(max(data.width, squares.shape[1]))
+    ):
         counted = shares > 0
         centred = np.asarray(rows)[counted] - plane.mean
         shares, mask = (np.asarray(own)[counted].astype(float) for own in (shares, mask))

@@ -24,7 +24,7 @@ from jaxcode._learning.subspace.normal_equations import (
     packed_squares,
     unpacked,
 )
-from jaxcode._rows import TrainingSet
+from jaxcode._rows import Rows, sample_with_far_rows, training_chunks
 
 _GROUP_TOLERANCE = 0.05  # Earlier groups need only be fitted well enough to uncover the next.
 _GROUP_ROUNDS = 15
@@ -72,14 +72,14 @@ class Model(NamedTuple):
         return max(1, BLOCK_NUMBERS // max(width, k * k))
 
 
-def training_sample(data: TrainingSet, k: int) -> TrainingSet:
+def training_sample(data: Rows, k: int) -> Rows:
     """The rows on which most rounds are spent: all, if they are few."""
     size = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_AXIS * k)
     few = data.count <= 2 * size
-    return data.sample_with_far_rows(np.random.default_rng(0), 2 * size if few else size)
+    return sample_with_far_rows(data, np.random.default_rng(0), 2 * size if few else size)
 
 
-def grown(data: TrainingSet, k: int) -> Model:
+def grown(data: Rows, k: int) -> Model:
     """A start with k axes. Gaps that are filled with means would bury the small ones."""
     random = np.random.default_rng(0)
     few = data.sample(random, max(sample_size(data.count, data.width), 2 * k))
@@ -102,7 +102,7 @@ def grown(data: TrainingSet, k: int) -> Model:
         model = levelled(model, data, _GROUP_TOLERANCE, _GROUP_ROUNDS)
 
 
-def levelled(model: Model, data: TrainingSet, tolerance: float, most: int) -> Model:
+def levelled(model: Model, data: Rows, tolerance: float, most: int) -> Model:
     """The model after so many rounds, or fewer if it levels off."""
     for _, last in zip(range(most), rounds(model, data, tolerance), strict=False):
         if last.converged:
@@ -110,7 +110,7 @@ def levelled(model: Model, data: TrainingSet, tolerance: float, most: int) -> Mo
     return last.state
 
 
-def rounds(model: Model, data: TrainingSet, tolerance: float) -> Iterator[Round]:
+def rounds(model: Model, data: Rows, tolerance: float) -> Iterator[Round]:
     """Endless passes over the rows. They level off when the risk and the noise both do."""
     earlier: list[np.ndarray] = []
     while True:
@@ -122,13 +122,13 @@ def rounds(model: Model, data: TrainingSet, tolerance: float) -> Iterator[Round]
         yield Round(risk, bool(level), model)
 
 
-def _least_noise(model: Model, data: TrainingSet) -> float:
+def _least_noise(model: Model, data: Rows) -> float:
     """That of rounding the rows."""
     size = (np.sum(model.loadings**2) + np.sum(model.mean**2)) / data.width
     return max(epsilon(data.dtype) ** 2 * float(size) / 12, np.finfo(float).tiny ** 0.25)
 
 
-def _improved(model: Model, data: TrainingSet) -> tuple[float, Model]:
+def _improved(model: Model, data: Rows) -> tuple[float, Model]:
     """The risk of the model's likeliest codes, and the model after a round of updates."""
     k, width = model.loadings.shape
     risk = entries = 0.0
@@ -136,7 +136,7 @@ def _improved(model: Model, data: TrainingSet) -> tuple[float, Model]:
     grams = np.zeros((width, (k + 1) * (k + 2) // 2))
     spreads = np.zeros((width, k * (k + 1) // 2))
     pulls = np.zeros((width, k + 1))
-    for batch in data.chunks(model.rows_at_once):
+    for batch in training_chunks(data, model.rows_at_once):
         counted = np.asarray(batch.shares) > 0
         rows, shares, mask = (np.asarray(own)[counted].astype(float) for own in batch[:3])
         codes, covariances = model.posterior(rows, mask)

@@ -10,7 +10,7 @@ from jaxcode._learning.principal_axes import power_iteration, sample_size
 from jaxcode._learning.run import Round
 from jaxcode._learning.subspace.matrix_completion import Completion, Plane
 from jaxcode._learning.subspace.normal_equations import packed_squares, solutions
-from jaxcode._rows import TrainingSet, chunk_rows
+from jaxcode._rows import Rows, chunk_rows, training_chunks
 
 _MEDIAN_TO_DEVIATION = 1.4826  # For normal residuals.
 _EFFICIENT = 1.345  # In deviations: Huber's delta that loses 5% of the efficiency on normal noise.
@@ -29,7 +29,7 @@ class Robust(NamedTuple):
     reach: float  # The longest code.
 
 
-def rounds(data: TrainingSet, k: int, delta: float | None, tolerance: float) -> Iterator[Round]:
+def rounds(data: Rows, k: int, delta: float | None, tolerance: float) -> Iterator[Round]:
     """Endless passes over rows that keep their order. With no delta, it follows the residuals."""
     random = np.random.default_rng(0)
     few = np.asarray(
@@ -57,7 +57,7 @@ def rounds(data: TrainingSet, k: int, delta: float | None, tolerance: float) -> 
         pulls = np.zeros((data.width, k + 1))
         kept = []
         squares = packed_squares(axes.T)
-        for place, batch in enumerate(data.chunks(size)):
+        for place, batch in enumerate(training_chunks(data, size)):
             counted = np.asarray(batch.shares) > 0
             rows, shares = (np.asarray(own)[counted].astype(float) for own in batch[:2])
             mask = np.ones_like(rows) if batch.mask is None else np.asarray(batch.mask)[counted]

@@ -9,14 +9,14 @@ from jaxcode._learning.run import Run
 from jaxcode._learning.subspace import probabilistic_pca, robust_pca
 from jaxcode._learning.subspace.masked_pca import with_plane
 from jaxcode._learning.subspace.matrix_completion import Plane
-from jaxcode._rows import ROOM, TrainingSet
+from jaxcode._rows import ROOM, Rows, spooled
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.losses import Huber
 from jaxcode.sets import Ball
 
 
-def with_prior(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
+def with_prior(filled: Scheme, data: Rows, run: Run) -> Fit:
     """Probabilistic PCA. `filled` is the PCA of the rows with their gaps filled."""
     k = filled.codebook.dim
     require_room_for_masks(data, k + 1)
@@ -35,10 +35,10 @@ def with_prior(filled: Scheme, data: TrainingSet, run: Run) -> Fit:
     return run.result(scheme(last.state), data, at_once=MEASURED_AT_ONCE)
 
 
-def by_huber(data: TrainingSet, k: int, run: Run, radius: float | None, delta: float | None) -> Fit:
+def by_huber(data: Rows, k: int, run: Run, radius: float | None, delta: float | None) -> Fit:
     """Robust PCA. With no delta, the residuals' own scale sets it."""
     require_room_for_masks(data, k + 1, always=True)
-    data = data.spooled()
+    data = spooled(data)
 
     def scheme(state: robust_pca.Robust) -> Scheme:
         found = state.completion

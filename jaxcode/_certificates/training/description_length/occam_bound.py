@@ -38,7 +38,7 @@ def by_description(scheme: Scheme, setting: Setting) -> Iterator[Claim]:
         if is_linear(scheme) or applies(BlockByBlock(), scheme)
         else setting.projected(scheme)
     )
-    sample = np.asarray(setting.rows)[:: -(-setting.n // _TRIAL)]
+    sample = setting.rows.take(slice(None, None, -(-setting.n // _TRIAL))).values
     found = jax.device_get(encode(scheme, sample, solver=setting.solver_for(scheme)))
     price = price_of_a_bit(setting.worst(scheme), float(found.errors.mean()), setting.n)
     if not (math.isfinite(price) and price > 0):

@@ -111,7 +111,7 @@ class _Grammar:
         kind = CLASSES[self.coder.natural(place, CLASSES.index(type(value)) if self.writing else 0)]
         fields = {}
         for field in dataclasses.fields(kind):
-            if kind is Scheme and field.name in LATER_FIELDS:  # The certified scheme has none.
+            if field.name in LATER_FIELDS:  # The certified scheme has none.
                 continue
             own = getattr(value, field.name, None)
             usual: Any = field.default

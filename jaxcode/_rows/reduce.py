@@ -23,9 +23,9 @@ from jaxcode._core import (
 )
 from jaxcode._rows.chunks import chunk_at, chunk_rows, even_cut, overlapping_chunks
 from jaxcode._rows.residence import device_copy
+from jaxcode._rows.rows import Rows
 from jaxcode._rows.shards import Shards, sharded_array
-from jaxcode._rows.source import storage
-from jaxcode._rows.training_set import TrainingBatch, TrainingSet
+from jaxcode._rows.training import TrainingBatch, training_chunks, weighted_blocks
 
 # From what is shared, a chunk and that chunk's memory: its statistics and its new memory.
 Observer: TypeAlias = Callable[[Any, TrainingBatch, Any], tuple[PyTree, PyTree]]
@@ -55,26 +55,24 @@ class Passes:
     `threads` is as for `in_order`.
     """
 
-    def __init__(
-        self, data: TrainingSet, most: int | None = None, *, threads: bool = False
-    ) -> None:
+    def __init__(self, data: Rows, most: int | None = None, *, threads: bool = False) -> None:
         self._data, self._most = data, most or chunk_rows(data.width)
-        self._threads = threads and storage(data.rows).random_access and not is_small_job()
+        self._threads = threads and data.source.random_access and not is_small_job()
         self._memory: dict[int, PyTree] = {}
         self._resident: Any = None  # What stays on the device between passes.
-        if isinstance(rows := data.rows, Shards):
+        if isinstance(rows := data.values, Shards):
             mask = sharded_array(data.mask)
             self._resident = rows.array, rows.padded(data.shares.astype(data.dtype)), mask
             return
         data.keep_on_device()
-        if most and rows.size <= CACHE_NUMBERS and storage(rows).random_access:
-            self._resident = jax.device_put(list(data.chunks(most)))
+        if most and rows.size <= CACHE_NUMBERS and data.source.random_access:
+            self._resident = jax.device_put(list(training_chunks(data, most)))
 
     def run(
         self, observe: Observer, shared: PyTree, first: Callable[[int], PyTree] = lambda size: None
     ) -> PyTree:
         """One pass. `first(size)` is a chunk's memory before its first."""
-        if isinstance(rows := self._data.rows, Shards):
+        if isinstance(rows := self._data.values, Shards):
             return self._run_on_shards(rows, observe, shared, first)
         on_cpu = profile().shares_host_memory
         shared = shared if on_cpu else jax.device_put(shared)
@@ -88,7 +86,7 @@ class Passes:
             self._memory[place] = memory if stays else jax.device_get(memory)
             return part
 
-        chunks = enumerate(self._resident or self._data.chunks(self._most))
+        chunks = enumerate(self._resident or training_chunks(self._data, self._most))
         add = _merge_on_host if on_cpu else merge
         return functools.reduce(add, in_order(visit, chunks, threads=self._threads))
 
@@ -111,10 +109,10 @@ class Passes:
         On a CPU it gets those: its products are as fast there, and nothing is compiled.
         """
         data = self._data
-        if isinstance(data.rows, Shards) or not profile().shares_host_memory:
+        if isinstance(data.values, Shards) or not profile().shares_host_memory:
             return self.run(observe, shared)
         with np.errstate(all="ignore"):
-            parts = (observe(shared, batch, None)[0] for batch in data.weighted_blocks())
+            parts = (observe(shared, batch, None)[0] for batch in weighted_blocks(data))
             return functools.reduce(_merge_on_host, parts)
 
 

@@ -1,6 +1,6 @@
-"""Run a kernel over any number of rows, whether they are an array, batches or shards.
+"""Run a kernel over any number of rows, whether they are an array or shards.
 
-`map_rows` keeps a result for each row, and `reduction.Passes` keeps their sum.
+`map_rows` keeps a result for each row, and `reduce.Passes` keeps their sum.
 """
 
 import dataclasses
@@ -22,17 +22,14 @@ from jaxcode._core import (
     is_traced,
     is_tracing,
     profile,
-    warn,
 )
-from jaxcode._rows.alignment import aligned, repeated
-from jaxcode._rows.checks import blocks
+from jaxcode._rows.arrays import Stored, repeated
 from jaxcode._rows.chunks import chunk_at, chunk_rows, chunks, overlapping_chunks
-from jaxcode._rows.inputs import Rows, working_type
-from jaxcode._rows.intake import all_entries
 from jaxcode._rows.layout import Layout, on_host
 from jaxcode._rows.residence import device_copy, fetch, write_rows
-from jaxcode._rows.shards import Shards, spread_out
-from jaxcode._rows.source import is_array, storage
+from jaxcode._rows.rows import Rows
+from jaxcode._rows.shards import Shards, as_shards
+from jaxcode._rows.source import is_array
 
 T = TypeVar("T")
 
@@ -40,7 +37,7 @@ T = TypeVar("T")
 def map_rows(
     function: Callable[..., T],
     shared: PyTree,
-    arrays: Sequence[Rows | None],
+    arrays: Sequence[Stored | None],
     dtype: DTypeLike | tuple[DTypeLike, ...],
     width: int,
     *,
@@ -53,8 +50,8 @@ def map_rows(
     runs on the host, so that only a chunk is ever cast or moved to the device; inside, the same
     function is scanned. Results are on the first array's device. `threads` is as for `in_order`.
 
-    The first array decides the route. If it is sharded, each device scans its own part. If it is a
-    `Stream` or `Shards`, the others may have a single row, which serves for all.
+    The first array decides the route. If it is sharded, each device scans its own part. The others
+    may have a single row, which serves for all. For batches, see `map_blocks`.
     """
     first, others = arrays[0], arrays[1:]
     types = tuple(
@@ -63,13 +60,6 @@ def map_rows(
     scan = _Scan(function, types, chunk_rows(width))
     parts: list[Any]
     assert first is not None
-    if not storage(first).random_access:
-        return map_blocks(
-            lambda *block: map_rows(function, shared, block, dtype, width, threads=threads),
-            shared,
-            first,
-            others,
-        )
     if isinstance(first, Shards):
         parts = [None if own is None else _laid_out(own, first) for own in others]
         return jax.tree.map(first.mine, first.layout.apply(scan, shared, first.array, *parts)[1])
@@ -123,56 +113,39 @@ def _joined(results: Iterable[tuple[slice, T]], count: int, device: Any, *, stay
     return jax.device_put(joined, device)
 
 
-def _laid_out(values: Rows, rows: Shards) -> Array:
+def _laid_out(values: Stored, rows: Shards) -> Array:
     """An entry for each of this process's rows, or one for all, on the rows' devices."""
     if isinstance(values, Shards):
         return values.array
     return rows.alike(repeated(values, len(rows.numbers)))
 
 
-def map_blocks(
-    function: Callable[..., T], shared: PyTree, rows: Rows, others: Sequence[Rows | None]
-) -> T:
-    """`function(rows, *others)`; for a stream, joined over its blocks. It may use `shared`."""
-    if storage(rows).random_access:
-        return function(rows, *others)
-    if is_traced((shared, others)) or is_tracing():
+def map_blocks(function: Callable[[Rows], T], shared: PyTree, rows: Rows) -> T:
+    """`function(rows)`; for batches, joined over their blocks. It may use `shared`."""
+    if rows.source.random_access:
+        return function(rows)
+    if is_traced((shared, rows)) or is_tracing():
         raise ValueError("a source of batches is read outside jit, vmap and grad; pass one batch")
-    dtype = working_type(rows)
-    results = []
-    for _, block, *parts in aligned(blocks(rows), others):
-        if working_type(block).itemsize > dtype.itemsize:
-            warn(
-                f"the first batch set the working type to {dtype}, so later ones of "
-                f"{block.dtype} lose digits; give all batches one type",
-            )
-        results.append(jax.device_get(function(block, *parts)))
+    results = [jax.device_get(function(block)) for _, block in rows.blocks()]
     return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *results)
 
 
 def gather_on_host(
-    function: Callable[[int, Rows, Rows | None], Sequence[np.ndarray]],
-    columns: int,
-    rows: Rows,
-    mask: Rows | None,
+    function: Callable[[Rows], Sequence[np.ndarray]], columns: int, rows: Rows
 ) -> Float[np.ndarray, "columns rows"]:
     """Some figures for the rows of every process, in one pass, so that an iterator will do.
 
-    `function` is given the number of an array's first row, that array of rows, and their mask.
+    `function` is given one array of rows at a time.
     """
-    source: Any = spread_out(rows)
-    mask = mask.mine(mask.array) if isinstance(mask, Shards) else mask
-    mask = on_host(mask) if mask is not None and is_array(mask) else mask
-    if source is not rows and mask is not None and len(mask) > 1:
-        mask = mask[source.numbers]
+    if (shards := as_shards(rows.values)) is not None:
+        mask = None if rows.mask is None else on_host(repeated(rows.mask, len(rows)))
+        rows = rows.holding(shards, mask=None if mask is None else shards.own_entries(mask))
     parts = [np.zeros((0, columns))]
-    with storage(source).together():
-        for first, block, seen in aligned(
-            [(0, rows)] if is_array(source) else source.blocks(), [mask]
-        ):
+    with rows.source.together():
+        for _, block in [(0, rows.whole(gaps=True))] if is_array(rows.values) else rows.blocks():
             if len(block):
-                parts.append(np.column_stack(function(first, block, seen)))
-    return all_entries(np.concatenate(parts), source).T
+                parts.append(np.column_stack(function(block)))
+    return rows.source.everyones(np.concatenate(parts)).T
 
 
 @dataclasses.dataclass(frozen=True)
@@ -231,7 +204,7 @@ class _Scan:
         return jax.tree.map(lambda x: x[numbers // size, numbers % size], results)
 
 
-def _on_device(array: Rows | None, dtype: np.dtype) -> Array | None:
+def _on_device(array: Stored | None, dtype: np.dtype) -> Array | None:
     if not isinstance(array, np.ndarray):
         return array
     if len(array) > 1 and array.strides[0] == 0:
