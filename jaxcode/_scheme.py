@@ -144,7 +144,7 @@ class Scheme(Pytree):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only the pickles of earlier releases hold hashes, which were taken with no origin."""
         self._set(**state)
-        self._remember(tuple(Trained(hashes, None) for hashes in self._training_hashes))
+        self._remember(tuple(Trained(own, None) for own in state.get("_training_hashes", ())))
 
     def _summary(self) -> dict[str, Any]:
         return super()._summary() | {"columns": self.columns and len(self.columns)}

@@ -87,12 +87,13 @@ def rehearsing(*rehearsals: Callable[[], object]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def serial_blas(numbers: int) -> Iterator[None]:
+def serial_blas(numbers: int | None = None) -> Iterator[None]:
     """A context for NumPy's algebra on a matrix of so many numbers, just before some kernels.
 
-    BLAS's threads spin for a while after their work, on cores that the kernels need.
+    BLAS's threads spin for a while after their work, on cores that the kernels need. With no
+    size, it is for algebra of any size that runs in several threads of jaxcode's own.
     """
-    pays = numbers in _SERIAL_NUMBERS and not is_dry_run()
+    pays = (numbers is None or numbers in _SERIAL_NUMBERS) and not is_dry_run()
     if not (pays and _limiting.acquire(blocking=False)):
         yield
         return

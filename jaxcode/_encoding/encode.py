@@ -47,6 +47,7 @@ from jaxcode._scheme import (
     expect_job,
     is_all_built_in,
     is_linear,
+    training_hashes,
     unannotated,
 )
 from jaxcode._union import first_searched, is_centres, parts_of
@@ -119,7 +120,7 @@ def encoding_of(problem: Problem, solver: Solver | None = None) -> Encoding:
 def warn_of_small_radius(scheme: Scheme, encoding: Encoding) -> None:
     """Tell a user whose own decoder has most of its codes on the boundary of a ball."""
     ball = structure(scheme.codebook).has_only("radius")
-    given = not (is_built_in(scheme.decoder) or is_linear(scheme) or scheme.starts is not None)
+    given = not (is_built_in(scheme.decoder) or is_linear(scheme) or training_hashes(scheme))
     if not (is_users_call() and ball and given) or is_traced(encoding):
         return
     if len(encoding.errors) < _TELLING_ROWS or not encoding.errors.is_fully_addressable:

@@ -295,14 +295,17 @@ jax.tree_util.register_pytree_node(
 
 def require_no_gaps(rows: Rows) -> None:
     """Raise, naming the first gap, for a job that takes no mask."""
-    for first, block in rows.blocks() if rows.mask is not None else ():
-        if (gaps := np.argwhere(block.read_mask(slice(None)) == 0)).size:
-            row, entry = gaps[0].tolist()
-            raise ValueError(
-                f"row {rows.first + first + row} of {rows.name} has a gap in column "
-                f"{rows.columns[entry] if rows.columns else entry!r}, and this takes no missing "
-                "entries; drop such rows, or fill them with impute"
-            )
+    if rows.mask is None:
+        return
+    with rows.source.together():
+        for _, block in rows.blocks():
+            if (gaps := np.argwhere(block.read_mask(slice(None)) == 0)).size:
+                row, entry = gaps[0].tolist()
+                raise ValueError(
+                    f"row {block.first + row} of {rows.name} has a gap in column "
+                    f"{rows.columns[entry] if rows.columns else entry!r}, and this takes no "
+                    "missing entries; drop such rows, or fill them with impute"
+                )
 
 
 def _serves_all(key: str, array: Stored) -> bool:

@@ -14,9 +14,8 @@ import math
 
 import numpy as np
 from jaxtyping import Float
-from threadpoolctl import threadpool_limits
 
-from jaxcode._core import in_order
+from jaxcode._core import in_order, serial_blas
 
 Square = Float[np.ndarray, "s s"]
 
@@ -51,7 +50,7 @@ def centres_floor(
     def floor(block: np.ndarray) -> float:
         return _block_floor(rows[block], shares[block], k, tolerance, min(max_steps, _MOST_STEPS))
 
-    with threadpool_limits(1, "blas"):
+    with serial_blas():
         return math.fsum(in_order(floor, blocks, threads=True))
 
 

@@ -18,6 +18,7 @@ from jaxcode._core import device, in_float64
 
 
 def main(port=None, rank=0):
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2 if port else 4)
     if port:
         address = f"127.0.0.1:{port}"
