@@ -102,6 +102,15 @@ def magnitude(x: Array, axis: int | None = None) -> Array:
     return xp.where(largest >= tiny, xp.minimum(largest, 0.5 / tiny), 1)
 
 
+def binary_magnitude(x: Array, axis: int | None = None) -> Array:
+    """`magnitude`, rounded down to a power of 2, by which `x` divides without rounding."""
+    unit = jnp.asarray(magnitude(x, axis))
+    # The mantissa is cleared, since `jnp.ldexp` is inexact in float64 on a GPU.
+    bits = lax.bitcast_convert_type(unit, f"uint{8 * unit.dtype.itemsize}")
+    mantissa = jnp.finfo(unit.dtype).nmant
+    return lax.bitcast_convert_type(bits >> mantissa << mantissa, unit.dtype)
+
+
 def norm(x: Float[Array, "*batch k"]) -> Float[Array, " *batch"]:
     """The Euclidean norm, safe from overflow and underflow, with derivative 0 at 0."""
     xp = namespace(x)

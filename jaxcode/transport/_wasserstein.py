@@ -13,12 +13,12 @@ from jaxcode._core import (
     Bracket,
     Scalar,
     add_at,
+    binary_magnitude,
     divide,
     epsilon,
     in_float64,
     is_traced,
     is_tracing,
-    magnitude,
     norm,
     pairwise_sum,
     profile,
@@ -141,7 +141,7 @@ def _bracket(
     u, v = jnp.where(a[:, None] == 0, 0, u - centre), jnp.where(b[:, None] == 0, 0, v - centre)
     # A power of 2 scales the points without rounding them.
     largest = jnp.maximum(jnp.max(jnp.abs(u)), jnp.max(jnp.abs(v)))
-    unit = jnp.ldexp(jnp.ones_like(largest), jnp.frexp(magnitude(largest))[1] - 1)
+    unit = binary_magnitude(largest)
     clouds = Cloud(u / unit, a), Cloud(v / unit, b)
     if x.shape[1] == 1:
         found = solve_line(*clouds, p, uniform)
@@ -159,8 +159,8 @@ def _bracket(
     narrow = upper - lower <= tolerance * upper
     margin = product_rounding(x) * sum(cloud.masses @ cloud.squares for cloud in clouds)
     blamed = margin >= _BLAMED_SHARE * (found.upper**2 - found.lower**2)
-    # Points too small for the type are flushed to 0, and then seem to coincide.
-    needs_digits = (~narrow & blamed) | (largest == 0)
+    # Points too small for the type seem to coincide: a CPU flushes them to 0, a GPU their squares.
+    needs_digits = (~narrow & blamed) | (largest < jnp.finfo(a.dtype).tiny)
     return Bracket(lower, upper, estimate, narrow | vanishes), needs_digits
 
 

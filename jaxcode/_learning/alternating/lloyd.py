@@ -139,7 +139,7 @@ class Lloyd(Alternating):
         means = state.lead + shifts
         halves = state.lead[:, None] + divide(residuals, masses[..., None])
         apart = halves[:, 1] - halves[:, 0]
-        gains = divide(masses[:, 0] * masses[:, 1], mass) * jnp.sum(apart**2, 1)
+        gains = _weighted_squares(divide(masses[:, 0] * masses[:, 1], mass), apart)
         # Any new plane will do for a cluster that its plane did not cut.
         turned = jnp.cos(100 * state.normals + jnp.arange(apart.shape[1], dtype=apart.dtype)[None])
         normals = jnp.where(gains[:, None] > 0, apart / magnitude(apart, 1), turned)
@@ -151,7 +151,7 @@ class Lloyd(Alternating):
             centres = jnp.where(free & (lengths > 0), divide(centres, lengths), state.atoms)
             risk = error
         else:
-            risk = remaining(error, mass @ jnp.sum(shifts**2, 1) + saved)
+            risk = remaining(error, _weighted_squares(mass, shifts).sum() + saved)
         floor = mass @ jnp.sum((epsilon(centres) * centres) ** 2, 1)
         lead = centres + jnp.where(steady, state.momentum * (centres - state.atoms), 0)
         lead = jnp.where(free, normalised(lead), lead) if self.spherical else lead
@@ -164,7 +164,15 @@ class Lloyd(Alternating):
 
 @kernel
 def _tabulate(centres: Float[Array, "padded d"], k: Int[Array, ""]) -> Table:
-    return tabulate(jnp.where(jnp.arange(len(centres))[:, None] < k, centres, jnp.nan))
+    # The padding is not NaN, at which `jax.debug_nans` would stop.
+    return tabulate(jnp.where(jnp.arange(len(centres))[:, None] < k, centres, jnp.inf))
+
+
+def _weighted_squares(
+    masses: Float[Array, " *k"], moves: Float[Array, "*k d"]
+) -> Float[Array, " *k"]:
+    """Each mass times its move's squared length, which alone might overflow."""
+    return jnp.sum(masses[..., None] * moves * moves, -1)
 
 
 def _add_by_half(
@@ -192,11 +200,11 @@ def _exchange(
     partners = _cheapest_partners(centres, mass)
     # The share of the way that a partner moves towards the cluster that it absorbs.
     pull = jnp.where(held[partners], 0, divide(mass, mass + mass[partners]))
-    costs = mass * (1 - pull) * jnp.sum((centres - centres[partners]) ** 2, 1)
+    costs = _weighted_squares(mass * (1 - pull), centres - centres[partners])
     alone = partners == jnp.arange(len(mass))
     costs = jnp.where(held | (alone & (mass > 0)), jnp.inf, costs)
     # A held centre serves one half where it stands, and only the other half gains.
-    half_gains = masses * jnp.sum((halves - centres[:, None]) ** 2, 2)
+    half_gains = _weighted_squares(masses, halves - centres[:, None])
     gains = jnp.where(held, half_gains.max(1), gains)
     given = jnp.argmax(half_gains, 1)
 

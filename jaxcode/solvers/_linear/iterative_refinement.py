@@ -8,11 +8,11 @@ from jaxtyping import Array, Float, Int
 from jaxcode._core import (
     LoopState,
     Mask,
+    binary_magnitude,
     choose,
     divide,
     entries,
     epsilon,
-    magnitude,
     masked,
     norm,
     profile,
@@ -88,14 +88,11 @@ def _split_product(
     This is Ozaki's splitting. It leaves a residual far less rounding than its terms have.
     """
 
-    def unit(x: Array, axis: int) -> Array:
-        return jnp.ldexp(jnp.ones((), x.dtype), jnp.frexp(magnitude(x, axis))[1] - 1)
-
     def leading(x: Array) -> Array:
-        grid = unit(x, 0) / 2**_LEADING_BITS
+        grid = binary_magnitude(x, 0) / 2**_LEADING_BITS
         return jnp.round(divide(x, grid)) * grid
 
-    lengths = unit(weight, 1)
+    lengths = binary_magnitude(weight, 1)
     code = code * lengths[:, 0]
     weight = weight / lengths
     short_code, short_weight = leading(code), leading(weight)
@@ -109,8 +106,10 @@ def orthonormalise(
     """A basis for the atoms, unless they have no more than k entries, and the atoms in it."""
     if atoms.shape[1] <= len(atoms):
         return None, atoms
-    basis, triangle = jnp.linalg.qr(atoms.T)
-    return basis, triangle.T
+    # A GPU's QR squares the entries as they are, which may overflow or underflow.
+    units = binary_magnitude(atoms, 1)
+    basis, triangle = jnp.linalg.qr((atoms / units).T)
+    return basis, triangle.T * units
 
 
 def tableau_size(limits: Constraints, width: int) -> int:

@@ -1,6 +1,7 @@
 """Masks for the linear solvers: each row has its own small linear problem."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxcode._core import CACHE_NUMBERS, choose, divide, epsilon
+from jaxcode._core import CACHE_NUMBERS, choose, divide, epsilon, profile
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import Linear
@@ -98,9 +99,15 @@ def _reduced(scheme: Scheme, prepared: Reduction, batch: Batch) -> ReducedRow:
     doubtful = wanted & (steep | ~(fast.condition <= _WELL_CONDITIONED))
 
     def mended() -> ReducedRow:
-        return choose(doubtful, lax.map(lambda pair: by_qr(*pair), (rows, mask)), fast)
+        return choose(doubtful, _each_row(by_qr, width * (k + 1), rows, mask), fast)
 
     return lax.cond(jnp.any(doubtful), mended, lambda: fast)
+
+
+def _each_row(function: Callable[..., PyTree], numbers: int, *arrays: Array) -> PyTree:
+    """`vmap` for work that holds so many numbers per row: on a CPU, one row at a time."""
+    together = None if profile().serial_steps else profile().finish_rows.count(numbers)
+    return lax.map(lambda own: function(*own), arrays, batch_size=together)
 
 
 def _by_gram(
@@ -125,6 +132,6 @@ def _grams(mask: Float[Array, "rows d"], basis: Float[Array, "d rank"]) -> Array
     """basis' diag(weights) basis for each row. One large product is fastest, if it fits."""
     width, rank = basis.shape
     if rank > 64 or width * rank**2 > 2 * CACHE_NUMBERS:
-        return lax.map(lambda own: (basis.T * own[None]) @ basis, mask)
+        return _each_row(lambda own: (basis.T * own[None]) @ basis, basis.size, mask)
     products = (basis[:, :, None] * basis[:, None, :]).reshape(width, -1)
     return (mask @ products).reshape(-1, rank, rank)
