@@ -4,6 +4,9 @@ A small job spends nearly all of its first call in XLA's optimiser. So its kerne
 without that, which is several times faster, and gives code that is several times slower. The
 choice follows from the job's size and its own count of steps, so the same call always gives the
 same result.
+
+On a GPU, most of a first call would go to compiling and timing rival Triton kernels for each matrix
+product. So products are left to cuBLAS.
 """
 
 import contextlib
@@ -45,6 +48,7 @@ _crowded: list[Callable[[], None]] = []  # For each kernel that has so many, wha
 class _Effort(enum.Enum):
     LEAST = enum.auto()
     SOME = enum.auto()
+    NO_TRITON = enum.auto()
     FULL = enum.auto()
 
 
@@ -55,6 +59,8 @@ _OPTIONS: dict[_Effort, dict[str, int | bool]] = {
         **_OLD_EMITTERS,
     },
     _Effort.SOME: {"xla_backend_optimization_level": 1, **_OLD_EMITTERS},
+    # Turning off all tuning compiles little faster, and makes convolutions six times slower.
+    _Effort.NO_TRITON: {"xla_gpu_enable_triton_gemm": False},
     _Effort.FULL: {},
 }
 _effort = contextvars.ContextVar("effort", default=_Effort.FULL)
@@ -94,12 +100,14 @@ def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
         effort, hand_over = _effort.get(), _hand_over.get()
+        if effort is _Effort.FULL and profile().avoids_triton:
+            effort = _Effort.NO_TRITON
         usual = effort is _Effort.FULL and hand_over is None
         # Only an outermost `jit` may have compiler options.
         if usual or is_traced((args, kwargs)) or is_tracing():
             return _run(variants[_Effort.FULL], args, kwargs)
         if hand_over is None:
-            return variants[effort](*args, **kwargs)
+            return _run(variants[effort], args, kwargs)
         traced = variants[effort].trace(*args, **kwargs)
         hand_over(lambda: traced.lower().compile())
         return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), traced.out_info)

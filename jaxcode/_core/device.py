@@ -43,6 +43,7 @@ class Profile:
             it loses by waiting for others; None for never.
         unrolled_taps: a convolution with at most this many taps is a sum of shifted products.
         skips_optimiser: whether a small job is compiled without the optimiser.
+        avoids_triton: whether matrix products are left to cuBLAS, which spares compiling them.
         shares_host_memory: whether NumPy can view the device's arrays without a copy.
         has_float64: whether the device computes in float64.
         capacity: the device's bytes of memory, as assumed for one that does not report them.
@@ -65,6 +66,7 @@ class Profile:
     lone_tableau: int | None
     unrolled_taps: int
     skips_optimiser: bool
+    avoids_triton: bool
     shares_host_memory: bool
     has_float64: bool
     capacity: int
@@ -109,6 +111,7 @@ CPU = Profile(
     lone_tableau=1024,
     unrolled_taps=27,
     skips_optimiser=True,
+    avoids_triton=False,
     shares_host_memory=True,
     has_float64=True,
     capacity=2**34,
@@ -131,6 +134,7 @@ GPU = Profile(
     lone_tableau=None,
     unrolled_taps=0,
     skips_optimiser=False,
+    avoids_triton=True,
     shares_host_memory=False,
     has_float64=True,
     capacity=2**34,
@@ -141,7 +145,7 @@ GPU = Profile(
     scatter_adds=False,
     dense_pairs=2**28,
 )
-TPU = dataclasses.replace(GPU, has_float64=False)
+TPU = dataclasses.replace(GPU, has_float64=False, avoids_triton=False)
 
 # Any other accelerator is treated as a TPU, which assumes the least.
 _BY_PLATFORM = {"cpu": CPU, "gpu": GPU}
@@ -166,7 +170,7 @@ def profile() -> Profile:
 
 @functools.lru_cache
 def _fitted(usual: Profile, device: Any, nbytes: int | None, x64: bool) -> Profile:
-    capacity = (device.memory_stats() or {}).get("bytes_limit", usual.capacity)
+    capacity = (device.memory_stats() or {}).get("bytes_limit") or usual.capacity
     itemsize = 8 if x64 else 4
     numbers = min(_HELD_SHARE * usual.held_numbers, capacity // _WORKING_SHARE // itemsize)
     fitted = usual.within(numbers if nbytes is None else nbytes // itemsize)

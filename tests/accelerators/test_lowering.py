@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import jaxcode as jc
 from jaxcode import sets
-from jaxcode._core import device
+from jaxcode._core import compilation, device, kernel
 from jaxcode.decoders import Blockwise, Conv, Linear, Norms
 from tests.examples import SETS, network, normal
 
@@ -65,6 +65,18 @@ def test_kernels_lower_for_accelerators_at_full_precision(name):
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     assert products or name in ("covering", "bounds")
     assert all("HIGHEST" in line for line in products) and "callback" not in text
+
+
+def test_only_a_gpus_outermost_kernels_avoid_triton(monkeypatch):
+    monkeypatch.setitem(compilation._OPTIONS, compilation._Effort.NO_TRITON, {"no_such_option": 0})
+    doubled = kernel(lambda x: 2 * x)
+    for profile in device.CPU, device.TPU:
+        with device.using_profile(profile):
+            assert doubled(1.0) == 2
+    with device.using_profile(device.GPU):
+        assert jax.jit(doubled)(1.0) == jax.jit(lambda: doubled(1.0))() == 2
+        with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
+            doubled(1.0)
 
 
 def test_each_profile_gets_its_own_program():

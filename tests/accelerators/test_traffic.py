@@ -1,7 +1,5 @@
 """Under an accelerator's profile: what is held, what is moved, and how often the host waits."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +21,11 @@ ROWS = normal(20_000, 8) @ normal(8, 512, seed=1) + 0.1 * normal(20_000, 512, se
 def gpu():
     with device.using_profile(device.GPU):
         yield
+
+
+class Device:
+    def __init__(self, bytes_limit):
+        self.memory_stats = lambda: {"bytes_limit": bytes_limit}
 
 
 def test_the_meter_sees_each_way_of_moving_an_array():
@@ -53,12 +56,13 @@ def test_rows_are_uploaded_once(dtype):
 
 
 @pytest.mark.slow
-def test_rows_that_do_not_fit_pass_through_in_chunks():
+def test_rows_that_do_not_fit_pass_through_in_chunks(monkeypatch):
     rows = ROWS[:3000]
     own = {"key": 0, "init": rows[:4], "max_steps": 5}
     wanted = jc.kmeans(rows, 4, **own).risk
-    small = dataclasses.replace(device.GPU, capacity=rows.nbytes)
-    with device.using_profile(small), traffic.transfers() as moved:
+    small = Device(rows.nbytes)
+    monkeypatch.setattr(device, "default_device", lambda: small)
+    with traffic.transfers() as moved:
         assert_allclose(jc.kmeans(rows, 4, **own).risk, wanted, rtol=1e-3)
     assert moved.uploaded >= 2 * rows.nbytes
 
@@ -140,12 +144,9 @@ def test_a_budget_must_be_a_number_of_bytes(nbytes):
 
 
 def test_the_default_budget_follows_the_devices_capacity():
-    class Device:
-        def memory_stats(self):
-            return {"bytes_limit": 2**30}
-
-    fitted = device._fitted(device.GPU, Device(), None, False)
+    fitted = device._fitted(device.GPU, Device(2**30), None, False)
     assert fitted.capacity == 2**30 and 4 * fitted.held_numbers == 2**26
+    assert device._fitted(device.GPU, Device(0), None, False) == device.GPU
 
 
 def test_a_call_inside_a_callback_sees_its_own_rows():
