@@ -6,6 +6,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxcode._core import device
 from jaxcode._core.compilation import compilation_scope
 
 # Most of the suite's time is compilation, and this skips the costly last stage of it.
@@ -36,6 +37,14 @@ def own_scope():
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def cpu_profile():
+    """For tests of what only a CPU's profile does, such as work in NumPy."""
+    is_usual = device.profile() is device.CPU  # Naming the profile would turn threads off.
+    with contextlib.nullcontext() if is_usual else device.using_profile(device.CPU):
         yield
 
 

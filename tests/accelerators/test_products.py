@@ -11,7 +11,8 @@ import jaxcode as jc
 from tests.examples import network, normal
 
 ROWS = normal(64, 6)
-ROUNDED = "F16_F16_F16"  # Unlike "bfloat16", this rounds on a CPU too.
+# A CPU does not round for "bfloat16", and a GPU refuses the other for some products.
+ROUNDED = "F16_F16_F16" if jax.default_backend() == "cpu" else "bfloat16"
 
 
 def true_errors(scheme, codes):

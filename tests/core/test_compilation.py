@@ -25,7 +25,7 @@ LEARNERS = {
 
 @pytest.mark.parametrize("learn", LEARNERS.values(), ids=LEARNERS)
 @pytest.mark.slow_after_first
-def test_small_data_sets_of_any_length_share_their_programs(learn, compilations):
+def test_small_data_sets_of_any_length_share_their_programs(learn, compilations, cpu_profile):
     jc.encode(learn(ROWS[:900]).scheme, ROWS[:900])
     with compilations() as names:
         for count in 40, 300, 1500, 5000:
@@ -33,7 +33,7 @@ def test_small_data_sets_of_any_length_share_their_programs(learn, compilations)
     assert names == []
 
 
-def test_the_choice_follows_from_the_jobs_size_alone():
+def test_the_choice_follows_from_the_jobs_size_alone(cpu_profile):
     seen = []
 
     class Watched(jc.solvers.Exhaustive):
@@ -97,7 +97,7 @@ def test_a_cache_that_cannot_be_made_changes_nothing(own_cache, tmp_path):
     assert jc.enable_cache(tmp_path / "chosen") == jc.enable_cache() == tmp_path / "chosen"
 
 
-def test_nearby_numbers_of_centres_share_their_programs(compilations):
+def test_nearby_numbers_of_centres_share_their_programs(compilations, cpu_profile):
     jc.kmeans(ROWS[:900], 17, key=0)
     with compilations() as names:
         for k in 18, 25, 32:
@@ -121,7 +121,7 @@ def test_a_kernel_keeps_only_so_many_programs(monkeypatch, compilations):
         assert len(names) == 4
 
 
-def test_pca_of_an_array_compiles_nothing(compilations):
+def test_pca_of_an_array_compiles_nothing(compilations, cpu_profile):
     rows = normal(3000, 400) / np.arange(1, 401, dtype="f") ** 0.5
     for own in rows, rows.T, np.hstack([rows] * 4):
         with compilations() as names:

@@ -58,7 +58,7 @@ def test_a_gradient_under_strict_promotion():
     assert slope == pytest.approx(0.5)
 
 
-def test_results_compile_nothing_for_a_new_row_count(compilations):
+def test_results_compile_nothing_for_a_new_row_count(compilations, cpu_profile):
     scheme = jc.Scheme(jc.sets.Basis(3), jc.decoders.Linear(ROWS[:3]))
     assert jc.encode(scheme, ROWS).codes.shape == (60, 3)
     with compilations() as compiled:
@@ -69,6 +69,7 @@ def test_results_compile_nothing_for_a_new_row_count(compilations):
 
 
 @pytest.mark.skipif(not compilation._MAPS.exists(), reason="only Linux limits memory maps")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's programs hold maps")
 @pytest.mark.slow
 def test_programs_are_released_before_the_maps_run_out(monkeypatch, tmp_path):
     def maps_after(sizes):

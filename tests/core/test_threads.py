@@ -24,6 +24,8 @@ from tests.examples import assert_same_tree, network, normal
 @pytest.fixture(autouse=True)
 def inside_a_call_on_two_cores(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
+    if device.profile() is not device.CPU:  # An accelerator's profile starts no threads.
+        monkeypatch.setattr(threads, "profile", lambda: device.CPU)
     with own_modes():
         yield
 
@@ -129,6 +131,7 @@ JOBS = {
 }
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's kernels call LAPACK")
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 @pytest.mark.slow_after_first
 def test_no_kernel_calls_lapack_beside_another(job, monkeypatch):

@@ -52,6 +52,7 @@ def call(model, code):
     return model(code)
 
 
+@jax.default_matmul_precision("highest")
 def build(kind, seed):
     """A decoder, and its outputs at CODES by the library's own way of evaluating it."""
     if kind == "nnx":
@@ -87,12 +88,13 @@ def test_own_models_are_frozen_trained_and_saved(kind, compilations, tmp_path):
     trained = result.scheme.decoder
     assert result.risk < 0.05 * before
     if kind == "equinox":
-        again = jax.vmap(trained.params)(CODES)
+        rebuilt = trained.params
     else:
         assert_same_tree(trained.state, other.state)
         rebuilt = (
             from_flax(trained.module) if kind == "nnx" else from_flax(Classic(), trained.variables)
         )
+    with jax.default_matmul_precision("highest"):
         again = jax.vmap(rebuilt)(CODES)
     assert_allclose(again, jc.decode(result.scheme, CODES), atol=1e-5)
     jc.save(result.scheme, tmp_path / "scheme")

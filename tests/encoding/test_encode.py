@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcode as jc
 from jaxcode import sets
+from jaxcode._core import profile
 from jaxcode.decoders import Linear, from_function
 from tests.examples import affine, network, normal
 
@@ -174,7 +175,8 @@ def test_working_memory_does_not_grow_with_the_rows():
         rows = jax.ShapeDtypeStruct((count, 768), jnp.float32)
         return jax.jit(jc.risk).lower(scheme, rows).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporaries(1_000_000) < 1.5 * temporaries(100_000) < 2**28
+    most = max(2**28, 16 * profile().chunk_numbers)  # An accelerator's chunks take 256 MB each.
+    assert temporaries(1_000_000) < 1.5 * temporaries(100_000) < most
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -53,7 +53,8 @@ def test_a_finite_set_of_ones_own_is_searched_exactly():
     scheme = jc.Scheme(Signs(3), Linear(WEIGHT))
     found, members = jc.encode(scheme, ROWS), np.array(list(itertools.product([-1, 1], repeat=3)))
     assert_array_equal(found.codes, members[cdist(ROWS, members @ WEIGHT).argmin(1)])
-    assert_allclose(jc.decode(scheme, indices=found.indices), found.codes @ WEIGHT, atol=1e-6)
+    decoded = np.asarray(found.codes) @ WEIGHT
+    assert_allclose(jc.decode(scheme, indices=found.indices), decoded, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +216,8 @@ def test_a_solvers_stray_codes_become_members_with_true_errors(codebook):
     found = jc.encode(jc.Scheme(codebook, Linear(WEIGHT)), ROWS, solver=Constant(5.0))
     assert codebook.contains(found.codes).all()
     assert not found.converged.any()
-    assert_allclose(found.errors, np.sum((ROWS - found.codes @ WEIGHT) ** 2, 1), rtol=1e-5)
+    decoded = np.asarray(found.codes) @ WEIGHT
+    assert_allclose(found.errors, np.sum((ROWS - decoded) ** 2, 1), rtol=1e-5)
 
 
 @pytest.mark.parametrize("form", [np.asarray, lambda rows: np.array_split(rows, 7), jc.shard])

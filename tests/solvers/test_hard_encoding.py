@@ -70,6 +70,7 @@ def test_the_active_set_method_alone(codebook):
     start = codebook.project(np.zeros(3))
 
     @jax.jit
+    @jax.default_matmul_precision("highest")
     def solve(atoms, row):
         limits = constraints_of(codebook, jnp.float32)
         return least_squares(limits, atoms, row - start @ atoms, start, 100)
@@ -77,7 +78,7 @@ def test_the_active_set_method_alone(codebook):
     for atoms in (normal(3, 6), normal(3, 6)[[0, 1, 0]], np.zeros((3, 6), np.float32)):
         for row in 1.5 * normal(8, 3, seed=1) @ atoms + 0.3 * normal(8, 6, seed=2):
             found = solve(atoms, row)
-            error = np.sum((row - found.code @ atoms) ** 2)
+            error = np.sum((row - np.asarray(found.code) @ atoms) ** 2)
             assert found.optimal and codebook.contains(found.code)
             assert_allclose(error, scipy_least_squares(codebook, atoms, row)[0], rtol=1e-4)
 
