@@ -1,19 +1,20 @@
 """What an accelerator would hold, move and wait for, counted on the CPU under its profile.
 
-`product_rate` alone is timed, on whichever device runs it.
+`product_rate` and `main_jobs` are timed, on whichever device runs them.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxcode as jc
-from benchmarks import neural, traffic
-from benchmarks.harness import Row, each, race, sized
+from benchmarks import data, neural, traffic
+from benchmarks.harness import Row, Settings, each, race, sized
 from jaxcode._core import device
 
 GIGABYTE = 1e9
@@ -106,4 +107,44 @@ def product_rate(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     yield row
 
 
-PARTS = {part.__name__: part for part in (memory, transfers, waits, product_rate)}
+def main_jobs(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """The main jobs without peers, so that one device can be set beside another in minutes."""
+    schemes, own = {}, {"key": 0, "progress": False}
+    images = f"{len(train):,} images"
+
+    def learning(job: str, learn: Callable[[], jc.Fit]) -> list[Row]:
+        def risk(scheme: jc.Scheme) -> float:
+            schemes[job] = scheme
+            return float(jc.risk(scheme, test[:2048]))
+
+        return race(job, lambda: learn().scheme, {}, risk)
+
+    def encoding(job: str, scheme: jc.Scheme, rows: np.ndarray, **options: Any) -> list[Row]:
+        errors = lambda: jc.encode(scheme, rows, **options).errors
+        return race(job, errors, {}, lambda found: float(np.mean(np.asarray(found))))
+
+    for rows, k in each([(train, 256), (train[:500], 10)]):
+        job = f"k-means, {len(rows):,} images, k = {k}"
+        yield from learning(job, functools.partial(jc.kmeans, rows, k, **own))
+    yield from learning(f"PCA, {images}, k = 32", lambda: jc.pca(train, 32))
+    if Settings.quick:
+        return
+    yield from learning(f"NMF, {images}, k = 32", lambda: jc.nmf(train, 32, **own))
+    job = f"autodecoder, {images}, k = 16"
+    yield from learning(job, lambda: neural.learn(train))
+    yield from encoding(f"Encode {images} with that", schemes[job], train)
+    patches = data.patches(10_256, 0)
+    sparse = jc.Scheme(jc.sets.L1Ball(256, 1.5), jc.decoders.Linear(patches[:256]))
+    yield from encoding("l1-ball encoding, 10,000 patches, k = 256", sparse, patches[256:])
+    mask = np.random.default_rng(0).random((2048, 784)) < 0.5
+    for k in 32, 64:
+        job = f"Encode 2,048 half-hidden images with PCA, k = {k}"
+        yield from encoding(job, jc.pca(train[:1000], k).scheme, test[:2048], mask=mask)
+    distance = lambda: jc.transport.wasserstein(train[:8000], test[:8000]).estimate
+    yield from race("W2 between two sets of 8,000 images", distance, {}, float)
+    job = f"Product quantizer, 16 blocks, {images}, k = 256"
+    yield from learning(job, lambda: jc.product_quantizer(train, 16, 256, **own))
+    yield from learning(f"k-means, {images}, k = 4,096", lambda: jc.kmeans(train, 4096, **own))
+
+
+PARTS = {part.__name__: part for part in (memory, transfers, waits, product_rate, main_jobs)}

@@ -9,7 +9,10 @@ from pathlib import Path
 from benchmarks import harness
 
 SLICE = 48
-PARTS = "kmeans product_rate pca nmf sparse quantizer encoding one_row training distances sinkhorn"
+PARTS = (
+    "main_jobs kmeans product_rate pca nmf sparse quantizer encoding one_row training distances "
+    "sinkhorn"
+)
 # Each runs in a process of its own, since JAX takes most of a GPU's memory and keeps it.
 _DESCRIBE = """
 from benchmarks import harness
