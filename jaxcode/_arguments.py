@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, UInt32
 
 from jaxcode._core import Scalar, is_integer, is_traced
-from jaxcode._rows import as_array, is_narrowed, origin_in, working_type
+from jaxcode._rows import Glimpse, as_array, is_narrowed, working_type
 
 # The generator that a raw key of each shape belongs to.
 _RAW_KEYS: dict[tuple[int, ...], str] = {(2,): "threefry2x32", (4,): "rbg"}
@@ -73,7 +73,11 @@ def points_array(name: str, value: object) -> Any:
         isinstance(array, np.ndarray) and array.ndim == 2 and array.size and is_narrowed(array)
     ):
         return cast
-    is_blurred = origin_in(array) is not None and (np.asarray(cast) != array).any()
+    is_blurred = (
+        np.ptp(array, 0).any()
+        and Glimpse.of(array).origin() is not None
+        and (np.asarray(cast) != array).any()
+    )
     return np.array(array, np.float64, order="C") if is_blurred else cast
 
 

@@ -144,7 +144,7 @@ class Scheme(Pytree):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only the pickles of earlier releases hold hashes, which were taken with no origin."""
         self._set(**state)
-        self._remember(tuple(Trained(own, None) for own in state.get("_training_hashes", ())))
+        self._remember(tuple(Trained(own) for own in state.get("_training_hashes", ())))
 
     def _summary(self) -> dict[str, Any]:
         return super()._summary() | {"columns": self.columns and len(self.columns)}
@@ -310,7 +310,10 @@ def training_hashes(scheme: Scheme) -> tuple[Trained, ...]:
 
 def trained_on(scheme: Scheme, *samples: Trained) -> Scheme:
     """A copy that also remembers these samples of training rows."""
-    newest_first = {own.hashes.tobytes(): own for own in (*scheme._training_hashes, *samples)[::-1]}
+    newest_first = {
+        (own.hashes if own.centred is None else own.centred).tobytes(): own
+        for own in (*scheme._training_hashes, *samples)[::-1]
+    }
     return copy.copy(scheme)._remember(tuple(newest_first.values())[:_REMEMBERED_FITS][::-1])
 
 

@@ -1,7 +1,6 @@
 """jaxcode's schemes as a scikit-learn transformer, imputer and outlier detector."""
 
 import contextlib
-import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -75,15 +74,11 @@ class _SchemeEstimator(BaseEstimator):
             raise ValueError(f"X holds NaN, and {self.scheme} cannot train on missing entries")
         if "weights" in rows.extras and "weights" in arguments:
             raise ValueError("pass either sample_weight or the option weights, not both")
-        beside = {name: arguments.pop(name) for name in arguments.keys() & {"mask", "weights"}}
-        if beside:
-            values = rows.values if rows.matrix is None else rows.matrix
-            rows = rows.carrying(**Rows.of(values, "X", columns=rows.columns, **beside).extras)
         key = int(check_random_state(self.random_state).randint(2**31 - 1))
         usual = {"key": key, "progress": False}
         arguments = {name: value for name, value in usual.items() if name in takes} | arguments
         with _precision(rows.values.dtype):
-            scheme = (result := learner(data=self._for_scheme(rows), **arguments)).scheme
+            scheme = (result := learner(data=rows, **arguments)).scheme
         self.scheme_ = trained_on(jax.tree.map(keeping_digits, scheme), *training_hashes(scheme))
         self.n_iter_ = len(result.history)
 
@@ -115,21 +110,10 @@ class _SchemeEstimator(BaseEstimator):
 
     @contextlib.contextmanager
     def _widened(self, rows: Rows) -> Iterator[Any]:
-        """The rows as the scheme takes them, with JAX set to match their type."""
+        """The rows in that type, with JAX set to match."""
         dtype = self._type_for(rows.values)
         with _precision(dtype):
-            yield _cast(self._for_scheme(rows), dtype)
-
-    def _for_scheme(self, rows: Rows) -> Rows:
-        """A `Scheme` that training starts from may have the columns in another order than X."""
-        if self._places is None:
-            return rows
-        values, mask = jax.tree.map(lambda x: x[:, self._places], (rows.values, rows.mask))
-        epsilon = np.broadcast_to(rows.epsilon, (rows.width,))[self._places]
-        columns = tuple(rows.columns[place] for place in self._places)  # type: ignore[index]
-        return dataclasses.replace(
-            rows.holding(values, mask=mask), columns=columns, epsilon=epsilon
-        )
+            yield _cast(rows, dtype)
 
     def _checked(self, X: Any, sample_weight: Any = None, *, reset: bool) -> Rows:
         """The rows, with their columns in the order that they had in training."""

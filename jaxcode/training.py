@@ -42,14 +42,14 @@ from jaxcode._learning.gradient.trainer import planned_steps
 from jaxcode._learning.principal_axes import moments, sample_size
 from jaxcode._origin import can_move, uncentred
 from jaxcode._rows import (
+    Glimpse,
     Labels,
     Rows,
     as_array,
+    gathered,
     in_two_parts,
-    is_array,
     is_narrowed,
     less,
-    origin_in,
     repeated,
     require_finite,
 )
@@ -131,7 +131,7 @@ def init(
         require_finite(whole_rows)
         is_free = budget is None and (optimizer is None or not is_linear(scheme))
         if is_free and is_narrowed(whole_rows.values) and can_move(scheme):
-            origin = origin_in(whole_rows.values, whole_rows.mask)
+            origin = Glimpse.of(whole_rows.values, whole_rows.mask).origin()
     parts = None if origin is None else jnp.asarray(in_two_parts(origin, whole_rows.dtype))
     scheme = start_near(scheme, origin)
     rows, given = _flat(whole_rows, origin)
@@ -203,7 +203,7 @@ def step(
         )
     _, batch = _checked(state._descent.scheme, rows, mask, state._columns)
     flat, given = _flat(batch, None if state._origin is None else _origin_of(state))
-    which = as_array(indices, "indices")
+    which = gathered(as_array(indices, "indices"))
     if which.shape != (len(flat),) or not is_integer(which):
         raise ValueError(
             f"indices must be {len(flat)} row numbers, not {which.dtype}{list(which.shape)}"
@@ -220,7 +220,7 @@ def _checked(
 ) -> Problem:
     scheme = scheme.replace(columns=columns) if columns else scheme
     scheme, rows = Problem.of(scheme, data, mask=mask)
-    rows = rows if is_array(rows.values) else rows.whole(gaps=True)
+    rows = rows.whole(gaps=True)
     if not len(rows):
         raise ValueError("jaxcode.training takes at least one row")
     Problem(scheme, rows).require_valid()

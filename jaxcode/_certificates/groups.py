@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
-from jaxcode._rows import in_row_order, index_of
+from jaxcode._rows import Rows
 
 
 class Groups(NamedTuple):
@@ -14,11 +14,11 @@ class Groups(NamedTuple):
     numbers: Int[np.ndarray, " rows"] | None
 
     @classmethod
-    def of(cls, labels: ArrayLike | None, data: object = None) -> "Groups":
-        """A series of labels is matched to the index of a frame of `data`."""
+    def of(cls, labels: ArrayLike | None, rows: Rows) -> "Groups":
+        """A series of labels is matched to the rows' index."""
         if labels is None:
             return cls(None)
-        labels = in_row_order(labels, index_of(data), "groups")
+        labels = rows.in_order(labels, "groups")
         array: Any = np.asarray(labels)
         if array.dtype.kind == "U":  # NumPy would write a list's NaN or numbers as text.
             array = np.asarray(labels, object)

@@ -16,7 +16,6 @@ from jaxcode._arguments import as_key, generator, probability
 from jaxcode._certificates.certificate import GAPS, Certificate, rounded_up
 from jaxcode._certificates.errors import finite_errors
 from jaxcode._certificates.fallback import centre_scheme
-from jaxcode._certificates.groups import Groups
 from jaxcode._certificates.overlap import hashes_for, require_unseen
 from jaxcode._certificates.rounding_allowance import past_solver
 from jaxcode._certificates.shuffled import Shuffled
@@ -89,7 +88,7 @@ def certify_learning(
         raise ValueError(f"learner must be a function of (rows, key), not {type(learner).__name__}")
     require_concrete("certify_learning", key, delta)
     delta = probability("delta", delta)
-    sample = Shuffled(data, mask, Groups.of(groups, data), domain, generator(key))
+    sample = Shuffled(data, mask, groups, domain, generator(key))
     levels = _train(learner, sample, as_key(key))
     # A loss that a learner fits, such as column weights, must be fixed before any row is scored.
     loss = levels[0].scheme.loss

@@ -10,10 +10,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._rows import Hashes, Rows, Trained, gather_on_host, row_hashes
+from jaxcode._rows import Hashes, Origin, Rows, Trained, gather_on_host, row_hashes
 
 FALSE_ALARM = 1e-4  # The most often that independent rows are taken for training rows.
-UNSEEN_ROWS = "Pass rows that played no part in training"
+UNSEEN_ROWS = (
+    "Pass rows that played no part in training. If they did not, and repeats were dropped from "
+    "discrete training rows, train with the counts as weights"
+)
 # A value with more held-out copies than this to its share is common, and is left out of the test.
 _MOST_EXPECTED_COPIES = 2
 _TILTS = np.geomspace(1e-3, 30, 128)  # Chernoff's bound holds at each.
@@ -24,10 +27,10 @@ def require_unseen(
 ) -> None:
     """Raise if the rows repeat those of a training sample more often than independent ones would.
 
-    There are `hashes` of the rows for each sample, about its origin.
+    The rows' `hashes` are as `hashes_for` gives them.
     """
-    for (sample, _), own in zip(training, hashes, strict=True):
-        if log_chance_of_overlap(sample, own) < math.log(FALSE_ALARM / len(training)):
+    for (sample, _), own in zip(_samples(training), hashes, strict=True):
+        if log_chance_of_overlap(sample, own) < math.log(FALSE_ALARM / len(hashes)):
             raise ValueError(
                 f"{name} holds training rows, so no guarantee would hold: "
                 f"{np.isin(own, sample).sum():,} of its {len(own):,} rows are among "
@@ -37,9 +40,14 @@ def require_unseen(
 
 def hashes_for(training: Sequence[Trained], rows: Rows) -> list[Hashes]:
     """One array of rows, hashed as each sample's were."""
-    origins = {id(origin): origin for _, origin in training}
+    origins = {id(origin): origin for _, origin in _samples(training)}
     hashes = {key: row_hashes(rows, origin) for key, origin in origins.items()}
-    return [hashes[id(origin)] for _, origin in training]
+    return [hashes[id(origin)] for _, origin in _samples(training)]
+
+
+def _samples(training: Sequence[Trained]) -> list[tuple[Hashes, Origin | None]]:
+    centred = [(own.centred, own.origin) for own in training if own.centred is not None]
+    return [*((own.hashes, None) for own in training), *centred]
 
 
 def log_chance_of_overlap(train: Hashes, held_out: Hashes) -> float:
@@ -90,6 +98,6 @@ def measure_held_out(
         is_masked = np.full(len(block), block.mask is not None)
         return *measure(block), is_masked, *hashes_for(training, block)
 
-    table = gather_on_host(with_hashes, figures + 1 + len(training), rows)
+    table = gather_on_host(with_hashes, figures + 1 + len(_samples(training)), rows)
     require_unseen(training, list(table[figures + 1 :].astype(np.uint32)), rows.name, UNSEEN_ROWS)
     return table[:figures], bool(table[figures].any())

@@ -27,18 +27,19 @@ class Shuffled:
     """
 
     def __init__(
-        self, data: Any, mask: Any, groups: Groups, domain: Set | None, random: np.random.Generator
+        self, data: Any, mask: Any, labels: Any, domain: Set | None, random: np.random.Generator
     ) -> None:
         self._data = data
         self._passes_mask = mask is not None
-        self.rows = rows = Rows.of(data, mask=mask).whole(gaps=True)
+        rows = Rows.of(data, mask=mask)
+        self.groups = groups = Groups.of(labels, rows)
+        self.rows = rows = rows.whole(gaps=True)
         require_concrete("certify_learning", rows)
         count = len(rows)
         self.is_sparse = sparse.issparse(data)
         self.domain = required_domain(domain, rows)
         require_observed_inside(self.domain, rows)
 
-        self.groups = groups
         self.count = groups.count(count)
         if self.count < 2:
             raise ValueError(f"certify_learning needs at least 2 {groups.noun}, not {self.count}")
@@ -60,7 +61,7 @@ class Shuffled:
         which = self._order[self._first_row(cut) :]
         values = rows_at(np.asarray(self.rows.values), which)
         rows = self.rows.holding(values, mask=self._mask_at(which))
-        return dataclasses.replace(rows, name="the shuffled data")
+        return dataclasses.replace(rows, name="the shuffled data", index=None)
 
     def _mask_at(self, which: np.ndarray) -> np.ndarray | None:
         mask = repeated(self.rows.mask, len(self.rows))

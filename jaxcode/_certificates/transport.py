@@ -32,7 +32,6 @@ from jaxcode._rows import (
     is_narrowed,
     places_of,
     require_shape,
-    rewritten,
     row_hashes,
 )
 from jaxcode._scheme import Scheme, require_squared
@@ -120,8 +119,7 @@ class TransportCertificate:
             domain = domain_in_columns(domain.replace(columns=rows.columns), columns)
         elif len(places) < rows.width or form.factors or form.has_only():
             raise ValueError(f"{domain} is for the columns of train, which are not the scheme's")
-        rows = rewritten(rows, lambda own, _: own[:, places], (len(places),))
-        return rows.whole(), domain, entries(origin, places)
+        return Rows.of(rows, columns=columns), domain, entries(origin, places)
 
     def __repr__(self) -> str:
         upper, trivial = rounded_up(self.upper), rounded_up(self.trivial)
@@ -184,7 +182,7 @@ def certify_transport(
     is_copy = np.array_equal(*hashes) and np.array_equal(first.values, second.values)
     if (is_copy and np.any(first.values != first.values[:1])) or is_reordering(*hashes):
         raise ValueError("fresh holds the same rows as train, but must be independent of them")
-    require_unseen([Trained(hashes[0], first.origin)], hashes[1:], "fresh", UNSEEN_ROWS)
+    require_unseen([Trained(hashes[0])], hashes[1:], "fresh", UNSEEN_ROWS)
     domain = checked_domain(domain, first)
     checked_domain(domain, second)
     measured = wasserstein(first, second, p=p, tolerance=tolerance)

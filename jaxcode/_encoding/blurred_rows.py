@@ -18,6 +18,7 @@ from jaxcode._origin import can_move
 from jaxcode._rows import (
     UNAVOIDABLE,
     Rows,
+    are_merged,
     block_rows,
     glimpse,
     medians,
@@ -51,15 +52,16 @@ def remeasure(
         return float(squared_error(moves, part.read_mask(slice(None))).sum())  # type: ignore[arg-type]
 
     solution, true = jax.tree.map(np.array, (solution, errors))
-    noise = 0.0
+    noise, merges = 0.0, False
     numbers = np.flatnonzero(blurred)
     size = block_rows((max(scheme.width, scheme.codebook.dim),))
     for which in np.array_split(numbers, -(-len(numbers) // size)):
         part = Problem(scheme, rows.carrying(weights=None).take(which))
-        if lost(part.rows) <= UNAVOIDABLE * spread.sum() * len(which):
+        few = glimpse(part.rows.values, part.mask)
+        if lost(part.rows) <= UNAVOIDABLE * spread.sum() * len(which) and not are_merged(few):
             continue
-        origin = medians(glimpse(part.rows.values, part.mask)) if can_move(scheme) else None
-        found = encode(near := part.less(origin))
+        found = encode(near := part.less(medians(few) if can_move(scheme) else None))
+        merges |= are_merged(glimpse(near.rows.values, near.mask))
         given: Any = read(part.rows.values, slice(None), np.float64)
         gaps = given - np.asarray(decode(scheme, found)).reshape(given.shape)
         true[which] = squared_error(scales * gaps, part.rows.read_mask(slice(None)))  # type: ignore[arg-type]
@@ -68,5 +70,5 @@ def remeasure(
             codes = found.codes if found.indices is None else found.indices
             for whole, own in zip(solution, (codes, found.status, found.steps), strict=True):
                 whole[which] = own
-    require_resolved(noise, float(np.mean(true[np.isfinite(true)])), spread)
+    require_resolved(noise, float(np.mean(true[np.isfinite(true)])), spread, merges=merges)
     return jax.device_put((solution, true))

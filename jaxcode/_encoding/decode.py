@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxcode._core import cast_floats, is_integer, is_traced, kernel, public
+from jaxcode._core import cast_floats, choose, finite_rows, is_integer, is_traced, kernel, public
 from jaxcode._encoding.result import Encoding
 from jaxcode._origin import centred, origin_of
 from jaxcode._rows import as_array, map_rows, on_host, working_type
@@ -125,7 +125,8 @@ def _as_codes(codebook: Set, codes: ArrayLike) -> Float[Array, "*batch k"]:
 @kernel
 def _decode_chunk(shared: tuple[Scheme, Array], count: Array, codes: Codes) -> Array:
     scheme, zero = shared
+    is_code = in_range(scheme.codebook.sizes, codes) if is_integer(codes) else finite_rows(codes)
+    # A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN.
+    codes = choose(is_code, codes, jnp.nan_to_num(codes[jnp.argmax(is_code)])[None])
     rows = decode_rows(cast_floats(scheme, zero.dtype), codes, zero.dtype)
-    if is_integer(codes):
-        rows = jnp.where(in_range(scheme.codebook.sizes, codes)[:, None], rows, jnp.nan)
-    return rows.reshape(len(codes), *scheme.decoded_shape)
+    return jnp.where(is_code[:, None], rows, jnp.nan).reshape(len(codes), *scheme.decoded_shape)

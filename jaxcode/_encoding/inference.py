@@ -6,13 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core import cast_floats, is_traced, is_tracing, kernel, namespace, public
+from jaxcode._core import cast_floats, is_integer, is_traced, is_tracing, kernel, namespace, public
 from jaxcode._encoding.decode import decode
 from jaxcode._encoding.encode import encoding_of
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding, kept_codes
 from jaxcode._rows import (
     Table,
+    gathered,
     is_array,
     is_table,
     map_rows,
@@ -61,14 +62,16 @@ def impute(
     seen = repeated(rows.mask, values.shape[0]).reshape(values.shape) > 0
     decoded = decode(scheme, encoding).reshape(values.shape)
     if is_traced((decoded, seen)) or is_tracing():
-        return jnp.where(seen, values, decoded)
+        return jnp.where(seen, values, decoded.astype(rows.dtype))
     if not (finite := np.isfinite(encoding.errors)).all():
         raise ValueError(
             f"row {np.argmin(finite)} of data has an observed entry that is not finite or too large"
         )
     if is_table(data):
         return Table(data, "data", scheme.columns).filled(np.asarray(decoded), np.asarray(seen))
-    return with_fills(values, xp.asarray(seen), decoded)
+    if is_integer(values) or namespace(decoded) is np:  # Neither is filled where it is sharded.
+        values, seen, decoded = map(gathered, (values, seen, decoded))
+    return with_fills(values, namespace(values).asarray(seen), decoded)
 
 
 @public

@@ -7,10 +7,11 @@ from jax.typing import DTypeLike
 
 from jaxcode._core import is_traced, is_tracing
 from jaxcode._encoding.operators import Operator, measuring
-from jaxcode._origin import centred, origin_of
+from jaxcode._origin import can_move, centred, origin_of
 from jaxcode._prior import Prior
 from jaxcode._rows import (
     Data,
+    Glimpse,
     Origin,
     Rows,
     Stored,
@@ -18,6 +19,7 @@ from jaxcode._rows import (
     as_array,
     as_labels,
     index_of,
+    is_narrowed,
     is_table,
     less,
     places_of,
@@ -85,7 +87,17 @@ class Problem(NamedTuple):
 
     def centred(self, dtype: DTypeLike = np.float32) -> "Problem":
         """The problem about the scheme's own origin, if it keeps one."""
-        return self.less(origin_of(self.scheme), dtype)
+        scheme, rows = self
+        origin = origin_of(scheme)
+        if is_traced(scheme.decoder) and _are_for_host(rows) and can_move(scheme):
+            # JAX has cast the decoder, and its origin with it, so the rows' own stands in.
+            origin = Glimpse.of(rows.values).origin()
+            origin = None if origin is None else origin.astype(np.float32).astype(float)
+        return self.less(origin, dtype)
+
+
+def _are_for_host(rows: Rows) -> bool:
+    return isinstance(rows.values, np.ndarray) and len(rows) > 0 and is_narrowed(rows.values)
 
 
 def _less(rows: Rows, origin: Origin, traced: bool) -> Rows:

@@ -10,12 +10,12 @@ from jaxtyping import Array, Float
 from jaxcode._core import CACHE_NUMBERS, entries
 from jaxcode._encoding.problem import Problem
 from jaxcode._rows import (
+    Glimpse,
     Products,
     Rows,
     blocks,
     is_array,
     less_origin,
-    origin_in,
     row_sums,
     with_entries,
 )
@@ -48,7 +48,9 @@ def by_reduction(
     dtype = problem.rows.dtype
     matrix = problem.rows.matrix
     outputs = np.vstack(affine_parts(scheme), dtype=float)
-    if (origin := origin_in(problem.rows.values)) is not None:  # Its square would bury the errors.
+    if (
+        origin := Glimpse.of(problem.rows.values).origin()
+    ) is not None:  # Its square would bury the errors.
         matrix = less_origin(matrix, origin)
         outputs[-1] -= origin
     if (weights := column_weights(scheme.loss)) is not None:

@@ -14,11 +14,7 @@ from jaxcode._learning.code_law import law_of_codes
 from jaxcode._rows import (
     Rows,
     fingerprint,
-    glimpse,
-    is_narrowed,
     overflow_message,
-    require_resolved,
-    variances,
 )
 from jaxcode._scheme import Scheme
 from jaxcode.decoders._quantizer import as_quantizer
@@ -129,19 +125,14 @@ def fit_of(
             used = used[0] if len(used) == 1 else used
         if lacks_prior and np.isfinite(value):
             scheme = scheme.replace(prior=law_of_codes(scheme, data, codes, float(value)))
-    if isinstance(value, _Deferred):
-        _require_resolved(data, float(history[-1]))
-    elif not np.isfinite(value):
+    if not isinstance(value, _Deferred) and not np.isfinite(value):
         raise ValueError(overflow_message(data.dtype))
     return Fit(
         scheme, jax.device_put(np.asarray(history, data.dtype)), bool(converged), used, value
     )
 
 
-def _require_resolved(data: Rows, estimate: float) -> None:
-    """What measuring the risk would check: that the cast does not spoil it."""
-    if is_narrowed(data.values):
-        few = glimpse(data.values, data.mask)
-        with np.errstate(all="ignore"):
-            noise = float(np.nansum((few - few.astype(np.float32)) ** 2)) / len(few)
-        require_resolved(noise, estimate, variances(few))
+def risk_in_hand(fit: Fit) -> float:
+    """The risk; or if that is yet to be measured, the last estimate of it."""
+    value = np.asarray(fit.history)[-1] if isinstance(fit._risk, _Deferred) else fit._risk
+    return float(jax.device_get(value))

@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float
 
 from jaxcode._learning.progress import Callback, Progress
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
+from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of, risk_in_hand
 from jaxcode._origin import uncentred
 from jaxcode._rows import (
     Rows,
     less,
     read,
+    require_cast_harmless,
     require_finite,
     require_nonnegative,
     sample_hashes,
@@ -125,6 +126,11 @@ class Units:
         The domain, and those of `atoms` that were `held`, come back to the last digit.
         """
         fit = self.unscaled(fit, domain)
+        given, loss = self._given, fit.scheme.loss
+        if given.glimpse and given.dtype == np.float32 and family(loss) in ("squared", "huber"):
+            weights = column_weights(loss)
+            scales = None if weights is None else np.sqrt(np.asarray(weights, float))
+            require_cast_harmless(given.glimpse, self.origin, scales, risk_in_hand(fit))
         scheme = uncentred(fit.scheme, self.origin)
         if self.origin is not None and domain is not None:
             scheme = scheme.replace(domain=domain)

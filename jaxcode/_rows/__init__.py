@@ -23,14 +23,16 @@ from jaxcode._rows.labels import (
     index_of,
     places_of,
 )
-from jaxcode._rows.layout import on_host
+from jaxcode._rows.layout import gathered, on_host
 from jaxcode._rows.map import gather_on_host, map_blocks, map_rows
 from jaxcode._rows.numbers import is_narrowed, with_fills, working_type
-from jaxcode._rows.origin import Origin, far_origin, glimpse, in_two_parts, medians, origin_in
+from jaxcode._rows.origin import Glimpse, Origin, far_origin, glimpse, in_two_parts, medians
 from jaxcode._rows.passes import blocks, fingerprint, squared_lengths
 from jaxcode._rows.precision import (
     UNAVOIDABLE,
+    are_merged,
     overflow_message,
+    require_cast_harmless,
     require_no_underflow,
     require_resolved,
     variances,
@@ -63,6 +65,7 @@ __all__ = [
     "ROOM",
     "UNAVOIDABLE",
     "Data",
+    "Glimpse",
     "Hashes",
     "Labels",
     "Leaders",
@@ -77,6 +80,7 @@ __all__ = [
     "Table",
     "Trained",
     "TrainingBatch",
+    "are_merged",
     "as_array",
     "as_labels",
     "block_rows",
@@ -94,6 +98,7 @@ __all__ = [
     "fold_blocks",
     "for_training",
     "gather_on_host",
+    "gathered",
     "glimpse",
     "in_blocks",
     "in_blocks_of",
@@ -116,12 +121,12 @@ __all__ = [
     "medians",
     "merge",
     "on_host",
-    "origin_in",
     "overflow_message",
     "padded_size",
     "places_of",
     "read",
     "repeated",
+    "require_cast_harmless",
     "require_each",
     "require_finite",
     "require_no_underflow",

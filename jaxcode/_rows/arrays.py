@@ -10,11 +10,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from scipy import sparse
 
 from jaxcode._core import is_traced
-from jaxcode._rows.labels import Labels
+from jaxcode._rows.labels import Labels, index_of, places_of
 from jaxcode._rows.numbers import epsilon_of, real_array, working_type
 from jaxcode._rows.source import is_array, storage
 from jaxcode._rows.sparse import densified
-from jaxcode._rows.tables import Table, is_table
+from jaxcode._rows.tables import Table, is_table, stacked_series
 
 # What a user may pass as rows: an array; or a table, a sparse matrix, batches or shards.
 Data: TypeAlias = Float[ArrayLike, "rows ..."] | Any
@@ -29,6 +29,7 @@ class Contents(NamedTuple):
         seen: false at each gap; or None if there is none.
         epsilon: the relative spacing of the numbers, as they were given; or that of each column.
         places, width: if columns were picked by label, where they were among how many.
+        index: pandas's labels of the rows.
     """
 
     values: Stored
@@ -37,17 +38,21 @@ class Contents(NamedTuple):
     columns: Labels | None = None
     places: Int[np.ndarray, " d"] | None = None
     width: int = 0
+    index: Any = None
 
 
 def contents_of(value: Any, name: str, columns: Labels | None = None) -> Contents:
     """Those of an array or a table. Of a table that has labels, only these columns are read."""
+    value = stacked_series(value)
     if is_table(value):
         table = Table(value, name, columns)
         values, each = table.numbers()
         epsilon = epsilon_of(values.dtype) if each is None else each
         has_gaps = values.dtype.kind == "f" and np.isnan(values.min(initial=0))
         seen = ~np.isnan(values) if has_gaps else None
-        return Contents(values, seen, epsilon, table.columns, table.places, table.width)
+        return Contents(
+            values, seen, epsilon, table.columns, table.places, table.width, index_of(value)
+        )
     if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
         value = np.ma.stack(value)
     if not is_array(value):
@@ -56,6 +61,21 @@ def contents_of(value: Any, name: str, columns: Labels | None = None) -> Content
     has_gaps = np.ma.isMaskedArray(value) and np.ma.is_masked(value)
     return Contents(
         values, ~np.ma.getmaskarray(value) if has_gaps else None, epsilon_of(values.dtype)
+    )
+
+
+def in_column_order(found: Contents, columns: Labels | None, name: str) -> Contents:
+    """Only these columns of rows that have labels, in this order."""
+    if (places := places_of(columns, found.columns, name)) is None:
+        return found
+    values, seen, epsilon, *_ = found
+    return found._replace(
+        values=values[:, places] if is_array(values) else values.picked(places),
+        seen=None if seen is None else seen[:, places],
+        epsilon=np.broadcast_to(epsilon, row_shape(values))[places],
+        columns=columns,
+        places=places,
+        width=row_width(values),
     )
 
 

@@ -25,10 +25,16 @@ _CACHED_ENTRIES = 2**17  # Hashed at a time, so that the temporaries stay in cac
 
 
 class Trained(NamedTuple):
-    """The sorted hashes of a sample of training rows, which were taken less this origin."""
+    """The sorted hashes of a sample of training rows.
+
+    Attributes:
+        hashes: of the rows as float32 holds them, by which they are known in any type.
+        origin, centred: if float32 blurs the rows, their origin and the hashes of the rows less it.
+    """
 
     hashes: Hashes
-    origin: Origin | None
+    origin: Origin | None = None
+    centred: Hashes | None = None
 
 
 def row_hashes(rows: Rows, origin: Origin | None, which: np.ndarray | None = None) -> Hashes:
@@ -70,14 +76,17 @@ def sample_hashes(rows: Rows) -> Trained:
     pool = len(shares) if equal else np.flatnonzero(shares)
     size = min(_SAMPLE, int(np.count_nonzero(shares)))
     chosen = np.sort(random.choice(pool, size, replace=False))
-    hashes = _hashes_of(rows, chosen)
-    hashes = hashes if equal else _with_repeats(hashes, shares[chosen], random)
-    return Trained(np.sort(hashes), rows.origin)
+
+    def about(origin: Origin | None) -> Hashes:
+        hashes = _hashes_of(rows, chosen, origin)
+        return np.sort(hashes if equal else _with_repeats(hashes, shares[chosen], random))
+
+    return Trained(about(None), rows.origin, None if rows.origin is None else about(rows.origin))
 
 
-def _hashes_of(rows: Rows, chosen: Int[np.ndarray, " few"]) -> Hashes:
+def _hashes_of(rows: Rows, chosen: Int[np.ndarray, " few"], origin: Origin | None) -> Hashes:
     """Those of some rows in any form, whose numbers are in order."""
-    is_plain = rows.mask is None and rows.origin is None
+    is_plain = rows.mask is None and origin is None
     if is_plain and is_on_accelerator(rows.values):
         parts = np.array_split(chosen, -(-len(chosen) // chunk_rows(4 * rows.width)))
         with jax.enable_x64(True):
@@ -86,7 +95,7 @@ def _hashes_of(rows: Rows, chosen: Int[np.ndarray, " few"]) -> Hashes:
                 [_hash(fetch(rows.values, own, "float32"), multipliers) for own in parts]
             )
     if rows.mask is None and rows.matrix is not None:
-        matrix = less(rows, rows.origin).matrix
+        matrix = less(rows, origin).matrix
         few = matrix if len(chosen) == len(rows) else matrix[chosen]
         bits = np.add(few.data.astype(np.float32), 0).view(np.uint32)
         sums = row_sums(few, bits * _multipliers(rows.width)[few.indices])
@@ -94,7 +103,7 @@ def _hashes_of(rows: Rows, chosen: Int[np.ndarray, " few"]) -> Hashes:
     hashes = np.zeros(len(chosen), np.uint32)
     for start, block in rows.blocks():
         own = slice(*np.searchsorted(chosen, [start, start + len(block)]))
-        hashes[own] = row_hashes(block, rows.origin, chosen[own] - start)
+        hashes[own] = row_hashes(block, origin, chosen[own] - start)
     return rows.source.total(hashes)
 
 

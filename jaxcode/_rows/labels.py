@@ -45,10 +45,14 @@ def places_of(
     """
     if wanted is None or labels is None or labels == wanted:
         return None
-    places = {label: place for place, label in enumerate(labels)}
-    missing = [label for label in wanted if label not in places]
-    if not missing:
-        return np.array([places[label] for label in wanted])
+    # A file such as a CSV turns every label into text.
+    places: dict[Label, int] = {str(label): place for place, label in enumerate(labels)}
+    places |= {label: place for place, label in enumerate(labels)}
+    found = [places.get(label, places.get(str(label))) for label in wanted]
+    missing = [label for label, place in zip(wanted, found, strict=True) if place is None]
+    if not missing and len(set(found)) == len(found):
+        return np.array(found)
+    missing = missing or [label for label in wanted if label not in labels]
     if len(missing) == len(wanted) and (is_numbering(wanted) or is_numbering(labels)):
         return None
     more = f" and {len(missing) - _SHOWN} more" * (len(missing) > _SHOWN)
@@ -85,16 +89,28 @@ def in_row_order(value: Any, index: Any, name: str) -> Any:
     own = index_of(value)
     if own is None or index is None or own.equals(index):
         return value
-    is_numbered = any(np.array_equal(side, np.arange(len(side))) for side in (own, index))
-    may_match = own.is_unique and (len(own) == len(index) or not is_numbered)
-    if may_match and (places := own.get_indexer(index)).min(initial=0) >= 0:
+    if own.is_unique and (places := own.get_indexer(index)).min(initial=0) >= 0:
         return value.iloc[places]
-    if is_numbered:
+    if _counts_up(own) or _counts_up(index):
         return value
     raise ValueError(
         f"the index of {name} does not have each of the rows' labels once; rows are matched by "
         "label, so to go by position, pass its .to_numpy()"
     )
+
+
+def goes_by_position(batch: Any, index: Any, first: int) -> bool:
+    """Whether a batch's rows are those of an `index` from number `first` on, by the same rule."""
+    own = index[first : first + len(batch)]
+    if own.equals(batch):
+        return True
+    if _counts_up(batch):  # Each batch may have its own numbers.
+        return not batch.isin(own).all()
+    return _counts_up(index) and not batch.isin(index).all()
+
+
+def _counts_up(index: Any) -> bool:
+    return np.array_equal(index, np.arange(len(index)))
 
 
 def by_label(
@@ -111,6 +127,9 @@ def by_label(
         labels = labels or own
         if (places := places_of(labels, own, name)) is not None:
             ordered[name] = array.iloc[places]
+    for name, array in arrays.items() if columns is None and labels else ():
+        if series_labels(array, name) is None and len(np.unique(array)) > 1:
+            raise ValueError(f"{name} has no labels, so its order is not known; pass a series too")
     return ordered, labels
 
 

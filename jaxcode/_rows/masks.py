@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxcode._core import namespace
 from jaxcode._rows.arrays import Contents, Stored, as_array, contents_of, row_width, same_shape
-from jaxcode._rows.labels import in_row_order, places_of, series_labels
+from jaxcode._rows.labels import places_of, series_labels
 from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import storage
-from jaxcode._rows.stream import Stream, is_stream
+from jaxcode._rows.stream import Stream, in_order_of, is_stream
 
 
-def mask_beside(mask: Any, data: Contents, index: Any) -> Stored | None:
+def mask_beside(mask: Any, data: Contents) -> Stored | None:
     """The user's mask and the data's own gaps as one, with its columns in the order of the data's.
 
     A mask that has labels is matched by them. One that has none is laid out as the data was given.
@@ -31,7 +31,9 @@ def mask_beside(mask: Any, data: Contents, index: Any) -> Stored | None:
         places = places_of(data.columns, labels, "mask")
         array = as_array(mask, "mask")[slice(None) if places is None else places]
     else:
-        found = contents_of(in_row_order(mask, index, "mask"), "mask", data.columns)
+        found = contents_of(
+            in_order_of(mask, "mask", data.values, data.index), "mask", data.columns
+        )
         if found.seen is not None:
             raise ValueError("mask has gaps of its own; fill them, with False for unobserved")
         array, labels = found.values, found.columns

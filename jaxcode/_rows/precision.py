@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcode._rows.arrays import Stored
-from jaxcode._rows.origin import medians
+from jaxcode._rows.origin import Glimpse, Origin, medians
 from jaxcode._rows.source import storage
 
 _NOTICEABLE = 0.01  # The share of an error, or of a variance, from which rounding spoils it.
@@ -12,6 +12,8 @@ _NOTICEABLE = 0.01  # The share of an error, or of a variance, from which roundi
 # that counts as an exact fit.
 UNAVOIDABLE = 1e-13
 _EXACT = 1e-8
+_MERGED = 0.1  # A share of distinct values that chance would not make equal.
+_ROUNDINGS = 16  # Values within so many of float64's are not distinct.
 _WILD = 100  # A variance above this many median squared deviations comes from a few far rows.
 _REMEDY = 'pass float64 rows after jax.config.update("jax_enable_x64", True)'
 
@@ -31,20 +33,43 @@ def variances(rows: Float[np.ndarray, "few d"]) -> Float[np.ndarray, " d"]:
     return np.nan_to_num(np.where(typical > 0, np.minimum(whole, _WILD * typical), whole))
 
 
-def require_resolved(noise: float, risk: float, variances: Float[np.ndarray, " d"]) -> None:
+def are_merged(rows: Float[np.ndarray, "few d"]) -> bool:
+    """Whether the cast makes many of some column's distinct values equal."""
+    with np.errstate(all="ignore"):
+        ordered = np.sort(rows.T, 1)
+        are_apart = np.diff(ordered) > _ROUNDINGS * np.finfo(float).eps * np.abs(ordered[:, 1:])
+        merged = are_apart & (np.diff(ordered.astype(np.float32)) == 0)
+    return bool((merged.sum(1) > _MERGED * are_apart.sum(1)).any())
+
+
+def require_resolved(
+    noise: float, risk: float, variances: Float[np.ndarray, " d"], *, merges: bool
+) -> None:
     """Raise if the mean square by which the cast moves the rows is a noticeable part of the risk.
 
-    An exact fit passes, unless the noise could bury a column.
+    An exact fit passes, unless the noise could bury a column, or the cast `merges` values.
     """
     total = variances.sum()
     weakest = np.min(variances[variances > 0], initial=np.inf)
     buries = noise > max(_NOTICEABLE * weakest, UNAVOIDABLE * total)
-    if total > 0 and (buries or noise > _EXACT * total) and noise > _NOTICEABLE * risk:
+    if total > 0 and (merges or buries or noise > _EXACT * total) and noise > _NOTICEABLE * risk:
         raise ValueError(
             f"float32 cannot hold these rows: rounding alone moves them by a mean square of "
-            f"{noise:.3g}, beside a mean error of {risk:.3g}, and this scheme can take no origin "
-            f"out of them. Subtract their offset, or {_REMEDY}"
+            f"{noise:.3g}, beside a mean error of {risk:.3g}, and no one origin mends that "
+            f"here. Subtract their offset, mark placeholders such as 0 as gaps, or {_REMEDY}"
         )
+
+
+def require_cast_harmless(
+    few: Glimpse, origin: Origin | None, scales: Float[np.ndarray, " d"] | None, risk: float
+) -> None:
+    """`require_resolved`, for rows that were cast less this origin, and then scaled."""
+    rows = few.rows if origin is None else few.rows - origin[few.columns]
+    factors = 1 if scales is None else scales[few.columns]
+    with np.errstate(all="ignore"):
+        noise = float(np.nansum((factors * (rows - rows.astype(np.float32))) ** 2)) / len(rows)
+    if noise > _NOTICEABLE * risk:
+        require_resolved(noise, risk, variances(factors * rows), merges=are_merged(rows))
 
 
 def require_no_underflow(rows: Stored, errors: Float[np.ndarray, " rows"]) -> None:

@@ -17,13 +17,13 @@ from jaxcode._rows.arrays import (
     row_width,
     same_shape,
 )
-from jaxcode._rows.labels import Labels, in_row_order
+from jaxcode._rows.labels import Labels
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.numbers import epsilon_of
 from jaxcode._rows.shards import Shards
 from jaxcode._rows.source import is_array, storage
 from jaxcode._rows.sparse import Sparse
-from jaxcode._rows.stream import Stream, is_stream
+from jaxcode._rows.stream import Stream, in_order_of, is_stream
 
 
 def read_data(
@@ -76,10 +76,10 @@ def _reshaping(given: tuple[int, ...], shape: tuple[int, ...], name: str) -> str
     return ""
 
 
-def read_per_row(value: Any, name: str, values: Stored, index: Any) -> Any:
+def read_per_row(value: Any, name: str, data: Contents) -> Any:
     """An array with an entry for each of this process's rows."""
-    array = as_array(in_row_order(value, index, name), name)
-    count = storage(values).own_count
+    array = as_array(in_order_of(value, name, data.values, data.index), name)
+    count = storage(data.values).own_count
     if array.ndim == 0 or count not in (None, array.shape[0]):
         raise ValueError(
             f"{name} must have shape ({'rows' if count is None else count}, ...), one per row, "

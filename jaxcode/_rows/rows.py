@@ -12,19 +12,19 @@ from jaxtyping import Array, Float, Int
 
 from jaxcode._core import MOST_NUMBERS, is_traced
 from jaxcode._rows import sampling
-from jaxcode._rows.arrays import Data, Stored, repeated, row_shape
+from jaxcode._rows.arrays import Contents, Data, Stored, in_column_order, repeated, row_shape
 from jaxcode._rows.chunks import read
-from jaxcode._rows.labels import Labels, index_of, is_numbering
+from jaxcode._rows.labels import Labels, is_numbering, places_of
 from jaxcode._rows.layout import gathered
 from jaxcode._rows.masks import mask_beside, require_weights
 from jaxcode._rows.numbers import working_type
-from jaxcode._rows.origin import Origin
+from jaxcode._rows.origin import Glimpse, Origin
 from jaxcode._rows.passes import each_row, fingerprint
 from jaxcode._rows.reading import as_own_shares, read_data, read_per_row, require_shape
 from jaxcode._rows.residence import fetch, keep_on_device
 from jaxcode._rows.source import Source, is_array, row_numbers, storage
 from jaxcode._rows.sparse import Sparse, densified
-from jaxcode._rows.stream import Stream
+from jaxcode._rows.stream import Stream, in_order_of
 
 Which: TypeAlias = slice | Int[np.ndarray, " few"]
 
@@ -41,7 +41,8 @@ class Rows:
         columns: the label of each entry of a row, if they have any.
         name, first: for messages, the argument's name and the number of row 0 in it.
         epsilon: the relative spacing of the numbers as they were given, or that of each column.
-        origin: for rows that `for_training` has surveyed, what `far_origin` finds in them.
+        index: pandas's labels of the rows, if they have any.
+        glimpse: a few of the rows, if `for_training` found that the cast could round them.
     """
 
     values: Stored
@@ -50,7 +51,8 @@ class Rows:
     name: str = "data"
     first: int = 0
     epsilon: float | Float[np.ndarray, " d"] = 0.0
-    origin: Origin | None = None
+    index: Any = None
+    glimpse: Glimpse | None = None
 
     @classmethod
     def of(
@@ -66,7 +68,7 @@ class Rows:
         weights_name: str = "weights",
         **per_row: Any,
     ) -> "Rows":
-        """Check what the user passed. `Rows` pass as they are.
+        """Check what the user passed. `Rows` are only put in order, and joined by what is new.
 
         Args:
             shape, columns: those that a row must have, if they are known.
@@ -75,25 +77,35 @@ class Rows:
             mask: it is joined with the gaps of a table or a masked array.
             per_row: other arrays with an entry per row, or None. `weights` are scaled to sum to 1.
         """
-        if isinstance(data, Rows):
+        per_row = {key: value for key, value in per_row.items() if value is not None}
+        if not isinstance(data, Rows):
+            found, extras = read_data(data, name, shape, columns, empty=empty), {}
+        elif mask is None and not per_row and places_of(columns, data.columns, data.name) is None:
             return data
-        found = read_data(data, name, shape, columns, empty=empty)
-        values, index = found.values, index_of(data)
+        else:
+            name, extras = data.name, dict(data.extras)
+            found = Contents(data.values, data.mask, data.epsilon, data.columns, index=data.index)
+            found = in_column_order(found, columns, name)
+        values = found.values
         if shape is not None:
             require_shape(values, name, shape, like)
         if columns and (found.columns is None or is_numbering(found.columns)):
             found = found._replace(columns=columns)
-        extras = {"mask": mask_beside(mask, found, index)}
+        extras["mask"] = mask_beside(mask, found)
         for key, value in per_row.items():
-            called = weights_name if key == "weights" else key
-            extras[key] = None if value is None else read_per_row(value, called, values, index)
-        if extras.get("weights") is not None:
+            extras[key] = read_per_row(value, weights_name if key == "weights" else key, found)
+        if "weights" in per_row:
             extras["weights"] = as_own_shares(extras["weights"], weights_name, values)
-        rows = cls(values, {}, found.columns, name, 0, found.epsilon).carrying(**extras)
+        rows = cls(values, {}, found.columns, name, 0, found.epsilon, found.index)
+        rows = rows.carrying(**extras)
         if isinstance(values, Stream):
             by_place = (key for key, own in rows.extras.items() if is_array(own) and len(own) > 1)
             values.fixed_order = next(by_place, None)
         return rows
+
+    def in_order(self, value: Any, name: str) -> Any:
+        """Something else that has an entry for each row, such as their groups, in their order."""
+        return in_order_of(value, name, self.values, self.index)
 
     def carrying(self, **extras: Any) -> "Rows":
         """The same rows with these extras, and without those that are given as None."""
@@ -102,7 +114,7 @@ class Rows:
 
     def holding(self, values: Stored, **extras: Any) -> "Rows":
         """Other values for the same rows."""
-        return dataclasses.replace(self, values=values, origin=None).carrying(**extras)
+        return dataclasses.replace(self, values=values, glimpse=None).carrying(**extras)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -144,6 +156,11 @@ class Rows:
     def with_shares(self, shares: Float[np.ndarray, " rows"]) -> "Rows":
         """The same rows with other shares, of which there is one for every process's rows."""
         return self.carrying(weights=self.source.own_entries(shares))
+
+    @functools.cached_property
+    def origin(self) -> Origin | None:
+        """What a learner that does not depend on the origin should subtract, if anything."""
+        return None if self.glimpse is None else self.glimpse.origin()
 
     @functools.cached_property
     def count(self) -> int:
@@ -259,7 +276,9 @@ class Rows:
         return Rows(values).carrying(mask=mask, weights=shares)
 
     def _part(self, values: Stored, extras: dict[str, Any], first: int) -> "Rows":
-        return dataclasses.replace(self, values=values, extras=extras, first=first, origin=None)
+        return dataclasses.replace(
+            self, values=values, extras=extras, first=first, index=None, glimpse=None
+        )
 
     def _gathered(self, numbers: Int[np.ndarray, " few"]) -> "Rows":
         """`take`, in one pass over rows that have no random access."""

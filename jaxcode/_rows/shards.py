@@ -14,11 +14,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._core import is_traced, public
-from jaxcode._rows.arrays import Contents, Stored, contents_of, row_width
-from jaxcode._rows.labels import Labels, places_of
+from jaxcode._rows.arrays import Contents, Stored, contents_of, in_column_order, row_width
+from jaxcode._rows.labels import Labels
 from jaxcode._rows.layout import Layout
 from jaxcode._rows.numbers import epsilon_of, is_narrowed, working_type
-from jaxcode._rows.origin import Origin, origin_in
+from jaxcode._rows.origin import Glimpse, Origin
 from jaxcode._rows.source import Source, block_rows, row_numbers, storage
 
 
@@ -68,12 +68,7 @@ class Shards(Source):
 
     def contents(self, name: str, columns: Labels | None) -> Contents:
         """As `contents_of` would give for the container that was sharded."""
-        _, seen, epsilon, labels, *_ = self._given
-        if (places := places_of(columns, labels, name)) is None:
-            return self._given._replace(values=self)
-        seen = None if seen is None else seen[:, places]
-        epsilon = np.broadcast_to(epsilon, self.row_shape)[places]
-        return Contents(self.picked(places), seen, epsilon, columns, places, self.row_shape[0])
+        return in_column_order(self._given._replace(values=self), columns, name)
 
     def __len__(self) -> int:
         return int(self.counts.sum())
@@ -236,7 +231,7 @@ def shard(data: Float[ArrayLike, "rows ..."], mesh: Mesh | None = None) -> Shard
     counts = np.zeros(mesh.size, np.int64)
     parts = np.flatnonzero([device in mesh.local_devices for device in mesh.devices.flat])
     counts[parts] = (len(rows) + np.arange(len(parts))[::-1]) // len(parts)
-    origin = origin_in(rows, given.seen) if is_narrowed(rows) and len(rows) else None
+    origin = Glimpse.of(rows, given.seen).origin() if is_narrowed(rows) and len(rows) else None
     if len(parts) < mesh.size:
         counts = _from_all(counts).sum(0)
         given, origin = _agreed(given, origin)

@@ -39,6 +39,10 @@ class Sparse(Source):
     def __getitem__(self, which: slice | np.ndarray) -> np.ndarray:
         return self.matrix[which].toarray()
 
+    def picked(self, places: np.ndarray) -> "Sparse":
+        """These entries of each row."""
+        return Sparse(self.matrix[:, places])
+
 
 def densified(matrix: Any, name: str) -> np.ndarray:
     """A sparse matrix as one array, for a job that needs that."""

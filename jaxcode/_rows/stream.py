@@ -7,8 +7,8 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from jaxcode._rows.arrays import Contents, contents_of, same_shape
-from jaxcode._rows.labels import Labels
+from jaxcode._rows.arrays import Contents, Stored, contents_of, same_shape
+from jaxcode._rows.labels import Labels, goes_by_position, in_row_order, index_of
 from jaxcode._rows.source import Source, block_rows
 from jaxcode._rows.tables import is_table
 
@@ -43,6 +43,7 @@ class Stream(Source):
         head: the contents of the first batch that has rows, less the rows.
         fixed_order: the argument, if any, that needs the same rows in the same order in each pass.
         fixed_columns: the argument, if any, that needs the columns of all batches in one order.
+        indexes: by the name of an argument, pandas's labels of the rows that it goes with.
     """
 
     random_access = False
@@ -61,6 +62,7 @@ class Stream(Source):
         self._source, self._name, self._columns = source, name, columns
         self._count: int | None = None
         self._picked: np.ndarray | None = None
+        self.indexes: dict[str, Any] = {}
         self._checksums: dict[int, int] = {}
         batches = self._open()
         if (first := next(batches, None)) is None:
@@ -68,8 +70,8 @@ class Stream(Source):
         opening = [first]  # Up to the first batch with rows, since an empty one sets no type.
         while not len(opening[-1].values) and (batch := next(batches, None)) is not None:
             opening.append(batch)
-        self.head = opening[-1]._replace(values=None, seen=None)
-        self.row_shape = first.values.shape[1:]
+        self.head = opening[-1]._replace(values=None, seen=None, index=None)
+        self.row_shape = opening[-1].values.shape[1:]
         self.dtype = np.promote_types(opening[-1].values.dtype, np.float32)
         self._begun: Iterator[Contents] | None = itertools.chain(opening, batches)
 
@@ -120,7 +122,7 @@ class Stream(Source):
         for number, batch in enumerate(batches):
             if self._picked is not None:
                 batch = batch._replace(values=batch.values[:, self._picked])
-            self._admit(batch, number)
+            self._admit(batch, number, start + filled)
             if block.dtype != self.dtype:
                 narrow, block = block, np.empty(shape, self.dtype)
                 block[:filled] = narrow[:filled]
@@ -150,21 +152,28 @@ class Stream(Source):
             if nested or isinstance(batch, tuple | Mapping):
                 raise ValueError(f"{name} is a {type(batch).__name__}; give the rows alone")
             found = contents_of(batch, name, self._columns)
-            self._columns = self._columns or found.columns
-            if found.values.ndim < 2 or 0 in found.values.shape[1:]:
+            if found.values.size:
+                self._columns = self._columns or found.columns
+            if found.values.shape[:1] != (0,) and (found.values.ndim < 2 or not found.values.size):
                 raise ValueError(
                     f"{name} must have rows and entries, not shape {found.values.shape}"
                 )
             yield found._replace(values=np.asarray(found.values))
 
-    def _admit(self, batch: Contents, number: int) -> None:
+    def _admit(self, batch: Contents, number: int, first: int) -> None:
+        if not len(batch.values):
+            return
         name = f"batch {number} of {self._name}"
         if (shape := batch.values.shape[1:]) != self.row_shape:
             raise ValueError(
                 f"{name} has rows of shape {shape}, but the first has {self.row_shape}"
             )
-        if not len(batch.values):
-            return
+        for other, index in self.indexes.items() if batch.index is not None else ():
+            if not goes_by_position(batch.index, index, first):
+                raise ValueError(
+                    f"the index of {other} differs from that of {name}, and batches are read in "
+                    "order; put it in theirs, or to go by position, pass its .to_numpy()"
+                )
         if self.fixed_columns and not np.array_equal(batch.places, self.head.places):  # type: ignore[arg-type]
             raise ValueError(
                 f"{name} has its columns in another order than the first, and "
@@ -178,3 +187,10 @@ class Stream(Source):
                 f"{self._name} gave {self._count} rows on its first pass and "
                 f"{count if ended else 'more'} on a later one; is it a used-up iterator?"
             )
+
+
+def in_order_of(value: Any, name: str, values: Stored, index: Any) -> Any:
+    """`in_row_order` for rows in any form. Batches can only be checked, as they are read."""
+    if isinstance(values, Stream) and (own := index_of(value)) is not None:
+        values.indexes[name] = own
+    return in_row_order(value, index, name)

@@ -1,6 +1,7 @@
 """Frames and series of any library, through narwhals: their numbers and their labels."""
 
 import decimal
+import math
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -17,6 +18,14 @@ def is_table(value: Any) -> bool:
         return False
     known = nw.dependencies.is_into_dataframe(value) or nw.dependencies.is_into_series(value)
     return known or _is_arrow(value, "RecordBatch") or _is_arrow(value, "Array")
+
+
+def stacked_series(value: Any) -> Any:
+    """A list of pandas's series as a frame, so that their labels count; anything else as it is."""
+    is_list = isinstance(value, list | tuple) and len(value)
+    if not (is_list and all(map(nw.dependencies.is_pandas_series, value))):
+        return value
+    return nw.dependencies.get_pandas().DataFrame(list(value)).reset_index(drop=True)
 
 
 def _is_arrow(value: object, kind: str) -> bool:
@@ -76,7 +85,7 @@ class Table:
         if self._has_vectors:
             column, cells = frame[:, 0], list(with_fills(self.numbers()[0], seen, values))
             return self._as_native(frame.with_columns(_series(column, cells, column.dtype)))
-        values, seen = (own.reshape(len(frame), -1) for own in (values, seen))
+        values, seen = (own.reshape(len(frame), math.prod(own.shape[1:])) for own in (values, seen))
         places = np.arange(self.width) if self.places is None else self.places
         columns = [
             _filled(frame[:, int(places[entry])], values[:, entry], seen[:, entry])
@@ -92,6 +101,8 @@ class Table:
             return frame[:, 0].alias(getattr(self._native, "name", "")).to_native()
         if nw.dependencies.is_pandas_like_dataframe(self._native):
             return frame.to_native().set_axis(self._native.columns, axis=1)
+        if _is_arrow(self._native, "RecordBatch") and len(frame):
+            return frame.to_native().combine_chunks().to_batches()[0]
         return frame.to_native()
 
 
@@ -178,5 +189,8 @@ def _series(like: Any, values: Any, dtype: Any) -> Any:
     if dtype == nw.Object:
         return nw.new_series(like.name, values, backend=backend)
     if dtype.is_nested():
-        return nw.new_series(like.name, [cell.tolist() for cell in values], backend=backend)
+        cells = [cell.tolist() for cell in values]
+        return nw.new_series(
+            like.name, cells, dtype if dtype.inner.is_float() else None, backend=backend
+        )
     return nw.new_series("values", values, dtype, backend=backend).alias(like.name)

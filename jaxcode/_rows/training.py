@@ -16,7 +16,7 @@ from jaxcode._rows.checks import GAP_HINTS, not_finite, require_finite
 from jaxcode._rows.chunks import chunks, read
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.numbers import is_narrowed
-from jaxcode._rows.origin import GLIMPSE, far_origin, glimpse, origin_in
+from jaxcode._rows.origin import GLIMPSE, Glimpse, glimpse
 from jaxcode._rows.passes import squared_lengths
 from jaxcode._rows.residence import fetch
 from jaxcode._rows.rows import Rows, require_no_gaps
@@ -48,7 +48,7 @@ class TrainingBatch(NamedTuple):
 
 
 def for_training(rows: Rows, *, gaps: bool = False) -> Rows:
-    """Finite rows that can be read many times, and their `origin`.
+    """Finite rows that can be read many times, with a glimpse of them.
 
     `gaps` says whether the learner takes a mask. Each gap then holds its column's mean.
     """
@@ -67,12 +67,12 @@ def for_training(rows: Rows, *, gaps: bool = False) -> Rows:
     if rows.mask is None and rows.source.random_access:
         # The methods for sparse rows square them as they are, so those gain even in float64.
         gains = is_narrowed(rows.values) or (rows.matrix is not None and rows.dtype == np.float64)
-        rows = dataclasses.replace(rows, origin=origin_in(rows.values) if gains else None)
-        require_finite(rows)
+        few = Glimpse.of(rows.values, None, rows.shares) if gains else None
+        require_finite(rows := dataclasses.replace(rows, glimpse=few))
         return rows
-    means, few = _survey(rows, gaps)
-    origin = far_origin(few) if is_narrowed(rows.values) else None
-    return dataclasses.replace(rows if means is None else _filled(rows, means), origin=origin)
+    means, sample = _survey(rows, gaps)
+    few = Glimpse(sample, np.arange(rows.width), rows.width) if is_narrowed(rows.values) else None
+    return dataclasses.replace(rows if means is None else _filled(rows, means), glimpse=few)
 
 
 def _laid_out(rows: Rows) -> Rows:
@@ -116,11 +116,16 @@ def _survey(
                 totals[0] += np.einsum("n,nd,nd->d", weights, seen, values)
                 totals[1] += np.einsum("n,nd->d", weights, seen)
             if len(block) and is_narrowed(rows.values):
-                few = np.vstack([few[:: 1 + len(few) // GLIMPSE], glimpse(values, mask)])
+                few = np.vstack(
+                    [
+                        few[:: 1 + len(few) // GLIMPSE],
+                        glimpse(values, mask, block.extras.get("weights")),
+                    ]
+                )
     if not len(rows):
         raise ValueError(f"{rows.name} has no rows")
     if rows.source.axes and is_narrowed(rows.values):  # Every process must find the same origin.
-        few = glimpse(rows.values, rows.mask)
+        few = glimpse(rows.values, rows.mask, rows.shares)
     if not has_mask:
         return None, few
     sums, masses = rows.source.total(totals)

@@ -157,4 +157,4 @@ def spooled(rows: Rows) -> Rows:
     """The same rows, of which any can be read at any time."""
     if rows.source.random_access:
         return rows
-    return dataclasses.replace(stored(rows, fits=False, cast=False), origin=rows.origin)
+    return dataclasses.replace(stored(rows, fits=False, cast=False), glimpse=rows.glimpse)

@@ -119,7 +119,7 @@ def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], like: Scheme
         _require_plausible_types(arrays, like)
     scheme = scheme if jax.enable_x64.value else jax.tree.map(keeping_digits, scheme)
     # Only the files of earlier releases hold hashes of training rows.
-    return trained_on(scheme, *(Trained(arrays[name], None) for name in header.get("training", ())))
+    return trained_on(scheme, *(Trained(arrays[name]) for name in header.get("training", ())))
 
 
 def _has_new_labels(node: Any) -> bool:

@@ -49,7 +49,12 @@ def as_indices(
         return indices
     given = np.asarray(indices)
     if not (in_range(codebook.sizes, given) | (may_lack & lacks_code(given))).all():
-        raise ValueError(f"{name} must lie from 0 to under the codebook's sizes, {codebook.sizes}")
+        hint = "; -1 marks a row with no code, so pass the Encoding itself" * bool(
+            lacks_code(given).any()
+        )
+        raise ValueError(
+            f"{name} must lie from 0 to under the codebook's sizes, {codebook.sizes}{hint}"
+        )
     return indices
 
 

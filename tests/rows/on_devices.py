@@ -125,9 +125,11 @@ def main(port=None, rank=0):
         for job in (
             lambda own: jc.search(centres, packed, own, 2).scores,
             lambda own: jc.transport.sinkhorn(own, 2 * own).estimate,
+            lambda own: jc.training.init(scheme, own, key=0).codes,
+            lambda own: jc.impute(alone.scheme, own + 1.7e9, mask=np.arange(6) > 0),
             lambda own: jc.estimate_covering(own, [0.5]).covering,
         ):
-            assert_allclose(job(queries), job(rows[:8]), rtol=1e-5)
+            assert_allclose(job(queries), job(rows[:8]), rtol=1e-5, atol=1e-5)
         with in_float64(rows) as (wide,):
             assert (wide + 1).devices() == {jax.devices()[0]} and wide.dtype == np.float64
         assert_allclose(jc.certify(centres, rows, domain=box).upper, bounds[1], rtol=1e-6)

@@ -182,3 +182,33 @@ def test_a_file_of_format_5_opens(scheme, tmp_path):
         jc.save(own, tmp_path / "scheme")
         with safetensors.safe_open(tmp_path / "scheme", "numpy") as file:
             assert json.loads(file.metadata()["jaxcode"])["version"] == version
+
+
+def test_the_index_counts_for_shards_batches_and_options(scheme):
+    spoilt, turned = FRAME.where(MASK, -999), MASK[::-1]
+    wanted = jc.risk(scheme, ROWS, mask=SEEN)
+    assert_allclose(jc.risk(scheme, jc.shard(spoilt), mask=turned), wanted, rtol=1e-4)
+    for batches in [spoilt[:50], spoilt[50:]], [spoilt[:50], spoilt[50:].reset_index(drop=True)]:
+        assert_allclose(jc.risk(scheme, batches, mask=MASK), wanted, rtol=1e-4)
+    for batches in [spoilt[:50], spoilt[50:]], [spoilt]:
+        with pytest.raises(ValueError, match="the index of mask differs"):
+            jc.risk(scheme, batches, mask=turned)
+    gappy = spoilt.assign(a=spoilt["a"].where(np.arange(90) > 0))
+    model = SchemeImputer("pca", 1, options={"mask": turned}).fit(gappy)
+    assert_allclose(model.scheme_.decoder.bias, ROWS.mean(0), rtol=0.02)
+
+
+def test_labels_in_a_list_of_rows_and_after_a_text_file(scheme):
+    assert jc.risk(scheme, [row for _, row in TURNED.iterrows()]) == jc.risk(scheme, ROWS)
+    numbered = scheme.replace(columns=range(4))
+    assert jc.risk(numbered, TURNED.set_axis(list(map(str, ORDER)), axis=1)) == jc.risk(
+        scheme, ROWS
+    )
+    with pytest.raises(ValueError, match="low has no labels"):
+        jc.sets.Box(4, np.arange(4), pd.Series(9, TEXT))
+
+
+def test_impute_gives_back_the_kind_of_table(scheme):
+    assert jc.impute(scheme, FRAME[:0]).shape == (0, 4)
+    vectors = pl.DataFrame({"row": np.where(SEEN, ROWS, np.nan)})
+    assert jc.impute(scheme, vectors).schema == vectors.schema

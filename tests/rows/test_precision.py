@@ -166,3 +166,33 @@ def test_a_constant_sparse_column_has_the_weight_1():
     rows = sparse.csr_array(np.c_[np.maximum(PLANE, 0), np.full(200, 0.1)])
     weights = jc.pca(rows, 1, standardize=True).scheme.loss.weights
     assert_allclose(weights, [*1 / np.maximum(PLANE, 0).var(0), 1], rtol=1e-6)
+
+
+def test_groups_that_no_one_origin_suits_get_true_errors_or_an_error():
+    placeholders = np.where(np.arange(200)[:, None] < 120, 0, TIMES)
+    for rows in placeholders, TIMES + 2e8 * (np.arange(200)[:, None] % 2):
+        for data in rows, lambda rows=rows: np.split(rows, 2):
+            with pytest.raises(ValueError, match="no one origin"):
+                jc.kmeans(data, 10, key=0)
+    counted = placeholders[:, 0] > 0
+    fit = jc.kmeans(placeholders, 5, key=0, weights=counted)
+    assert_allclose(fit.risk, jc.kmeans(TIMES[counted], 5, key=0).risk, rtol=1e-4)
+    coarse = jc.Scheme(Basis(2), Linear([[0.0], [2.0**30]]))
+    rows = np.where(placeholders > 0, TIMES - 1.75e9 + 2**30, 0)
+    assert_allclose(jc.encode(coarse, rows).errors, np.where(counted, TIMES[:, 0] - 1.75e9, 0) ** 2)
+
+
+def test_constant_rows_keep_their_digits():
+    assert (
+        jc.kmeans(np.full((5, 1), 1_700_000_001), 1, key=0).scheme.decoder.weight == 1_700_000_001
+    )
+
+
+def test_a_gradient_in_the_decoder_sees_the_rows_as_they_were_given():
+    scheme = jc.pca(PLANE + 1.75e9, 2).scheme
+    cast = scheme.replace(decoder=jax.tree.map(jax.numpy.asarray, scheme.decoder))
+    value, _ = jax.value_and_grad(lambda own: jc.risk(scheme.replace(decoder=own), PLANE + 1.75e9))(
+        scheme.decoder
+    )
+    axes, gaps = np.float64(cast.decoder.weight), PLANE + 1.75e9 - np.float64(cast.decoder.bias)
+    assert_allclose(value, np.sum((gaps - gaps @ axes.T @ axes) ** 2, 1).mean(), rtol=1e-2)

@@ -147,3 +147,18 @@ def test_a_learner_that_starts_from_all_the_rows_gets_no_certificate():
         jc.certify_learning(
             lambda own, key: jc.fit(warm, own, key=key), rows, key=0, domain=Box(8, -9, 9)
         )
+
+
+def test_training_rows_with_an_offset_are_known_in_float32_too():
+    rows = normal(200, 3) / np.float64(3) + [2000, 0, 0]
+    with pytest.raises(ValueError, match="holds training rows"):
+        jc.certify_tail(jc.pca(rows, 1).scheme, np.float32(rows), 1.0)
+
+
+def test_a_faulty_row_adds_no_gradient_through_decode():
+    def loss(scheme, rows):
+        return (jc.decode(scheme, jc.encode(scheme, rows))[:3] ** 2).sum()
+
+    rows = np.where(np.arange(4)[:, None] == 3, np.nan, ROWS[:4])
+    slopes = (jax.grad(loss)(SCHEMES["parts"], own).decoder.weight for own in (rows, ROWS[:4]))
+    assert_allclose(*slopes, rtol=1e-5, equal_nan=False)

@@ -82,7 +82,7 @@ def certify(
     if not isinstance(fallback, bool | np.bool_):
         raise ValueError(f"fallback must be True or False, not {fallback!r}")
     known = required_domain(scheme.domain if domain is None else domain, rows)
-    units = Groups.of(groups, held_out)
+    units = Groups.of(groups, rows)
     # The check on the domain is loosest for the narrowest block, and a stream's only widen.
     narrowest = Rows(np.zeros((0, rows.width), rows.values.dtype))
     dtype = narrowest.dtype

@@ -71,7 +71,7 @@ def error_threshold(
     require_concrete("error_threshold", problem, coverage, delta)
     share = fractions.Fraction(str(probability("coverage", coverage)))
     delta = None if delta is None else probability("delta", delta)
-    units = Groups.of(groups, held_out)
+    units = Groups.of(groups, problem.rows)
     if problem.rows.source.own_count is not None:
         _require_enough(units.count(len(problem.rows)), units.noun, share, delta)
 

@@ -57,7 +57,7 @@ def certify_tail(
     require_concrete("certify_tail", problem, tolerance, delta)
     tolerance = float(nonnegative("tolerance", tolerance))
     delta = probability("delta", delta)
-    units = Groups.of(groups, held_out)
+    units = Groups.of(groups, problem.rows)
     training = training_hashes(scheme) if operator is None else ()
     errors, has_gaps = held_out_errors(problem, solver, training)
     if not errors.size:

@@ -18,6 +18,7 @@ _WINSORISED = 3  # The start is the PCA of entries clipped at so many deviations
 _LEAST_DELTA = 1e-4  # As a share of an entry's usual deviation.
 _STEADY = 0.98  # A delta that would keep this share of itself has settled.
 _KEPT_RESIDUALS = 2**16  # From each chunk, for their median.
+_ALL_KEPT = 2**20  # And about so many in all, however many chunks there are.
 
 
 class Robust(NamedTuple):
@@ -48,6 +49,7 @@ def rounds(data: Rows, k: int, delta: float | None, tolerance: float) -> Iterato
     level = max(usual, delta or 0)
     least = delta or _LEAST_DELTA * usual
     size = chunk_rows(max(data.width, k * k))
+    most_kept = min(_KEPT_RESIDUALS, max(data.width, _ALL_KEPT * size // len(data)))
     memory: dict[int, np.ndarray] = {}
     last = np.inf
     while True:
@@ -71,7 +73,7 @@ def rounds(data: Rows, k: int, delta: float | None, tolerance: float) -> Iterato
             risk += shares @ np.sum(mask * inner * (2 * np.abs(residuals) - inner), 1)
             inlier_risk += shares @ np.sum(mask * inner**2, 1)
             reach = max(reach, np.linalg.norm(codes, axis=1).max(initial=0))
-            kept.append(np.abs(residuals[mask > 0][:_KEPT_RESIDUALS]))
+            kept.append(np.abs(residuals[mask > 0][:most_kept]))
             weights = shares[:, None] * mask * _weights(residuals, level)
             codes = np.pad(codes, ((0, 0), (0, 1)), constant_values=1)
             moments += (codes.T * shares) @ codes
