@@ -37,10 +37,15 @@ from jaxcode._core import (
 )
 from jaxcode._encoding import Problem
 from jaxcode._learning.gradient import descent
-from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training, start_near
+from jaxcode._learning.gradient.initialisation import (
+    TRIAL_ROWS,
+    open_training,
+    start_near,
+    trains_anywhere,
+)
 from jaxcode._learning.gradient.trainer import planned_steps
 from jaxcode._learning.principal_axes import moments, sample_size
-from jaxcode._origin import can_move, uncentred
+from jaxcode._origin import uncentred
 from jaxcode._rows import (
     Glimpse,
     Labels,
@@ -53,7 +58,7 @@ from jaxcode._rows import (
     repeated,
     require_finite,
 )
-from jaxcode._scheme import Scheme, is_linear, usual_starts
+from jaxcode._scheme import Scheme, usual_starts
 from jaxcode._union import require_single
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import limits_of
@@ -124,17 +129,16 @@ def init(
     Returns:
         The `State` before any step, with `codes` of shape (rows, k).
     """
-    scheme, whole_rows = _checked(scheme, data, mask)
+    scheme, checked = _checked(scheme, data, mask)
     require_single(scheme, "training")
     origin = None
-    if not (is_traced((scheme, whole_rows)) or is_tracing()):
-        require_finite(whole_rows)
-        is_free = budget is None and (optimizer is None or not is_linear(scheme))
-        if is_free and is_narrowed(whole_rows.values) and can_move(scheme):
-            origin = Glimpse.of(whole_rows.values, whole_rows.mask).origin()
-    parts = None if origin is None else jnp.asarray(in_two_parts(origin, whole_rows.dtype))
+    if not (is_traced((scheme, checked)) or is_tracing()):
+        require_finite(checked)
+        if is_narrowed(checked.values) and trains_anywhere(scheme, budget, optimizer):
+            origin = Glimpse.of(checked.values, checked.mask).origin()
+    parts = None if origin is None else jnp.asarray(in_two_parts(origin, checked.dtype))
     scheme = start_near(scheme, origin)
-    rows, given = _flat(whole_rows, origin)
+    rows, given = _flat(checked, origin)
     count = len(rows)
     key = as_key(key)
     size = min(whole("batch_size", batch_size), count)
@@ -169,7 +173,7 @@ def init(
         jax.random.key_data(key),
         size,
         parts,
-        whole_rows.columns,
+        checked.columns,
     )
     return jax.tree.map(jnp.copy, state)  # So that donating it harms nothing of the caller's.
 

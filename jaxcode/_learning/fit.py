@@ -9,7 +9,12 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray
 from jaxcode._arguments import as_key, generator, whole
 from jaxcode._core import public
 from jaxcode._learning.alternating.measured import fit_by_learner
-from jaxcode._learning.gradient.initialisation import TRIAL_ROWS, open_training, start_near
+from jaxcode._learning.gradient.initialisation import (
+    TRIAL_ROWS,
+    open_training,
+    start_near,
+    trains_anywhere,
+)
 from jaxcode._learning.gradient.trainer import Options, Trainer, require_in_domain
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.likely_entries import learn_regularised
@@ -18,7 +23,6 @@ from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.units import Units, weighted_loss
-from jaxcode._origin import can_move
 from jaxcode._rows import Rows, for_training, is_array, spooled
 from jaxcode._scheme import (
     Scheme,
@@ -123,9 +127,7 @@ def fit(
     start = unannotated(scheme).replace(loss=loss)
     if start.domain is not None:
         require_in_domain(start.domain, rows)
-    # A budget limits the biases, and the user's own updates may hold the atoms to some place.
-    is_free = learner is None and budget is None and (optimizer is None or not is_linear(start))
-    units = Units(rows, movable=is_free and can_move(start))
+    units = Units(rows, movable=learner is None and trains_anywhere(start, budget, optimizer))
     start = start_near(start, units.origin)
     expect_job(start, units.rows)
     units.rows.keep_on_device()

@@ -1,5 +1,7 @@
 """The built-in losses."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -63,6 +65,7 @@ class Squared(_Weighted):
     """
 
     weights: Float[Array, " d"] | None = None
+    _: dataclasses.KW_ONLY
     columns: Labels | None = static(default=None)
 
     def __post_init__(self) -> None:
@@ -93,6 +96,7 @@ class Huber(_Weighted):
 
     delta: Scalar = 1.0
     weights: Float[Array, " d"] | None = None
+    _: dataclasses.KW_ONLY
     columns: Labels | None = static(default=None)
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """The box."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ class Box(Set):
     dim: int = static()
     low: Any = 0.0
     high: Any = 1.0
+    _: dataclasses.KW_ONLY
     columns: Labels | None = static(default=None)
 
     def __post_init__(self) -> None:

@@ -12,9 +12,9 @@ from jaxcode._core import Mask, cast_floats, divide, is_traced, kernel
 from jaxcode._encoding import decode, encode, kept_codes
 from jaxcode._learning.gradient.principal_codes import principal_placement
 from jaxcode._learning.principal_axes import Summary, moments
-from jaxcode._origin import centred
+from jaxcode._origin import can_move, centred
 from jaxcode._rows import Origin, Rows, Stored
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, is_linear
 from jaxcode.decoders import Decoder
 from jaxcode.decoders._budget import Limits, confine
 from jaxcode.losses import Loss
@@ -27,6 +27,14 @@ from jaxcode.solvers._default import rough_default
 
 TRIAL_ROWS = 256  # Rows on which a decoder shows whether it has learned anything.
 _ROUGH_STEPS = 16  # Training moves the codes anyway.
+
+
+def trains_anywhere(scheme: Scheme, budget: object, optimizer: object) -> bool:
+    """Whether moving the rows would only move the trained scheme with them.
+
+    A budget limits the biases, and the user's optimizer may hold linear atoms to some place.
+    """
+    return budget is None and (optimizer is None or not is_linear(scheme)) and can_move(scheme)
 
 
 def start_near(scheme: Scheme, origin: Origin | None) -> Scheme:
