@@ -259,3 +259,14 @@ np.testing.assert_allclose(risk, held["fit"].risk, rtol=1e-3)
 """
     command = [sys.executable, "-c", program, "new", DATA / "version_0_1.pickle"]
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""})
+
+
+@pytest.mark.slow
+def test_a_transport_certificate_leaves_its_training_rows_out_of_a_pickle(fit):
+    certificate = RESULTS["transport"](fit.scheme)
+    assert ROWS[0].tobytes() not in pickle.dumps(certificate)
+    assert reopened(certificate).upper == certificate.upper
+    with pytest.raises(ValueError, match="holds no training rows"):
+        reopened(certificate).certify(fit.scheme)
+    for own in copy.copy(certificate), copy.deepcopy(certificate):
+        assert own.certify(fit.scheme).upper == certificate.certify(fit.scheme).upper

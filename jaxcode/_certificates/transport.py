@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
@@ -59,10 +59,21 @@ class TransportCertificate:
     trivial: float
     assumptions: str
     _domain: Set
-    _train: Rows
-    _fingerprint: int
     _dtype: np.dtype
-    _origin: Origin | None
+    _train: Rows | None = None
+    _fingerprint: int | None = None
+    _origin: Origin | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the bound, and nothing that was read from the training rows."""
+        return vars(self) | dict.fromkeys(["_train", "_fingerprint", "_origin"])
+
+    def __copy__(self) -> Self:
+        return dataclasses.replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Nothing in it can change, so a copy shares the rows."""
+        return dataclasses.replace(self)
 
     @property
     def vacuous(self) -> bool:
@@ -84,9 +95,14 @@ class TransportCertificate:
             for any number of schemes, however they were chosen.
         """
         require_squared(scheme, "a transport certificate")
+        if self._train is None:
+            raise ValueError(
+                "this certificate came from a pickle, which holds no training rows; "
+                "call certify_transport again"
+            )
         if fingerprint(self._train.values)[0] != self._fingerprint:
             raise ValueError("the training rows were changed after certify_transport read them")
-        rows, domain, origin = self._in_columns(scheme.columns)
+        rows, domain, origin = self._in_columns(self._train, scheme.columns)
         require_shape(rows.values, "train", scheme.decoded_shape)
         scheme, rows = checked_rows(scheme, rows, "train")
         errors = measured_errors(scheme, rows, solver)
@@ -109,9 +125,9 @@ class TransportCertificate:
             _cause="it holds for all schemes at once, which certify on the fresh rows need not",
         )
 
-    def _in_columns(self, columns: Labels | None) -> tuple[Rows, Set, Origin | None]:
+    def _in_columns(self, rows: Rows, columns: Labels | None) -> tuple[Rows, Set, Origin | None]:
         """The training rows, the domain and its origin, with their columns in this order."""
-        rows, domain, origin = self._train, self._domain, self._origin
+        domain, origin = self._domain, self._origin
         if (places := places_of(columns, rows.columns, "train")) is None:
             return rows, domain, origin
         form = structure(domain)
@@ -194,5 +210,5 @@ def certify_transport(
     chance = diameter**p * math.sqrt(-math.log(delta) / (2 * len(second)))
     upper = min(diameter, (float(measured.upper) ** p + chance) ** (1 / p) * FLOAT64_MARGIN)
     assumptions = f"the {len(second):,} fresh rows are independent draws from a law on {domain}"
-    kept = domain, first, first.fingerprint[0], dtype, origin
+    kept = domain, dtype, first, first.fingerprint[0], origin
     return TransportCertificate(upper, measured, int(p), delta, diameter, assumptions, *kept)

@@ -221,7 +221,7 @@ def run_solver(
         part.require_valid()
         if parts_of(scheme):
             return _run_parts(chunk_kernel, part, solver)
-        return _run_block(chunk_kernel, part.centred(), solver, shared)
+        return _run_block(chunk_kernel, part.centred(), solver, shared, problem.rows)
 
     return map_blocks(run, scheme, problem.rows)
 
@@ -231,7 +231,9 @@ def _run_block(
     problem: Problem,
     solver: Solver | None,
     shared: dict[BatchSpec, Any],
+    whole: Rows,
 ) -> tuple[Any, Float[Array, " rows"]]:
+    """`run_solver` for one array. It is a block of `whole`, for whose size kernels are compiled."""
     scheme, rows = problem
     init = rows.extras.get("init")
     usual = solver is None and init is None and chunk_kernel in (encode_chunk, error_chunk)
@@ -241,7 +243,7 @@ def _run_block(
         return by_reduction(problem, lambda own: run_solver(chunk_kernel, own, solver))
     spec = BatchSpec(rows.dtype, init is not None, rows.mask is not None)
     solver = solver_for(scheme, solver, spec.dtype)
-    expect_job(scheme, rows)
+    expect_job(scheme, whole)
     if spec not in shared:
         shared[spec] = share(scheme, solver, spec)
     types = spec.dtype, spec.dtype if init is None else code_type(init, spec.dtype), spec.dtype

@@ -44,7 +44,7 @@ class Encoding(Pytree):
         def select(codebook: Set, indices: Array) -> Array:
             return _members(
                 codebook,
-                indices.reshape(len(indices), len(codebook.sizes or ())),
+                indices.reshape(indices.shape[0], len(codebook.sizes or ())),
                 self.errors.dtype,
             )
 

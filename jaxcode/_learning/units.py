@@ -172,7 +172,8 @@ def column_moments(data: Rows) -> tuple[Float[np.ndarray, " d"], Float[np.ndarra
 
     Sums are taken about a row that counts, so that a constant column has a variance of exactly 0.
     """
-    anchor = np.asarray(data.take(np.argmax(data.shares, keepdims=True)).values, float).ravel()
+    row = data.take(np.argmax(data.shares, keepdims=True), dense=False)
+    anchor = np.asarray(row.values if row.matrix is None else row.matrix.toarray(), float).ravel()
     sums = np.zeros((3, data.width))
     if (matrix := data.matrix) is not None:
         shares = np.repeat(data.shares, np.diff(matrix.indptr))

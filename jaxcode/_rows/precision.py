@@ -78,9 +78,12 @@ def require_no_underflow(rows: Stored, errors: Float[np.ndarray, " rows"]) -> No
     least = float(limits.tiny / limits.eps)
     if not len(errors) or not np.max(errors) < least:
         return
-    blocks = storage(rows).blocks()
-    largest = max(float(np.nanmax(np.abs(np.float64(part)), initial=0)) for _, part in blocks)
-    if 0 < largest < least**0.5:
+    largest = 0.0
+    for _, block in storage(rows).blocks():
+        ends = np.nanmin(block, initial=0), np.nanmax(block, initial=0)
+        if (largest := max(largest, *(abs(float(end)) for end in ends))) >= least**0.5:
+            return
+    if largest > 0:
         remedy = f", or {_REMEDY}" * (errors.dtype == np.float32)
         raise ValueError(
             f"no entry of the rows is above {largest:.3g}, so their squared errors underflow "

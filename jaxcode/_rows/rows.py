@@ -284,13 +284,17 @@ class Rows:
         """`take`, in one pass over rows that have no random access."""
         order = np.argsort(numbers)
         ordered = numbers[order]
-        parts = [
-            block.take(
-                ordered[slice(*np.searchsorted(ordered, [first, first + len(block)]))] - first
-            )
-            for first, block in self.blocks()
-        ]
-        return _joined(parts).take(np.argsort(order))
+        taken: dict[str, np.ndarray] = {}
+        for first, block in self.blocks():
+            here = slice(*np.searchsorted(ordered, [first, first + len(block)]))
+            part = block.take(ordered[here] - first)
+            for key, own in {"values": part.values, **part.extras}.items():
+                if key not in taken:  # Ones, since a block without a mask has no gaps.
+                    taken[key] = np.ones((len(numbers), *own.shape[1:]), own.dtype)
+                if not np.can_cast(own.dtype, taken[key].dtype):
+                    taken[key] = taken[key].astype(np.promote_types(own.dtype, taken[key].dtype))
+                taken[key][order[here]] = own
+        return self._part(taken.pop("values"), taken, 0)
 
     def _all_blocks(self) -> list["Rows"]:
         parts = []

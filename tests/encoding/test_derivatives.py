@@ -50,7 +50,7 @@ def test_a_network_on_its_ball_in_reverse_mode(x64):
     @jax.value_and_grad
     def layer(point):
         codes = jc.encode(scheme.replace(decoder=point[0]), point[1], solver=solver).codes
-        return jnp.sum(pull * codes)
+        return jnp.nansum(pull * codes)
 
     point = scheme.decoder, rows
     move = jax.tree.map(lambda leaf: np.cos(np.arange(leaf.size)).reshape(leaf.shape), point)

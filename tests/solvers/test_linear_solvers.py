@@ -34,7 +34,8 @@ def test_structure_decides_the_solver(codebook, kind):
     rows[2] = np.nan
     encoding = jax.jit(jc.encode)(scheme, rows)
     assert encoding.status.tolist() == [0, 0, jc.Status.NONFINITE_ROW, 0, 0]
-    assert codebook.contains(encoding.codes).all()
+    assert codebook.contains(encoding.codes).tolist() == [True, True, False, True, True]
+    assert np.isnan(encoding.codes[2]).all()
     residuals = rows - jc.decode(scheme, encoding.codes)
     assert_allclose(encoding.errors, np.sum(residuals**2, 1), rtol=1e-4)
     for platform in ("cuda", "tpu"):
