@@ -14,6 +14,7 @@ UNAVOIDABLE = 1e-13
 _EXACT = 1e-8
 _MERGED = 0.1  # A share of distinct values that chance would not make equal.
 _ROUNDINGS = 16  # Values within so many of float64's are not distinct.
+_ARITHMETIC = 8  # The roundings by which a reconstruction in float32 may be off.
 _WILD = 100  # A variance above this many median squared deviations comes from a few far rows.
 _REMEDY = 'pass float64 rows after jax.config.update("jax_enable_x64", True)'
 
@@ -55,7 +56,7 @@ def require_resolved(
     if total > 0 and (merges or buries or noise > _EXACT * total) and noise > _NOTICEABLE * risk:
         raise ValueError(
             f"float32 cannot hold these rows: rounding alone moves them by a mean square of "
-            f"{noise:.3g}, beside a mean error of {risk:.3g}, and no one origin mends that "
+            f"{noise:.3g}, which would show in their errors, and no one origin mends that "
             f"here. Subtract their offset, mark placeholders such as 0 as gaps, or {_REMEDY}"
         )
 
@@ -68,6 +69,9 @@ def require_cast_harmless(
     factors = 1 if scales is None else scales[few.columns]
     with np.errstate(all="ignore"):
         noise = float(np.nansum((factors * (rows - rows.astype(np.float32))) ** 2)) / len(rows)
+        size = float(np.nansum((factors * rows) ** 2)) / len(rows)
+    # So much of the risk may come from the learner's own rounding, which must not hide the cast's.
+    risk = max(risk - size * (_ARITHMETIC * float(np.finfo(np.float32).eps)) ** 2, 0)
     if noise > _NOTICEABLE * risk:
         require_resolved(noise, risk, variances(factors * rows), merges=are_merged(rows))
 

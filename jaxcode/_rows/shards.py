@@ -20,6 +20,7 @@ from jaxcode._rows.layout import Layout
 from jaxcode._rows.numbers import epsilon_of, is_narrowed, working_type
 from jaxcode._rows.origin import Glimpse, Origin
 from jaxcode._rows.source import Source, block_rows, row_numbers, storage
+from jaxcode._rows.stream import is_stream
 
 
 class Shards(Source):
@@ -222,6 +223,8 @@ def shard(data: Float[ArrayLike, "rows ..."], mesh: Mesh | None = None) -> Shard
         The rows on the devices, for use as `data` outside `jit`, `vmap` and `grad`. It is not a JAX
         array. Its `len` and `shape` count the rows of all processes.
     """
+    if is_stream(data, "data", ()):
+        raise ValueError("shard takes one array or table, not a source of batches")
     given = contents_of(data, "data")
     if is_traced(given.values) or given.values.ndim == 0:
         raise ValueError("shard takes an array of rows, outside jit, vmap and grad")

@@ -89,7 +89,9 @@ class Sphere(Centred):
 
     def project(self, x: Points) -> Float[Array, "*batch dim"]:
         axis = jnp.broadcast_to(jax.nn.one_hot(0, self.dim, dtype=x.dtype), x.shape)
-        x = jnp.where(jnp.all(x == 0, -1, keepdims=True), axis, x / magnitude(x, -1))
+        # A CPU reads subnormal numbers as 0, and a GPU does not.
+        is_zero = jnp.all(jnp.abs(x) < jnp.finfo(x.dtype).tiny, -1, keepdims=True)
+        x = jnp.where(is_zero, axis, x / magnitude(x, -1))
         return x * lax.rsqrt(jnp.sum(x**2, -1, keepdims=True)) * self.radius
 
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:

@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxcode as jc
+from jaxcode._rows.origin import Glimpse
+from jaxcode._rows.precision import require_cast_harmless
 from jaxcode._encoding import Problem, least_squares_form
 from jaxcode.decoders import MLP, Linear, from_function
 from jaxcode.sets import Ball, Basis, Box
@@ -196,3 +198,11 @@ def test_a_gradient_in_the_decoder_sees_the_rows_as_they_were_given():
     )
     axes, gaps = np.float64(cast.decoder.weight), PLANE + 1.75e9 - np.float64(cast.decoder.bias)
     assert_allclose(value, np.sum((gaps - gaps @ axes.T @ axes) ** 2, 1).mean(), rtol=1e-2)
+
+
+def test_a_learners_own_rounding_does_not_hide_the_casts():
+    """In float32 a reconstruction of these rows is off by a few times 128, and so is its risk."""
+    few = Glimpse.of(TIMES + PLANE, None)
+    with pytest.raises(ValueError, match="float32 cannot hold"):
+        require_cast_harmless(few, None, None, risk=4 * 500.0**2)
+    require_cast_harmless(few, None, None, risk=4 * 5000.0**2)

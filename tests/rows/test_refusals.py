@@ -116,10 +116,15 @@ def test_a_memory_map_with_an_offset_is_never_copied(job, tmp_path, monkeypatch)
     monkeypatch.setattr("jaxcode._learning.models.kmeans._SAMPLE_ROWS", 2**12)
     np.save(tmp_path / "rows.npy", 1e6 + np.random.default_rng(0).random((200_000, 64)))
     rows = np.load(tmp_path / "rows.npy", mmap_mode="r")
-    job(rows)
+
+    def run():
+        with jc.working_memory(2**26):  # An accelerator's usual chunk would hold all these rows.
+            job(rows)
+
+    run()
     tracemalloc.start()
     try:
-        job(rows)
+        run()
         # Even a copy in float32 would take half.
         assert tracemalloc.get_traced_memory()[1] < 0.3 * rows.nbytes
     finally:
