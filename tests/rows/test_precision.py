@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxcode as jc
+from jaxcode._encoding import Problem, least_squares_form
 from jaxcode._rows.origin import Glimpse
 from jaxcode._rows.precision import require_cast_harmless
-from jaxcode._encoding import Problem, least_squares_form
 from jaxcode.decoders import MLP, Linear, from_function
 from jaxcode.sets import Ball, Basis, Box
 from jaxcode.solvers._local.proposals import with_checked_encoder
