@@ -1,7 +1,7 @@
 """Labels of columns and of rows, and the one rule by which two lists of them are matched."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import narwhals.stable.v2 as nw
@@ -107,6 +107,28 @@ def goes_by_position(batch: Any, index: Any, first: int) -> bool:
     if _counts_up(batch):  # Each batch may have its own numbers.
         return not batch.isin(own).all()
     return _counts_up(index) and not batch.isin(index).all()
+
+
+def are_in_step(blocks: Sequence[Sequence[tuple[Any, slice]]], first: int) -> bool:
+    """`goes_by_position` for two sources' rows from number `first` on.
+
+    Each block is the index of each batch that is in it, and the part of the batch that is.
+    """
+    if any(not block or any(index is None for index, _ in block) for block in blocks):
+        return True
+    parts = [[index[part] for index, part in block] for block in blocks]
+    indexes = [head.append(rest) for head, *rest in parts]
+    # Numbers that count up, in each batch or through all, are no labels, unless the other
+    # source's labels are numbers too.
+    labelled = [
+        own
+        for own, block in zip(indexes, blocks, strict=True)
+        if not all(_counts_up(index) for index, _ in block)
+        and not np.array_equal(own, np.arange(first, first + len(own)))
+    ]
+    if len(labelled) == 1 and labelled[0].dtype.kind not in "iuf":
+        return True
+    return not labelled or indexes[0].equals(indexes[1])
 
 
 def _counts_up(index: Any) -> bool:

@@ -185,6 +185,8 @@ class Rows:
                 else _entries(key, array, own, len(values))
                 for key, array in self.extras.items()
             }
+            if isinstance(self.mask, Stream) and isinstance(self.values, Stream):
+                self.mask.require_in_step(self.values, first)
             if seen is not None:
                 parts["mask"] = seen * parts["mask"] if "mask" in parts else seen
             yield first, self._part(values, parts, self.first + first)

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from jaxcode._rows.arrays import Contents, Stored, contents_of, same_shape
-from jaxcode._rows.labels import Labels, goes_by_position, in_row_order, index_of
+from jaxcode._rows.labels import Labels, are_in_step, goes_by_position, in_row_order, index_of
 from jaxcode._rows.source import Source, block_rows
 from jaxcode._rows.tables import is_table
 
@@ -43,6 +43,7 @@ class Stream(Source):
         head: the contents of the first batch that has rows, less the rows.
         fixed_order: the argument, if any, that needs the same rows in the same order in each pass.
         fixed_columns: the argument, if any, that needs the columns of all batches in one order.
+        in_block: the index of each batch in the latest block, and the part of it that is there.
         indexes: by the name of an argument, pandas's labels of the rows that it goes with.
     """
 
@@ -63,6 +64,7 @@ class Stream(Source):
         self._count: int | None = None
         self._picked: np.ndarray | None = None
         self.indexes: dict[str, Any] = {}
+        self.in_block: list[tuple[Any, slice]] = []
         self._checksums: dict[int, int] = {}
         batches = self._open()
         if (first := next(batches, None)) is None:
@@ -78,6 +80,11 @@ class Stream(Source):
     def pick(self, places: np.ndarray) -> None:
         """Before the first pass: from now on, give only these columns of each batch."""
         self._picked, self.row_shape = places, (len(places),)
+
+    def require_in_step(self, data: "Stream", first: int) -> None:
+        """Raise if the labels of the rows in the latest block are not those in the data's."""
+        if not are_in_step([self.in_block, data.in_block], first):
+            raise _out_of_order(self._name, data._name)
 
     def require_passes(self) -> None:
         """Raise, before any more of it is read, if the source can only be read once."""
@@ -119,6 +126,7 @@ class Stream(Source):
         shape = block_rows(self.row_shape), *self.row_shape
         block, seen = np.empty(shape, self.dtype), None
         start = filled = 0
+        self.in_block = []
         for number, batch in enumerate(batches):
             if self._picked is not None:
                 batch = batch._replace(values=batch.values[:, self._picked])
@@ -130,6 +138,7 @@ class Stream(Source):
             while size := min(len(block) - filled, len(batch.values) - taken):
                 part, room = slice(taken, taken + size), slice(filled, filled + size)
                 block[room] = batch.values[part]
+                self.in_block.append((batch.index, part))
                 if batch.seen is not None:
                     seen = np.ones(shape, bool) if seen is None else seen
                     seen[room], self.has_gaps = batch.seen[part], True
@@ -138,7 +147,7 @@ class Stream(Source):
                 if filled == len(block):
                     yield start, block, seen
                     block, seen = np.empty(shape, self.dtype), None
-                    start, filled = start + filled, 0
+                    start, filled, self.in_block = start + filled, 0, []
         self._require_count(start + filled, ended=True)
         self._count = start + filled
         if filled or not start:
@@ -170,10 +179,7 @@ class Stream(Source):
             )
         for other, index in self.indexes.items() if batch.index is not None else ():
             if not goes_by_position(batch.index, index, first):
-                raise ValueError(
-                    f"the index of {other} differs from that of {name}, and batches are read in "
-                    "order; put it in theirs, or to go by position, pass its .to_numpy()"
-                )
+                raise _out_of_order(other, name)
         if self.fixed_columns and not np.array_equal(batch.places, self.head.places):  # type: ignore[arg-type]
             raise ValueError(
                 f"{name} has its columns in another order than the first, and "
@@ -187,6 +193,13 @@ class Stream(Source):
                 f"{self._name} gave {self._count} rows on its first pass and "
                 f"{count if ended else 'more'} on a later one; is it a used-up iterator?"
             )
+
+
+def _out_of_order(name: str, batches: str) -> ValueError:
+    return ValueError(
+        f"the index of {name} differs from that of {batches}, and batches are read in order; "
+        "put it in theirs, or to go by position, pass its .to_numpy()"
+    )
 
 
 def in_order_of(value: Any, name: str, values: Stored, index: Any) -> Any:

@@ -212,3 +212,24 @@ def test_impute_gives_back_the_kind_of_table(scheme):
     assert jc.impute(scheme, FRAME[:0]).shape == (0, 4)
     vectors = pl.DataFrame({"row": np.where(SEEN, ROWS, np.nan)})
     assert jc.impute(scheme, vectors).schema == vectors.schema
+
+
+def test_batches_of_a_mask_keep_in_step_with_the_datas(scheme, monkeypatch):
+    monkeypatch.setattr("jaxcode._rows.source.BLOCK_NUMBERS", 64 * 16)
+    spoilt, wanted = FRAME.where(MASK, -999), jc.risk(scheme, ROWS, mask=SEEN)
+    named = spoilt.rename(index=str)
+    for data, mask in [
+        (halves(spoilt), [MASK[:7], MASK[7:]]),
+        (halves(spoilt[::-1]), halves(MASK[::-1])),
+        (halves(named), halves(MASK)),
+        (halves(named), [MASK[:7], MASK[7:].reset_index(drop=True)]),
+    ]:
+        assert_allclose(jc.risk(scheme, data, mask=mask), wanted, rtol=1e-4)
+    for data, mask in [
+        (halves(spoilt), halves(MASK[::-1])),
+        (halves(spoilt), [MASK[50:], MASK[:50]]),
+        (halves(named), halves(MASK.rename(index=str)[::-1])),
+        (halves(spoilt.sample(frac=1, random_state=0)), lambda: [MASK]),
+    ]:
+        with pytest.raises(ValueError, match="the index of mask differs"):
+            jc.risk(scheme, data, mask=mask)
