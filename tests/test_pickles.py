@@ -18,7 +18,6 @@ import joblib
 import numpy as np
 import pytest
 import safetensors.numpy
-from flax import nnx
 from numpy.testing import assert_allclose
 
 import jaxcode as jc
@@ -73,14 +72,6 @@ class Renamed(jc.Scheme):
     note = "the class's"
 
 
-class Product(nnx.Module):
-    def __init__(self):
-        self.weight = nnx.Param(ROWS[:3])
-
-    def __call__(self, codes):
-        return codes @ self.weight[...]
-
-
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 def test_classes_go_by_their_public_names(protocol):
     scheme = jc.Scheme(jc.sets.Ball(3), jc.decoders.Linear(ROWS[:3]))
@@ -106,7 +97,12 @@ def test_no_scheme_names_a_private_module(sample):
 
 
 def test_an_nnx_module_and_a_users_subclass():
-    scheme = Renamed(jc.sets.Ball(3), jc.decoders.from_flax(Product()))
+    if jax.__version_info__ >= (0, 12, 2):
+        # flax 0.12.12's nnx imports a private name that jax no longer has.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    from tests.nnx_module import Product
+
+    scheme = Renamed(jc.sets.Ball(3), jc.decoders.from_flax(Product(ROWS[:3])))
     scheme._set(note="its own")
     again = reopened(scheme)
     assert type(again) is Renamed and again.note == "its own"
@@ -227,6 +223,13 @@ def test_released_hashes_are_not_written_again(tmp_path):
         assert hashes not in path.read_bytes() + pickle.dumps(scheme)
 
 
+def test_a_released_transport_certificate_keeps_its_bound_and_certifies_nothing():
+    held = pickle.loads((DATA / "version_0_1.pickle").read_bytes())
+    assert reopened(held["transport"]).upper == held["transport"].upper
+    with pytest.raises(ValueError, match="call certify_transport again"):
+        held["transport"].certify(held["fit"].scheme)
+
+
 def test_every_released_name_finds_its_class():
     for module, names in legacy._MODULES.items():
         for name in names:
@@ -266,7 +269,7 @@ def test_a_transport_certificate_leaves_its_training_rows_out_of_a_pickle(fit):
     certificate = RESULTS["transport"](fit.scheme)
     assert ROWS[0].tobytes() not in pickle.dumps(certificate)
     assert reopened(certificate).upper == certificate.upper
-    with pytest.raises(ValueError, match="holds no training rows"):
+    with pytest.raises(ValueError, match="without its training rows"):
         reopened(certificate).certify(fit.scheme)
     for own in copy.copy(certificate), copy.deepcopy(certificate):
         assert own.certify(fit.scheme).upper == certificate.certify(fit.scheme).upper

@@ -95,9 +95,9 @@ class TransportCertificate:
             for any number of schemes, however they were chosen.
         """
         require_squared(scheme, "a transport certificate")
-        if self._train is None:
+        if not isinstance(self._train, Rows):
             raise ValueError(
-                "this certificate came from a pickle, which holds no training rows; "
+                "this certificate came from a pickle, and is without its training rows; "
                 "call certify_transport again"
             )
         if fingerprint(self._train.values)[0] != self._fingerprint:
