@@ -1,6 +1,8 @@
 """A module of flax's nnx that `pickle` can find by name. Some versions of jax cannot import nnx."""
 
-from flax import nnx
+import pytest
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 class Product(nnx.Module):
