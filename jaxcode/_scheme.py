@@ -20,6 +20,7 @@ from jaxcode._core import (
     Pytree,
     cast_floats,
     dependent_numbers,
+    dependent_operations,
     expect_work,
     has_users_part,
     is_integer,
@@ -244,9 +245,19 @@ def activations(scheme: Scheme) -> int:
     own = _OBJECTIVE_ARRAYS * scheme.width + scheme.codebook.dim
     if is_built_in(scheme.decoder) and is_affine(scheme):
         return own
+    return own + dependent_numbers(*_program(scheme))
+
+
+def operations(scheme: Scheme) -> int:
+    """About how many arithmetic operations decode one code."""
+    return dependent_operations(*_program(scheme))
+
+
+def _program(scheme: Scheme) -> tuple[Any, list[bool]]:
+    """The decoder's program, and which of its inputs is the code."""
     code = jax.ShapeDtypeStruct((scheme.codebook.dim,), jnp.float32)
     program = _call.trace(scheme.decoder, code).jaxpr.jaxpr
-    return own + dependent_numbers(program, [False] * (len(program.invars) - 1) + [True])
+    return program, [False] * (len(program.invars) - 1) + [True]
 
 
 def over_rows(scheme: Scheme, function: Callable[..., T], *arrays: Array | None) -> T:

@@ -14,7 +14,7 @@ from jaxcode._core.compilation import (
 )
 from jaxcode._core.device import committed_device, free_bytes, profile
 from jaxcode._core.entry import is_users_call, kept_for_call, public, warn
-from jaxcode._core.footprint import dependent_numbers
+from jaxcode._core.footprint import dependent_numbers, dependent_operations
 from jaxcode._core.loops import repeat_while
 from jaxcode._core.margins import FLOAT32_MARGIN, FLOAT64_MARGIN, FORMULA_MARGIN, LEAST_POSITIVE
 from jaxcode._core.memory import BLOCK_NUMBERS, CACHE_NUMBERS, MOST_NUMBERS, SAMPLE_NUMBERS
@@ -80,6 +80,7 @@ __all__ = [
     "decoder_precision",
     "definer",
     "dependent_numbers",
+    "dependent_operations",
     "divide",
     "drop_stale_members",
     "entries",

@@ -1,6 +1,7 @@
 """One chunk's way through a solver: faulty rows are set aside, and errors are computed afresh."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -41,8 +42,8 @@ from jaxcode.sets import Basis, Set
 from jaxcode.sets._codes import NO_INDEX, Codes, compact, lacks_code
 from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers import Solver
-from jaxcode.solvers._local.proposals import with_checked_encoder
-from jaxcode.solvers._solver import Batch, BatchSpec, Solution, malformed, prepares_in_numpy
+from jaxcode.solvers._proposals import with_checked_encoder
+from jaxcode.solvers._solver import Batch, BatchSpec, Solution, always_finishes, malformed, prepares_in_numpy
 from jaxcode.solvers._status import Status
 
 # The cast moves a row by under eps |z| / 2, so an error above this many squares of eps |z| is true
@@ -112,15 +113,17 @@ def encode_chunk(
 ) -> Chunk:
     """Solve for the rows, `init` and mask, and finish if any row needs that."""
     solve = solve or solve_chunk
-    first = solve(shared, count, *arrays, None)
     scheme, solver = shared[:2]
     if scheme.codebook.sizes is not None or not supplies(solver, Solver.finish):
+        return solve(shared, count, *arrays, None)
+    if always_finishes(solver) or is_traced((shared, arrays)) or is_tracing():
+        return solve(shared, count, *arrays, None, finishes=True)
+    first = solve(shared, count, *arrays, None)
+    if not (viewed(first.solution.status) == int(Status.MAX_STEPS)).any():
         return first
-    if is_traced(first) or (viewed(first.solution.status) == int(Status.MAX_STEPS)).any():
-        # The active-set method is all loops, and no matrix products, so it needs the optimiser.
-        with long_running() if is_linear(scheme) else contextlib.nullcontext():
-            return alone(solve, shared, count, *arrays, first.solution)
-    return first
+    # The active-set method is all loops, and no matrix products, so it needs the optimiser.
+    with long_running() if is_linear(scheme) else contextlib.nullcontext():
+        return alone(functools.partial(solve, finishes=True), shared, count, *arrays, first.solution)
 
 
 def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
@@ -128,7 +131,7 @@ def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
     return encode_chunk(shared, count, *arrays)._replace(solution=None)
 
 
-@static_kernel("measures")
+@static_kernel("finishes", "measures")
 def solve_chunk(
     shared: Shared,
     count: Int[Array, ""],
@@ -136,9 +139,10 @@ def solve_chunk(
     init: Codes | None,
     mask: Mask,
     found: Solution | None,
+    finishes: bool = False,
     measures: bool = True,
 ) -> Chunk:
-    """Solve a chunk, or finish what was `found`.
+    """Solve a chunk, unless a solution was `found` already, and go on with it if it `finishes`.
 
     Unless it `measures`, the codes do not depend on the errors, so XLA need decode nothing.
     """
@@ -163,13 +167,11 @@ def solve_chunk(
     )
 
     if found is None:
-        found = solver.solve(fixed, prepared, batch)
-    else:
+        found = _well_formed(solver, solver.solve(fixed, prepared, batch), len(rows))
+    if finishes:
         unfinished = batch._replace(wanted=wanted & (found.status == int(Status.MAX_STEPS)))
         found = found._replace(codes=choose(finite_rows(found.codes), found.codes, origin))
-        found = solver.finish(fixed, prepared, unfinished, found)
-    if complaint := malformed(found, len(rows)):
-        raise ValueError(f"{type(solver).__name__}: {complaint}")
+        found = _well_formed(solver, solver.finish(fixed, prepared, unfinished, found), len(rows))
     codes, status, steps = found
     if not is_own(type(solver)):  # Whatever a user's solver gives, the code must be a member.
         codes = _feasible(codebook, cast_floats(codes, rows.dtype))
@@ -193,6 +195,12 @@ def solve_chunk(
     blurred &= family(scheme.loss) == "squared"
     # Padding is all zeros, which is no fault, so that `jax_debug_nans` sees only real ones.
     return Chunk(solution, jnp.where(fault == 0, errors, jnp.nan), blurred & wanted)
+
+
+def _well_formed(solver: Solver, found: Solution, rows: int) -> Solution:
+    if complaint := malformed(found, rows):
+        raise ValueError(f"{type(solver).__name__}: {complaint}")
+    return found
 
 
 def _feasible(codebook: Set, codes: Codes) -> Codes:

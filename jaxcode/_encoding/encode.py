@@ -55,7 +55,7 @@ from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._codes import as_indices, code_type
 from jaxcode.sets._set import structure
 from jaxcode.solvers._default import chosen
-from jaxcode.solvers._local.proposals import with_checked_encoder, with_trusted_encoder
+from jaxcode.solvers._proposals import with_checked_encoder, with_trusted_encoder
 from jaxcode.solvers._solver import BatchSpec, Solution, Solver, applies
 
 _TELLING_ROWS = 16  # Fewer say too little of a radius.

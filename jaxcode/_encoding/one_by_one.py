@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core import Mask, choose, kernel
+from jaxcode._core import Mask, choose, static_kernel
 from jaxcode._encoding.chunk import Chunk, Shared, encode_chunk, solve_chunk
 from jaxcode._encoding.encode import encoding_from, run_solver
 from jaxcode._encoding.problem import Problem
@@ -29,7 +29,7 @@ def encode_one_by_one(problem: Problem) -> Encoding:
     return encoding_from(problem, *run_solver(chunk_kernel, problem, None))
 
 
-@kernel
+@static_kernel("finishes")
 def _solve_each(
     shared: Shared,
     count: Int[Array, ""],
@@ -37,10 +37,11 @@ def _solve_each(
     init: None,
     mask: Mask,
     found: Solution | None,
+    finishes: bool = False,
 ) -> Chunk:
     def solve(entry: tuple[Array, ...]) -> Chunk:
         wanted, *arrays = entry
-        chunk = solve_chunk(shared, wanted, *jax.tree.map(lambda x: x[None], arrays))
+        chunk = solve_chunk(shared, wanted, *jax.tree.map(lambda x: x[None], arrays), finishes)
         return jax.tree.map(lambda x: x[0], chunk)
 
     wanted = (jnp.arange(len(rows)) < count).astype(jnp.int32)

@@ -39,9 +39,9 @@ from jaxcode.losses._loss import column_weights
 from jaxcode.sets import Set
 from jaxcode.solvers import default
 from jaxcode.solvers._default import rough_default
-from jaxcode.solvers._local.loop import PROBES, searches_locally
-from jaxcode.solvers._local.projected_newton import WIDEST_FOR_MATRICES, gauss_newton
-from jaxcode.solvers._local.proposals import some_starts, witnesses
+from jaxcode.solvers._starts import PROBES, takes_proposals
+from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES, gauss_newton
+from jaxcode.solvers._proposals import some_starts, witnesses
 
 _MOST_ROWS = 4096  # Eight for each of the encoder's bumps.
 _ROUGH_STEPS = 32  # The codes that it learns from need be no better than its guesses.
@@ -87,7 +87,7 @@ def prepare(
     if data is not None:
         scheme, rows = with_rows(scheme, data)
         rows = for_training(rows, gaps=True)
-    if not searches_locally(default(scheme)):
+    if not takes_proposals(default(scheme), scheme):
         return scheme
     hashes = training_hashes(scheme)
     if rows is not None:  # They count as the oldest, and so never push out those of a real fit.

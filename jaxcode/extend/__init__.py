@@ -13,8 +13,8 @@ from jaxcode.extend._loss_contract import check_loss
 from jaxcode.extend._set_contract import check_set
 from jaxcode.extend._solver_contract import check_solver
 from jaxcode.losses import Loss
-from jaxcode.solvers._local.loop import LocalSearch
-from jaxcode.solvers._local.search import Point, Search
+from jaxcode.solvers._local_search import LocalSearch
+from jaxcode.solvers._search import Point, Search
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution
 
 __all__ = [

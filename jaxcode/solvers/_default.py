@@ -3,18 +3,18 @@
 from jaxcode._core import Scalar, public
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode._union import first_searched
-from jaxcode.decoders._decoder import is_block_diagonal
-from jaxcode.solvers._any_loss import Newton
+from jaxcode.decoders._decoder import has_layers, is_block_diagonal
+from jaxcode.solvers._gauss_newton import Newton, has_cheap_jacobian
 from jaxcode.solvers._finite.beam import Beam
 from jaxcode.solvers._finite.block_coordinate import BlockByBlock
 from jaxcode.solvers._finite.exhaustive import Exhaustive
 from jaxcode.solvers._linear.admm import ADMM
 from jaxcode.solvers._linear.closed_form import ClosedForm
 from jaxcode.solvers._linear.matching_pursuit import MatchingPursuit
-from jaxcode.solvers._local.bfgs import QuasiNewton
-from jaxcode.solvers._local.projected_gradient import ProjectedGradient
-from jaxcode.solvers._local.projected_newton import WIDEST_FOR_MATRICES
-from jaxcode.solvers._solver import Rough, Solver, applies, objection_to, stopping_slack
+from jaxcode.solvers._bfgs import QuasiNewton
+from jaxcode.solvers._projected_gradient import ProjectedGradient
+from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES
+from jaxcode.solvers._solver import FirstMethod, Solver, applies, objection_to, stopping_slack
 
 _BEAM = Beam()
 _FINITE: tuple[Solver, ...] = Exhaustive(), BlockByBlock()
@@ -23,6 +23,8 @@ _PURSUIT = MatchingPursuit()
 # With more atoms than coordinates, the gap only shrinks like the root of the excess error.
 _ADMM, _OVERCOMPLETE_ADMM = ADMM(), ADMM(tolerance=1e-2)
 _NEWTON = Newton()
+# Near a saddle, which curves often have, the model promises little for a while.
+_CURVE_FIT = Newton(max_steps=500, tolerance=2e-6)
 _LOCAL = QuasiNewton(), ProjectedGradient()
 
 
@@ -39,8 +41,10 @@ def default(scheme: Scheme) -> Solver:
         1. `Beam`, `Exhaustive` or `BlockByBlock`. For a `Blockwise` decoder, the last comes first.
         2. `ClosedForm`, `ADMM` or `MatchingPursuit`. If codes are longer than rows, ADMM's
            tolerance is 0.01, since its duality gap then closes slowly.
-        3. `QuasiNewton` for codes of at most 64 entries, and `ProjectedGradient` for longer ones.
-        4. `Newton`. With a loss that is not squared error, only it and `Exhaustive` apply.
+        3. `Newton`, for a loss that is not squared error, to which only it and `Exhaustive` apply.
+           It is also for a convex codebook with a decoder of your own that takes at most 64
+           operations for each output, such as a fitted curve.
+        4. `QuasiNewton` for codes of at most 64 entries, and `ProjectedGradient` for longer ones.
 
     >>> import jaxcode as jc
     >>> scheme = jc.Scheme(jc.sets.Ball(2), jc.decoders.MLP([2, 8, 5], key=0))
@@ -61,16 +65,20 @@ def default_with_admm(scheme: Scheme, **settings: Scalar) -> Solver:
         _CLOSED_FORM,
         admm.replace(**settings) if settings else admm,
         _PURSUIT,
-        _LOCAL[dim > WIDEST_FOR_MATRICES],
-        _NEWTON,
     )
-    return next(solver for solver in order if applies(solver, scheme))
+    if special := next((solver for solver in order if applies(solver, scheme)), None):
+        return special
+    if not applies(descent := _LOCAL[dim > WIDEST_FOR_MATRICES], scheme):
+        return _NEWTON
+    # A network's curvature is much alike from code to code, so its average serves a descent well.
+    curve = scheme.codebook.convex and not has_layers(scheme.decoder) and has_cheap_jacobian(scheme)
+    return _CURVE_FIT if curve else descent
 
 
 def rough_default(scheme: Scheme, **settings: Scalar) -> Solver:
     """The default solver with these settings and no checks, unless it is direct."""
     solver = default(scheme)
-    return solver if stopping_slack(solver) is None else Rough(solver.replace(**settings))
+    return solver if stopping_slack(solver) is None else FirstMethod(solver.replace(**settings))
 
 
 def chosen(scheme: Scheme, solver: Solver | None) -> Solver:

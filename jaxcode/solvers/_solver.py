@@ -107,9 +107,9 @@ class Solver(Pytree, ABC):
         """About how many numbers the method holds for each row, which sets the size of a batch."""
         return max(scheme.width, scheme.codebook.dim if scheme.codebook.sizes is None else 1)
 
-    def _solve_unchecked(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
-        """`solve`, without any work that only serves to check the result."""
-        return self.solve(scheme, prepared, batch)
+    def _always_finishes(self) -> bool:
+        """Whether `finish` is the check that every row needs, so that one program holds both."""
+        return False
 
     def _takes_any_loss(self) -> bool:
         """Whether it heeds a scheme's loss and prior. Others get least squares in their place."""
@@ -137,8 +137,8 @@ class Iterative(Solver):
         return self.tolerance
 
 
-class Rough(Solver):
-    """Another solver's first method alone, for codes that are only a start."""
+class FirstMethod(Solver):
+    """Another solver without its `finish`, for codes that are only a start."""
 
     solver: Solver
 
@@ -146,7 +146,7 @@ class Rough(Solver):
         return self.solver.prepare(scheme, spec)
 
     def solve(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
-        return self.solver._solve_unchecked(scheme, prepared, batch)
+        return self.solver.solve(scheme, prepared, batch)
 
     def numbers_per_row(self, scheme: Scheme) -> int:
         return self.solver.numbers_per_row(scheme)
@@ -168,6 +168,11 @@ def objection_to(solver: Solver, scheme: Scheme) -> str | None:
         f"{type(solver).__name__} minimises squared error alone, but the scheme's loss is "
         f"{type(scheme.loss).__name__}; Newton and Exhaustive take any loss"
     )
+
+
+def always_finishes(solver: Solver) -> bool:
+    """Whether every row goes on from `solve` to `finish`."""
+    return solver._always_finishes()
 
 
 def prepares_in_numpy(solver: Solver, scheme: Scheme) -> bool:

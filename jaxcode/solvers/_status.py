@@ -21,6 +21,8 @@ class Status(enum.IntEnum):
     """The error or its gradient was not finite: the decoder failed, or the square overflowed."""
     APPROXIMATE = 5
     """A search of fixed width ran to its end. Its error is true, and a better code may exist."""
+    FLAT = 6
+    """The error has no slope or curvature at the code, so nothing shows where a better one lies."""
 
 
 def status_of(settled: Bool[Array, " *rows"]) -> Int[Array, " *rows"]:

@@ -16,7 +16,7 @@ from jaxcode._rows.origin import Glimpse
 from jaxcode._rows.precision import require_cast_harmless
 from jaxcode.decoders import MLP, Linear, from_function
 from jaxcode.sets import Ball, Basis, Box
-from jaxcode.solvers._local.proposals import with_checked_encoder
+from jaxcode.solvers._proposals import with_checked_encoder
 
 RANDOM = np.random.default_rng(0)
 PLANE = 10 * RANDOM.normal(size=(200, 2)) @ RANDOM.normal(size=(2, 4))

@@ -44,7 +44,7 @@ from jaxcode.solvers import default
 from jaxcode.solvers._default import default_with_admm
 from jaxcode.solvers._linear.admm import BURST
 from jaxcode.solvers._linear.reduction import centred_atoms
-from jaxcode.solvers._solver import Batch, BatchSpec, Rough, Solution
+from jaxcode.solvers._solver import Batch, BatchSpec, FirstMethod, Solution
 
 _SWEEPS = 3  # Over the atoms, for each unit of effort.
 _THOROUGH = 8  # A thorough round makes this many times the effort.
@@ -165,7 +165,7 @@ class Factorisation(Alternating):
         else:
             # With no codes yet, one burst of steps would leave them far from the best.
             bursts = state.effort * jnp.maximum(state.boost, jnp.where(warm, 1, 4))
-            found = Rough(default_with_admm(scheme, max_steps=BURST * bursts)).solve(
+            found = FirstMethod(default_with_admm(scheme, max_steps=BURST * bursts)).solve(
                 scheme, plan, rows
             )
         codes = compact(self.codebook, found.codes)

@@ -37,13 +37,13 @@ from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
 from jaxcode.sets._codes import Codes, as_vectors, compact
 from jaxcode.solvers import Beam, Exhaustive, Solver
-from jaxcode.solvers._local.projected_newton import (
+from jaxcode.solvers._curvature import (
     Metric,
     as_metric,
     gauss_newton,
     loss_stiffness,
-    newton_step,
 )
+from jaxcode.solvers._newton_step import newton_step
 from jaxcode.solvers._solver import Batch as SolverBatch
 from jaxcode.solvers._solver import applies
 

@@ -14,7 +14,7 @@ from jaxcode._rows import chunk_rows
 from jaxcode._scheme import Scheme, activations, affine_parts, is_linear, member_row
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._set import structure
-from jaxcode.solvers._any_loss import least_objective
+from jaxcode.solvers._starts import nearest_starts
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, Solver
 
 
@@ -57,7 +57,7 @@ class Exhaustive(Solver):
         else:
             members = _indices(scheme, jnp.arange(len(prepared), dtype=jnp.int32))
             codes = scheme.codebook.members(members, prepared.dtype) if scheme.prior else None
-            found = least_objective(scheme, codes, prepared, batch.rows, batch.mask)
+            found = nearest_starts(scheme, codes, prepared, batch.rows, batch.mask)[:, 0]
         return Solution.of(_indices(scheme, found), converged=True, steps=1)
 
 

@@ -7,8 +7,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import Scalar, divide, epsilon, norm
 from jaxcode.sets import Set
-from jaxcode.solvers._local.loop import LocalSearch
-from jaxcode.solvers._local.search import Search, backtrack
+from jaxcode.solvers._local_search import LocalSearch
+from jaxcode.solvers._search import Search, backtrack
 
 _WINDOW = 16
 

@@ -9,9 +9,10 @@ from jaxcode._core import divide, supplies
 from jaxcode._encoder import Encoder
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
-from jaxcode.solvers._local.loop import LocalSearch
-from jaxcode.solvers._local.projected_newton import Metric, as_metric, gauss_newton, newton_step
-from jaxcode.solvers._local.search import Search, backtrack
+from jaxcode.solvers._local_search import LocalSearch
+from jaxcode.solvers._curvature import Metric, as_metric, gauss_newton
+from jaxcode.solvers._newton_step import newton_step
+from jaxcode.solvers._search import Search, backtrack
 
 _WIDEST = 512
 # On a network's plateaus, steps gain little for a while, and no local test shows what lies beyond.

@@ -1,0 +1,149 @@
+"""A decoder's Jacobian, and the Gauss-Newton matrices that are made of it."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxcode._core import BLOCK_NUMBERS, LoopState, epsilon, profile
+from jaxcode._rows import in_blocks_of
+from jaxcode._scheme import Scheme, activations
+
+# Past this length of code, a k x k matrix per row costs more than the steps that it saves.
+WIDEST_FOR_MATRICES = 64
+_RIDGE = 16  # A Gram matrix's diagonal is raised by this many eps for each entry of the code.
+_VISIBLE_RIDGE = 0.01  # As a share of the least eigenvalue.
+_NUDGE = 0.03  # A small move of an entry, as a share of its spread.
+
+
+class Metric(NamedTuple):
+    """A positive definite stand-in for the Hessian, with its inverse."""
+
+    matrix: Float[Array, "k k"]
+    inverse: Float[Array, "k k"]
+
+
+class Cholesky(NamedTuple):
+    """The upper triangle U for which U' U is some matrix, and the inverse of U'."""
+
+    upper: Float[Array, "k k"]
+    whitening: Float[Array, "k k"]
+
+
+def derivatives(
+    function: Callable[[Array], Array], code: Float[Array, " k"]
+) -> tuple[Float[Array, " d"], Callable[[Array], Array], Callable[[Array], Array]]:
+    """A function's output, and its derivative applied backwards and forwards.
+
+    Reverse mode is all that a decoder must support. The pullback is linear, so its transpose goes
+    forwards. One that JAX cannot look into, such as a callback, is applied to every axis.
+    """
+    output, pullback = jax.vjp(function, code)
+
+    def pull(change: Array) -> Array:
+        return pullback(change)[0]
+
+    try:
+        push = jax.jit(jax.linear_transpose(pull, output))
+        push.eval_shape(code)
+    except (AssertionError, NotImplementedError, TypeError, ValueError):
+        jacobian = lax.map(pull, jnp.eye(len(output), dtype=output.dtype))
+        return output, pull, functools.partial(jnp.matmul, jacobian)
+    return output, pull, lambda move: push(move)[0]
+
+
+def linearise(
+    scheme: Scheme, code: Float[Array, " k"]
+) -> tuple[Float[Array, " d"], Float[Array, "k d"]]:
+    """The decoder's output and its Jacobian."""
+    row, _, push = derivatives(scheme.row, code)
+    most = profile().fitting(activations(scheme), len(code))
+    return row, in_blocks_of(jax.vmap(push), jnp.eye(len(code), dtype=code.dtype), most)
+
+
+def gauss_newton(
+    scheme: Scheme, codes: Float[Array, "probes k"], unit: Array
+) -> Float[Array, "k k"]:
+    """2 J'J for the decoder's Jacobian J in units of `unit`, averaged over some codes."""
+
+    def square(code: Array) -> Array:
+        output, jacobian = linearise(scheme, code)
+        jacobian = jacobian * (loss_stiffness(scheme, output[None], unit) / unit)
+        gram = 2 * jacobian @ jacobian.T
+        return jnp.where(jnp.isfinite(gram), gram, 0)
+
+    size = max(1, BLOCK_NUMBERS // (codes.shape[1] * scheme.width))
+    size = profile().fitting(codes.shape[1] * activations(scheme), size)
+    return jnp.mean(in_blocks_of(jax.vmap(square), codes, size), 0)
+
+
+def loss_stiffness(scheme: Scheme, outputs: Float[Array, "rows d"], spread: Array) -> Array | float:
+    """What to multiply small moves of each output by, for their squares to stand for the loss."""
+    if (loss := scheme.loss) is None:
+        return 1.0
+    rows = jnp.maximum(outputs, 0) if loss.nonnegative else outputs
+    nudge = _NUDGE * spread / scheme.width**0.5
+    values, pullback = jax.vjp(lambda outputs: jax.vmap(loss)(outputs, rows), rows)
+    # A loss on logits is not least where the output is the row, so its tangent there is removed.
+    tangents = jnp.where(values == 0, 0, values + nudge * pullback(jnp.ones_like(rows))[0])
+    return jnp.sqrt(jnp.maximum(jax.vmap(loss)(rows + nudge, rows) - tangents, 0)) / nudge
+
+
+def as_metric(matrix: Float[Array, "k k"]) -> Metric:
+    """Make a semidefinite matrix safely definite, whatever the units of the code's entries."""
+    diagonal = jnp.diag(matrix)
+    largest = jnp.max(diagonal)
+    roots = jnp.sqrt(jnp.where(diagonal > 0, diagonal, jnp.where(largest > 0, 1e-4 * largest, 1)))
+    scales = roots[:, None] * roots[None]
+    balanced = jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + _ridge(matrix), matrix / scales)
+    whitening = cholesky(balanced).whitening
+    return Metric(balanced * scales, whitening.T @ whitening / scales)
+
+
+def cholesky_qr(vectors: Float[Array, "k d"]) -> Cholesky:
+    """Factor the Gram matrix of vectors that are no longer than 1, to the accuracy of a QR.
+
+    This is shifted CholeskyQR. One pass needs a ridge of about eps, which hides singular values
+    under its root. Where there may be some, a second pass on the whitened vectors squares that.
+    """
+    identity = jnp.eye(len(vectors), dtype=vectors.dtype)
+
+    def refine(state: LoopState) -> LoopState:
+        passes, (upper, whitening) = state
+        whitened = whitening @ vectors
+        factors = cholesky(whitened @ whitened.T + _ridge(vectors) * identity)
+        return passes + 1, Cholesky(factors.upper @ upper, factors.whitening @ whitening)
+
+    def is_rough(state: LoopState) -> Array:
+        passes, (_, whitening) = state
+        hidden = _ridge(vectors) * jnp.sum(whitening**2) > _VISIBLE_RIDGE
+        return passes < 1 + hidden
+
+    return lax.while_loop(is_rough, refine, (jnp.int32(0), Cholesky(identity, identity)))[1]
+
+
+def cholesky(matrix: Float[Array, "k k"]) -> Cholesky:
+    """Factor a definite matrix by Gaussian elimination; any other gives NaN.
+
+    For a batch of small matrices, that is several times faster than a call of LAPACK for each.
+    """
+    k = len(matrix)
+    places = jnp.arange(k)[:, None]
+
+    def eliminate(place: Array, tableau: Array) -> Array:
+        row = lax.dynamic_index_in_dim(tableau, place, allow_negative_indices=False)
+        row *= lax.rsqrt(lax.dynamic_index_in_dim(row, place, 1, allow_negative_indices=False))
+        multiples = jnp.where(places > place, row[:, :k].T, 0)
+        return jnp.where(places == place, row, tableau - multiples * row)
+
+    identity = jnp.eye(k, dtype=matrix.dtype)
+    tableau = lax.fori_loop(0, k, eliminate, jnp.concatenate([matrix, identity], 1))
+    return Cholesky(jnp.where(places <= places.T, tableau[:, :k], 0), tableau[:, k:])
+
+
+def _ridge(matrix: Float[Array, "k m"]) -> float:
+    return _RIDGE * len(matrix) * epsilon(matrix)

@@ -1,1 +1,0 @@
-"""Local searches for any decoder: one loop, and a file per kind of step."""

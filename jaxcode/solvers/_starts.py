@@ -1,0 +1,157 @@
+"""Where a row's searches begin: at `init`, at the encoder's guess, or at the nearest starts."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcode._arguments import whole
+from jaxcode._core import Mask, argmin, branch, profile, static
+from jaxcode._rows import in_blocks
+from jaxcode._scheme import Scheme, operations, over_rows, start_codes, usual_starts
+from jaxcode.losses._loss import family, total_loss
+from jaxcode.sets._codes import as_vectors
+from jaxcode.solvers._proposals import is_current, proposed
+from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solver
+
+PROBES = 16  # Starts decoded to learn the decoder's scale and curvature.
+# A cheap decoder gets more starts than usual: as many as take this much arithmetic to decode,
+_START_OPERATIONS = 2**22
+_MOST_STARTS = 2**13
+_STARTS_PER_AXIS = 16  # or as make a grid this fine.
+
+
+class Starts(NamedTuple):
+    """Members of the codebook and their outputs; or neither, where an encoder may serve."""
+
+    codes: Float[Array, "starts k"] | None
+    outputs: Float[Array, "starts d"] | None  # None if every search begins at `init`.
+    current: Bool[Array, ""] | None = None  # Whether the encoder knows the decoder, if in doubt.
+
+
+class Multistart(Iterative):
+    """A solver that goes downhill from the scheme's starts."""
+
+    restarts: int = static(default=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(restarts=whole("restarts", self.restarts, 0))
+
+    def _prepare_starts(self, scheme: Scheme, spec: BatchSpec) -> Starts:
+        if scheme.encoder is None or spec.has_mask or self.restarts or scheme.loss is not None:
+            return self._decode_starts(scheme, spec)
+        current = is_current(scheme)
+        return Starts(None, None, None if current is True else jnp.asarray(current))
+
+    def _decode_starts(self, scheme: Scheme, spec: BatchSpec) -> Starts:
+        least = max(PROBES, self.restarts + 1)
+        needed = not spec.has_init or self.restarts > 0
+        if needed and scheme.starts is None and scheme.loss is None:
+            least = max(least, _affordable_starts(scheme))
+        codes = start_codes(scheme, spec.dtype, least)
+        return Starts(codes, over_rows(scheme, scheme.row, codes) if needed else None)
+
+    def _first_codes(
+        self, scheme: Scheme, starts: Starts, batch: Batch, copies: int = 1
+    ) -> Float[Array, "rows searches k"]:
+        """Where each of a row's searches begins, if there are `copies` times as many as asked for.
+
+        `init` or the encoder's guess serves the first `copies` of them.
+        """
+        rows, _, init, mask = batch
+        searches = copies * (self.restarts + 1)
+        if init is not None:
+            first = jnp.repeat(as_vectors(scheme.codebook, init, rows.dtype)[:, None], copies, 1)
+            if not self.restarts:
+                return first
+        if starts.codes is None:
+            return branch(
+                True if starts.current is None else starts.current,
+                lambda: jnp.repeat(proposed(scheme, rows)[:, None], copies, 1),
+                lambda: self._first_codes(
+                    scheme, self._decode_starts(scheme, batch.spec), batch, copies
+                ),
+            )
+        assert starts.outputs is not None
+        nearest = nearest_starts(scheme, starts.codes, starts.outputs, rows, mask, searches)
+        codes = starts.codes.at[nearest].get(mode="clip", wrap_negative_indices=False)
+        if init is None:
+            return codes
+        return jnp.concatenate([first, codes[:, : searches - copies]], 1)
+
+
+def _affordable_starts(scheme: Scheme) -> int:
+    k = scheme.codebook.dim
+    affordable = _START_OPERATIONS // max(operations(scheme), 4 * (scheme.width + k))
+    count = int(min(affordable, _MOST_STARTS, _STARTS_PER_AXIS ** min(k, 8)))
+    return max(count, usual_starts(scheme.width + k))
+
+
+def nearest_starts(
+    scheme: Scheme,
+    codes: Float[Array, "starts k"] | None,
+    outputs: Float[Array, "starts d"],
+    rows: Float[Array, "rows d"],
+    mask: Mask,
+    groups: int = 1,
+) -> Int[Array, "rows groups"]:
+    """Deal the starts into groups, and find each row's best in each.
+
+    That is cheaper than ranking the starts, and spreads the searches more widely. The codes are
+    only needed for a prior.
+    """
+    plain = scheme.loss is None and scheme.prior is None
+    # The group of a start is its number modulo `groups`, so stored starts are shared out evenly.
+    order = jnp.minimum(jnp.arange(-(-len(outputs) // groups) * groups), len(outputs) - 1)
+    order = order.reshape(-1, groups).T
+    if groups > 1:
+        codes, outputs = jax.tree.map(lambda part: part[order.ravel()], (codes, outputs))
+
+    def search(block: tuple[Array, Mask]) -> Array:
+        if plain:
+            values = _distances(outputs, *block)
+        else:
+            values = _objectives(scheme, codes, outputs, *block)
+        values = jnp.where(jnp.isnan(values), jnp.inf, values).reshape(len(values), groups, -1)
+        return jnp.argmin(values, -1).astype(jnp.int32) if not plain else argmin(values)
+
+    places = in_blocks(search, (rows, mask), len(outputs))
+    return places if groups == 1 else order[jnp.arange(groups)[None], places]
+
+
+def _distances(
+    outputs: Float[Array, "starts d"], rows: Float[Array, "rows d"], mask: Mask
+) -> Float[Array, "rows starts"]:
+    """Half the squared distances, less a constant for each row."""
+    # Measured from the shortest output, neither an offset nor a far output costs digits.
+    squares = jnp.sum(outputs**2, 1)
+    centre = outputs[jnp.argmin(jnp.where(jnp.isnan(squares), jnp.inf, squares))][None]
+    outputs, rows = outputs - centre, centre - rows
+    if mask is None:
+        return rows @ outputs.T + jnp.sum(outputs**2 / 2, 1)[None]
+    return jnp.concatenate([mask * rows, mask], 1) @ jnp.concatenate([outputs, outputs**2 / 2], 1).T
+
+
+def _objectives(
+    scheme: Scheme,
+    codes: Float[Array, "starts k"] | None,
+    outputs: Float[Array, "starts d"],
+    rows: Float[Array, "rows d"],
+    mask: Mask,
+) -> Float[Array, "rows starts"]:
+    prior = scheme.prior
+    penalties = 0 if prior is None or codes is None else prior.noise * prior.surprise(codes)
+
+    def of_row(pair: tuple[Array, Mask]) -> Array:
+        return jax.vmap(lambda output: total_loss(scheme.loss, output, *pair))(outputs) + penalties
+
+    size = max(1, profile().chunk_numbers // outputs.size)
+    return lax.map(of_row, (rows, mask), batch_size=min(size, len(rows)))
+
+
+def takes_proposals(solver: Solver, scheme: Scheme) -> bool:
+    """Whether the solver would descend from a start that an encoder proposes."""
+    return hasattr(solver, "_first_codes") and family(scheme.loss) == "squared"
