@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -187,12 +186,11 @@ class Scheme(Pytree):
         self, code: Float[Array, " k"], row: Float[Array, " d"], mask: Mask = None
     ) -> Float[Array, ""]:
         """|z - f(h)|^2, or the scheme's loss, for one code and one flat row with its mask."""
-        return total_loss(lax.stop_gradient(self.loss), self.row(code), jnp.asarray(row), mask)
+        return total_loss(self.loss, self.row(code), jnp.asarray(row), mask)
 
     def _confine(self, output: Array, dtype: DTypeLike) -> Float[Array, " d"]:
         row = jnp.asarray(output, dtype).reshape(-1)
-        # The domain is a declared fact, so it gets no gradient.
-        return row if self.domain is None else lax.stop_gradient(self.domain).project(row)
+        return row if self.domain is None else self.domain.project(row)
 
 
 def objective(
@@ -278,8 +276,7 @@ def member_row(
     scheme: Scheme, indices: Int[Array, " factors"], dtype: DTypeLike
 ) -> Float[Array, " d"]:
     """The flat row for the member of a finite codebook that these indices name."""
-    codebook = lax.stop_gradient(scheme.codebook)
-    return scheme._confine(scheme.decoder.decode_member(codebook, indices, dtype), dtype)
+    return scheme._confine(scheme.decoder.decode_member(scheme.codebook, indices, dtype), dtype)
 
 
 def start_codes(scheme: Scheme, dtype: DTypeLike, least: int = 1) -> Float[Array, "starts k"]:

@@ -93,7 +93,13 @@ def test_no_layer_uses_the_private_members_of_another():
 
 
 def test_no_method_is_chosen_by_an_objects_class():
-    kinds = {*jc.sets.__all__, *jc.decoders.__all__, *jc.solvers.__all__, "Iterative", "FirstMethod"}
+    kinds = {
+        *jc.sets.__all__,
+        *jc.decoders.__all__,
+        *jc.solvers.__all__,
+        "Iterative",
+        "FirstMethod",
+    }
     kinds -= {
         "Set",
         "Decoder",

@@ -14,7 +14,7 @@ from jaxcode._core.compilation import (
 )
 from jaxcode._core.device import committed_device, free_bytes, profile
 from jaxcode._core.entry import is_users_call, kept_for_call, public, warn
-from jaxcode._core.footprint import dependent_numbers, dependent_operations
+from jaxcode._core.footprint import dependent_numbers, dependent_operations, inner_programs
 from jaxcode._core.loops import repeat_while
 from jaxcode._core.margins import FLOAT32_MARGIN, FLOAT64_MARGIN, FORMULA_MARGIN, LEAST_POSITIVE
 from jaxcode._core.memory import BLOCK_NUMBERS, CACHE_NUMBERS, MOST_NUMBERS, SAMPLE_NUMBERS
@@ -41,6 +41,7 @@ from jaxcode._core.numerics import (
     pairwise_sum,
     require_concrete,
     viewed,
+    where,
     while_loop,
     widen,
 )
@@ -92,6 +93,7 @@ __all__ = [
     "has_users_part",
     "in_float64",
     "in_order",
+    "inner_programs",
     "is_float",
     "is_integer",
     "is_own",
@@ -127,6 +129,7 @@ __all__ = [
     "supplies",
     "viewed",
     "warn",
+    "where",
     "while_loop",
     "widen",
 ]

@@ -30,7 +30,8 @@ def _total(cost: Callable[[Any], int], jaxpr: Any, varying: Sequence[bool]) -> i
             continue
         marked.update(map(id, equation.outvars))
         inside = 0
-        for inner in _inner_programs(equation):
+        for called in inner_programs(equation):
+            inner = getattr(called, "jaxpr", called)
             # A scan's carry may come to depend on any of its inputs.
             is_call = len(inner.invars) == len(flags) and "length" not in equation.params
             inside += _total(cost, inner, flags if is_call else [True] * len(inner.invars))
@@ -57,8 +58,9 @@ def _operations(equation: Any) -> int:
     return terms * _entries(equation)
 
 
-def _inner_programs(equation: Any) -> Iterator[Any]:
+def inner_programs(equation: Any) -> Iterator[Any]:
+    """The programs that an equation calls, with their constants if they have any."""
     for value in equation.params.values():
         for item in value if isinstance(value, tuple | list) else [value]:
             if hasattr(item, "eqns"):
-                yield getattr(item, "jaxpr", item)
+                yield item

@@ -61,9 +61,24 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
 
     def pick(first: Array, second: Array) -> Array:
         trailing = max(jnp.ndim(first), jnp.ndim(second)) - jnp.ndim(condition)
-        return jnp.where(jnp.reshape(condition, condition.shape + (1,) * trailing), first, second)
+        axes = condition.shape + (1,) * trailing if condition.ndim else ()
+        return where(jnp.reshape(condition, axes), first, second)
 
     return jax.tree.map(pick, if_true, if_false)
+
+
+def where(condition: ArrayLike, if_true: ArrayLike, if_false: ArrayLike) -> Array:
+    """`jnp.where` in half as many equations, for the steps of solvers, which are full of it."""
+    if isinstance(if_true, int | float) and isinstance(if_false, int | float):
+        return jnp.where(condition, if_true, if_false)  # Its type stays weak.
+    dtype = jnp.result_type(if_true, if_false)
+    shape = lax.broadcast_shapes(*map(jnp.shape, (condition, if_true, if_false)))
+    cases = (
+        jnp.broadcast_to(np.array(x, dtype) if isinstance(x, int | float) else x, shape)
+        for x in (if_true, if_false)
+    )
+    condition = jnp.broadcast_to(condition, shape) if jnp.ndim(condition) else condition
+    return lax.select(condition, *(lax.convert_element_type(case, dtype) for case in cases))
 
 
 def entries(array: Any, which: Any) -> Any:
@@ -88,9 +103,9 @@ def namespace(*arrays: object) -> Any:
 
 def divide(numerator: ArrayLike, denominator: Array | Scalar) -> Array:
     """The quotient where the denominator is positive, and 0 elsewhere."""
-    xp = namespace(numerator, denominator)
+    pick: Any = np.where if namespace(numerator, denominator) is np else where
     positive = denominator > 0
-    return xp.where(positive, numerator / xp.where(positive, denominator, 1), 0)
+    return pick(positive, numerator / pick(positive, denominator, 1), 0)
 
 
 def magnitude(x: Array, axis: int | None = None) -> Array:

@@ -24,6 +24,7 @@ from jaxcode._core import (
     is_own,
     is_traced,
     is_tracing,
+    kernel,
     long_running,
     observed,
     relative,
@@ -32,18 +33,27 @@ from jaxcode._core import (
     static_kernel,
     supplies,
     viewed,
+    where,
 )
+from jaxcode._encoding.derivative import errors_at, following, usable_inputs
 from jaxcode._encoding.least_squares_form import extended_rows, is_restated, least_squares_form
 from jaxcode._nearest import padded_count, with_repeats
-from jaxcode._scheme import Scheme, affine_parts, decode_rows, is_linear
+from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.decoders import Linear
-from jaxcode.losses._loss import family, total_loss
+from jaxcode.losses._loss import family
 from jaxcode.sets import Basis, Set
 from jaxcode.sets._codes import NO_INDEX, Codes, compact, lacks_code
 from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers import Solver
 from jaxcode.solvers._proposals import with_checked_encoder
-from jaxcode.solvers._solver import Batch, BatchSpec, Solution, always_finishes, malformed, prepares_in_numpy
+from jaxcode.solvers._solver import (
+    Batch,
+    BatchSpec,
+    Solution,
+    always_finishes,
+    malformed,
+    prepares_in_numpy,
+)
 from jaxcode.solvers._status import Status
 
 # The cast moves a row by under eps |z| / 2, so an error above this many squares of eps |z| is true
@@ -123,7 +133,9 @@ def encode_chunk(
         return first
     # The active-set method is all loops, and no matrix products, so it needs the optimiser.
     with long_running() if is_linear(scheme) else contextlib.nullcontext():
-        return alone(functools.partial(solve, finishes=True), shared, count, *arrays, first.solution)
+        return alone(
+            functools.partial(solve, finishes=True), shared, count, *arrays, first.solution
+        )
 
 
 def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
@@ -155,10 +167,10 @@ def solve_chunk(
     fault = jnp.zeros(len(rows), jnp.int32)
     if init is not None:
         is_code = ~lacks_code(init) if is_integer(init) else finite_rows(init)
-        fault = jnp.where(is_code, fault, int(Status.NONFINITE_INIT))
+        fault = where(is_code, fault, int(Status.NONFINITE_INIT))
         init = _feasible(codebook, init if is_integer(init) else choose(fault == 0, init, origin))
     rows, mask, usable = observed(rows, mask)
-    fault = jnp.where(usable, fault, int(Status.NONFINITE_ROW))
+    fault = where(usable, fault, int(Status.NONFINITE_ROW))
     wanted = (fault == 0) & (jnp.arange(len(rows)) < count)
     targets, weights = extended_rows(scheme, rows, mask)
     # A prior that the solver itself adds would not be rescaled with the mask.
@@ -178,23 +190,29 @@ def solve_chunk(
     codes = choose(wanted, compact(codebook, codes), compact(codebook, origin))
     codes = checkpoint_name(codes, "solution")
 
-    # A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN.
-    decoded = decode_rows(
-        scheme, choose(wanted, codes, codes[jnp.argmax(wanted)][None]), rows.dtype
-    )
-    decoded, counted = (jnp.where(wanted[:, None], own, 0) for own in (decoded, rows))
-    errors = total_loss(lax.stop_gradient(scheme.loss), decoded, counted, mask)
-    status = jnp.where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
+    errors = errors_at(*usable_inputs(scheme, rows, mask, wanted, codes))
+    status = where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
     is_lost = wanted & (status == int(Status.NONFINITE_ERROR))  # Now, or before it was finished.
-    errors = jnp.where(is_lost & jnp.isfinite(errors), jnp.nan, errors)
+    errors = where(is_lost & jnp.isfinite(errors), jnp.nan, errors)
     failed = (fault != 0) | (measures and is_lost)
-    codes = jnp.where(failed[:, None], NO_INDEX if is_integer(codes) else jnp.nan, codes)
+    codes = where(failed[:, None], NO_INDEX if is_integer(codes) else jnp.nan, codes)
     codes = codes[:, 0] if is_integer(codes) and codes.shape[1] == 1 else codes
-    solution = Solution(codes, jnp.where(wanted, status, fault), jnp.where(wanted, steps, 0))
+    solution = Solution(codes, where(wanted, status, fault), where(wanted, steps, 0))
     blurred = errors < _SHARP * squared_error(epsilon(rows) * batch.rows, weights)
     blurred &= family(scheme.loss) == "squared"
     # Padding is all zeros, which is no fault, so that `jax_debug_nans` sees only real ones.
-    return Chunk(solution, jnp.where(fault == 0, errors, jnp.nan), blurred & wanted)
+    return Chunk(solution, where(fault == 0, errors, jnp.nan), blurred & wanted)
+
+
+@kernel
+def derivative_chunk(
+    scheme: Scheme, count: Array, rows: Array, codes: Array, mask: Mask
+) -> Float[Array, "rows k"]:
+    """The codes with their derivative. This is a separate pass, so `risk` never pays for it."""
+    scheme, codes = cast_floats(scheme, rows.dtype), lax.stop_gradient(codes)
+    rows, mask, _ = observed(rows, mask)
+    found = finite_rows(codes)
+    return choose(found, following(*usable_inputs(scheme, rows, mask, found, codes)), codes)
 
 
 def _well_formed(solver: Solver, found: Solution, rows: int) -> Solution:

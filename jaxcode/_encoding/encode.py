@@ -18,8 +18,7 @@ from jaxcode._core import (
     warn,
 )
 from jaxcode._encoding.blurred_rows import remeasure
-from jaxcode._encoding.chunk import Chunk, encode_chunk, error_chunk, share
-from jaxcode._encoding.implicit_derivative import with_derivative
+from jaxcode._encoding.chunk import Chunk, derivative_chunk, encode_chunk, error_chunk, share
 from jaxcode._encoding.least_squares_form import least_squares_form
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.part_by_part import by_parts
@@ -76,8 +75,8 @@ def encode(
     """For each row z, search the codebook for the code h with the least |z - f(h)|^2, or loss.
 
     Each row's result is its own: one that is not finite gets its own status, NaN as its error
-    and its code, and the index -1. The errors have the envelope gradient in the decoder and the
-    data, as for `risk`. Continuous codes are differentiated by the implicit function theorem. Each
+    and its code, and the index -1. The errors have the derivatives of the least errors, as for
+    `risk`. Continuous codes are differentiated by the implicit function theorem. Each
     solver names its own algorithm.
 
     Args:
@@ -140,18 +139,15 @@ def warn_of_small_radius(scheme: Scheme, encoding: Encoding) -> None:
 
 def encoding_from(problem: Problem, solution: Solution, errors: Float[Array, " rows"]) -> Encoding:
     """What `run_solver` found, with its derivatives."""
-    scheme = problem.scheme
-    if scheme.codebook.sizes is None:
-        codes = (
-            with_derivative(problem.centred(), solution) if is_traced(problem) else solution.codes
-        )
-        if scheme.prior is not None and is_traced(problem):
-            # The code moves too, and at the minimum the error gains what the penalty loses.
-            prior = jax.lax.stop_gradient(scheme.prior)
-            penalty = (prior.noise * prior.surprise(codes)).astype(errors.dtype)
-            errors -= penalty - jax.lax.stop_gradient(penalty)
-        return Encoding(errors, solution.status, solution.steps, None, codes)
-    return Encoding(errors, solution.status, solution.steps, solution.codes, scheme.codebook)
+    codebook, codes = problem.scheme.codebook, solution.codes
+    if codebook.sizes is not None:
+        return Encoding(errors, solution.status, solution.steps, codes, codebook)
+    if is_traced(problem):
+        scheme, rows = problem.centred()
+        width = max(codebook.dim * codebook.dim, scheme.width)
+        arrays = [rows.values, codes, rows.mask]
+        codes = map_rows(derivative_chunk, scheme.replace(starts=None), arrays, rows.dtype, width)
+    return Encoding(errors, solution.status, solution.steps, None, codes)
 
 
 @public
@@ -166,9 +162,9 @@ def risk(
 ) -> Float[Array, ""]:
     """The mean error of `encode`.
 
-    Its gradient holds the codes fixed, which by the envelope theorem is the gradient of the
-    minimum. So `jax.grad` of it trains a decoder. A row that is not finite makes the risk NaN,
-    unless its weight is 0, and adds no gradient.
+    Its derivatives are those of the minimum, to any order and in the codebook too. By the envelope
+    theorem the gradient needs no derivative of the codes, so `jax.grad` of it trains a decoder. A
+    row that is not finite makes the risk NaN, unless its weight is 0, and adds no gradient.
 
     Args:
         scheme, data, mask, operator, solver: as for `encode`.

@@ -1,16 +1,18 @@
 """A scheme whose outputs are measurements of another's."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
-from jaxcode._core import Fixed, Pytree, cast_floats, kernel, static
+from jaxcode._core import Fixed, Pytree, cast_floats, inner_programs, kernel, static
 from jaxcode._scheme import Scheme, is_affine, member_row
 from jaxcode._union import parts_of, union
 from jaxcode.decoders import Decoder, Linear
@@ -40,7 +42,10 @@ class _Traced(Pytree):
         structure = jax.tree.structure(function)
         origin = Fixed(function if jax.tree_util.treedef_is_leaf(structure) else structure)
         types = [jnp.result_type(own) for own in (*traced.consts, row.dtype)]
-        return cls(list(traced.consts), _Program(origin, str(traced), traced.jaxpr, types))
+        return cls(
+            list(traced.consts),
+            _Program(origin, str(traced), _inner_constants(traced.jaxpr), traced.jaxpr, types),
+        )
 
     def __call__(self, row: Array) -> Array:
         pairs = zip((*self.constants, row), self.program.types, strict=True)
@@ -50,12 +55,25 @@ class _Traced(Pytree):
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
-    """Two traces of one function share a compilation if they read the same."""
+    """Two traces of one function share a compilation if they read the same, and hold the same."""
 
     origin: Fixed
     text: str
+    inner_constants: tuple[bytes, ...]  # Which the text leaves out.
     jaxpr: Any = dataclasses.field(compare=False)
     types: list[Any] = dataclasses.field(compare=False)
+
+
+def _inner_constants(jaxpr: Any) -> tuple[bytes, ...]:
+    """A digest of each array that stays inside the program, as those of a jitted closure do."""
+    digests = []
+    for inner in (inner for equation in jaxpr.eqns for inner in inner_programs(equation)):
+        for constant in getattr(inner, "consts", ()):
+            is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
+            values = np.asarray(jax.random.key_data(constant) if is_key else constant)
+            digests.append(hashlib.sha256(values.tobytes()).digest())
+        digests += _inner_constants(inner)
+    return tuple(digests)
 
 
 class _Measured(Decoder):

@@ -38,10 +38,10 @@ from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.losses._loss import column_weights
 from jaxcode.sets import Set
 from jaxcode.solvers import default
-from jaxcode.solvers._default import rough_default
-from jaxcode.solvers._starts import PROBES, takes_proposals
 from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES, gauss_newton
+from jaxcode.solvers._default import rough_default
 from jaxcode.solvers._proposals import some_starts, witnesses
+from jaxcode.solvers._starts import PROBES, takes_proposals
 
 _MOST_ROWS = 4096  # Eight for each of the encoder's bumps.
 _ROUGH_STEPS = 32  # The codes that it learns from need be no better than its guesses.

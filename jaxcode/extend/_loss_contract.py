@@ -20,11 +20,12 @@ from jaxcode.extend._contract import (
 from jaxcode.losses import Loss
 
 _WIDTH = 4
+_SHARES = 0.25, 0.5, 0.75
 
 
 @naming_failures
 def check_loss(loss: Loss, data: Float[ArrayLike, "rows ..."] | None = None) -> None:
-    """Test that a loss is 0 at a perfect fit, grows away from it, and acts entry by entry.
+    """Test that a loss is not negative, has one minimum in the output, and acts entry by entry.
 
     A check can find a fault, but passing it proves nothing. Certificates take `largest` on trust.
 
@@ -54,11 +55,12 @@ def check_loss(loss: Loss, data: Float[ArrayLike, "rows ..."] | None = None) -> 
 
     found = values(outputs)
     holds(found.shape == rows.shape, breach="`__call__` must give a loss for each entry")
-    holds(np.isfinite(found) & (found >= 0), breach="`__call__` must be finite and not negative")
-    slack = ROUNDING * found.max()
-    holds(np.abs(values(rows)) <= slack, breach="`__call__` must be 0 at a perfect fit")
-    nearer = values((outputs + rows) / 2)
-    holds(nearer <= found + slack, breach="`__call__` must not fall as the output leaves the row")
+    slack = ROUNDING * np.abs(found).max()
+    is_proper = np.isfinite(found) & (np.minimum(found, values(rows)) >= -slack)
+    holds(is_proper, breach="`__call__` must be finite and not negative")
+    between = np.max([values(rows + share * (outputs - rows)) for share in _SHARES], 0)
+    is_unimodal = between <= np.maximum(found, values(rows)) + slack
+    holds(is_unimodal, breach="`__call__` must have a single minimum in the output")
     changed = values(np.c_[rows[:, :1], outputs[:, 1:]])
     holds(agree(changed[:, 1:], found[:, 1:]), breach="`__call__` must act entry by entry")
     slopes = jax.grad(lambda x: jax.vmap(loss)(x, rows).sum())

@@ -13,9 +13,10 @@ from jaxcode._rows import Labels
 class Loss(Pytree, ABC):
     """The cost of an output against a row, entry by entry. A row's error is the sum.
 
-    A subclass declares its fields as a dataclass does, and supplies `__call__`, in JAX. It must be
-    0 where the output is the row, and never fall as the output moves away. `extend.check_loss`
-    tests the result. Overriding a loss's `__call__` drops its other members.
+    A subclass declares its fields as a dataclass does, and supplies `__call__`, in JAX. It must not
+    be negative, and must never fall as the output moves away from its best value. That need not be
+    the row: outputs may be logits. `extend.check_loss` tests the result. Overriding a loss's
+    `__call__` drops its other members.
     """
 
     def __init_subclass__(cls) -> None:

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import nonnegative, whole
-from jaxcode._core import Scalar, magnitude, norm, static, widen
+from jaxcode._core import Scalar, magnitude, norm, static, where, widen
 from jaxcode.bounds._covering import volumetric
 from jaxcode.sets._set import Points, Set
 from jaxcode.sets._structure import Structure
@@ -16,10 +16,14 @@ from jaxcode.sets._structure import Structure
 
 def shrink(x: Float[Array, "*batch k"], radius: Scalar) -> Float[Array, "*batch k"]:
     """Project onto the ball. The derivative is the identity inside it, at 0 too."""
-    unit = magnitude(x, -1)
+    tiny = jnp.finfo(x.dtype).tiny
+    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), -1, keepdims=True)
+    unit = lax.clamp(
+        tiny, largest, tiny.dtype.type(0.5 / tiny)
+    )  # As in `magnitude`, but with no case for 0.
     squared = jnp.sum((x / unit) ** 2, -1, keepdims=True)
-    outside = jnp.sqrt(squared) > radius / unit
-    return jnp.where(outside, x / unit * lax.rsqrt(jnp.where(outside, squared, 1)) * radius, x)
+    outside = lax.stop_gradient(squared) > (radius / unit) ** 2
+    return where(outside, x / unit * (lax.rsqrt(where(outside, squared, 1)) * radius), x)
 
 
 def _uniform_ball(key: PRNGKeyArray, n: int, dim: int) -> Float[Array, "n dim"]:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import divide, supplies
+from jaxcode._core import supplies, where
 from jaxcode._encoder import Encoder
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
-from jaxcode.solvers._local_search import LocalSearch
 from jaxcode.solvers._curvature import Metric, as_metric, gauss_newton
-from jaxcode.solvers._newton_step import newton_step
+from jaxcode.solvers._local_search import LocalSearch
+from jaxcode.solvers._newton_step import face_step, in_metric
 from jaxcode.solvers._search import Search, backtrack
 
 _WIDEST = 512
@@ -68,14 +68,16 @@ class QuasiNewton(LocalSearch):
     ) -> tuple[_Memory, Float[Array, " k"], Bool[Array, ""]]:
         point, trial, step, slack = search
         accepted, best = search.accepted, search.best
-        moved = jnp.where(jnp.isfinite(trial.error), trial.code - point.code, 0)
+        moved = where(jnp.isfinite(trial.error), trial.code - point.code, 0)
         metric = _update(memory.metric, moved, trial.gradient - point.gradient)
         # The update has shortened a rejected step already, so the parabola's factor is eased.
         shorter = memory.length * 1.5 * backtrack(search)
-        length = jnp.where(accepted | (step == 0), 1, shorter)
+        length = where(accepted | (step == 0), 1, shorter)
 
-        target, promised = newton_step(codebook, metric, best.code, best.gradient)
-        code = codebook.project(best.code + length * (target - best.code))
+        cauchy, _, direction, promised = face_step(
+            codebook, in_metric(metric), best.code, best.gradient
+        )
+        code = codebook.project(best.code + length * (cauchy - best.code + direction))
         least = _PLATEAU * slack
         slow = (point.error - best.error <= 4 * least) & (step > 0)
         settled = (slow & (length * promised <= least)) | (promised <= 0)
@@ -86,15 +88,18 @@ def _update(metric: Metric, moved: Float[Array, " k"], change: Float[Array, " k"
     """The BFGS update of both matrices for a step and the change of gradient along it."""
     expected = metric.matrix @ moved
     assumed, seen = moved @ expected, moved @ change
+    curved = assumed > 0
+    assumed = where(curved, assumed, 1)
     # BFGS is slow to unlearn too much curvature, so finding less softens the whole matrix.
-    scale = jnp.where(seen > 0, jnp.sqrt(jnp.clip(divide(seen, assumed), 0.3, 1)), 1)
+    scale = where(seen > 0, jnp.sqrt(jnp.minimum(jnp.maximum(seen / assumed, 0.3), 1)), 1)
     expected, assumed = scale * expected, scale * assumed
     # Powell's damping keeps the matrices definite where the error curves downwards.
-    blend = jnp.where(seen < 0.2 * assumed, divide(0.8 * assumed, assumed - seen), 1)
+    damped = jnp.maximum(seen, 0.2 * assumed)
+    blend = where(seen < damped, 0.8 * assumed / (assumed - jnp.minimum(seen, damped)), 1)
     change = blend * change + (1 - blend) * expected
 
-    weight = divide(1, moved @ change)
-    learned = jnp.outer(weight * change, change) - jnp.outer(divide(expected, assumed), expected)
+    weight = where(curved, 1 / damped, 0)  # Of the blended change, along the step.
+    learned = jnp.outer(weight * change, change) - jnp.outer(expected / assumed, expected)
     back = metric.inverse @ change / scale
     half = weight * ((1 + weight * (change @ back)) / 2 * moved - back)
     inverse = metric.inverse / scale + jnp.outer(half, moved) + jnp.outer(moved, half)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcode._core import BLOCK_NUMBERS, LoopState, epsilon, profile
+from jaxcode._core import BLOCK_NUMBERS, LoopState, epsilon, profile, where
 from jaxcode._rows import in_blocks_of
 from jaxcode._scheme import Scheme, activations
 
@@ -74,7 +74,7 @@ def gauss_newton(
         output, jacobian = linearise(scheme, code)
         jacobian = jacobian * (loss_stiffness(scheme, output[None], unit) / unit)
         gram = 2 * jacobian @ jacobian.T
-        return jnp.where(jnp.isfinite(gram), gram, 0)
+        return where(jnp.isfinite(gram), gram, 0)
 
     size = max(1, BLOCK_NUMBERS // (codes.shape[1] * scheme.width))
     size = profile().fitting(codes.shape[1] * activations(scheme), size)
@@ -89,7 +89,7 @@ def loss_stiffness(scheme: Scheme, outputs: Float[Array, "rows d"], spread: Arra
     nudge = _NUDGE * spread / scheme.width**0.5
     values, pullback = jax.vjp(lambda outputs: jax.vmap(loss)(outputs, rows), rows)
     # A loss on logits is not least where the output is the row, so its tangent there is removed.
-    tangents = jnp.where(values == 0, 0, values + nudge * pullback(jnp.ones_like(rows))[0])
+    tangents = where(values == 0, 0, values + nudge * pullback(jnp.ones_like(rows))[0])
     return jnp.sqrt(jnp.maximum(jax.vmap(loss)(rows + nudge, rows) - tangents, 0)) / nudge
 
 
@@ -97,9 +97,9 @@ def as_metric(matrix: Float[Array, "k k"]) -> Metric:
     """Make a semidefinite matrix safely definite, whatever the units of the code's entries."""
     diagonal = jnp.diag(matrix)
     largest = jnp.max(diagonal)
-    roots = jnp.sqrt(jnp.where(diagonal > 0, diagonal, jnp.where(largest > 0, 1e-4 * largest, 1)))
+    roots = jnp.sqrt(where(diagonal > 0, diagonal, where(largest > 0, 1e-4 * largest, 1)))
     scales = roots[:, None] * roots[None]
-    balanced = jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + _ridge(matrix), matrix / scales)
+    balanced = where(jnp.eye(len(matrix), dtype=bool), 1 + _ridge(matrix), matrix / scales)
     whitening = cholesky(balanced).whitening
     return Metric(balanced * scales, whitening.T @ whitening / scales)
 
@@ -137,12 +137,12 @@ def cholesky(matrix: Float[Array, "k k"]) -> Cholesky:
     def eliminate(place: Array, tableau: Array) -> Array:
         row = lax.dynamic_index_in_dim(tableau, place, allow_negative_indices=False)
         row *= lax.rsqrt(lax.dynamic_index_in_dim(row, place, 1, allow_negative_indices=False))
-        multiples = jnp.where(places > place, row[:, :k].T, 0)
-        return jnp.where(places == place, row, tableau - multiples * row)
+        multiples = where(places > place, row[:, :k].T, 0)
+        return where(places == place, row, tableau - multiples * row)
 
     identity = jnp.eye(k, dtype=matrix.dtype)
     tableau = lax.fori_loop(0, k, eliminate, jnp.concatenate([matrix, identity], 1))
-    return Cholesky(jnp.where(places <= places.T, tableau[:, :k], 0), tableau[:, k:])
+    return Cholesky(where(places <= places.T, tableau[:, :k], 0), tableau[:, k:])
 
 
 def _ridge(matrix: Float[Array, "k m"]) -> float:

@@ -8,16 +8,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import Mask, Scalar, choose, divide, epsilon, magnitude, profile, squared_error
+from jaxcode._core import (
+    Mask,
+    Scalar,
+    choose,
+    divide,
+    epsilon,
+    magnitude,
+    profile,
+    squared_error,
+    where,
+)
 from jaxcode._prior import whitened
 from jaxcode._scheme import Scheme, activations, is_affine, objective, operations
 from jaxcode.losses._loss import total_loss
 from jaxcode.sets._codes import as_vectors
 from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES, cholesky_qr, derivatives, linearise
-from jaxcode.solvers._newton_step import Hessian, face_step
+from jaxcode.solvers._newton_step import Hessian, face_step, projected_search
 from jaxcode.solvers._restarts import RUNNING, Descent, End, Start, descend
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution
 from jaxcode.solvers._starts import Multistart, Starts
@@ -154,59 +164,58 @@ class GaussNewton(Descent[_State]):
     def step(self, row: Start, state: _State) -> _State:
         scheme, testing = self.scheme, state.testing
         code, _, _, steps = state.end
-        model = _model(scheme, row, code, jnp.where(testing, 0, state.damping), state.scales)
+        model = _model(scheme, row, code, where(testing, 0, state.damping), state.scales)
         most = min(2 * len(code), _CG_STEPS)
-        target, promised = face_step(
-            scheme.codebook, model.hessian, code, model.gradient, _CG_ACCURACY, most
-        )
-        promised = promised * model.unit * model.unit
+        newton = face_step(scheme.codebook, model.hessian, code, model.gradient, _CG_ACCURACY, most)
+        target = projected_search(scheme.codebook, model.hessian, newton)
+        promised = newton.promised * model.unit * model.unit
         lengths = _LENGTHS.astype(code.dtype)[:, None]
         trials = scheme.codebook.project(code[None] + lengths * (target - code)[None])
         if model.corrected is not None:
             trials = jnp.concatenate([trials, jax.vmap(model.corrected)(trials[:-1])])
         values = jax.vmap(objective, (None, 0, None, None))(scheme, trials, row.row, row.mask)
-        gains = jnp.where(jnp.isfinite(values), model.value - values, -jnp.inf)
+        gains = where(jnp.isfinite(values), model.value - values, -jnp.inf)
         best, gain = jnp.argmax(gains), jnp.max(gains)
 
         slack = self.tolerance * model.value + model.rounding
         # A step too short to be measured says nothing, except that a longer one should be tried.
         faint = promised <= model.rounding
-        refused = jnp.where(faint, state.refused, gain < promised * _LENGTHS[-1] / 4)
+        refused = where(faint, state.refused, gain < promised * _LENGTHS[-1] / 4)
         # The more that the undamped step promises, the shorter must be the steps that have failed.
         shortest = (promised - 2 * model.rounding) * 2 * float(_LENGTHS[-1])
         stalled = refused & (shortest * state.at_stake <= self.tolerance**2 * model.value)
-        settled = jnp.where(testing, promised <= slack, stalled) & (gain <= slack)
+        settled = where(testing, promised <= slack, stalled) & (gain <= slack)
         settled |= model.value == 0
         finite = jnp.isfinite(model.value + jnp.sum(0 * model.gradient))
         moves = (gain > 0) & (steps < row.max_steps) & finite
 
-        status = jnp.where(steps < row.max_steps, RUNNING, int(Status.MAX_STEPS))
-        status = jnp.where(settled & finite, int(Status.CONVERGED), status)
-        status = jnp.where(model.is_flat & (model.value > slack), int(Status.FLAT), status)
-        status = jnp.where(~finite & (steps == 0), int(Status.NONFINITE_ERROR), status)
+        status = where(steps < row.max_steps, RUNNING, int(Status.MAX_STEPS))
+        status = where(settled & finite, int(Status.CONVERGED), status)
+        status = where(model.is_flat & (model.value > slack), int(Status.FLAT), status)
+        status = where(~finite & (steps == 0), int(Status.NONFINITE_ERROR), status)
         code, previous = choose(moves, (trials[best], code), (code, state.previous))
-        error = jnp.where(moves, values[best], model.value)
+        error = where(moves, values[best], model.value)
         end = End(
-            jnp.where(finite, code, previous),
-            jnp.where(finite, error, jnp.inf),
+            where(finite, code, previous),
+            where(finite, error, jnp.inf),
             status.astype(jnp.int32),
             steps + (status == RUNNING),
         )
 
         whole = jnp.max(gains[:: len(_LENGTHS)])  # Of the whole step, straight or bent.
         held = whole > 0.75 * promised
-        factor = jnp.where(whole > 0.25 * promised, 0.7, jnp.where(gain > 0, 4, 30))
-        factor = jnp.where(faint | held, 0.1, jnp.where(testing, 1, factor))
-        factor = jnp.where(finite, factor, 100)
-        tests_next = jnp.where(testing, held, promised <= _NEARLY * slack) & finite
+        factor = where(whole > 0.25 * promised, 0.7, where(gain > 0, 4, 30))
+        factor = where(faint | held, 0.1, where(testing, 1, factor))
+        factor = where(finite, factor, 100)
+        tests_next = where(testing, held, promised <= _NEARLY * slack) & finite
         return _State(
             end=end,
             previous=previous,
-            scales=jnp.where(finite, model.scales, state.scales),
+            scales=where(finite, model.scales, state.scales),
             damping=jnp.clip(state.damping * factor.astype(code.dtype), epsilon(code) ** 2, 1e30),
             testing=tests_next | (end.steps == row.max_steps),
-            at_stake=jnp.where(testing, divide(promised, model.value), state.at_stake),
-            refused=jnp.where(testing, state.refused, refused),
+            at_stake=where(testing, divide(promised, model.value), state.at_stake),
+            refused=where(testing, state.refused, refused),
         )
 
 
@@ -227,7 +236,7 @@ def _model(
     roots = jnp.sqrt(weights)
     if k <= WIDEST_FOR_MATRICES:
         # An entry that was not observed may have any derivative.
-        jacobian = jacobian if start.mask is None else jnp.where(start.mask[None] > 0, jacobian, 0)
+        jacobian = jacobian if start.mask is None else where(start.mask[None] > 0, jacobian, 0)
         gradient, root = jacobian @ slopes, jacobian * roots[None]
     else:
         probes = jax.random.normal(jax.random.key(0), (_HUTCHINSON_PROBES, len(output)), code.dtype)
@@ -244,9 +253,9 @@ def _model(
     lengths = jnp.sqrt(jnp.sum((root / unit) ** 2, 1))
     scales = jnp.maximum(scales, lengths * unit)
     # Marquardt damps each entry by the length of its derivative, and Levenberg damps all alike.
-    ridges = jnp.sqrt(damping) * jnp.where(start.number % 2, jnp.max(scales), scales) / unit
+    ridges = jnp.sqrt(damping) * where(start.number % 2, jnp.max(scales), scales) / unit
     diagonal = lengths**2 + ridges**2
-    diagonal = jnp.where(diagonal > 0, diagonal, 1)
+    diagonal = where(diagonal > 0, diagonal, 1)
     if k <= WIDEST_FOR_MATRICES:
         sizes = jnp.sqrt(diagonal)
         damped = jnp.concatenate([root / unit, jnp.diag(ridges)], 1)
@@ -256,7 +265,7 @@ def _model(
     else:
 
         def times(v: Array) -> Array:
-            moved = jnp.where(weights > 0, weights * push(v / unit), 0)
+            moved = where(weights > 0, weights * push(v / unit), 0)
             return pull(moved / unit) + (axes / unit) @ (v @ axes / unit) + ridges**2 * v
 
         def solve(v: Array) -> Array:
@@ -267,16 +276,16 @@ def _model(
         foreseen = output + (trial - code) @ jacobian
 
         def correct(_: Array, point: Array) -> Array:
-            excess = jnp.where(weights > 0, weights * (scheme.row(point) - foreseen), 0)
+            excess = where(weights > 0, weights * (scheme.row(point) - foreseen), 0)
             move = solve(jacobian @ excess / unit / unit)
-            return scheme.codebook.project(point - jnp.where(jnp.isfinite(move), move, 0))
+            return scheme.codebook.project(point - where(jnp.isfinite(move), move, 0))
 
         return lax.fori_loop(0, _CORRECTIONS, correct, trial)
 
     curved = has_cheap_jacobian(scheme) and not is_affine(scheme)
     stiffness = k * diagonal if structure(scheme.codebook).is_box else 2 * jnp.sum(diagonal)
     # Rounding moves each output, and the code too. The errors of the entries add up like noise.
-    moved = jnp.where(weights > 0, epsilon(code) * output, 0)
+    moved = where(weights > 0, epsilon(code) * output, 0)
     displaced = jnp.sum(weights * moved**2) + jnp.sum((epsilon(code) * unit * lengths * code) ** 2)
     rounding = displaced / 2 + jnp.sqrt(displaced) * jnp.sqrt(2 * jnp.abs(value) / len(output))
     return _Model(
@@ -308,12 +317,12 @@ def _loss_terms(
     curvature = jnp.maximum(scheme.loss.curvature(output, row), 0)
     distances = jnp.abs(output - row)
     if mask is not None:
-        curvature = jnp.where(mask > 0, mask * curvature, 0)
-        distances = jnp.where(mask > 0, distances, 0)
+        curvature = where(mask > 0, mask * curvature, 0)
+        distances = where(mask > 0, distances, 0)
     least = _SMALL_RESIDUAL * jnp.mean(distances)
     secant = divide(jnp.abs(slopes), jnp.maximum(distances, least))
     # Once a step has failed, the model is never softer than the loss, which may be a barrier.
     trusted = (distances > least) & (damping <= _FIRST_DAMPING)
-    secant = jnp.where(trusted, secant, jnp.maximum(secant, curvature))
+    secant = where(trusted, secant, jnp.maximum(secant, curvature))
     share = jnp.clip(damping / _FIRST_DAMPING, _LEAST_SECANT, 1)
     return value, slopes, jnp.nan_to_num((1 - share) * curvature + share * secant, posinf=0)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from jaxcode._core import choose, profile
+from jaxcode._core import choose, profile, where
 
 Row = TypeVar("Row")
 State = TypeVar("State")
@@ -79,8 +79,8 @@ def _search(
             return going & ~done(stepped), choose(going, stepped, states)
         flags, chosen = lax.top_k(going.astype(jnp.float32), block)
         # The last blocks are filled with copies of their first row, whose results are dropped.
-        sources = jnp.where(flags > 0, chosen, chosen[0])
-        targets = jnp.where(flags > 0, chosen, count)
+        sources = where(flags > 0, chosen, chosen[0])
+        targets = where(flags > 0, chosen, count)
         stepped = step(*jax.tree.map(lambda whole: _take(whole, sources), (rows, states)))
         parts = jnp.broadcast_to(~done(stepped), block), stepped
         return jax.tree.map(lambda whole, part: _put(whole, targets, part), carry, parts)

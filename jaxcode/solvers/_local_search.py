@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxcode._core import Scalar, branch, choose, epsilon, profile, squared_error
+from jaxcode._core import Scalar, branch, choose, epsilon, profile, squared_error, where
 from jaxcode._encoder import Encoder
 from jaxcode._nearest import unit_of
 from jaxcode._scheme import Scheme, activations, over_rows
@@ -118,7 +118,7 @@ class LocalSearch(Multistart):
         if scheme.codebook.sizes is not None:  # There is no curvature to check it in.
             return Solution(end.code, end.status, end.steps)
         failed = end.status == int(Status.NONFINITE_ERROR)
-        return Solution(end.code, jnp.where(failed, end.status, int(Status.MAX_STEPS)), end.steps)
+        return Solution(end.code, where(failed, end.status, int(Status.MAX_STEPS)), end.steps)
 
     def finish(
         self, scheme: Scheme, prepared: _Prepared, batch: Batch, found: Solution
@@ -172,8 +172,8 @@ class _Steps(Descent[_State]):
         memory, code, settled = self.solver.step(self.scheme.codebook, state.memory, search)
 
         moved = _State(code, search.best, memory, state.trials + 1, state.status)
-        status = jnp.where(state.trials < row.max_steps, RUNNING, int(Status.MAX_STEPS))
+        status = where(state.trials < row.max_steps, RUNNING, int(Status.MAX_STEPS))
         settled |= self.is_exact(row, self.end(moved))
-        status = jnp.where(settled, int(Status.CONVERGED), status)
-        status = jnp.where(first & ~finite, int(Status.NONFINITE_ERROR), status)
+        status = where(settled, int(Status.CONVERGED), status)
+        status = where(first & ~finite, int(Status.NONFINITE_ERROR), status)
         return moved._replace(status=status.astype(jnp.int32))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Scalar, divide, epsilon, norm
+from jaxcode._core import Scalar, divide, epsilon, norm, where
 from jaxcode.sets import Set
 from jaxcode.solvers._local_search import LocalSearch
 from jaxcode.solvers._search import Search, backtrack
@@ -58,13 +58,13 @@ class ProjectedGradient(LocalSearch):
         # or to a share of the inverse curvature just seen, until a step fails.
         moved = trial.code - point.code
         secant = divide(moved @ moved, moved @ (trial.gradient - point.gradient))
-        grown = memory.size * jnp.where((memory.run == 0) & (secant > 4 * memory.size), 2, 1.1)
-        shrunk = memory.size * jnp.where(memory.run > 1, 0.6, backtrack(search))
-        size = jnp.where(accepted, grown, shrunk)
-        size = jnp.where(step == 0, divide(divide(2 * best.error, slope), slope), size)
+        grown = memory.size * where((memory.run == 0) & (secant > 4 * memory.size), 2, 1.1)
+        shrunk = memory.size * where(memory.run > 1, 0.6, backtrack(search))
+        size = where(accepted, grown, shrunk)
+        size = where(step == 0, divide(divide(2 * best.error, slope), slope), size)
         size = jnp.minimum(size, divide(1e3 * codebook.max_norm, slope))
 
-        run = jnp.where(accepted, memory.run + 1, 0)
+        run = where(accepted, memory.run + 1, 0)
         anchor = codebook.project(best.code - size * best.gradient)
         momentum = (jnp.maximum(run - 1, 0) / (run + 2)).astype(size.dtype)
         code = codebook.project(anchor + momentum * (anchor - memory.anchor))
@@ -72,4 +72,4 @@ class ProjectedGradient(LocalSearch):
         stuck = jnp.all(jnp.abs(anchor - best.code) <= epsilon(size) * jnp.abs(best.code))
         review = step % _WINDOW == 0
         settled = stuck | (review & (memory.mark - best.error <= slack))
-        return _Memory(size, run, anchor, jnp.where(review, best.error, memory.mark)), code, settled
+        return _Memory(size, run, anchor, where(review, best.error, memory.mark)), code, settled

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Mask, choose
+from jaxcode._core import Mask, choose, where
 from jaxcode.solvers._iterate import Method, iterate
 from jaxcode.solvers._solver import Batch
 from jaxcode.solvers._status import Status
@@ -94,7 +94,7 @@ class _Restarts(Method[Start, _Searches]):
         start = row._replace(number=number, code=row.code[number])
         stepped = self.descent.step(start, state.state)
         ended, end = self.descent.done(stepped), self.descent.end(stepped)
-        steps = best.steps + jnp.where(ended, end.steps, 0)
+        steps = best.steps + where(ended, end.steps, 0)
         best = choose(ended & (_rank(end) < _rank(best)), end, best)._replace(steps=steps)
         following = self.descent.init(row._replace(number=number + 1, code=row.code[number + 1]))
         done = ended & ((number + 1 == len(row.code)) | self.descent.is_exact(start, end))
@@ -105,4 +105,4 @@ class _Restarts(Method[Start, _Searches]):
 
 
 def _rank(end: End) -> Float[Array, ""]:
-    return jnp.where(end.status == int(Status.CONVERGED), end.error, end.error * (1 + _PREFERENCE))
+    return where(end.status == int(Status.CONVERGED), end.error, end.error * (1 + _PREFERENCE))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import choose
+from jaxcode._core import choose, where
 
 
 class Point(NamedTuple):
@@ -47,4 +47,4 @@ def backtrack(search: Search) -> Float[Array, ""]:
     point, trial = search.point, search.trial
     slope = point.gradient @ (trial.code - point.code)
     least = -slope / (2 * (trial.error - point.error - slope))
-    return jnp.clip(jnp.nan_to_num(least, nan=0.5), 0.1, 0.5)
+    return where(least < 0.5, jnp.maximum(least, 0.1), 0.5)

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._arguments import whole
-from jaxcode._core import Mask, argmin, branch, profile, static
+from jaxcode._core import Mask, argmin, branch, profile, static, where
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme, operations, over_rows, start_codes, usual_starts
 from jaxcode.losses._loss import family, total_loss
@@ -115,7 +115,7 @@ def nearest_starts(
             values = _distances(outputs, *block)
         else:
             values = _objectives(scheme, codes, outputs, *block)
-        values = jnp.where(jnp.isnan(values), jnp.inf, values).reshape(len(values), groups, -1)
+        values = where(jnp.isnan(values), jnp.inf, values).reshape(len(values), groups, -1)
         return jnp.argmin(values, -1).astype(jnp.int32) if not plain else argmin(values)
 
     places = in_blocks(search, (rows, mask), len(outputs))
@@ -128,7 +128,7 @@ def _distances(
     """Half the squared distances, less a constant for each row."""
     # Measured from the shortest output, neither an offset nor a far output costs digits.
     squares = jnp.sum(outputs**2, 1)
-    centre = outputs[jnp.argmin(jnp.where(jnp.isnan(squares), jnp.inf, squares))][None]
+    centre = outputs[jnp.argmin(where(jnp.isnan(squares), jnp.inf, squares))][None]
     outputs, rows = outputs - centre, centre - rows
     if mask is None:
         return rows @ outputs.T + jnp.sum(outputs**2 / 2, 1)[None]

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxcode.solvers._local.stationarity import stationary
 from numpy.testing import assert_allclose
 from scipy import optimize
 from sklearn import datasets
@@ -16,7 +17,6 @@ from jaxcode._nearest import _screen, nearest, tabulate
 from jaxcode.decoders import Linear, from_function
 from jaxcode.solvers._linear.active_set import least_squares
 from jaxcode.solvers._linear.constraints import constraints_of
-from jaxcode.solvers._local.stationarity import stationary
 from tests.examples import CONVEX, network, normal
 from tests.examples import least_squares as scipy_least_squares
 

@@ -14,8 +14,8 @@ from jaxcode._rows import chunk_rows
 from jaxcode._scheme import Scheme, activations, affine_parts, is_linear, member_row
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._set import structure
-from jaxcode.solvers._starts import nearest_starts
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, Solver
+from jaxcode.solvers._starts import nearest_starts
 
 
 class Exhaustive(Solver):

@@ -1,0 +1,219 @@
+"""The derivatives of best codes and of their errors, to any order and in every leaf.
+
+A best code satisfies h = P(h - s g), for the codebook's projection P, the objective's gradient g
+and any short step s. Each rule here is an identity that follows from that, written in terms of
+codes that follow their problem. So differentiating a rule gives the next order.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import sequential_vmap
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool, Float, PyTree
+
+from jaxcode._core import Mask, choose, divide, epsilon, magnitude, norm, profile, relative, where
+from jaxcode._encoding.least_squares_form import extended_rows, least_squares_form
+from jaxcode._rows import in_blocks_of
+from jaxcode._scheme import Scheme, activations, decode_rows, is_linear, objective, over_rows
+from jaxcode.losses._loss import total_loss
+from jaxcode.sets._codes import Codes
+from jaxcode.sets._set import structure
+from jaxcode.solvers._linear.admm import ADMM
+from jaxcode.solvers._solver import Batch, Solution, applies
+
+_SHORT = 0.01  # A step that finds the active face moves a code by this share of its size.
+
+
+class Inputs(NamedTuple):
+    """All that a chunk's best codes depend on. Rows that are not wanted are 0."""
+
+    scheme: Scheme
+    rows: Float[Array, "rows d"]
+    mask: Mask
+    wanted: Bool[Array, " rows"]
+
+
+def usable_inputs(
+    scheme: Scheme, rows: Array, mask: Mask, wanted: Bool[Array, " rows"], codes: Codes
+) -> tuple[Inputs, Codes]:
+    """A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN."""
+    borrowed = lax.dynamic_index_in_dim(codes, jnp.argmax(wanted), allow_negative_indices=False)
+    inputs = Inputs(scheme.replace(starts=None), where(wanted[:, None], rows, 0), mask, wanted)
+    return inputs, choose(wanted, codes, borrowed)
+
+
+def errors_at(inputs: Inputs, codes: Codes) -> Float[Array, " rows"]:
+    """The errors of the best codes, with the derivatives of the least errors."""
+    if inputs.scheme.codebook.sizes is not None:  # A best member stays the best nearby.
+        return _errors(inputs, codes)
+    if inputs.scheme.prior is not None:  # The codes minimise more than the error.
+        return _errors(inputs, following(inputs, codes))
+    return _least_errors(inputs, codes)
+
+
+def following(inputs: Inputs, codes: Float[Array, "rows k"]) -> Float[Array, "rows k"]:
+    """The best codes, with their implicit derivative. Unless that is taken, this adds no work."""
+    return _following(False, inputs, codes)
+
+
+def _errors(inputs: Inputs, codes: Codes) -> Float[Array, " rows"]:
+    scheme, rows, mask, wanted = inputs
+    decoded = where(wanted[:, None], decode_rows(scheme, codes, rows.dtype), 0)
+    return total_loss(scheme.loss, decoded, rows, mask)
+
+
+_least_errors = jax.custom_jvp(_errors)
+
+
+@functools.partial(_least_errors.defjvp, symbolic_zeros=True)
+def _envelope(primals: tuple[Inputs, Array], tangents: PyTree) -> tuple[Array, Array]:
+    """A code's move along its face changes nothing to first order. The face's own move does."""
+    inputs, codes = primals
+    codebook, moved = inputs.scheme.codebook, tangents[0].scheme.codebook
+    with _kernel_modes():
+        codes, shift = following(inputs, codes), tangents[1]
+        if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(moved)):
+            gradients = _gradients(inputs, codes)
+            sizes = jnp.minimum(magnitude(codes, 1), codebook.diameter)
+            beyond = codes - lax.stop_gradient(_SHORT * sizes / magnitude(gradients, 1)) * gradients
+            _, shift = _jvp(lambda codebook: codebook.project(beyond), (codebook,), (moved,))
+        return _jvp(_errors, (inputs, codes), (tangents[0], shift))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _following(exact: bool, inputs: Inputs, codes: Array) -> Array:
+    return codes
+
+
+@functools.partial(_following.defjvp, symbolic_zeros=True)
+def _implicit(exact: bool, primals: tuple[Inputs, Array], tangents: PyTree) -> tuple[Array, Array]:
+    inputs, codes = primals
+    scheme = inputs.scheme
+    k = scheme.codebook.dim
+    # A row's Hessian takes a pass through the decoder for each entry of its code.
+    block = profile().fitting(2 * k * activations(scheme) + 8 * k * k, len(codes))
+
+    def stepped(inputs: Inputs) -> Array:
+        return inputs.scheme.codebook.project(best - system.step * _gradients(inputs, best))
+
+    with _kernel_modes():
+        best = _following(True, inputs, codes if exact else _polished(lax.stop_gradient(primals)))
+        linearise = jax.vmap(functools.partial(_linearise, scheme))
+        system = in_blocks_of(lambda part: linearise(*part), (best, *inputs[1:3]), block)
+        _, push = _jvp(stepped, (inputs,), (tangents[0],))
+        move = lax.custom_linear_solve(
+            lambda v: jnp.einsum("rij,rj->ri", system.matrix, v),
+            where(inputs.wanted[:, None], push, 0),
+            lambda _, v: jnp.einsum("rij,rj->ri", system.inverse, v),
+            lambda _, v: jnp.einsum("rji,rj->ri", system.inverse, v),
+        )
+    return _following(exact, inputs, codes), move
+
+
+def _gradients(inputs: Inputs, codes: Float[Array, "rows k"]) -> Float[Array, "rows k"]:
+    scheme, rows, mask, wanted = inputs
+    gradient = functools.partial(jax.grad(objective, 1), scheme)
+    return where(wanted[:, None], over_rows(scheme, gradient, codes, rows, mask), 0)
+
+
+def _polished(primals: tuple[Inputs, Array]) -> Float[Array, "rows k"]:
+    """Exact codes in place of ADMM's. Those have nearly the least error, on any face at all."""
+    (scheme, rows, mask, wanted), codes = primals
+    solver = ADMM()
+    if not is_linear(scheme) or structure(scheme.codebook).has_only("radius"):
+        return codes
+    if not applies(solver, plain := least_squares_form(scheme, rows.dtype)):
+        return codes
+    targets, weights = extended_rows(scheme, rows, mask)
+    batch = Batch(targets, wanted, None, relative(weights))
+    prepared = solver.prepare(plain, batch.spec)
+    return solver.finish(plain, prepared, batch, Solution.of(codes, False, 0)).codes
+
+
+class _System(NamedTuple):
+    """The derivative of h - P(h - step g) in h, and its pseudo-inverse."""
+
+    step: Float[Array, "*rows 1"]
+    matrix: Float[Array, "*rows k k"]
+    inverse: Float[Array, "*rows k k"]
+
+
+def _linearise(scheme: Scheme, code: Array, row: Array, mask: Mask) -> _System:
+    codebook = scheme.codebook
+    identity = jnp.eye(len(code), dtype=code.dtype)
+    gradient, pullback = jax.vjp(lambda code: jax.grad(objective, 1)(scheme, code, row, mask), code)
+    (hessian,) = jax.vmap(pullback)(identity)
+    stiffness = jnp.max(jnp.sum(jnp.abs(hessian), 1))
+    stiffness = jnp.maximum(stiffness, divide(norm(gradient), codebook.max_norm))
+    # On a set that is not convex, a longer step might leave this piece of it.
+    step = lax.stop_gradient((1 if codebook.convex else _SHORT) / magnitude(stiffness))
+    projector = jax.jacfwd(codebook.project)(code - step * gradient)
+    curvature = step * hessian
+    response = _response(*lax.stop_gradient((curvature, projector)))
+    inverse = identity + response - response @ lax.stop_gradient(curvature)
+    matrix = identity - projector + projector @ curvature
+    return _System(step[None], matrix, where(jnp.isfinite(inverse), inverse, 0))
+
+
+def _response(hessian: Float[Array, "k k"], projector: Float[Array, "k k"]) -> Float[Array, "k k"]:
+    """The pseudo-inverse of the curvature along the active face, in units of the step.
+
+    The projection's derivative is symmetric. Its range is the face's tangent space, where an
+    eigenvalue v under 1 shows that the face is curved, and adds 1 / v - 1 to the Hessian.
+    """
+    eps = epsilon(hessian)
+    shares, axes = _eigh(projector)
+    free = shares > eps**0.5
+    axes = where(free[None], axes, 0)
+    bend = where(free & (jnp.abs(shares - 1) > 16 * eps), 1 / shares - 1, 0)
+    curvature = axes.T @ hessian @ axes + jnp.diag(bend)
+    # Entries of the code may have very different units, which is no reason to call it singular.
+    # Where it is singular all the same, only the unscaled matrix gives the shortest move.
+    diagonal = jnp.abs(jnp.diag(curvature))
+    balancing = where(diagonal > 0, lax.rsqrt(diagonal), 0)
+    scales = jnp.stack([balancing, jnp.full_like(balancing, lax.rsqrt(magnitude(diagonal)))])
+    values, vectors = jax.vmap(_eigh)(scales[:, :, None] * curvature[None] * scales[:, None])
+    sizes = jnp.abs(values)
+    kept = sizes > 8 * len(hessian) ** 0.5 * eps * jnp.max(sizes, 1, keepdims=True)
+    definite = jnp.sum(kept[0]) == jnp.sum(free)
+    weights, vectors = (
+        where(definite, *pair)
+        for pair in (where(kept, 1 / values, 0), scales[:, :, None] * vectors)
+    )
+    vectors = axes @ vectors
+    return (vectors * weights[None]) @ vectors.T
+
+
+def _eigh(matrix: Float[Array, "k k"]) -> tuple[Array, Array]:
+    """On a CPU, batches for LAPACK from two threads can deadlock, so a batch becomes a loop."""
+
+    def decompose(matrix: Array) -> tuple[Array, Array]:
+        vectors, values = lax.linalg.eigh(matrix, symmetrize_input=False)
+        return values, vectors
+
+    return (sequential_vmap(decompose) if profile().serial_steps else decompose)(matrix)
+
+
+def _jvp(function: Callable[..., Array], primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    """`jax.jvp`, which spends nothing on the leaves whose tangent is a symbolic zero."""
+    leaves, tree = jax.tree.flatten(primals)
+    pairs = enumerate(jax.tree.leaves(tangents))
+    moving = {place: leaf for place, leaf in pairs if not isinstance(leaf, SymbolicZero)}
+
+    def of_moving(values: dict[int, Any]) -> Array:
+        return function(*tree.unflatten(values.get(*pair) for pair in enumerate(leaves)))
+
+    return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))
+
+
+@contextlib.contextmanager
+def _kernel_modes() -> Iterator[None]:
+    """A rule is traced after its kernel has returned, under the caller's settings."""
+    with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
+        yield
