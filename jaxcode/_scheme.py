@@ -48,7 +48,7 @@ from jaxcode.losses._standard import as_loss
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
-from jaxcode.sets._set import domain_in_columns
+from jaxcode.sets._set import domain_in_columns, nearest_to_zero
 
 _REMEMBERED_FITS = 4  # A scheme that is trained again and again keeps the hashes of so many fits.
 _OBJECTIVE_ARRAYS = 4  # Of a row's size: the row, its residual, and their counterparts going back.
@@ -282,12 +282,13 @@ def member_row(
 def start_codes(scheme: Scheme, dtype: DTypeLike, least: int = 1) -> Float[Array, "starts k"]:
     """At least `least` members of the codebook from which to search. The last is nearest to 0."""
     codebook = scheme.codebook
-    stored = jnp.zeros((0, codebook.dim)) if scheme.starts is None else scheme.starts
+    stored = np.zeros((0, codebook.dim)) if scheme.starts is None else scheme.starts
     wanted = least if len(stored) else max(least, usual_starts(scheme.width + codebook.dim))
-    parts = [stored, jnp.zeros((1, codebook.dim))]
+    origin = nearest_to_zero(codebook, dtype)[None]
+    parts = [codebook.project(stored.astype(dtype))] if len(stored) else []
     if wanted > len(stored) + 1:
-        parts.insert(1, codebook.sample(jax.random.key(0), wanted - len(stored) - 1))
-    return codebook.project(jnp.concatenate([part.astype(dtype) for part in parts]))
+        parts.append(codebook.sample(jax.random.key(0), wanted - len(stored) - 1).astype(dtype))
+    return jnp.concatenate([*parts, origin])
 
 
 def with_rows(
@@ -349,13 +350,13 @@ def quantizer_of(scheme: Scheme) -> Quantizer:
     return decoder
 
 
-def expect_job(scheme: Scheme, rows: Rows) -> None:
-    """Declare a job with this scheme on these rows."""
+def expect_job(scheme: Scheme, rows: Rows, *, once: bool = False) -> None:
+    """Declare a job with this scheme on these rows. An encoding goes over them `once`."""
     if as_quantizer(scheme.decoder):  # Its search is all loops, which need the optimiser.
         return expect_work(None, 0, linear=False)
     k = scheme.codebook.dim
     cost = max(decoding_cost(scheme.decoder), k * scheme.width)
-    expect_rows(rows, cost, k, linear=is_affine(scheme))
+    expect_rows(rows, cost, k, linear=is_affine(scheme), once=once)
 
 
 def is_all_built_in(scheme: Scheme) -> bool:

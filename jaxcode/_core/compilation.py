@@ -35,6 +35,7 @@ _BRIEF_NUMBERS = 2**22  # Going over so many, even unoptimised, takes less time 
 # spend more of their time in matrix products, which the optimiser does not speed up.
 _SMALL_LINEAR_MAP = 2**14
 _SMALL_NETWORK = 2**16
+_SMALL_SEARCH = 2**27  # Or for decoding all rows: the optimiser then takes many calls to repay.
 # These compile twice as fast, and may run slower. Later releases of JAX have no others.
 _OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _MAPS = Path("/proc/self/maps")
@@ -125,10 +126,14 @@ def static_kernel(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]
     return lambda function: kernel(function, static_argnames=names)
 
 
-def expect_work(rows: int | None, per_row: int, *, linear: bool) -> None:
-    """Declare the size of the running public call. `rows` is None for batches and shards."""
+def expect_work(rows: int | None, per_row: int, *, linear: bool, once: bool = False) -> None:
+    """Declare the size of the running public call.
+
+    `rows` is None for batches and shards. `once` says that the call searches each row only once.
+    """
     few = rows is not None and rows <= SMALL_ROWS
     light = per_row <= (_SMALL_LINEAR_MAP if linear else _SMALL_NETWORK)
+    light |= once and not linear and (rows or 0) * per_row <= _SMALL_SEARCH
     _effort.set(_Effort.LEAST if few and light and profile().skips_optimiser else _Effort.FULL)
 
 

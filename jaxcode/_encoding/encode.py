@@ -239,14 +239,12 @@ def _run_block(
         return by_reduction(problem, lambda own: run_solver(chunk_kernel, own, solver))
     spec = BatchSpec(rows.dtype, init is not None, rows.mask is not None)
     solver = solver_for(scheme, solver, spec.dtype)
-    expect_job(scheme, whole)
+    expect_job(scheme, whole, once=True)
     if spec not in shared:
         shared[spec] = share(scheme, solver, spec)
     types = spec.dtype, spec.dtype if init is None else code_type(init, spec.dtype), spec.dtype
     width = solver.numbers_per_row(scheme)
-    # With a mask or an `init`, a solver's first method may call LAPACK too.
-    is_plain = not (spec.has_init or spec.has_mask)
-    threads = is_plain and is_own(type(solver)) and is_all_built_in(scheme)
+    threads = is_own(type(solver)) and is_all_built_in(scheme)
 
     def run(kernel: Callable[..., Chunk], prepared: Any, own: Rows) -> Chunk:
         arrays = [own.values, own.extras.get("init"), own.mask]
@@ -294,7 +292,7 @@ def rehearse_encoding(scheme: Scheme, data: Rows) -> None:
         return
     scheme = unannotated(scheme)
     solver = chosen(scheme, None)
-    expect_job(scheme, data)
+    expect_job(scheme, data, once=True)
     with_checked_encoder(scheme)  # In a dry run, the check fails.
     scheme = with_trusted_encoder(scheme)
     spec = BatchSpec(data.dtype, False, data.mask is not None)

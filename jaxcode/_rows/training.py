@@ -148,14 +148,17 @@ def _filled(rows: Rows, means: Float[np.ndarray, " d"]) -> Rows:
     return rewritten(rows, lambda own, mask: np.where(mask > 0, own, means))  # type: ignore[operator]
 
 
-def expect_rows(rows: Rows, weights: int, k: int, *, linear: bool) -> None:
+def expect_rows(rows: Rows, weights: int, k: int, *, linear: bool, once: bool = False) -> None:
     """Declare a job on these rows, for a decoder of so many weights and codes of length k."""
     source = rows.source
     count = source.own_count if source.random_access and not source.axes else None
     count = count if isinstance(count, int) else None  # An exported function may have a symbol.
     # With a mask, each row has its own Gram matrix.
     expect_work(
-        count, weights if rows.mask is None else weights + rows.width * k * k, linear=linear
+        count,
+        weights if rows.mask is None else weights + rows.width * k * k,
+        linear=linear,
+        once=once,
     )
 
 

@@ -71,26 +71,43 @@ def _search(
     A vmapped loop would step every row until the slowest is done.
     """
     count = len(going)
+    steps = steps_per_test or profile().steps_per_test
+    if count <= block:
 
-    def advance(carry: tuple[Array, State]) -> tuple[Array, State]:
-        going, states = carry
-        if count <= block:
+        def advance_all(carry: tuple[Array, State]) -> tuple[Array, State]:
+            going, states = carry
             stepped = step(rows, states)
             return going & ~done(stepped), choose(going, stepped, states)
-        flags, chosen = lax.top_k(going.astype(jnp.float32), block)
-        # The last blocks are filled with copies of their first row, whose results are dropped.
-        sources = where(flags > 0, chosen, chosen[0])
-        targets = where(flags > 0, chosen, count)
-        stepped = step(*jax.tree.map(lambda whole: _take(whole, sources), (rows, states)))
-        parts = jnp.broadcast_to(~done(stepped), block), stepped
-        return jax.tree.map(lambda whole, part: _put(whole, targets, part), carry, parts)
 
-    def burst(carry: tuple[Array, State]) -> tuple[Array, State]:
+        return _repeat(lambda carry: jnp.any(carry[0]), advance_all, (going, states), steps)[1]
+
+    # The rows that are to be run, and then `count` for no row.
+    queue = lax.sort(where(going, jnp.arange(count, dtype=jnp.int32), count))
+
+    def advance(carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
+        chosen, taken, states = carry
+        # The last blocks are filled with copies of their first row, whose results are dropped.
+        sources = where(chosen < count, chosen, jnp.minimum(jnp.min(chosen), count - 1))
+        stepped = step(*jax.tree.map(lambda whole: _take(whole, sources), (rows, states)))
+        states = jax.tree.map(lambda whole, part: _put(whole, chosen, part), states, stepped)
+        leaving = done(stepped) & (chosen < count)
+        places = taken + lax.cumsum(leaving.astype(jnp.int32))
+        following = queue.at[places].get(mode="fill", fill_value=count, wrap_negative_indices=False)
+        return where(leaving, following, chosen), places[-1], states
+
+    first = queue[:block], jnp.int32(block - 1), states
+    return _repeat(lambda carry: jnp.min(carry[0]) < count, advance, first, steps)[2]
+
+
+def _repeat(
+    going: Callable[[State], Array], advance: Callable[[State], State], carry: State, steps: int
+) -> State:
+    """Advance so many steps for each test. A step past the end changes nothing."""
+
+    def burst(carry: State) -> State:
         return lax.fori_loop(0, steps, lambda _, now: advance(now), carry)
 
-    steps = steps_per_test or profile().steps_per_test
-    body = advance if steps == 1 else burst
-    return lax.while_loop(lambda carry: jnp.any(carry[0]), body, (going, states))[1]
+    return lax.while_loop(going, advance if steps == 1 else burst, carry)
 
 
 def _take(whole: Array, places: Array) -> Array:
