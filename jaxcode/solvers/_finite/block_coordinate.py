@@ -59,8 +59,8 @@ class BlockByBlock(Iterative):
     def solve(self, scheme: Scheme, prepared: Table, batch: Batch) -> Solution:
         rows, wanted, init, mask = batch
         if is_block_diagonal(scheme.decoder):
-            runs = jax.tree.map(lambda own: split_runs(own, len(prepared.points)), (rows, mask))
-            found = lax.map(lambda own: nearest(own[0], own[1], wanted, own[2]), (prepared, *runs))
+            runs = jax.tree.map(lambda x: split_runs(x, len(prepared.points)), (rows, mask))
+            found = lax.map(lambda run: nearest(run[0], run[1], wanted, run[2]), (prepared, *runs))
             return Solution.of(found.T, converged=True, steps=1)
 
         def visit(residual: Array, factor: tuple[Table, Array]) -> tuple[Array, Array]:

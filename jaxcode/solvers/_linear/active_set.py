@@ -7,13 +7,14 @@ length 1, so the atoms' lengths do not matter and their condition number is neve
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import LoopState, choose, divide, epsilon, magnitude, norm
 from jaxcode.solvers._linear.constraints import Constraints, Groups
+from jaxcode.solvers._linear.factorisations import back_substitute, invert
 
 _DEPENDENT = 6  # An atom within this many eps of the span of others is taken to lie in it.
 _NEGLIGIBLE = 1e-6  # A share of the error.
@@ -36,19 +37,23 @@ class _Face(NamedTuple):
 
     atoms: Float[Array, "n m"]  # Their parts outside the span of the pivots.
     target: Float[Array, " m"]  # Likewise.
+    size: Int[Array, ""]  # The number of pivots.
     pivots: Int[Array, " rank"]  # Padded with n.
     triangle: Float[Array, "rank rank"]
     scores: Float[Array, " rank"]  # The target, in the orthonormal basis.
 
     def solve(self, scores: Float[Array, " rank"]) -> Float[Array, " n"]:
         """The coefficients of the atoms that make up these scores."""
-        values = solve_triangular(self.triangle, scores)
+        values = back_substitute(self.triangle, scores, self.size)
         return jnp.zeros(len(self.atoms), scores.dtype).at[self.pivots].set(values, mode="drop")
 
     def whiten(self, vectors: Float[Array, "count n"]) -> Float[Array, "count rank"]:
         """Vectors whose inner products are those of these in the inverse Gram matrix."""
-        own = vectors.T.at[self.pivots].get(mode="fill", fill_value=0)
-        return solve_triangular(self.triangle, own, trans="T").T
+        pivotal = vectors.at[:, self.pivots].get(mode="fill", fill_value=0)
+        # In reverse order, the transposed triangle is an upper one.
+        upper = self.triangle.T[::-1, ::-1]
+        solve = jax.vmap(lambda values: back_substitute(upper, values[::-1], len(upper))[::-1])
+        return solve(pivotal)
 
 
 class _State(NamedTuple):
@@ -216,11 +221,11 @@ def _factor(
 
     tableau = jnp.concatenate([atoms, target[None]])
     unused = jnp.full(rank, n, jnp.int32), jnp.zeros((rank, n + 1), atoms.dtype)
-    _, tableau, _, pivots, upper = lax.while_loop(
+    size, tableau, _, pivots, upper = lax.while_loop(
         has_pivot, eliminate, (jnp.int32(0), tableau, squares(tableau, free), *unused)
     )
     triangle = jnp.where((pivots < n)[None], upper[:, pivots], jnp.eye(rank, dtype=atoms.dtype))
-    return _Face(tableau[:n], tableau[n], pivots, triangle, upper[:, n])
+    return _Face(tableau[:n], tableau[n], size, pivots, triangle, upper[:, n])
 
 
 def _entering_gains(limits: Constraints, face: _Face, x: Float[Array, " n"]) -> Float[Array, " n"]:
@@ -262,7 +267,7 @@ def _fit_balls(
     normals = jnp.where(binds[:, None], divide(normals, responses[:, None]), 0)
     coupling = jnp.where(jnp.eye(len(ridges), dtype=bool), 1 + _NEGLIGIBLE, normals @ normals.T)
     pulls = divide(jnp.where(binds, lengths * excess, 0), responses)
-    pulls = jnp.linalg.solve(coupling, pulls) if len(ridges) > 1 else pulls
+    pulls = invert(coupling) @ pulls if len(ridges) > 1 else pulls
     # A ridge never returns to 0, where dependent atoms make the norm jump.
     changed = jnp.maximum(ridges + divide(pulls, responses * lengths), ridges / 100)
     pulls = jnp.maximum(pulls, -ridges * responses * lengths)

@@ -42,8 +42,8 @@ class Groups(NamedTuple):
 
     def spread(self, values: Array, elsewhere: float = 0) -> Array:
         """For each variable, its group's value."""
-        own = jnp.sum(jnp.where(self.members, values[:, None], 0), 0, dtype=values.dtype)
-        return jnp.where(self.members.any(0), own, elsewhere)
+        gathered = jnp.sum(jnp.where(self.members, values[:, None], 0), 0, dtype=values.dtype)
+        return jnp.where(self.members.any(0), gathered, elsewhere)
 
 
 class Constraints(NamedTuple):
@@ -118,7 +118,7 @@ def constraints_of(codebook: Set, dtype: DTypeLike) -> Constraints | None:
     form = structure(codebook)
     dim = codebook.dim
     if form.factors:
-        parts = [own for factor in form.factors if (own := constraints_of(factor, dtype))]
+        parts = [part for factor in form.factors if (part := constraints_of(factor, dtype))]
         return Constraints.joined(parts) if len(parts) == len(form.factors) else None
     if form.has_only() or not codebook.convex:
         return None

@@ -15,9 +15,9 @@ from jaxcode.sets._simplex import threshold_step
 _NEWTON_STEPS = 2
 
 
-def track(
-    codebook: Set, x: Float[Array, "rows k"], level: Float[Array, "rows 1"]
-) -> tuple[Float[Array, "rows k"], Float[Array, "rows 1"]]:
+def project_inexactly(
+    codebook: Set, x: Float[Array, " k"], level: Float[Array, " 1"]
+) -> tuple[Float[Array, " k"], Float[Array, " 1"]]:
     """About the projection, and the level for the next call. A first level is 0."""
     form = structure(codebook)
     if form.is_simplex:
@@ -31,10 +31,10 @@ def track(
     return codebook.project(x), level
 
 
-def mend(codebook: Set, x: Float[Array, "rows k"]) -> Float[Array, "rows k"]:
-    """A member close to a result of `track`."""
+def make_feasible(codebook: Set, x: Float[Array, " k"]) -> Float[Array, " k"]:
+    """A member close to a result of `project_inexactly`."""
     form = structure(codebook)
-    total = jnp.sum(jnp.abs(x), 1, keepdims=True)
+    total = jnp.sum(jnp.abs(x))
     if form.is_simplex:
         return jnp.where(total > 0, x / total, 1 / codebook.dim)
     if form.l1_radius is not None:

@@ -1,6 +1,5 @@
 """The finish for a linear decoder: the active-set method, on the real atoms and residuals."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -18,9 +17,10 @@ from jaxcode._core import (
     profile,
 )
 from jaxcode._scheme import Scheme, affine_parts
+from jaxcode.solvers._iterate import update_rows
 from jaxcode.solvers._linear.active_set import least_squares
 from jaxcode.solvers._linear.constraints import Constraints
-from jaxcode.solvers._pool import on_wanted_rows, slots_for
+from jaxcode.solvers._linear.factorisations import gram_schmidt
 from jaxcode.solvers._solver import Batch, Solution
 from jaxcode.solvers._status import status_of
 
@@ -48,7 +48,8 @@ def refine(
         large, small = _split_product(code, weight)
         return masked(row - bias - large - small, mask)
 
-    def one(row: Array, mask: Mask, code: Array, steps: Array) -> Solution:
+    def finish_row(arrays: tuple[Array, Mask], start: Solution) -> Solution:
+        (row, mask), (code, _, steps) = arrays, start
         basis, atoms = shared or orthonormalise(masked(weight, entries(mask, None)))
 
         def another_pass(state: LoopState) -> LoopState:
@@ -68,16 +69,11 @@ def refine(
         code, _, steps, optimal, _ = lax.while_loop(lambda state: state[-1], another_pass, first)
         return Solution(code, status_of(optimal), steps)
 
-    held = tableau_size(limits, weight.shape[1]) + (0 if mask is None else 2 * weight.size)
+    held = tableau_size(limits, weight.shape[1]) + (0 if mask is None else 3 * weight.size)
     lone_tableau = profile().lone_tableau
     alone = lone_tableau is not None and held >= lone_tableau
-
-    def block(which: Int[Array, " slots"]) -> Solution:
-        own = rows[which], entries(mask, which), found.codes[which], found.steps[which]
-        return lax.map(lambda row: one(*row), own) if alone else jax.vmap(one)(*own)
-
-    slots = 1 if alone else slots_for(held)
-    return on_wanted_rows(block, wanted & (found.steps < max_steps), slots, found)
+    block = 1 if alone else profile().finish_rows.count(held)
+    return update_rows(finish_row, (rows, mask), found, wanted & (found.steps < max_steps), block)
 
 
 def _split_product(
@@ -106,10 +102,8 @@ def orthonormalise(
     """A basis for the atoms, unless they have no more than k entries, and the atoms in it."""
     if atoms.shape[1] <= len(atoms):
         return None, atoms
-    # A GPU's QR squares the entries as they are, which may overflow or underflow.
-    units = binary_magnitude(atoms, 1)
-    basis, triangle = jnp.linalg.qr((atoms / units).T)
-    return basis, triangle.T * units
+    basis, coordinates = gram_schmidt(atoms)
+    return basis.T, coordinates
 
 
 def tableau_size(limits: Constraints, width: int) -> int:

@@ -1,137 +1,175 @@
-"""Masks for the linear solvers: each row has its own small linear problem."""
+"""Masks for the linear solvers: each row has a small linear problem of its own."""
 
-from abc import abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
-from jaxcode._core import CACHE_NUMBERS, choose, divide, epsilon, profile
+from jaxcode._core import CACHE_NUMBERS, Scalar, divide, epsilon, magnitude, norm, profile
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme, affine_parts
-from jaxcode.decoders import Linear
 from jaxcode.sets._set import affine_dim
-from jaxcode.solvers._linear.constraints import constraints_of
-from jaxcode.solvers._linear.iterative_refinement import refine
-from jaxcode.solvers._linear.reduction import Reduction, reduce
-from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution
+from jaxcode.solvers._iterate import update_rows
+from jaxcode.solvers._linear.factorisations import (
+    gram_schmidt,
+    inverse_cholesky,
+    invert,
+    largest_eigenvalue_bound,
+)
+from jaxcode.solvers._linear.reduction import ROUNDINGS, Reduction, Regression, centred_atoms
+from jaxcode.solvers._solver import Batch
+
+T = TypeVar("T")
 
 # A Gram matrix serves where its condition number, and that of the unmasked atoms, is under this.
 _WELL_CONDITIONED = 300
 
 
-class ReducedRow(NamedTuple):
-    """A row's error is |target - h @ atoms|^2 + rest."""
+class MaskedProblem(NamedTuple):
+    """A row's error is |target - h @ atoms|^2 + rest. The atoms' columns fall in size."""
 
     atoms: Float[Array, "*rows k m"]
     target: Float[Array, "*rows m"]
     rest: Float[Array, " *rows"]  # An estimate, on the low side.
-    condition: Float[Array, " *rows"]  # How many times the reduction magnified rounding.
+    backward_error: Float[Array, " *rows"]  # Relative to the longest column.
+
+    @classmethod
+    def of(cls, atoms: Float[Array, "k d"], row: Float[Array, " d"]) -> "MaskedProblem":
+        """Reduce |row - h @ atoms|^2 by Gram-Schmidt, which is accurate for any atoms."""
+        basis, coordinates = gram_schmidt(atoms)
+        target = basis @ row
+        rounding = jnp.asarray(ROUNDINGS * epsilon(row), row.dtype)
+        rest = jnp.sum((row - target @ basis) ** 2) - rounding**2 * jnp.sum(row**2)
+        return cls(coordinates, target, jnp.maximum(rest, 0), rounding)
+
+    def factored(self) -> tuple["RowAtoms", Float[Array, " m"], Float[Array, ""]]:
+        """The atoms, the target and the rest, in units of the longest column."""
+        sizes = norm(self.atoms.T)
+        unit = magnitude(sizes)
+        gains = jnp.where(sizes / unit > self.backward_error, sizes / unit, 0)
+        matrix = jnp.where(gains[None] > 0, self.atoms / unit, 0)
+        gram = matrix.T @ matrix
+        atoms = RowAtoms(matrix, gram, invert(gram), gains, norm(matrix), self.backward_error)
+        target = self.target / unit
+        rest = self.rest / unit / unit + jnp.sum(jnp.where(gains > 0, 0, target) ** 2)
+        return atoms, jnp.where(gains > 0, target, 0), rest
 
 
-class Reducing(Iterative):
-    """A solver whose rows share one decomposition of the decoder.
+class RowAtoms(NamedTuple):
+    """The `Atoms` of one row, which are solved by Cholesky's method.
 
-    A mask would spoil that. So each masked row's problem is first reduced to at most k dimensions,
-    and then decomposed and solved alone.
+    The matrix F is a well-conditioned one with scaled columns. So F'F is factored accurately,
+    however ill-conditioned the atoms are.
     """
 
-    def prepare(self, scheme: Scheme, spec: BatchSpec) -> PyTree:
-        return reduce(scheme) if spec.has_mask else self._decompose(scheme)
+    matrix: Float[Array, "k m"]
+    gram: Float[Array, "m m"]
+    inverse: Float[Array, "m m"]  # Of the Gram matrix.
+    gains: Float[Array, " m"]
+    lengths: Float[Array, " k"]
+    backward_error: Float[Array, ""]
 
-    def solve(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
-        if batch.mask is None:
-            return self._solve_unmasked(scheme, prepared, batch)
+    def decode(self, code: Float[Array, " k"]) -> Float[Array, " m"]:
+        return code @ self.matrix
 
-        def solve_row(problem: ReducedRow, init: Array | None, wanted: Array) -> Solution:
-            own = Scheme(scheme.codebook, Linear(problem.atoms))
-            alone = jax.tree.map(lambda x: x[None], Batch(problem.target, wanted, init))
-            found = self._solve_unmasked(own, self._decompose(own, problem), alone)
-            return jax.tree.map(lambda x: x[0], found)
+    def correlate(self, residual: Float[Array, " m"]) -> Float[Array, " k"]:
+        return self.matrix @ residual
 
-        def block(part: Batch) -> Solution:
-            return jax.vmap(solve_row)(_reduced(scheme, prepared, part), part.init, part.wanted)
+    def resolvent(self, ridge: Float[Array, ""] | None) -> Callable[[Array], Float[Array, " m"]]:
+        identity = jnp.eye(len(self.gram), dtype=self.gram.dtype)
+        inverse = self.inverse if ridge is None else invert(self.gram + ridge * identity)
+        return lambda residual: inverse @ residual
 
-        k = scheme.codebook.dim
-        batch = batch._replace(rows=jnp.where(batch.wanted[:, None], batch.rows, 0))
-        return in_blocks(block, batch, 4 * min(k, scheme.width) * k)
+    def regress(self, target: Float[Array, " m"], ridge: Float[Array, ""] | None) -> Regression:
+        solve = self.resolvent(ridge)
+        weight = 0 if ridge is None else ridge
+        dual = solve(target)
+        code = self.correlate(dual)
+        # One step of iterative refinement wins back what the Gram matrix lost.
+        correction = solve(target - self.decode(code) - weight * dual)
+        dual, code = dual + correction, code + self.correlate(correction)
+        fitted, length = self.decode(code), norm(code)
+        shrinkage = divide(fitted, length) @ solve(divide(dual, length))
+        # The code is exact for a target that differs by this much.
+        excess = jnp.sum((target - fitted - weight * dual) ** 2)
+        return Regression(code, target - fitted, shrinkage, excess)
 
-    def finish(self, scheme: Scheme, prepared: PyTree, batch: Batch, found: Solution) -> Solution:
-        limits = constraints_of(scheme.codebook, batch.rows.dtype)
-        return found if limits is None else refine(scheme, limits, batch, found, self.max_steps)
+    def code_of(self, scores: Float[Array, " k"]) -> Float[Array, " k"]:
+        return scores
 
-    def _prepares_in_numpy(self, scheme: Scheme) -> bool:
-        return True
+    def least_gain(self, rank: int) -> Float[Array, ""]:
+        has_rank = jnp.sum(jnp.diag(self.inverse) > 0) >= rank
+        return divide(1, jnp.where(has_rank, jnp.sqrt(largest_eigenvalue_bound(self.inverse)), 0))
 
-    def _decompose(self, scheme: Scheme, origin: ReducedRow | None = None) -> PyTree:
-        """What `_solve_unmasked` needs. `origin` is the masked row that the scheme stands for."""
-        plan = reduce(scheme)
-        if origin is None:
-            return plan
-        beyond = origin.rest / plan.unit / plan.unit
-        return plan._replace(blur=plan.blur * origin.condition, beyond=beyond)
+    def possible_gain(
+        self, residual: Float[Array, " m"], normal: Float[Array, " k"], diameter: Scalar
+    ) -> Float[Array, ""]:
+        # A slope F w gives at most |w|^2. The diameter or the least gain bounds the remainder.
+        slope = self.correlate(residual) - normal
+        dual = self.inverse @ self.decode(slope)
+        along, across = norm(dual), norm(slope - self.correlate(dual))
+        least = self.least_gain(len(normal))
+        curved = jnp.where(least > 0, (along + divide(across, least)) ** 2, jnp.inf)
+        return jnp.minimum(
+            curved, jnp.minimum(along**2 + 2 * across * diameter, 2 * norm(slope) * diameter)
+        )
 
-    @abstractmethod
-    def _solve_unmasked(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
-        """`solve`, for a batch with no mask."""
+
+def in_masked_blocks(solve: Callable[[Batch], T], scheme: Scheme, batch: Batch) -> T:
+    """Apply `solve` to few enough rows at a time that each can hold its own atoms."""
+    k = scheme.codebook.dim
+    batch = batch._replace(rows=jnp.where(batch.wanted[:, None], batch.rows, 0))
+    return in_blocks(solve, batch, 4 * min(k, scheme.width) * k)
 
 
-def _reduced(scheme: Scheme, prepared: Reduction, batch: Batch) -> ReducedRow:
+def masked_problems(scheme: Scheme, shared: Reduction, batch: Batch) -> MaskedProblem:
     """Each row's problem: by a Gram matrix where that is well conditioned, and otherwise by QR."""
     rows, wanted, _, mask = batch
-    weight, bias = affine_parts(scheme)
-    k, width = weight.shape
     assert mask is not None
+    atoms = centred_atoms(scheme.codebook, affine_parts(scheme)[0])[0] / shared.unit
+    rows = (rows - shared.origin[None]) / shared.unit
 
-    def by_qr(row: Array, mask: Array) -> ReducedRow:
-        both = jnp.sqrt(mask)[:, None] * jnp.c_[weight.T, row - bias] / prepared.unit
-        upper = jnp.linalg.qr(both, "r") if width > k else both
-        rest = jnp.sum(upper[k:, -1] ** 2)
-        return ReducedRow(upper[:k, :-1].T, upper[:k, -1], rest, jnp.ones_like(rest))
+    def by_qr(row: Array, mask: Array) -> MaskedProblem:
+        return MaskedProblem.of(atoms * jnp.sqrt(mask)[None], row * jnp.sqrt(mask))
 
-    if width <= k:
+    if scheme.width <= len(atoms):
         return jax.vmap(by_qr)(rows, mask)
-    fast = _by_gram(prepared, rows, mask)
-    steep = prepared.gains[: affine_dim(scheme.codebook)].min(initial=1) * _WELL_CONDITIONED < 1
-    doubtful = wanted & (steep | ~(fast.condition <= _WELL_CONDITIONED))
-
-    def mended() -> ReducedRow:
-        return choose(doubtful, _each_row(by_qr, width * (k + 1), rows, mask), fast)
-
-    return lax.cond(jnp.any(doubtful), mended, lambda: fast)
+    grams = _grams(mask, shared.right)
+    problems, conditions = jax.vmap(_by_gram, (None, 0, 0, 0))(shared, grams, rows, mask)
+    steep = shared.gains[: affine_dim(scheme.codebook)].min(initial=1) * _WELL_CONDITIONED < 1
+    doubtful = wanted & (steep | ~(conditions <= _WELL_CONDITIONED))
+    block = min(profile().finish_rows.count(3 * atoms.size), _qr_rows())
+    return update_rows(lambda row, _: by_qr(*row), (rows, mask), problems, doubtful, block)
 
 
-def _each_row(function: Callable[..., PyTree], numbers: int, *arrays: Array) -> PyTree:
-    """`vmap` for work that holds so many numbers per row: on a CPU, one row at a time."""
-    together = None if profile().serial_steps else profile().finish_rows.count(numbers)
-    return lax.map(lambda own: function(*own), arrays, batch_size=together)
+def _qr_rows() -> int:
+    return 4 if profile().serial_steps else 2**30
 
 
 def _by_gram(
-    reduction: Reduction, rows: Float[Array, "rows d"], mask: Float[Array, "rows d"]
-) -> ReducedRow:
-    """Reduce by the Gram matrix of an orthonormal basis for the unmasked atoms."""
-    basis = reduction.right
-    atoms = reduction.left * reduction.gains[None]
-    centred = (rows - reduction.origin[None]) / reduction.unit
-    squares, axes = jnp.linalg.eigh(_grams(mask, basis))
-    lengths = jnp.sqrt(jnp.maximum(squares, 0))
-    pulls = jnp.einsum("nr,nrs->ns", (mask * centred) @ basis, axes)
-    condition = jnp.where(squares[:, 0] > 0, divide(squares[:, -1], squares[:, 0]), jnp.inf)
-    targets = divide(pulls, lengths)
-    whole = jnp.sum(mask * centred**2, 1)
-    kept = 1 - 16 * epsilon(rows) * jnp.minimum(condition, _WELL_CONDITIONED)
-    rest = jnp.maximum(kept * whole - jnp.sum(targets**2, 1), 0)
-    return ReducedRow(atoms @ (axes * lengths[:, None]), targets, rest, condition)
+    shared: Reduction, gram: Float[Array, "m m"], row: Float[Array, " d"], mask: Float[Array, " d"]
+) -> tuple[MaskedProblem, Float[Array, ""]]:
+    """Reduce by the Gram matrix of the shared basis; and how many times that magnifies rounding."""
+    whitening = inverse_cholesky(gram)
+    condition = jnp.max(jnp.diag(gram)) * largest_eigenvalue_bound(whitening.T @ whitening)
+    condition = jnp.where(jnp.all(jnp.diag(whitening) > 0), condition, jnp.inf)
+    capped = jnp.fmin(condition, _WELL_CONDITIONED)
+    # The gains fall and the factor is lower triangular, so the product's columns fall likewise.
+    atoms = (shared.left * shared.gains[None]) @ jnp.tril(gram @ whitening.T)
+    target = whitening @ ((mask * row) @ shared.right)
+    rest = (1 - 16 * epsilon(row) * capped) * jnp.sum(mask * row**2) - jnp.sum(target**2)
+    error = shared.backward_error * capped
+    return MaskedProblem(atoms, target, jnp.maximum(rest, 0), error), condition
 
 
-def _grams(mask: Float[Array, "rows d"], basis: Float[Array, "d rank"]) -> Array:
+def _grams(mask: Float[Array, "rows d"], basis: Float[Array, "d m"]) -> Float[Array, "rows m m"]:
     """basis' diag(weights) basis for each row. One large product is fastest, if it fits."""
     width, rank = basis.shape
     if rank > 64 or width * rank**2 > 2 * CACHE_NUMBERS:
-        return _each_row(lambda own: (basis.T * own[None]) @ basis, basis.size, mask)
+        block = None if profile().serial_steps else profile().finish_rows.count(basis.size)
+        return lax.map(lambda weights: (basis.T * weights[None]) @ basis, mask, batch_size=block)
     products = (basis[:, :, None] * basis[:, None, :]).reshape(width, -1)
     return (mask @ products).reshape(-1, rank, rank)

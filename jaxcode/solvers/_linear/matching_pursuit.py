@@ -20,6 +20,7 @@ from jaxcode._core import (
     masked,
     namespace,
     norm,
+    profile,
     squared_error,
 )
 from jaxcode._rows import in_blocks
@@ -27,11 +28,12 @@ from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
 from jaxcode.sets._set import structure
+from jaxcode.solvers._iterate import update_rows
 from jaxcode.solvers._linear.closed_form import ClosedForm, trust_region_step
-from jaxcode.solvers._linear.masked_rows import ReducedRow, Reducing
-from jaxcode.solvers._linear.reduction import decompose, not_linear
-from jaxcode.solvers._pool import on_wanted_rows, slots_for
-from jaxcode.solvers._solver import Batch, Solution
+from jaxcode.solvers._linear.factorisations import back_substitute
+from jaxcode.solvers._linear.masked_rows import MaskedProblem, in_masked_blocks, masked_problems
+from jaxcode.solvers._linear.reduction import Reduction, not_linear, reduce
+from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution
 from jaxcode.solvers._status import Status, status_of
 
 # Correlations are updated from step to step, until the error has fallen to this share.
@@ -43,8 +45,18 @@ class _Atoms(NamedTuple):
     directions: Float[Array, "k rank"]  # The atoms over their lengths.
     lengths: Float[Array, " k"]
     span: Float[Array, "d rank"] | None  # A basis for the atoms, if rows are wider than codes.
-    origin: Float[Array, " d"]
     unit: Float[Array, ""]
+
+    @classmethod
+    def of(cls, weight: Float[Array, "k d"]) -> "_Atoms":
+        unit = magnitude(weight)
+        atoms = weight / unit
+        span = None
+        if atoms.shape[1] > len(atoms):
+            span, _ = namespace(atoms).linalg.qr(atoms.T)
+            atoms = atoms @ span
+        lengths = norm(atoms)
+        return cls(divide(atoms, lengths[:, None]), lengths, span, unit)
 
 
 class _Pursuit(NamedTuple):
@@ -64,7 +76,7 @@ class _Candidates(NamedTuple):
     error: Float[Array, " rows"]  # When the correlations were last computed afresh.
 
 
-class MatchingPursuit(Reducing):
+class MatchingPursuit(Iterative):
     """Order-recursive matching pursuit, for a linear decoder on a `SparseBall`.
 
     It adds the atom that lowers the least-squares error most, one at a time, and gives the best
@@ -92,64 +104,69 @@ class MatchingPursuit(Reducing):
         # Padding costs as much as a row does here, so chunks are kept short.
         return max(scheme.width, 4 * scheme.codebook.dim)
 
-    def _decompose(self, scheme: Scheme, origin: ReducedRow | None = None) -> _Atoms:
-        weight, bias = affine_parts(scheme)
-        unit = magnitude(weight)
-        atoms = weight / unit
-        span = None
-        if atoms.shape[1] > len(atoms):
-            span, _ = namespace(atoms).linalg.qr(atoms.T)
-            atoms = atoms @ span
-        lengths = norm(atoms)
-        return _Atoms(divide(atoms, lengths[:, None]), lengths, span, bias, unit)
+    def prepare(self, scheme: Scheme, spec: BatchSpec) -> _Atoms | Reduction:
+        return reduce(scheme) if spec.has_mask else _Atoms.of(affine_parts(scheme)[0])
 
-    def _solve_unmasked(self, scheme: Scheme, prepared: _Atoms, batch: Batch) -> Solution:
+    def _prepares_in_numpy(self, scheme: Scheme) -> bool:
+        return True
+
+    def solve(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
+        rows, wanted, init, mask = batch
         codebook = scheme.codebook
-        rows, wanted, init, _ = batch
-        targets = (rows - prepared.origin[None]) / prepared.unit
-        targets = targets if prepared.span is None else targets @ prepared.span
-        targets = choose(wanted, targets, jnp.zeros((), rows.dtype))
-        width = 4 * max(codebook.dim, _most_nonzeros(codebook) * targets.shape[1])
-        found = in_blocks(lambda block: self._pursue(codebook, prepared, block), targets, width)
+        weight, bias = affine_parts(scheme)
+        centred = (rows - bias[None]) / prepared.unit
+        if mask is None:
+            targets = centred if prepared.span is None else centred @ prepared.span
+            targets = choose(wanted, targets, jnp.zeros((), rows.dtype))
+            width = 4 * max(codebook.dim, _most_nonzeros(codebook) * targets.shape[1])
+            found = in_blocks(lambda block: self._pursue(codebook, prepared, block), targets, width)
+        else:
+            found = in_masked_blocks(
+                lambda block: self._pursue_masked(scheme, prepared, block), scheme, batch
+            )
         if init is None:
             return found
-        found = self.finish(
-            scheme,
-            prepared,
-            batch._replace(wanted=wanted & (found.status == int(Status.MAX_STEPS))),
-            found,
-        )
-        atoms = prepared.directions * prepared.lengths[:, None]
-        given, own = (squared_error(targets - h @ atoms) for h in (init, found.codes))
-        return found._replace(codes=choose(given < own, init, found.codes))
+        unfinished = batch._replace(wanted=wanted & (found.status == int(Status.MAX_STEPS)))
+        found = self.finish(scheme, prepared, unfinished, found)
+        atoms = weight / prepared.unit
+        old, new = (squared_error(centred - h @ atoms, mask) for h in (init, found.codes))
+        return found._replace(codes=choose(old < new, init, found.codes))
 
     def finish(self, scheme: Scheme, prepared: PyTree, batch: Batch, found: Solution) -> Solution:
         """The best code within the radius on each row's atoms, as a trust-region step."""
-        codebook = scheme.codebook
+        radius = scheme.codebook.max_norm
         weight, bias = affine_parts(scheme)
-        most = min(_most_nonzeros(codebook), scheme.width)
+        most = min(_most_nonzeros(scheme.codebook), scheme.width)
 
-        def within_radius(row: Array, mask: Mask, code: Array, steps: Array) -> Solution:
+        def within_radius(arrays: tuple[Array, Mask], start: Solution) -> Solution:
+            (row, mask), (code, _, steps) = arrays, start
             sizes, chosen = lax.top_k(jnp.abs(code), most)
             atoms = masked(choose(sizes > 0, weight[chosen], 0 * bias[None]), entries(mask, None))
-            parts = decompose(atoms, bias)
-            target = masked(row - bias, mask) @ parts.right / parts.unit
-            scores, _, _ = trust_region_step(ClosedForm(), parts.gains, target, codebook.max_norm)
-            values = shrink(jnp.where(sizes > 0, parts.left @ scores, 0), codebook.max_norm)
-            status = status_of((steps == most) | (steps < self.max_steps))
-            # The decomposition loses an atom that is far shorter than the others.
-            new, old = (
-                squared_error(masked(row - bias, mask) - h @ atoms) for h in (values, code[chosen])
+            unit = magnitude(atoms)
+            atoms, row = atoms / unit, masked(row - bias, mask) / unit
+            reduced, target, _ = MaskedProblem.of(atoms, row).factored()
+            values = shrink(
+                trust_region_step(ClosedForm(), reduced, target, radius)[0].scores, radius
             )
-            return Solution(
-                code.at[chosen].set(jnp.where(new < old, values, code[chosen])), status, steps
-            )
+            # The factorisation loses an atom that is far shorter than the others.
+            new, old = (squared_error(row - h @ atoms) for h in (values, code[chosen]))
+            code = code.at[chosen].set(jnp.where(new < old, values, code[chosen]))
+            return Solution(code, status_of((steps == most) | (steps < self.max_steps)), steps)
 
-        def block(which: Int[Array, " slots"]) -> Solution:
-            own = batch.rows[which], entries(batch.mask, which)
-            return jax.vmap(within_radius)(*own, found.codes[which], found.steps[which])
+        block = profile().finish_rows.count(4 * most * scheme.width)
+        return update_rows(within_radius, (batch.rows, batch.mask), found, batch.wanted, block)
 
-        return on_wanted_rows(block, batch.wanted, slots_for(4 * most * scheme.width), found)
+    def _pursue_masked(self, scheme: Scheme, shared: Reduction, batch: Batch) -> Solution:
+        def pursue_row(weight: Float[Array, "k m"], target: Float[Array, " m"]) -> Solution:
+            atoms = _Atoms.of(weight)
+            found = self._pursue(scheme.codebook, atoms, target[None] / atoms.unit)
+            return jax.tree.map(lambda x: x[0], found)
+
+        if scheme.width > scheme.codebook.dim:
+            return jax.vmap(pursue_row)(*masked_problems(scheme, shared, batch)[:2])
+        weight, bias = affine_parts(scheme)
+        weights = jax.vmap(lambda mask: masked(weight, mask[None]))(batch.mask)
+        return jax.vmap(pursue_row)(weights, masked(batch.rows - bias[None], batch.mask))
 
     def _pursue(self, codebook: Set, atoms: _Atoms, targets: Float[Array, "rows rank"]) -> Solution:
         count, rank = targets.shape
@@ -200,7 +217,7 @@ class MatchingPursuit(Reducing):
         candidates = _Candidates(sines, sines, floor)
         end, _, _ = lax.fori_loop(0, most, iterate, (start, candidates, first))
         _, _, triangle, scores, chosen, _ = end
-        values = _back_substitute(triangle, scores)
+        values = jax.vmap(lambda lower, x: back_substitute(lower.T, x, most))(triangle, scores)
 
         inside = norm(values) <= codebook.max_norm  # The others are left to the finish.
         values = shrink(values, codebook.max_norm)
@@ -271,18 +288,3 @@ def _first_atom(
     chords = chords_from(ends[index])
     least = 16 * epsilon(ends) * jnp.sum(ends**2, 1)
     return index, jnp.maximum(chords * (1 - chords / 4), least[None])
-
-
-def _back_substitute(
-    triangle: Float[Array, "rows s s"], scores: Float[Array, "rows s"]
-) -> Float[Array, "rows s"]:
-    """Solve x @ triangle = scores for lower triangles. A zero on the diagonal gives a zero."""
-    size = scores.shape[1]
-
-    def solve(step: Array, x: Array) -> Array:
-        place = size - 1 - step
-        column = triangle[:, :, place]
-        value = divide(scores[:, place] - jnp.sum(x * column, 1), column[:, place])
-        return x.at[:, place].set(value)
-
-    return lax.fori_loop(0, size, solve, jnp.zeros_like(scores))
