@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxcode as jc
 from jaxcode._core import binary_magnitude, device
 from jaxcode.solvers._linear.iterative_refinement import orthonormalise
+from jaxcode.solvers._linear.reduction import decompose
 from tests.examples import normal
 
 
@@ -20,15 +21,30 @@ def test_binary_magnitudes_are_exact_powers_of_2(dtype, x64):
         assert_array_equal(binary_magnitude(jnp.asarray(dtype(factor) * powers), 1), powers)
 
 
-def test_atoms_of_any_length_get_a_basis_from_a_qr_that_does_not_scale(monkeypatch):
-    def plain_qr(matrix, qr=jnp.linalg.qr):
-        squares = jnp.sum(matrix**2, 0, keepdims=True)
-        return qr(matrix * squares / squares)
-
-    monkeypatch.setattr(jnp.linalg, "qr", plain_qr)
+@jax.default_matmul_precision("highest")
+def test_atoms_of_any_length_get_a_basis():
     lengths = np.float32([[1e25], [1], [1e-25]])
     basis, atoms = jax.device_get(orthonormalise(jnp.asarray(lengths * normal(3, 6))))
     assert_allclose(atoms / lengths @ basis.T, normal(3, 6), atol=1e-5)
+
+
+@pytest.mark.parametrize("roundings", [0, 40, 400])
+@jax.default_matmul_precision("highest")
+def test_the_backward_error_holds_for_an_svd_of_any_accuracy(roundings, monkeypatch):
+    eps = np.finfo(np.float32).eps
+
+    def inexact_svd(matrix, svd=jnp.linalg.svd, **options):
+        noise = normal(*matrix.shape, seed=2)
+        size = roundings * eps * jnp.linalg.norm(matrix, 2) / np.linalg.norm(noise, 2)
+        return svd(matrix + size * noise, **options)
+
+    monkeypatch.setattr(jnp.linalg, "svd", inexact_svd)
+    atoms = normal(48, 32) @ normal(32, 96, seed=1)
+    parts = jax.device_get(jax.jit(lambda atoms: decompose(atoms, atoms[0]))(atoms))
+    rebuilt = np.float64(parts.left) * parts.gains[None] @ np.float64(parts.right.T)
+    error = np.linalg.norm(atoms / np.float64(parts.unit) - rebuilt, 2)
+    assert error <= parts.backward_error <= 2 * (roundings + 40) * eps
+    assert np.count_nonzero(parts.gains) == 32
 
 
 def test_kmeans_survives_centres_whose_squared_distance_overflows():

@@ -67,7 +67,8 @@ class ADMM(Reducing):
             codebook, shared, self.tolerance, self._steps_before_finish(codebook, shared)
         )
         budget = profile().admm_rows
-        numbers = codebook.dim if rows.atoms is None else shared.left.size // 4
+        # A masked row brings its atoms, which are read in order and so need less of the cache.
+        numbers = codebook.dim + (0 if rows.atoms is None else shared.left.size // 16)
         block = len(wanted) if budget is None else budget.count(numbers, least=16)
         ends = iterate(method, rows, wanted, block)
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import LoopState, Scalar, epsilon, norm, squared_error
+from jaxcode._core import LoopState, Scalar, divide, epsilon
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.sets._set import structure
@@ -54,7 +54,7 @@ class ClosedForm(Reducing):
             atoms = row.atoms or shared
             found, inside, steps = trust_region_step(self, atoms, row.target, codebook.max_norm)
             code = codebook.project(atoms.code_of(found.scores))
-            error = squared_error(found.residual) + row.rest
+            error = found.error + row.rest
             solved = found.excess <= _TRUSTED * error + rounding_error(atoms, code, row.target)
             trusted = holds_for_real_atoms(atoms, codebook, code, row.target, error, _TRUSTED)
             return code, inside & solved & trusted, steps
@@ -76,13 +76,16 @@ def trust_region_step(
     limit = radius * (1 + settings.tolerance + 8 * epsilon(target))
 
     def step(state: LoopState) -> LoopState:
-        count, ridge, found = state
-        ridge += (norm(found.scores) / radius - 1) / found.shrinkage
-        return count + 1, ridge, atoms.regress(target, ridge)
+        count, ridge, _ = state
+        found = atoms.regress(target, ridge)
+        return count + 1, ridge + divide(found.length / radius - 1, found.shrinkage), found
 
-    steps, _, found = lax.while_loop(
-        lambda state: (norm(state[2].scores) > limit) & (state[0] < settings.max_steps),
-        step,
-        (jnp.int32(0), jnp.zeros((), target.dtype), atoms.regress(target, None)),
-    )
-    return found, norm(found.scores) <= limit, steps
+    def is_going(state: LoopState) -> Array:
+        count, _, found = state
+        return (count < 0) | ((found.length > limit) & (count < settings.max_steps))
+
+    # The regression without a ridge is the loop's first pass, so the program holds only one.
+    zero = jnp.zeros((), target.dtype)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(atoms.regress, target, zero))
+    steps, _, found = lax.while_loop(is_going, step, (jnp.int32(-1), zero, blank))
+    return found, found.length <= limit, steps

@@ -7,12 +7,14 @@ the level is carried from step to step instead. Any other set is projected exact
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxcode._core import Scalar, profile
 from jaxcode.sets import Set
 from jaxcode.sets._set import structure
 from jaxcode.sets._simplex import threshold_step
 
 # With a single Newton step, the level and the point can chase each other for ever.
 _NEWTON_STEPS = 2
+_LONG = 128  # A CPU sums so many entries faster as a product, which XLA vectorises.
 
 
 def project_inexactly(
@@ -22,13 +24,23 @@ def project_inexactly(
     form = structure(codebook)
     if form.is_simplex:
         for _ in range(_NEWTON_STEPS):
-            level = threshold_step(x, level, 1.0)
+            level = _newton_step(x, level, 1.0)
         return jnp.maximum(x - level, 0), level
     if form.l1_radius is not None:
         for _ in range(_NEWTON_STEPS):
-            level = jnp.maximum(threshold_step(jnp.abs(x), level, form.l1_radius), 0)
+            level = jnp.maximum(_newton_step(jnp.abs(x), level, form.l1_radius), 0)
         return x - jnp.clip(x, -level, level), level
     return codebook.project(x), level
+
+
+def _newton_step(
+    x: Float[Array, " k"], level: Float[Array, " 1"], total: Scalar
+) -> Float[Array, " 1"]:
+    if not profile().serial_steps or len(x) < _LONG:
+        return threshold_step(x, level, total)
+    ones = jnp.ones_like(x)
+    above, count = jnp.maximum(x - level, 0) @ ones, (x > level).astype(x.dtype) @ ones
+    return level + (above - total) / jnp.maximum(count, 1)
 
 
 def make_feasible(codebook: Set, x: Float[Array, " k"]) -> Float[Array, " k"]:

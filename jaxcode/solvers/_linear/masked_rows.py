@@ -24,8 +24,8 @@ from jaxcode.solvers._solver import Batch
 
 T = TypeVar("T")
 
-# A Gram matrix serves where its condition number, and that of the unmasked atoms, is under this.
-_WELL_CONDITIONED = 300
+_WELL_CONDITIONED = 300  # A Gram matrix serves only if its condition number is under this.
+_QR_ROWS = 4  # On a CPU, so few that their atoms stay in cache.
 
 
 class MaskedProblem(NamedTuple):
@@ -47,12 +47,15 @@ class MaskedProblem(NamedTuple):
 
     def factored(self) -> tuple["RowAtoms", Float[Array, " m"], Float[Array, ""]]:
         """The atoms, the target and the rest, in units of the longest column."""
-        sizes = norm(self.atoms.T)
-        unit = magnitude(sizes)
-        gains = jnp.where(sizes / unit > self.backward_error, sizes / unit, 0)
-        matrix = jnp.where(gains[None] > 0, self.atoms / unit, 0)
-        gram = matrix.T @ matrix
-        atoms = RowAtoms(matrix, gram, invert(gram), gains, norm(matrix), self.backward_error)
+        unit = magnitude(self.atoms)
+        matrix = self.atoms / unit
+        gains = jnp.sqrt(jnp.sum(matrix**2, 0))
+        largest = jnp.maximum(jnp.max(gains), 1)
+        unit, gains = unit * largest, gains / largest
+        gains = jnp.where(gains > self.backward_error, gains, 0)
+        matrix = jnp.where(gains[None] > 0, matrix / largest, 0)
+        gram, lengths = matrix.T @ matrix, jnp.sqrt(jnp.sum(matrix**2, 1))
+        atoms = RowAtoms(matrix, gram, invert(gram), gains, lengths, self.backward_error)
         target = self.target / unit
         rest = self.rest / unit / unit + jnp.sum(jnp.where(gains > 0, 0, target) ** 2)
         return atoms, jnp.where(gains > 0, target, 0), rest
@@ -88,14 +91,11 @@ class RowAtoms(NamedTuple):
         weight = 0 if ridge is None else ridge
         dual = solve(target)
         code = self.correlate(dual)
-        # One step of iterative refinement wins back what the Gram matrix lost.
-        correction = solve(target - self.decode(code) - weight * dual)
-        dual, code = dual + correction, code + self.correlate(correction)
         fitted, length = self.decode(code), norm(code)
         shrinkage = divide(fitted, length) @ solve(divide(dual, length))
         # The code is exact for a target that differs by this much.
         excess = jnp.sum((target - fitted - weight * dual) ** 2)
-        return Regression(code, target - fitted, shrinkage, excess)
+        return Regression(code, length, jnp.sum((target - fitted) ** 2), shrinkage, excess)
 
     def code_of(self, scores: Float[Array, " k"]) -> Float[Array, " k"]:
         return scores
@@ -110,12 +110,11 @@ class RowAtoms(NamedTuple):
         # A slope F w gives at most |w|^2. The diameter or the least gain bounds the remainder.
         slope = self.correlate(residual) - normal
         dual = self.inverse @ self.decode(slope)
-        along, across = norm(dual), norm(slope - self.correlate(dual))
+        along = jnp.sqrt(jnp.sum(dual**2))
+        across = jnp.sqrt(jnp.sum((slope - self.correlate(dual)) ** 2))
         least = self.least_gain(len(normal))
         curved = jnp.where(least > 0, (along + divide(across, least)) ** 2, jnp.inf)
-        return jnp.minimum(
-            curved, jnp.minimum(along**2 + 2 * across * diameter, 2 * norm(slope) * diameter)
-        )
+        return jnp.minimum(curved, along**2 + 2 * across * diameter)
 
 
 def in_masked_blocks(solve: Callable[[Batch], T], scheme: Scheme, batch: Batch) -> T:
@@ -125,8 +124,14 @@ def in_masked_blocks(solve: Callable[[Batch], T], scheme: Scheme, batch: Batch) 
     return in_blocks(solve, batch, 4 * min(k, scheme.width) * k)
 
 
-def masked_problems(scheme: Scheme, shared: Reduction, batch: Batch) -> MaskedProblem:
-    """Each row's problem: by a Gram matrix where that is well conditioned, and otherwise by QR."""
+def masked_problems(
+    scheme: Scheme, shared: Reduction, batch: Batch, accuracy: float
+) -> MaskedProblem:
+    """Each row's problem: by a Gram matrix where that is accurate enough, and otherwise by QR.
+
+    Args:
+        accuracy: the share of the atoms' least gain by which a Gram matrix may change them.
+    """
     rows, wanted, _, mask = batch
     assert mask is not None
     atoms = centred_atoms(scheme.codebook, affine_parts(scheme)[0])[0] / shared.unit
@@ -139,14 +144,12 @@ def masked_problems(scheme: Scheme, shared: Reduction, batch: Batch) -> MaskedPr
         return jax.vmap(by_qr)(rows, mask)
     grams = _grams(mask, shared.right)
     problems, conditions = jax.vmap(_by_gram, (None, 0, 0, 0))(shared, grams, rows, mask)
-    steep = shared.gains[: affine_dim(scheme.codebook)].min(initial=1) * _WELL_CONDITIONED < 1
-    doubtful = wanted & (steep | ~(conditions <= _WELL_CONDITIONED))
-    block = min(profile().finish_rows.count(3 * atoms.size), _qr_rows())
-    return update_rows(lambda row, _: by_qr(*row), (rows, mask), problems, doubtful, block)
-
-
-def _qr_rows() -> int:
-    return 4 if profile().serial_steps else 2**30
+    least = shared.gains[: affine_dim(scheme.codebook)].min(initial=1)
+    accurate = (conditions <= _WELL_CONDITIONED) & (problems.backward_error <= accuracy * least)
+    block = _QR_ROWS if profile().serial_steps else profile().finish_rows.count(3 * atoms.size)
+    return update_rows(
+        lambda row, _: by_qr(*row), (rows, mask), problems, wanted & ~accurate, block
+    )
 
 
 def _by_gram(

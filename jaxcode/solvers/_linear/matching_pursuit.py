@@ -38,6 +38,7 @@ from jaxcode.solvers._status import Status, status_of
 
 # Correlations are updated from step to step, until the error has fallen to this share.
 _AFRESH = 1e-3
+_ACCURACY = 1e-3  # Of a masked row's reduction, which no later step checks.
 _NOVEL = 256  # An atom adds a direction if it lies this many roundings outside the span.
 
 
@@ -163,7 +164,7 @@ class MatchingPursuit(Iterative):
             return jax.tree.map(lambda x: x[0], found)
 
         if scheme.width > scheme.codebook.dim:
-            return jax.vmap(pursue_row)(*masked_problems(scheme, shared, batch)[:2])
+            return jax.vmap(pursue_row)(*masked_problems(scheme, shared, batch, _ACCURACY)[:2])
         weight, bias = affine_parts(scheme)
         weights = jax.vmap(lambda mask: masked(weight, mask[None]))(batch.mask)
         return jax.vmap(pursue_row)(weights, masked(batch.rows - bias[None], batch.mask))

@@ -20,6 +20,8 @@ from jaxcode.solvers._linear.masked_rows import (
 from jaxcode.solvers._linear.reduction import Reduction, reduce
 from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution
 
+_ACCURACY = 1e-2  # Of a masked row's reduction. Past this, the row would end in the finish.
+
 
 class ReducedRow(NamedTuple):
     """A row whose error is |target - atoms.decode(h)|^2 + rest."""
@@ -45,8 +47,8 @@ class Reducing(Iterative):
             return self._solve_reduced(codebook, prepared, rows, batch.wanted)
 
         def solve_block(block: Batch) -> Solution:
-            factored = jax.vmap(MaskedProblem.factored)(masked_problems(scheme, prepared, block))
-            rows = ReducedRow(*factored, block.init)
+            problems = masked_problems(scheme, prepared, block, _ACCURACY)
+            rows = ReducedRow(*jax.vmap(MaskedProblem.factored)(problems), block.init)
             return self._solve_reduced(codebook, prepared, rows, block.wanted)
 
         return in_masked_blocks(solve_block, scheme, batch)

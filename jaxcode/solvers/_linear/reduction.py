@@ -22,7 +22,8 @@ class Regression(NamedTuple):
     """The code that minimises |target - code @ F|^2 + ridge |code|^2."""
 
     scores: Float[Array, " n"]  # The code, in an orthonormal basis.
-    residual: Float[Array, " m"]
+    length: Float[Array, ""]  # The code's norm.
+    error: Float[Array, ""]  # Without the ridge's term.
     shrinkage: Float[Array, ""]  # The derivative of -log |code| in the ridge.
     excess: Float[Array, ""]  # A bound on the error that is added by solving inexactly.
 
@@ -117,10 +118,9 @@ class Reduction(NamedTuple):
     def regress(self, target: Float[Array, " m"], ridge: Float[Array, ""] | None) -> Regression:
         curvatures = self.gains**2 + (0 if ridge is None else ridge)
         scores = divide(self.gains * target, curvatures)
-        shrinkage = jnp.sum(divide(divide(scores, norm(scores)) ** 2, curvatures))
-        return Regression(
-            scores, target - self.gains * scores, shrinkage, jnp.zeros_like(shrinkage)
-        )
+        length, error = norm(scores), jnp.sum((target - self.gains * scores) ** 2)
+        shrinkage = jnp.sum(divide(divide(scores, length) ** 2, curvatures))
+        return Regression(scores, length, error, shrinkage, jnp.zeros_like(error))
 
     def code_of(self, scores: Float[Array, " m"]) -> Float[Array, " k"]:
         return scores @ self.left.T
