@@ -14,7 +14,7 @@ import jaxcode as jc
 from benchmarks.gauntlet import judge
 from benchmarks.gauntlet.judge import Codes, Residuals, Rows, Verdict, float64, representable
 from benchmarks.gauntlet.membership import strays
-from benchmarks.gauntlet.models import MODELS, Model
+from benchmarks.gauntlet.models import MANY_BASINS, MODELS, Model
 from benchmarks.gauntlet.optima import Code
 from benchmarks.gauntlet.problem import SEEDS, Problem
 from benchmarks.gauntlet.tables import generator
@@ -22,6 +22,8 @@ from benchmarks.gauntlet.tables import generator
 ROWS = 12
 SPREAD = 0.01  # How much the rows' parameters vary, relatively.
 BOXES = {"tight": 2.0, "generous": 100.0}  # How many times the parameters' size a box reaches.
+SCATTERED_ROWS = 100
+WRONG_BASINS = 0.05  # The share of them that may end with twice the best error.
 COMPLEX_STEP = 1e-30
 POLISH = {"x_scale": "jac", "ftol": 1e-12, "xtol": 1e-14, "gtol": None, "max_nfev": 300}
 
@@ -97,7 +99,29 @@ def _attempt(name: str, reach: float) -> Verdict:
     return judge.compare(ours, theirs, judge.NONCONVEX, faults)
 
 
+def _from_no_start(name: str) -> Verdict:
+    """Rows from all over a box with many basins, against SciPy from each row's true parameters."""
+    model, low, high = MANY_BASINS[name]
+    box, rng = (representable(low), representable(high)), generator(name)
+    scheme = jc.Scheme(jc.sets.Box(len(low), *np.float32(box)), _decoder(model))
+    truth = box[0] + rng.uniform(0.1, 0.9, (SCATTERED_ROWS, len(low))) * (box[1] - box[0])
+    rows = np.array([model(np, code) for code in truth])
+    rows = representable(rows + model.noise * rng.normal(size=rows.shape))
+    encoding = jc.encode(scheme, np.float32(rows))
+    found, best = (
+        _residuals(model, rows, float64(encoding.codes)),
+        _least_squares(model, rows, truth, box),
+    )
+    stuck = found.errors > 2 * best.errors
+    faults = judge.misreported_errors(encoding.errors, found)
+    faults += [f"{stuck.sum()} rows end in a wrong basin"] * bool(stuck.mean() > WRONG_BASINS)
+    kept = lambda run: Residuals(*np.array(run)[:, ~stuck])
+    return judge.compare([kept(found)], [kept(best)], judge.NONCONVEX, faults)
+
+
 def problems() -> Iterator[Problem]:
+    for name in MANY_BASINS:
+        yield Problem("curve-fit", f"{name}/no-start", functools.partial(_from_no_start, name))
     for name in MODELS:
         for box, reach in BOXES.items():
             yield Problem("curve-fit", f"{name}/{box}", functools.partial(_attempt, name, reach))

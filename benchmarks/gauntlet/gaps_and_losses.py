@@ -6,7 +6,9 @@ import statistics
 import warnings
 from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
+from jaxtyping import Array
 from scipy import optimize, sparse, special
 from sklearn import datasets, decomposition
 
@@ -115,6 +117,35 @@ def _encoding(name: str, kind: str, mean: float) -> Verdict:
     return Verdict(float(ours.mean() / best.mean()), judge.CONVEX, tuple(faults))
 
 
+class _Logistic(jc.losses.Loss):
+    def __call__(self, output: Array, row: Array) -> Array:
+        return jax.nn.softplus(output) - row * output
+
+
+def _logistic(logits: Rows, rows: Rows) -> tuple[Rows, Rows]:
+    return np.logaddexp(0, logits) - rows * logits, special.expit(logits) - rows
+
+
+def _logits(kind: str, size: float) -> Verdict:
+    """A user's loss that is not least where the output is the row."""
+    rng = generator(f"{kind} logits")
+    atoms = judge.representable(_parts(kind, 8, 200) * rng.choice([-1, 1], 200))
+    logits = rng.gamma(0.5, size=(ENCODED_ROWS, 8)) / np.linalg.norm(atoms, axis=1) @ atoms
+    rows = float64(rng.random(logits.shape) < special.expit(size * logits / logits.std()))
+    decoder = jc.decoders.Linear(np.float32(atoms))
+    found = jc.encode(
+        jc.Scheme(jc.sets.NonnegativeBall(8, 1e8), decoder, loss=_Logistic()), np.float32(rows)
+    )
+    codes = float64(found.codes)
+    ours = _logistic(codes @ atoms, rows)[0].sum(1)
+    best = np.array(
+        [_least_loss(_logistic, atoms, *pair) for pair in zip(rows, codes[:, None], strict=True)]
+    )
+    early = np.asarray(found.converged) & (ours > (1 + judge.POLISH_GAIN) * best)
+    faults = [f"{early.sum()} converged rows had not"] * bool(early.any())
+    return Verdict(float(ours.mean() / best.mean()), judge.CONVEX, tuple(faults))
+
+
 def _poisson_nmf(name: str, k: int) -> Verdict:
     rows = table(name) if name == "digits-raw" else _counts(name, 400, 8, 200, 0.5)[1]
     given = sparse.csr_array(np.float32(rows))
@@ -159,6 +190,10 @@ def problems() -> Iterator[Problem]:
     for name, kind, mean in itertools.product(names, kinds, (0.1, 100)):
         attempt = functools.partial(_encoding, name, kind, mean)
         yield Problem("any-loss", f"{name}/{kind}/mean-{mean}", attempt)
+    for kind, size in itertools.product(kinds, (1, 5)):
+        yield Problem(
+            "any-loss", f"logistic/{kind}/size-{size}", functools.partial(_logits, kind, size)
+        )
     for name, k in itertools.product(("plain", "parallel", "disjoint", "digits-raw"), (4, 12)):
         yield Problem("nmf-poisson", f"{name}/k{k}", functools.partial(_poisson_nmf, name, k))
     for case in (10, 0, 0), (10, 0.1, 0), (1e4, 0.1, 0), (30, 0.1, 1e3):

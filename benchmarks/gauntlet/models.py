@@ -182,4 +182,16 @@ MODELS = {
         _brown_dennis, _span(0.2, 4, 20), [-11.6, 13.2, -0.403, 0.237], [25, 5, -5, -1], 10
     ),
 }
+# With the ends of a box. These searches are given no start.
+MANY_BASINS = {
+    "sine": (
+        Model(
+            lambda xp, x, a, b, c, d: a * xp.sin(2 * np.pi * b * x + c) + d,
+            _span(0, 1, 80), [], [], 0.02,
+        ),
+        [0, 0.5, 0, -4], [4, 12, 2 * np.pi, 4],
+    ),
+    "damped-sine": (MODELS["damped-sine"], [0, 0, 1, 0], [5, 1, 15, 2 * np.pi]),
+    "narrow-peak": (MODELS["eckerle4"], [0.5, 1, 400], [5, 6, 500]),
+}
 # fmt: on

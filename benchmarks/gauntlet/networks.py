@@ -150,6 +150,7 @@ def _search(build: Callable[[], tuple[jc.Scheme, Rows]], manner: str) -> Verdict
         "from-zero": {"init": np.zeros((len(rows), scheme.codebook.dim), np.float32)},
         "masked": {"mask": random_mask(rows)},
         "projected-gradient": {"solver": jc.solvers.ProjectedGradient()},
+        "newton": {"solver": jc.solvers.Newton()},
     }
     return against_polish(scheme, rows, **options[manner])
 
@@ -169,7 +170,7 @@ def problems() -> Iterator[Problem]:
     for manner in ("default", "from-zero"):
         for name, build in searched.items():
             yield Problem("network", f"{manner}/{name}", functools.partial(_search, build, manner))
-    for manner in ("masked", "projected-gradient"):
+    for manner in ("masked", "projected-gradient", "newton"):
         for name in ("cancer-scaled", "camera-raw"):
             attempt = functools.partial(_search, searched[name], manner)
             yield Problem("network", f"{manner}/{name}", attempt)

@@ -36,7 +36,7 @@ class Profile:
         search_rows: the rows that a local search advances together.
         admm_rows: the rows that ADMM advances together; None for the whole chunk.
         finish_rows: the rows that a solver's slower second method takes together.
-        tangents: the columns of Jacobians that the stationarity test holds together.
+        tangents: the columns of Jacobians that Gauss-Newton steps hold together.
         doubtful_rows: the rows whose nearest point is settled by exact distances together.
         tile_points: the points in one tile of a transport sweep.
         lone_tableau: a row whose active-set tableau has this many numbers is solved alone, since
@@ -49,7 +49,6 @@ class Profile:
         capacity: the device's bytes of memory, as assumed for one that does not report them.
         held_numbers: what a decoder's activations may take, over all the rows in progress.
         steps_per_test: the steps that a loop takes between tests, each of which is a wait.
-        branch_numbers: the least work, in numbers held, that repays the wait for a branch.
         serial_steps: whether a chain of tiny operations costs no more than their arithmetic.
         scatter_adds: whether adding into shared entries is fast, and rounds alike in every run.
         dense_pairs: the most pairs of points over which Sinkhorn's iterations are a cheap start.
@@ -72,7 +71,6 @@ class Profile:
     capacity: int
     held_numbers: int
     steps_per_test: int
-    branch_numbers: int
     serial_steps: bool
     scatter_adds: bool
     dense_pairs: int
@@ -117,7 +115,6 @@ CPU = Profile(
     capacity=2**34,
     held_numbers=2**27,
     steps_per_test=1,
-    branch_numbers=0,
     serial_steps=True,
     scatter_adds=True,
     dense_pairs=0,
@@ -140,7 +137,6 @@ GPU = Profile(
     capacity=2**34,
     held_numbers=2**28,
     steps_per_test=4,
-    branch_numbers=2**26,
     serial_steps=False,
     scatter_adds=False,
     dense_pairs=2**28,
@@ -220,6 +216,6 @@ def working_memory(nbytes: float) -> AbstractContextManager[None]:
     return _working_bytes(int(nbytes))
 
 
-def using_profile(chosen: Profile) -> AbstractContextManager[None]:
-    """A context in which kernels are built for this profile, on whatever device runs them."""
+def using_profile(chosen: Profile | None) -> AbstractContextManager[None]:
+    """A context in which kernels are built for this profile; with None, for the device's own."""
     return _override(chosen)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, Shaped
 
-from jaxcode._core.device import profile
+from jaxcode._core.device import profile, using_profile
 
 Scalar: TypeAlias = float | Float[Array, ""]
 LoopState: TypeAlias = Any  # A tuple that a loop carries, and unpacks in its first line.
@@ -154,22 +154,29 @@ def argmin(x: Float[Array, "*batch m"]) -> Int[Array, " *batch"]:
 
 @contextlib.contextmanager
 def in_float64(*trees: PyTree) -> Iterator[Any]:
-    """Give float64 copies on the CPU and off any mesh, since not every accelerator has float64."""
+    """Give float64 copies on the CPU, since not every accelerator has float64."""
+    with on_cpu(*trees) as copies, jax.enable_x64(True):
+        yield cast_floats(copies, jnp.float64)
+
+
+@contextlib.contextmanager
+def on_cpu(*trees: PyTree) -> Iterator[Any]:
+    """A context in which JAX computes on the CPU and off any mesh. It gives copies on the host."""
     try:
         cpu = jax.local_devices(backend="cpu")[0]
     except RuntimeError as error:
         raise RuntimeError(
-            "this is computed in float64 on the CPU, but JAX has no CPU back end; "
+            "this is computed on the CPU, but JAX has no CPU back end; "
             "add it to JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu"
         ) from error
     host = jax.device_get(trees)
     meshless = jax.sharding.get_abstract_mesh().empty or is_tracing()
     with (
         contextlib.nullcontext() if meshless else jax.set_mesh(None),
-        jax.enable_x64(True),
         jax.default_device(cpu),
+        using_profile(None),
     ):
-        yield cast_floats(host, jnp.float64)
+        yield host
 
 
 def viewed(array: Any) -> Any:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core import Mask, choose, static_kernel
+from jaxcode._core import Mask, choose, on_cpu, static_kernel
 from jaxcode._encoding.chunk import Chunk, Shared, encode_chunk, solve_chunk
 from jaxcode._encoding.encode import encoding_from, run_solver
 from jaxcode._encoding.problem import Problem
@@ -24,9 +24,12 @@ def encode_one_by_one(problem: Problem) -> Encoding:
     """`encode` with the default solver, for one array of rows."""
     # Rows that are cast on the way in may be encoded again, and the whole batch decides that.
     scheme, rows = problem.centred()
-    problem = Problem(scheme, rows.holding(rows.read(slice(None)).reshape(rows.values.shape)))
+    rows = rows.holding(rows.read(slice(None)).reshape(rows.values.shape))
     chunk_kernel = functools.partial(encode_chunk, solve=_solve_each)
-    return encoding_from(problem, *run_solver(chunk_kernel, problem, None))
+    # An accelerator would wait for the host at every step of every row.
+    with on_cpu(scheme, rows.mask) as (scheme, mask):
+        problem = Problem(scheme, rows.carrying(mask=mask))
+        return encoding_from(problem, *run_solver(chunk_kernel, problem, None))
 
 
 @static_kernel("finishes")

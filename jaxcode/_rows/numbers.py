@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxcode._core import is_integer, is_traced, namespace
+from jaxcode._core import is_integer, is_traced, namespace, profile
 
 
 def real_array(value: object, name: str) -> Any:
@@ -40,9 +40,9 @@ def real_array(value: object, name: str) -> Any:
 
 
 def working_type(array: Any) -> np.dtype:
-    """float64 where the array is float64 and JAX's x64 is on, and float32 otherwise."""
-    double = array.dtype.type is np.float64
-    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if double else np.float32))
+    """float64 where the array is, JAX's x64 is on and the device has it; and float32 otherwise."""
+    double = array.dtype.type is np.float64 and jax.enable_x64.value and profile().has_float64
+    return np.dtype(np.float64 if double else np.float32)
 
 
 def is_narrowed(array: Any) -> bool:

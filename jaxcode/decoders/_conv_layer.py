@@ -1,6 +1,7 @@
 """One layer of a convolutional decoder: its settings, its shapes and its arithmetic."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax import linen
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxcode._arguments import whole
@@ -122,7 +124,7 @@ class ConvLayer(Pytree):
     def _resample(self, x: Float[Array, "*grid channels"]) -> Array:
         axes = x.ndim - 1
         if self.pool is not None:
-            pool = linen.max_pool if self.pool == "max" else linen.avg_pool
+            pool = _max_pool if self.pool == "max" else linen.avg_pool
             x = pool(x, self._each("window", axes), self._each("pool_stride", axes))
         for axis, times in enumerate(self._each("upsample", axes)):
             x = jnp.repeat(x, times, axis)
@@ -190,3 +192,14 @@ def _correlate(kernel: Array, x: Array, padding: list[tuple[int, int]], strides:
     parts = jnp.pad(parts, [*padding, (0, 0), (0, 0)])
     first, *rest = (parts[(*window, tap)] for tap, window in enumerate(windows))
     return sum(rest, first)
+
+
+def _max_pool(
+    x: Float[Array, "*sizes channels"], windows: tuple[int, ...], strides: tuple[int, ...]
+) -> Float[Array, "..."]:
+    """By shifted slices. The gradient of XLA's own pooling adds in a varying order on CUDA."""
+    for axis, (window, stride) in enumerate(zip(windows, strides, strict=True), -1 - len(windows)):
+        span = x.shape[axis] - window + 1
+        shifted = (lax.slice_in_dim(x, at, at + span, stride, axis) for at in range(window))
+        x = functools.reduce(jnp.maximum, shifted)
+    return x

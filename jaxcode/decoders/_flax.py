@@ -80,6 +80,8 @@ def _frozen(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> A
     if context.method_name == "__call__" and isinstance(context.module, linen.BatchNorm):
         object.__setattr__(context.module, "use_running_average", True)
         return call(*args[:1], **{name: kwargs[name] for name in ("x", "mask") if name in kwargs})
+    if isinstance(context.module, linen.MultiHeadDotProductAttention):
+        object.__setattr__(context.module, "dropout_rate", 0.0)
     return call(*args, **kwargs)
 
 

@@ -167,6 +167,7 @@ def lipschitz(layers: Sequence[Layer], scale: Array | None) -> Float[Array, ""]:
     for mantissa, exponent in zip(*jnp.frexp(jnp.stack(factors)), strict=True):
         product, carried = jnp.frexp(product * mantissa)
         total += exponent + carried
+    # A GPU's `ldexp` takes a power, which may be off by 4 eps. The widening has room for that.
     return widen(jnp.ldexp(product, total), 4 * len(factors))
 
 

@@ -27,6 +27,8 @@ from jaxcode.losses._loss import total_loss
 from jaxcode.sets._codes import as_vectors
 from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES, cholesky_qr, derivatives, linearise
+from jaxcode.solvers._linear.active_set import least_squares
+from jaxcode.solvers._linear.constraints import constraints_of
 from jaxcode.solvers._newton_step import Hessian, face_step, projected_search
 from jaxcode.solvers._restarts import RUNNING, Descent, End, Start, descend
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution
@@ -107,18 +109,20 @@ class _State(NamedTuple):
     scales: Float[Array, " k"]  # The longest derivatives so far.
     damping: Float[Array, ""]
     testing: Bool[Array, ""]  # Whether the next step is undamped.
-    at_stake: Float[Array, ""]  # The share of the error that the last undamped step promised.
+    at_stake: Float[
+        Array, ""
+    ]  # The undamped step's promise as a share, or 0 if that is out of date.
     refused: Bool[Array, ""]  # Whether the last step that was long enough to measure failed.
 
 
 class _Model(NamedTuple):
-    """The objective near a code. Its gradient and Hessian are divided by the square of `unit`."""
+    """The objective near a code, and the step that this suggests."""
 
     value: Float[Array, ""]
     rounding: Float[Array, ""]  # Of the value.
-    gradient: Float[Array, " k"]
-    hessian: Hessian  # With the damping.
-    unit: Float[Array, ""]
+    target: Float[Array, " k"]  # The member that does best in the damped model,
+    promised: Float[Array, ""]  # and its gain there.
+    is_finite: Bool[Array, ""]
     scales: Float[Array, " k"]
     is_flat: Bool[Array, ""]
     corrected: Callable[[Array], Array] | None  # Moves a step's end back into a curved valley.
@@ -152,7 +156,7 @@ class GaussNewton(Descent[_State]):
         end = End(code, jnp.inf * one, jnp.int32(RUNNING), jnp.int32(0))
         testing = (row.max_steps == 0) | self.tests_first
         no = jnp.bool_(False)
-        return _State(end, code, jnp.zeros_like(code), _FIRST_DAMPING * one, testing, one, no)
+        return _State(end, code, jnp.zeros_like(code), _FIRST_DAMPING * one, testing, 0 * one, no)
 
     def end(self, state: _State) -> End:
         return state.end
@@ -165,10 +169,7 @@ class GaussNewton(Descent[_State]):
         scheme, testing = self.scheme, state.testing
         code, _, _, steps = state.end
         model = _model(scheme, row, code, where(testing, 0, state.damping), state.scales)
-        most = min(2 * len(code), _CG_STEPS)
-        newton = face_step(scheme.codebook, model.hessian, code, model.gradient, _CG_ACCURACY, most)
-        target = projected_search(scheme.codebook, model.hessian, newton)
-        promised = newton.promised * model.unit * model.unit
+        target, promised = model.target, model.promised
         lengths = _LENGTHS.astype(code.dtype)[:, None]
         trials = scheme.codebook.project(code[None] + lengths * (target - code)[None])
         if model.corrected is not None:
@@ -181,12 +182,15 @@ class GaussNewton(Descent[_State]):
         # A step too short to be measured says nothing, except that a longer one should be tried.
         faint = promised <= model.rounding
         refused = where(faint, state.refused, gain < promised * _LENGTHS[-1] / 4)
+        at_stake = where(testing, divide(promised, model.value), state.at_stake)
         # The more that the undamped step promises, the shorter must be the steps that have failed.
         shortest = (promised - 2 * model.rounding) * 2 * float(_LENGTHS[-1])
-        stalled = refused & (shortest * state.at_stake <= self.tolerance**2 * model.value)
+        stalled = (
+            refused & (at_stake > 0) & (shortest * at_stake <= self.tolerance**2 * model.value)
+        )
         settled = where(testing, promised <= slack, stalled) & (gain <= slack)
         settled |= model.value == 0
-        finite = jnp.isfinite(model.value + jnp.sum(0 * model.gradient))
+        finite = model.is_finite
         moves = (gain > 0) & (steps < row.max_steps) & finite
 
         status = where(steps < row.max_steps, RUNNING, int(Status.MAX_STEPS))
@@ -214,8 +218,8 @@ class GaussNewton(Descent[_State]):
             scales=where(finite, model.scales, state.scales),
             damping=jnp.clip(state.damping * factor.astype(code.dtype), epsilon(code) ** 2, 1e30),
             testing=tests_next | (end.steps == row.max_steps),
-            at_stake=where(testing, divide(promised, model.value), state.at_stake),
-            refused=where(testing, state.refused, refused),
+            at_stake=where(gain > slack, 0, at_stake),
+            refused=where(testing, state.refused, refused) & (gain <= slack),
         )
 
 
@@ -251,7 +255,8 @@ def _model(
 
     unit = magnitude(root)
     lengths = jnp.sqrt(jnp.sum((root / unit) ** 2, 1))
-    scales = jnp.maximum(scales, lengths * unit)
+    # The curvature of another loss may fall by many orders of magnitude, as off a barrier.
+    scales = jnp.maximum(scales, lengths * unit) if scheme.loss is None else lengths * unit
     # Marquardt damps each entry by the length of its derivative, and Levenberg damps all alike.
     ridges = jnp.sqrt(damping) * where(start.number % 2, jnp.max(scales), scales) / unit
     diagonal = lengths**2 + ridges**2
@@ -283,7 +288,27 @@ def _model(
         return lax.fori_loop(0, _CORRECTIONS, correct, trial)
 
     curved = has_cheap_jacobian(scheme) and not is_affine(scheme)
-    stiffness = k * diagonal if structure(scheme.codebook).is_box else 2 * jnp.sum(diagonal)
+    limits = constraints_of(scheme.codebook, code.dtype)
+    if (
+        k <= WIDEST_FOR_MATRICES
+        and limits is not None
+        and not structure(scheme.codebook).has_only("radius")
+    ):
+        residual = -whitening @ (gradient / unit / unit)
+        most = where(jnp.isfinite(jnp.sum(residual)), 4 * len(limits.entries) + 32, 0)
+        solved = least_squares(limits, upper.T, residual, code, most)
+        target, promised = solved.code, solved.gain * (residual @ residual) / 2
+    else:
+        hessian = Hessian(times, solve, 2 * jnp.sum(diagonal))
+        newton = face_step(
+            scheme.codebook,
+            hessian,
+            code,
+            gradient / unit / unit,
+            _CG_ACCURACY,
+            min(2 * k, _CG_STEPS),
+        )
+        target, promised = projected_search(scheme.codebook, hessian, newton), newton.promised
     # Rounding moves each output, and the code too. The errors of the entries add up like noise.
     moved = where(weights > 0, epsilon(code) * output, 0)
     displaced = jnp.sum(weights * moved**2) + jnp.sum((epsilon(code) * unit * lengths * code) ** 2)
@@ -291,9 +316,9 @@ def _model(
     return _Model(
         value=value,
         rounding=rounding + 2 * epsilon(code) * jnp.abs(value),
-        gradient=gradient / unit / unit,
-        hessian=Hessian(times, solve, stiffness),
-        unit=unit,
+        target=target,
+        promised=promised * unit * unit,
+        is_finite=jnp.isfinite(value + jnp.sum(0 * gradient)),
         scales=scales,
         is_flat=jnp.sum(lengths + jnp.abs(gradient)) == 0,
         corrected=corrected if curved else None,

@@ -1,13 +1,16 @@
-"""The user's precision steers training and searches, and changes nothing that is reported."""
+"""The user's precision steers training, and changes nothing that is reported."""
 
 import re
 
 import jax
 import numpy as np
 import pytest
+from flax import linen
 from numpy.testing import assert_allclose
 
 import jaxcode as jc
+from jaxcode._core import device
+from jaxcode.decoders._conv_layer import _max_pool
 from tests.examples import network, normal
 
 ROWS = normal(64, 6)
@@ -28,23 +31,12 @@ def precisions(function):
 
 
 @pytest.mark.slow
-def test_only_work_that_steers_takes_fast_products():
+def test_encoding_takes_no_fast_products():
     scheme = network()
     linear = jc.Scheme(jc.sets.Box(3), jc.decoders.Linear(normal(3, 6)))
-    assert precisions(lambda z: jc.encode(scheme, z).errors) == {"DEFAULT", "HIGHEST"}
+    assert precisions(lambda z: jc.encode(scheme, z).errors) == {"HIGHEST"}
     assert precisions(lambda z: jc.encode(linear, z).errors) == {"HIGHEST"}
     assert precisions(lambda z: jc.decode(scheme, z[:, :3])) == {"HIGHEST"}
-
-
-@pytest.mark.slow
-def test_a_search_with_fast_products_ends_as_well_and_reports_the_truth():
-    scheme = network()
-    usual = jc.encode(scheme, ROWS)
-    with jax.default_matmul_precision(ROUNDED):
-        found = jc.encode(scheme, ROWS)
-    assert found.converged.all() and (found.steps != usual.steps).any()
-    assert_allclose(found.errors, true_errors(scheme, found.codes), rtol=2e-6)
-    assert_allclose(found.errors, usual.errors, rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -75,3 +67,17 @@ def test_float64_work_says_that_it_needs_the_cpu(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", local_devices)
     with pytest.raises(RuntimeError, match="JAX_PLATFORMS=cuda,cpu"):
         jc.transport.wasserstein([0.0], [1.0])
+
+
+def test_a_device_without_float64_computes_in_float32(x64):
+    scheme = jc.Scheme(jc.sets.Ball(3), jc.decoders.Linear(np.float64(normal(3, 6))))
+    with device.using_profile(device.TPU):
+        assert jc.risk(scheme, np.float64(ROWS)).dtype == np.float32
+    assert jc.risk(scheme, np.float64(ROWS)).dtype == np.float64
+
+
+def test_max_pooling_has_a_repeatable_gradient():
+    x = normal(7, 9, 2)
+    assert_allclose(_max_pool(x, (3, 2), (2, 3)), linen.max_pool(x, (3, 2), (2, 3)))
+    gradient = jax.jit(jax.grad(lambda x: _max_pool(x, (3, 2), (2, 3)).sum()))
+    assert "scatter" not in gradient.lower(x).as_text()

@@ -127,3 +127,19 @@ def test_modules_that_cannot_work():
         from_flax(call)
     with pytest.raises(ValueError, match="no method 'decode'"):
         jc.Scheme(sets.Ball(2), from_flax(Classic(), {}, method="decode"))
+
+
+def test_linen_attention_drops_nothing():
+    class Attending(linen.Module):
+        rate: float
+
+        @linen.compact
+        def __call__(self, h):
+            tokens = linen.Dense(6)(h).reshape(len(h), 3, 2)
+            return linen.MultiHeadAttention(1, dropout_rate=self.rate, deterministic=False)(tokens)
+
+    variables = Attending(0.0).init(jax.random.key(0), CODES)
+    with jax.default_matmul_precision("highest"):
+        expected = Attending(0.0).apply(variables, CODES)
+    scheme = jc.Scheme(sets.Ball(2), from_flax(Attending(0.5), variables))
+    assert_allclose(jc.decode(scheme, CODES), expected, atol=1e-5)

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize
 
 import jaxcode as jc
+from benchmarks.gauntlet.optima import best_codes
 from jaxcode import sets
 from jaxcode.decoders import Linear
 from tests.examples import CONVEX, SETS, least_squares, network, normal
@@ -75,3 +76,71 @@ def test_clipped_codes_finite_codebooks_and_twin_atoms():
     # Of all the moves of two equal atoms that fit, the shortest is taken.
     shortest = optimize.lsq_linear([[1.0, 1.0]], [1.0]).x[0]
     assert_allclose(slopes(sets.Ball(2), [[1.0], [1.0]], [[0.5]]), [[shortest]], rtol=1e-4)
+
+
+def central_difference(function, at, step):
+    return (function(at + step) - function(at - step)) / (2 * step)
+
+
+EXACT = jc.solvers.Newton(tolerance=1e-14)
+SCHEMES = {
+    "ball": lambda t, linear: jc.Scheme(sets.Ball(3, t), linear),
+    "box": lambda t, linear: jc.Scheme(sets.Box(3, -t, t**2), linear),
+    "l1": lambda t, linear: jc.Scheme(sets.L1Ball(3, t), linear),
+    "sphere": lambda t, linear: jc.Scheme(sets.Sphere(3, t), linear),
+    "domain": lambda t, linear: jc.Scheme(sets.Ball(3), linear, sets.Ball(6, 2 * t)),
+    "loss": lambda t, linear: jc.Scheme(sets.Ball(3), linear, loss=jc.losses.Huber(t)),
+    "prior": lambda t, linear: jc.Scheme(sets.Ball(3), linear, prior=jc.Prior(t)),
+}
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.slow_after_first
+def test_two_orders_in_every_leaf(name, x64):
+    weight, rows = np.float64(normal(3, 6)), np.float64(normal(6, 6, seed=1))
+
+    def summary(t):
+        scheme = SCHEMES[name](t, Linear(weight + t * weight[::-1] / 4))
+        found = jc.encode(scheme, rows * (1 + t), solver=EXACT, prior=name == "prior")
+        return jnp.stack([found.errors.sum(), (found.codes * np.arange(3)[None]).sum()])
+
+    @jax.jit
+    def orders(t):
+        (value, first), (_, second) = jax.jvp(
+            lambda t: jax.jvp(summary, (t,), (1.0,)), (t,), (1.0,)
+        )
+        return jnp.stack([value, first, second])
+
+    differences = central_difference(orders, 0.5, 1e-3)
+    assert_allclose(orders(0.5)[1:], differences[:2], rtol=2e-3, atol=1e-3)
+
+
+def test_the_hessian_of_the_risk_is_that_of_a_distance_to_a_plane():
+    basis = np.linalg.qr(normal(8, 2))[0]
+    scheme = jc.Scheme(sets.Ball(2, 100.0), Linear(normal(2, 2, seed=1) @ basis.T))
+    hessian = jax.jit(jax.hessian(lambda row: jc.risk(scheme, row[None])))(normal(8))
+    assert_allclose(hessian, 2 * (np.eye(8) - basis @ basis.T), atol=1e-4)
+
+
+def test_a_finite_codebooks_points_have_a_gradient():
+    def risk(points):
+        return jc.risk(jc.Scheme(sets.Finite(points), Linear([[1.0]])), [[1.0], [5.0]])
+
+    assert_allclose(jax.grad(risk)(jnp.array([[0.0], [3.0]])), [[-1], [-2]])
+
+
+@pytest.mark.slow
+def test_overcomplete_codes_are_differentiated_on_their_true_face():
+    atoms, rows, head = normal(32, 8), normal(16, 8, seed=1), normal(16, 32, seed=2)
+    atoms /= np.linalg.norm(atoms, axis=1, keepdims=True)
+    scheme = jc.Scheme(sets.L1Ball(32, 2.0), Linear(atoms))
+    found = jax.jit(jax.grad(lambda rows: (jc.encode(scheme, rows).codes * head).sum()))(rows)
+
+    def read(rows):
+        return (best_codes(scheme.codebook, np.float64(atoms), rows) * head).sum(1)
+
+    rows = np.float64(rows)
+    true = np.stack(
+        [(read(rows + step) - read(rows - step)) / 2e-5 for step in 1e-5 * np.eye(8)], 1
+    )
+    assert np.linalg.norm(found - true) < 0.01 * np.linalg.norm(true)

@@ -178,3 +178,19 @@ def test_a_missing_channel_axis_is_named(shape, given, advice):
     scheme = jc.Scheme(jc.sets.Basis(1), jc.decoders.Linear(np.ones((1, 60))), row_shape=shape)
     with pytest.raises(ValueError, match=f"lacks {advice}"):
         jc.encode(scheme, np.ones((2, *shape)), mask=np.ones(given, bool))
+
+
+def test_an_operator_whose_jitted_closure_changed():
+    scheme, rows, current = (
+        jc.Scheme(jc.sets.Ball(1, 9), jc.decoders.Linear([[1.0, 2.0]])),
+        [[1.0]],
+        {},
+    )
+
+    def operator(row):
+        return current["measure"](row)
+
+    for matrix in np.float32([[[1], [0]], [[0], [1]]]):
+        current["measure"] = jax.jit(lambda row, matrix=matrix: row @ matrix)
+        codes = jc.encode(scheme, rows, operator=operator).codes
+        assert_allclose(codes, 1 / (np.array([[1, 2]]) @ matrix), rtol=1e-4)

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxcode.solvers._local.stationarity import stationary
 from numpy.testing import assert_allclose
-from scipy import optimize
+from scipy import optimize, special
 from sklearn import datasets
 
 import jaxcode as jc
@@ -17,7 +16,7 @@ from jaxcode._nearest import _screen, nearest, tabulate
 from jaxcode.decoders import Linear, from_function
 from jaxcode.solvers._linear.active_set import least_squares
 from jaxcode.solvers._linear.constraints import constraints_of
-from tests.examples import CONVEX, network, normal
+from tests.examples import CONVEX, affine, network, normal
 from tests.examples import least_squares as scipy_least_squares
 
 TIMES = np.linspace(0, 1, 40, dtype=np.float32)
@@ -155,11 +154,76 @@ def test_rosenbrocks_valley():
 
 
 def test_only_a_stationary_code_passes_the_check():
-    scheme, rows, wanted = network(), jnp.asarray(0.5 * normal(64, 6)), np.ones(64, bool)
+    scheme, rows = network(), 0.5 * normal(64, 6)
     codes = jc.encode(scheme, rows).codes
-    check = jax.jit(lambda codes: stationary(scheme, rows, None, codes, wanted, 3e-3))
-    assert check(codes).mean() > 0.9
-    assert check(0.7 * codes).mean() < 0.1
+
+    def passed(codes):
+        return jc.encode(scheme, rows, init=codes, solver=solvers.QuasiNewton(0)).converged.mean()
+
+    assert passed(codes) > 0.9 and passed(0.7 * codes) < 0.1
+
+
+def test_a_flat_objective_is_not_called_converged():
+    atoms = normal(4, 40)
+    scheme = jc.Scheme(sets.Ball(4, 5.0), Linear(atoms))
+    found = jc.encode(scheme, np.sign(normal(32, 4, seed=1) @ atoms), operator=jnp.sign)
+    assert (found.errors > 0).any()
+    assert np.array_equal(found.status, np.where(found.errors > 0, jc.Status.FLAT, 0))
+
+
+def test_a_cheap_decoder_gets_starts_in_every_basin():
+    def wave(_, code):
+        return code[0] * jnp.sin(2 * np.pi * code[1] * TIMES + code[2]) + code[3]
+
+    scheme = jc.Scheme(sets.Box(4, [0, 0.5, 0, -5], [5, 10, 7, 5]), from_function(wave))
+    truth = np.random.default_rng(1).uniform([0.3, 1, 0.5, -3], [2, 9, 6.5, 3], (60, 4))
+    assert np.sum(jc.encode(scheme, jc.decode(scheme, truth)).errors > 1e-6) <= 3
+
+
+def test_the_default_follows_the_decoders_arithmetic():
+    def default(function, params=None, k=3):
+        return type(solvers.default(jc.Scheme(sets.Box(k), from_function(function, params))))
+
+    def simulator(_, code):
+        return jax.pure_callback(np.sin, jax.ShapeDtypeStruct((3,), code.dtype), code)
+
+    deep = normal(3, 200), normal(200, 40)
+    assert default(decay) is solvers.Newton
+    assert default(lambda _, code: jnp.tanh(code @ deep[0]) @ deep[1]) is solvers.QuasiNewton
+    assert default(simulator) is solvers.QuasiNewton
+
+
+def test_restarts_under_another_loss():
+    scheme = jc.Scheme(
+        sets.Box(1, 0, 3),
+        from_function(lambda _, code: jnp.concatenate([jnp.sin(9 * code), code])),
+        loss="huber",
+    )
+    rows, init = jc.decode(scheme, [[2.0], [2.9]]), [[0.1], [0.1]]
+    assert jc.encode(scheme, rows, init=init).errors.min() > 0.01
+    assert jc.encode(scheme, rows, init=init, solver=solvers.Newton(restarts=3)).errors.max() < 1e-6
+
+
+@pytest.mark.slow
+def test_a_long_code_under_another_loss_and_a_prior():
+    weight, rows = normal(80, 120) / 10, 2 * normal(3, 120, seed=1)
+    scheme = jc.Scheme(
+        sets.Ball(80, 100.0), from_function(affine, weight), loss="huber", prior=jc.Prior(0.5)
+    )
+
+    def objective(code, row):
+        return 2 * special.huber(1, code @ weight - row).sum() + 0.5 * code @ code
+
+    found = jc.encode(scheme, rows, prior=True)
+    best = [optimize.minimize(objective, np.zeros(80), (row,)).fun for row in rows]
+    assert_allclose(list(map(objective, np.float64(found.codes), rows)), best, rtol=1e-3)
+    assert found.converged.all()
+
+
+def test_a_slope_that_is_infinite_at_a_bound():
+    scheme = jc.Scheme(sets.Box(2), from_function(lambda _, code: jnp.sqrt(code)))
+    found = jc.encode(scheme, [[0.01, 0.5], [-1.0, 0.5]], init=np.ones((2, 2)))
+    assert_allclose(found.errors, [0, 1], atol=1e-3)
 
 
 @pytest.mark.parametrize("extra", ["far", "repeated"])

@@ -12,7 +12,7 @@ from jaxcode import sets, solvers
 from jaxcode.decoders import from_function
 from tests.examples import CONVEX, NONCONVEX, affine, grid, least_squares, network, normal
 
-SEARCHES = [solvers.QuasiNewton(), solvers.ProjectedGradient()]
+SEARCHES = [solvers.QuasiNewton(), solvers.ProjectedGradient(), solvers.Newton()]
 every_search = pytest.mark.parametrize("solver", SEARCHES, ids=lambda s: type(s).__name__)
 
 
@@ -37,11 +37,12 @@ def test_optimum_on_every_convex_set(solver, codebook):
 
 
 @pytest.mark.parametrize("codebook", [sets.Box(20), sets.Simplex(20), sets.NonnegativeBall(20, 2)])
+@every_search
 @pytest.mark.slow
-def test_many_active_constraints(codebook):
+def test_many_active_constraints(codebook, solver):
     weight = skewed(20, 30, 30)
     rows = 0.5 * normal(16, 20, seed=1) @ weight + normal(16, 30, seed=2)
-    encoding = jc.encode(jc.Scheme(codebook, from_function(affine, weight)), rows)
+    encoding = jc.encode(jc.Scheme(codebook, from_function(affine, weight)), rows, solver=solver)
     best = [least_squares(codebook, weight, row)[0] for row in rows]
     assert_allclose(encoding.errors, best, rtol=2e-3)
     assert encoding.converged.all()
@@ -97,7 +98,7 @@ def test_small_cases(solver):
     exact = solve(scheme, 0.25, 0.25)
     assert (exact.errors, exact.converged, exact.steps) == (0, True, 0)
     constant = solve(scheme.replace(decoder=from_function(affine, np.zeros((1, 1)))), 2.0, 0.5)
-    assert (constant.errors, constant.converged, constant.steps) == (4, True, 0)
+    assert (constant.errors, constant.status, constant.steps) == (4, jc.Status.FLAT, 0)
     capped = solve(scheme, 0.75, 0.25, solver.replace(max_steps=0))
     assert (capped.codes, capped.status, capped.steps) == (0.25, jc.Status.MAX_STEPS, 0)
     broken = solve(scheme, 0.5, np.nan)

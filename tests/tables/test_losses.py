@@ -141,3 +141,18 @@ def test_a_certificate_needs_the_largest_loss():
 def test_what_rests_on_squared_error_refuses_another_loss_by_name(job):
     with pytest.raises(ValueError, match="Huber"):
         job(LEVEL.replace(loss="huber"))
+
+
+class Logistic(jc.losses.Loss):
+    def __call__(self, output, row):
+        return jax.nn.softplus(output) - row * output
+
+
+@pytest.mark.slow
+def test_a_loss_on_logits_is_accepted_and_trains():
+    logits = 2 * normal(300, 2) @ normal(2, 40, seed=1)
+    rows = np.float32(np.random.default_rng(0).random(logits.shape) < 1 / (1 + np.exp(-logits)))
+    jc.extend.check_loss(Logistic(), rows)
+    start = jc.Scheme(jc.sets.Ball(2), jc.decoders.Linear(normal(2, 40, seed=2)), loss=Logistic())
+    planted = np.mean(np.sum(np.logaddexp(0, logits) - rows * logits, 1))
+    assert jc.fit(start, rows, key=0).risk < 1.05 * planted
