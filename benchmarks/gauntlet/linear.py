@@ -177,6 +177,9 @@ def problems() -> Iterator[Problem]:
     searched = ("parts", "mixed-lengths", "cancer-scaled", "camera-raw")
     quasi_newton, gradient = by(solvers.QuasiNewton()), by(solvers.ProjectedGradient())
     yield from _cross("quasi-newton", quasi_newton, ["nonnegative", "simplex"], searched + hard)
+    curved = (*hard, "steep", "repeated", "mixed-lengths")
+    yield from _cross("quasi-newton", quasi_newton, ["ball", "tight-ball"], curved)
+    yield from _cross("newton", by(solvers.Newton()), ["ball", "tight-ball", *polytopes], hard)
     yield from _cross("projected-gradient", gradient, ["box", "simplex"], searched)
 
     listed = (*hard, "repeated", "far-rows")

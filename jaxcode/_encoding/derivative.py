@@ -207,7 +207,9 @@ def _jvp(function: Callable[..., Array], primals: PyTree, tangents: PyTree) -> t
     moving = {place: leaf for place, leaf in pairs if not isinstance(leaf, SymbolicZero)}
 
     def of_moving(values: dict[int, Any]) -> Array:
-        return function(*tree.unflatten(values.get(*pair) for pair in enumerate(leaves)))
+        return function(
+            *jax.tree.unflatten(tree, [values.get(*pair) for pair in enumerate(leaves)])
+        )
 
     return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))
 

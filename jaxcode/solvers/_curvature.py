@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -17,6 +18,8 @@ from jaxcode._scheme import Scheme, activations
 WIDEST_FOR_MATRICES = 64
 _RIDGE = 16  # A Gram matrix's diagonal is raised by this many eps for each entry of the code.
 _VISIBLE_RIDGE = 0.01  # As a share of the least eigenvalue.
+_DEPENDENT = 2  # A singular value of so many eps is all rounding.
+_MOST_PASSES = 4
 _NUDGE = 0.03  # A small move of an entry, as a share of its spread.
 
 
@@ -32,6 +35,12 @@ class Cholesky(NamedTuple):
 
     upper: Float[Array, "k k"]
     whitening: Float[Array, "k k"]
+
+    def times(self, v: Float[Array, " k"]) -> Float[Array, " k"]:
+        return (self.upper @ v) @ self.upper
+
+    def solve(self, v: Float[Array, " k"]) -> Float[Array, " k"]:
+        return (self.whitening @ v) @ self.whitening
 
 
 def derivatives(
@@ -104,26 +113,32 @@ def as_metric(matrix: Float[Array, "k k"]) -> Metric:
     return Metric(balanced * scales, whitening.T @ whitening / scales)
 
 
-def cholesky_qr(vectors: Float[Array, "k d"]) -> Cholesky:
-    """Factor the Gram matrix of vectors that are no longer than 1, to the accuracy of a QR.
+def cholesky_qr(
+    vectors: Float[Array, "k d"], lengths: Float[Array, " k"], ridges: Float[Array, " k"]
+) -> Cholesky:
+    """Factor the vectors' Gram matrix plus diag(ridges^2), to the accuracy of a QR factorisation.
 
-    This is shifted CholeskyQR. One pass needs a ridge of about eps, which hides singular values
-    under its root. Where there may be some, a second pass on the whitened vectors squares that.
+    This is shifted CholeskyQR. One pass needs a shift of about eps, which hides singular values
+    under its root. Where there may be some, further passes on the whitened vectors find them.
     """
-    identity = jnp.eye(len(vectors), dtype=vectors.dtype)
+    identity = np.eye(len(vectors), dtype=vectors.dtype)
+    sizes = jnp.sqrt(lengths**2 + ridges**2)
+    sizes = where(sizes > 0, sizes, 1)[None]
+    ridges = jnp.maximum(ridges[None], _DEPENDENT * epsilon(vectors) * sizes)
 
     def refine(state: LoopState) -> LoopState:
-        passes, (upper, whitening) = state
-        whitened = whitening @ vectors
-        factors = cholesky(whitened @ whitened.T + _ridge(vectors) * identity)
-        return passes + 1, Cholesky(factors.upper @ upper, factors.whitening @ whitening)
+        passes, _, (upper, whitening) = state
+        whitened, damped = whitening @ vectors, whitening * ridges
+        gram = whitened @ whitened.T + damped @ damped.T
+        factors = cholesky(gram * (1 + _ridge(vectors) * identity))
+        is_rough = (
+            _ridge(vectors) * jnp.sum(factors.whitening**2 @ (identity * gram)) > _VISIBLE_RIDGE
+        )
+        factors = Cholesky(factors.upper @ upper, factors.whitening @ whitening)
+        return passes + 1, is_rough & (passes + 1 < _MOST_PASSES), factors
 
-    def is_rough(state: LoopState) -> Array:
-        passes, (_, whitening) = state
-        hidden = _ridge(vectors) * jnp.sum(whitening**2) > _VISIBLE_RIDGE
-        return passes < 1 + hidden
-
-    return lax.while_loop(is_rough, refine, (jnp.int32(0), Cholesky(identity, identity)))[1]
+    first = jnp.int32(0), jnp.bool_(True), Cholesky(identity * sizes, identity / sizes)
+    return lax.while_loop(lambda state: state[1], refine, first)[2]
 
 
 def cholesky(matrix: Float[Array, "k k"]) -> Cholesky:

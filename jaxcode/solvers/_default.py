@@ -9,11 +9,12 @@ from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES
 from jaxcode.solvers._finite.beam import Beam
 from jaxcode.solvers._finite.block_coordinate import BlockByBlock
 from jaxcode.solvers._finite.exhaustive import Exhaustive
-from jaxcode.solvers._gauss_newton import Newton, has_cheap_jacobian
+from jaxcode.solvers._gauss_newton import Newton
 from jaxcode.solvers._linear.admm import ADMM
 from jaxcode.solvers._linear.closed_form import ClosedForm
 from jaxcode.solvers._linear.matching_pursuit import MatchingPursuit
 from jaxcode.solvers._projected_gradient import ProjectedGradient
+from jaxcode.solvers._quadratic_model import has_cheap_jacobian
 from jaxcode.solvers._solver import FirstMethod, Solver, applies, objection_to, stopping_slack
 
 _BEAM = Beam()

@@ -164,7 +164,8 @@ class _Steps(Descent[_State]):
 
         value, gradient = jax.value_and_grad(error)(state.trial)
         finite = jnp.isfinite(value + jnp.sum(0 * gradient))
-        value, gradient = choose(finite, (value, gradient), (jnp.inf, state.point.gradient))
+        value = where(finite, value, jnp.inf)
+        gradient = where(finite, gradient, state.point.gradient)
         trial, first = Point(state.trial, value, gradient), state.trials == 0
         before = choose(first, trial, state.point)
         slack = (self.solver.tolerance + epsilon(value)) * jnp.minimum(value, before.error)

@@ -22,12 +22,12 @@ class Hessian(NamedTuple):
 
     Attributes:
         times, solve: the product with H, and roughly that with its inverse.
-        stiffness: at least its largest eigenvalue. On a box, it may be any diagonal above H.
+        stiffness: at least its largest eigenvalue.
     """
 
     times: Callable[[Array], Array]
     solve: Callable[[Array], Array]
-    stiffness: Float[Array, "#k"]
+    stiffness: Float[Array, ""]
 
 
 class FaceStep(NamedTuple):

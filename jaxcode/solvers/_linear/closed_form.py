@@ -1,7 +1,12 @@
 """A linear decoder on a ball, in closed form."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -65,27 +70,42 @@ class ClosedForm(Reducing):
 def trust_region_step(
     settings: ClosedForm, atoms: Atoms, target: Float[Array, " m"], radius: Scalar
 ) -> tuple[Regression, Bool[Array, ""], Int[Array, ""]]:
-    """Minimise |target - atoms.decode(h)| over |h| <= radius.
+    """Minimise |target - atoms.decode(h)| over |h| <= radius, by a ridge regression."""
+    regress = functools.partial(atoms.regress, target)
+    return solve_secular_equation(
+        regress, radius, settings.tolerance, settings.max_steps, target.dtype
+    )
 
-    The solution is a ridge regression. 1 / |h| is concave and increasing in the ridge, so Newton's
-    method rises from 0 to the ridge at which |h| is the radius.
+
+def solve_secular_equation(
+    regress: Callable[[Array], Any],
+    radius: Scalar,
+    tolerance: Scalar,
+    max_steps: int,
+    dtype: np.dtype,
+) -> tuple[Any, Bool[Array, ""], Int[Array, ""]]:
+    """Find the least ridge at which a regression's code lies within the radius.
+
+    1 / |h| is concave and increasing in the ridge, so Newton's method rises from 0 to the ridge at
+    which |h| is the radius. `regress(ridge)` needs only a `length` and a `shrinkage`.
 
     Returns:
         The regression, whether it lies within the radius, and the number of steps.
     """
-    limit = radius * (1 + settings.tolerance + 8 * epsilon(target))
+    limit = radius * (1 + tolerance + 8 * epsilon(dtype))
+    regress = jax.jit(regress)  # So that it is traced once, for its shapes and for the loop.
 
     def step(state: LoopState) -> LoopState:
         count, ridge, _ = state
-        found = atoms.regress(target, ridge)
+        found = regress(ridge)
         return count + 1, ridge + divide(found.length / radius - 1, found.shrinkage), found
 
     def is_going(state: LoopState) -> Array:
         count, _, found = state
-        return (count < 0) | ((found.length > limit) & (count < settings.max_steps))
+        return (count < 0) | ((found.length > limit) & (count < max_steps))
 
     # The regression without a ridge is the loop's first pass, so the program holds only one.
-    zero = jnp.zeros((), target.dtype)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(atoms.regress, target, zero))
+    zero = jnp.zeros((), dtype)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(regress, zero))
     steps, _, found = lax.while_loop(is_going, step, (jnp.int32(-1), zero, blank))
     return found, found.length <= limit, steps

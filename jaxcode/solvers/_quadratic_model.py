@@ -1,0 +1,222 @@
+"""The Gauss-Newton model of a row's objective, and the member of the codebook that minimises it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxcode._core import Mask, divide, epsilon, magnitude, where
+from jaxcode._prior import whitened
+from jaxcode._scheme import Scheme, is_affine, operations
+from jaxcode.losses._loss import total_loss
+from jaxcode.sets import Set
+from jaxcode.sets._set import structure
+from jaxcode.solvers._curvature import (
+    WIDEST_FOR_MATRICES,
+    Cholesky,
+    cholesky_qr,
+    derivatives,
+    linearise,
+)
+from jaxcode.solvers._linear.active_set import least_squares
+from jaxcode.solvers._linear.closed_form import solve_secular_equation
+from jaxcode.solvers._linear.constraints import constraints_of
+from jaxcode.solvers._newton_step import Hessian, face_step, projected_search
+
+FIRST_DAMPING = 1e-2  # From this damping up, a loss's curvature gives way to its secant's.
+HUTCHINSON_PROBES = 8  # Random directions, from which the derivatives' lengths are estimated.
+_LEAST_SECANT = 1e-3  # The share of the secant that is always kept, for losses with flat parts.
+_SMALL_RESIDUAL = 1e-3  # As a share of the row's mean one.
+_CORRECTIONS = 2  # Of a step, back to the floor of a curved valley.
+_CHEAP = 64  # Operations for each output, under which a Jacobian costs little beside its factors.
+_CG_ACCURACY = 1e-4
+_CG_STEPS = 256
+_SECULAR_STEPS = 24
+
+
+class Damping(NamedTuple):
+    """A penalty of `level` |scales * move|^2 / 2 on a step.
+
+    Marquardt's scales are the longest derivatives so far. If it is `isotropic`, as Levenberg's
+    is, the largest of them serves for every entry.
+    """
+
+    level: Float[Array, ""]
+    scales: Float[Array, " k"]
+    isotropic: Bool[Array, ""]
+
+
+class Model(NamedTuple):
+    """The objective near a code, and the step that this suggests."""
+
+    value: Float[Array, ""]
+    rounding: Float[Array, ""]  # Of the value.
+    target: Float[Array, " k"]  # The member that does best in the damped model,
+    promised: Float[Array, ""]  # and its gain there.
+    scales: Float[Array, " k"]  # For the next damping.
+    is_finite: Bool[Array, ""]
+    is_flat: Bool[Array, ""]
+    corrected: Callable[[Array], Array] | None  # Moves a step's end back into a curved valley.
+
+
+def has_cheap_jacobian(scheme: Scheme) -> bool:
+    """Whether a Gauss-Newton step costs little more than its k x k algebra, as for a curve."""
+    short = scheme.codebook.dim <= WIDEST_FOR_MATRICES
+    return short and operations(scheme) <= _CHEAP * scheme.width
+
+
+def model_at(
+    scheme: Scheme, row: Float[Array, " d"], mask: Mask, code: Float[Array, " k"], damping: Damping
+) -> Model:
+    """From the whole Jacobian if codes are short, and otherwise from its products with vectors."""
+    k, codebook, prior = len(code), scheme.codebook, scheme.prior
+    dense = k <= WIDEST_FOR_MATRICES
+    if dense:
+        output, jacobian = linearise(scheme, code)
+        # An entry that was not observed may have any derivative.
+        jacobian = jacobian if mask is None else where(mask[None] > 0, jacobian, 0)
+    else:
+        output, pull, push = derivatives(scheme.row, code)
+    value, slopes, weights = _loss_terms(scheme, output, row, mask, damping.level)
+    # The Hessian is root @ root.T; or for a long code, that estimates it.
+    if dense:
+        gradient, root = jacobian @ slopes, jacobian * jnp.sqrt(weights)[None]
+    else:
+        probes = jax.random.normal(jax.random.key(0), (HUTCHINSON_PROBES, len(row)), code.dtype)
+        gradient = pull(slopes)
+        root = jax.vmap(pull)(probes * jnp.sqrt(weights / HUTCHINSON_PROBES)[None]).T
+    if prior is not None:
+        penalty, slope = jax.value_and_grad(lambda code: prior.noise * prior.surprise(code))(code)
+        value, gradient = value + penalty, gradient + slope
+        axes = jnp.sqrt(2 * prior.noise) * jax.jacfwd(lambda code: whitened(prior, code))(code).T
+        root = jnp.concatenate([root, axes], 1)
+
+    # From here on the model is divided by the square of `unit`, so that nothing overflows.
+    unit = magnitude(root)
+    root, gradient = root / unit, gradient / unit / unit
+    lengths = jnp.sqrt(jnp.sum(root**2, 1))
+    # The curvature of another loss may fall by many orders of magnitude, as off a barrier.
+    scales = jnp.maximum(damping.scales, lengths * unit) if scheme.loss is None else lengths * unit
+    ridges = jnp.sqrt(damping.level) * where(damping.isotropic, jnp.max(scales), scales) / unit
+
+    def times(v: Array) -> Array:
+        curved = pull(where(weights > 0, weights * push(v / unit), 0) / unit) + ridges**2 * v
+        return curved if prior is None else curved + (axes / unit) @ (v @ axes / unit)
+
+    def corrected(trial: Array) -> Array:
+        """Second-order corrections undo what the linearisation did not foresee, and no more."""
+        foreseen = output + (trial - code) @ jacobian
+
+        def correct(_: Array, point: Array) -> Array:
+            excess = where(weights > 0, weights * (scheme.row(point) - foreseen), 0)
+            move = factors.solve(jacobian @ excess / unit / unit)
+            return codebook.project(point - where(jnp.isfinite(move), move, 0))
+
+        return lax.fori_loop(0, _CORRECTIONS, correct, trial)
+
+    if dense:
+        factors = cholesky_qr(root, lengths, ridges)
+        target, promised = _factored_step(codebook, factors, code, gradient)
+    else:
+        diagonal = lengths**2 + ridges**2
+        hessian = Hessian(times, lambda v: divide(v, diagonal), 2 * magnitude(jnp.sum(diagonal)))
+        target, promised = _step_along_face(codebook, hessian, code, gradient)
+
+    # Rounding moves each output, and the code too. The errors of the entries add up like noise.
+    eps = epsilon(code)
+    displaced = jnp.sum(where(weights > 0, weights * (eps * output) ** 2, 0))
+    displaced += jnp.sum((eps * unit * lengths * code) ** 2)
+    noise = jnp.sqrt(displaced) * jnp.sqrt(2 * jnp.abs(value) / len(row))
+    return Model(
+        value=value,
+        rounding=displaced / 2 + noise + 2 * eps * jnp.abs(value),
+        target=target,
+        promised=promised * unit * unit,
+        scales=scales,
+        is_finite=jnp.isfinite(value + jnp.sum(0 * gradient)),
+        is_flat=jnp.sum(lengths + jnp.abs(gradient)) == 0,
+        corrected=corrected if has_cheap_jacobian(scheme) and not is_affine(scheme) else None,
+    )
+
+
+def _factored_step(
+    codebook: Set, factors: Cholesky, code: Float[Array, " k"], gradient: Float[Array, " k"]
+) -> tuple[Float[Array, " k"], Float[Array, ""]]:
+    """The model's best member and its gain: exactly, if the codebook knows its constraints."""
+    if structure(codebook).has_only("radius"):
+        return _step_in_ball(codebook, factors.upper, code, gradient)
+    if (limits := constraints_of(codebook, code.dtype)) is None:
+        stiffness = jnp.sum(factors.upper**2)
+        return _step_along_face(
+            codebook, Hessian(factors.times, factors.solve, stiffness), code, gradient
+        )
+    residual = -factors.whitening @ gradient
+    most = where(jnp.isfinite(jnp.sum(residual)), 4 * len(limits.entries) + 32, 0)
+    solved = least_squares(limits, factors.upper.T, residual, code, most)
+    return solved.code, solved.gain * (residual @ residual) / 2
+
+
+class _Ridged(NamedTuple):
+    move: Float[Array, " k"]
+    length: Float[Array, ""]  # Of the code after the move.
+    shrinkage: Float[Array, ""]  # The rate at which the length's logarithm falls with the ridge.
+
+
+def _step_in_ball(
+    codebook: Set,
+    upper: Float[Array, "k k"],
+    code: Float[Array, " k"],
+    gradient: Float[Array, " k"],
+) -> tuple[Float[Array, " k"], Float[Array, ""]]:
+    """A ridge on the code stands for the radius. That is a third of the active-set program."""
+    lengths = jnp.sqrt(jnp.sum(upper**2, 0))
+
+    def ridged(ridge: Array) -> _Ridged:
+        factors = cholesky_qr(upper.T, lengths, jnp.full_like(code, jnp.sqrt(ridge)))
+        move = -factors.solve(gradient + ridge * code)
+        point = (code + move) / codebook.max_norm
+        squared = point @ point
+        shrinkage = jnp.sum((factors.whitening @ point) ** 2) / squared
+        return _Ridged(move, jnp.sqrt(squared) * codebook.max_norm, shrinkage)
+
+    found, _, _ = solve_secular_equation(ridged, codebook.max_norm, 0.0, _SECULAR_STEPS, code.dtype)
+    move = where(codebook.max_norm > 0, found.move, 0)
+    return code + move, -(gradient @ move + jnp.sum((upper @ move) ** 2) / 2)
+
+
+def _step_along_face(
+    codebook: Set, hessian: Hessian, code: Float[Array, " k"], gradient: Float[Array, " k"]
+) -> tuple[Float[Array, " k"], Float[Array, ""]]:
+    step = face_step(codebook, hessian, code, gradient, _CG_ACCURACY, min(4 * len(code), _CG_STEPS))
+    return projected_search(codebook, hessian, step), step.promised
+
+
+def _loss_terms(
+    scheme: Scheme,
+    output: Float[Array, " d"],
+    row: Float[Array, " d"],
+    mask: Mask,
+    damping: Float[Array, ""],
+) -> tuple[Float[Array, ""], Float[Array, " d"], Float[Array, " d"]]:
+    """The row's loss, its slope in each output, and each output's curvature in the model.
+
+    That lies between the loss's curvature and that of its secant to the row, by the damping.
+    """
+    value, slopes = jax.value_and_grad(total_loss, 1)(scheme.loss, output, row, mask)
+    if scheme.loss is None:
+        return value, slopes, jnp.full_like(row, 2) if mask is None else 2 * mask
+    curvature = jnp.maximum(scheme.loss.curvature(output, row), 0)
+    distances = jnp.abs(output - row)
+    if mask is not None:
+        curvature = where(mask > 0, mask * curvature, 0)
+        distances = where(mask > 0, distances, 0)
+    least = _SMALL_RESIDUAL * jnp.mean(distances)
+    secant = divide(jnp.abs(slopes), jnp.maximum(distances, least))
+    # Once a step has failed, the model is never softer than the loss, which may be a barrier.
+    trusted = (distances > least) & (damping <= FIRST_DAMPING)
+    secant = where(trusted, secant, jnp.maximum(secant, curvature))
+    share = jnp.clip(damping / FIRST_DAMPING, _LEAST_SECANT, 1)
+    return value, slopes, jnp.nan_to_num((1 - share) * curvature + share * secant, posinf=0)
