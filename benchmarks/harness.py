@@ -1,6 +1,7 @@
 """Time jaxcode beside a peer, and report the ratio at equal quality."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import math
 import multiprocessing
@@ -79,11 +80,16 @@ def timed(call: Call) -> tuple[Any, float]:
     return result, time.perf_counter() - start
 
 
+def in_fresh_process(call: Callable[[], T]) -> T:
+    """The result of a call that can be pickled, from a process in which nothing is compiled."""
+    # A process that this one started directly would inherit its peak memory.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(call).result()
+
+
 def in_own_process(call: Call) -> tuple[float, float]:
     """The seconds that a call takes in a fresh process, and that process's peak memory in MB."""
-    # A process that this one started directly would inherit its peak.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_time_and_peak, call).result()
+    return in_fresh_process(functools.partial(_time_and_peak, call))
 
 
 def _time_and_peak(call: Call) -> tuple[float, float]:
@@ -165,7 +171,7 @@ def environment() -> dict[str, Any]:
     """The device, and the versions of all that is timed."""
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
     names = "jaxcode jax jaxlib optax flax ott-jax numpy scikit-learn faiss-cpu spams-bin POT"
-    names += " superkmeans"
+    names += " superkmeans optimistix"
     return {
         "device": jax.devices()[0].device_kind,
         "machine": platform.machine(),

@@ -43,8 +43,17 @@ def encoding(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         )
         name = f"{activation} {'-'.join(map(str, widths))}"
         yield from _race_adam(f"Encode {len(rows):,} images, {name}", scheme, rows)
+    scheme = learn(train).scheme
+    yield from _race_adam(f"Encode {len(rows):,} images, its own decoder", scheme, rows)
+
+
+def projected_gradient(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """The same race on the first of those decoders, by `ProjectedGradient`."""
+    scheme = adam.train(train, WIDTHS, "relu", 250, 0.02, 0.02, sized(12, 1))
+    rows = test[: sized(1024, 16)]
+    job = f"Encode {len(rows):,} images by ProjectedGradient"
     yield from _race_adam(
-        f"Encode {len(rows):,} images, its own decoder", learn(train).scheme, rows
+        job, jc.prepare(scheme, train, key=0), rows, jc.solvers.ProjectedGradient()
     )
 
 
@@ -62,9 +71,12 @@ def one_row(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     yield from race(f"Encode {len(rows)} images, one at a time", ours, peers, error)
 
 
-def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
+def _race_adam(
+    job: str, scheme: jc.Scheme, rows: np.ndarray, solver: jc.solvers.Solver | None = None
+) -> list[Row]:
     error = functools.partial(mean_error, scheme, rows)
-    goal = EQUAL * error(jc.encode(scheme, rows).codes)
+    ours = lambda: jc.encode(scheme, rows, solver=solver).codes
+    goal = EQUAL * error(ours())
 
     @jax.jit
     def nearest(scheme: jc.Scheme, rows: Any) -> Any:
@@ -93,7 +105,7 @@ def _race_adam(job: str, scheme: jc.Scheme, rows: np.ndarray) -> list[Row]:
     thorough = jc.solvers.QuasiNewton(restarts=15, tolerance=1e-5)
     found = [jc.encode(scheme, rows, solver=thorough).codes, *(call() for call in peers.values())]
     best = np.min([residuals(rows, jc.decode(scheme, codes)) for codes in found], 0).mean()
-    results = race(job, lambda: jc.encode(scheme, rows).codes, peers, error, repeats=5)
+    results = race(job, ours, peers, error, repeats=5)
     results[0].note += f" {results[0].error / best - 1:.2%} above the best known, {best:.5g}"
     return results
 
@@ -180,5 +192,14 @@ def digits(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
 
 PARTS = {
     part.__name__: part
-    for part in (encoding, one_row, training, convolution, certificate, scaling, digits)
+    for part in (
+        encoding,
+        projected_gradient,
+        one_row,
+        training,
+        convolution,
+        certificate,
+        scaling,
+        digits,
+    )
 }
