@@ -27,6 +27,7 @@ from jaxcode.solvers._solver import Solution, first_share
 
 BURST = 8  # Steps between measurements of the gap.
 _RELAXATION = 1.7
+_COLD_RELAXATION = 1.5  # With curvature in every direction, more overshoots from a cold start.
 _ADAPTING = 256  # Steps for which the penalty moves freely.
 _STALLED = 1e3  # A stalled gap within this many times the rounding is left to the finish.
 _TRUSTED = 10  # The decomposition's rounding may cost this many tolerances, at the very worst.
@@ -135,13 +136,15 @@ class _Bursts(Method[ReducedRow, _State]):
     def step(self, row: ReducedRow, state: _State) -> _State:
         codebook, atoms, penalty = self.codebook, row.atoms or self.shared, state.penalty
         solve = atoms.resolvent(penalty)
+        curved = codebook.dim <= len(row.target)
+        relaxation = _COLD_RELAXATION if curved and row.init is None else _RELAXATION
 
         def split(point: Array, threshold: Array) -> tuple[LoopState, LoopState]:
             code, threshold = project_inexactly(codebook, point, threshold)
             # Times the penalty, this is the residual of the least-squares step.
             dual = solve(row.target - atoms.decode(2 * code - point))
             push = atoms.correlate(dual)
-            return (point + _RELAXATION * (code - point + push), threshold), (code, dual, push)
+            return (point + relaxation * (code - point + push), threshold), (code, dual, push)
 
         previous, threshold = lax.fori_loop(0, BURST - 1, lambda _, now: split(*now)[0], state[:2])
         (point, threshold), (previous_code, dual, push) = split(previous, threshold)
@@ -151,7 +154,7 @@ class _Bursts(Method[ReducedRow, _State]):
         error = squared_error(residual)
 
         lower = _dual_bound(codebook, code, residual, penalty * dual, penalty * push)
-        if len(code) <= len(residual):
+        if curved:
             gap = _curvature_gap(codebook, atoms, code, residual, penalty * multiplier)
             lower = jnp.maximum(lower, error - gap)
         lower = jnp.fmax(lower, state.lower)
@@ -184,7 +187,7 @@ def _first_penalty(atoms: Atoms, *, warm: bool) -> Float[Array, ""]:
     positive = atoms.gains > 0
     rank = jnp.maximum(jnp.sum(positive, dtype=atoms.gains.dtype), 1)
     mean = jnp.exp(2 * jnp.sum(jnp.log(jnp.where(positive, atoms.gains, 1))) / rank)
-    return 0.8 * mean * (1 if warm else rank / len(atoms.lengths))
+    return mean * (0.8 if warm else 1.6 * rank / len(atoms.lengths))
 
 
 def _next_penalty(
