@@ -29,6 +29,7 @@ BURST = 8  # Steps between measurements of the gap.
 _RELAXATION = 1.7
 _COLD_RELAXATION = 1.5  # With curvature in every direction, more overshoots from a cold start.
 _ADAPTING = 256  # Steps for which the penalty moves freely.
+_FEWEST_ROWS = 128  # In a block. With fewer, the products with the atoms run slowly.
 _STALLED = 1e3  # A stalled gap within this many times the rounding is left to the finish.
 _TRUSTED = 10  # The decomposition's rounding may cost this many tolerances, at the very worst.
 
@@ -70,7 +71,7 @@ class ADMM(Reducing):
         budget = profile().admm_rows
         # A masked row brings its atoms, which are read in order and so need less of the cache.
         numbers = codebook.dim + (0 if rows.atoms is None else shared.left.size // 16)
-        block = len(wanted) if budget is None else budget.count(numbers, least=16)
+        block = len(wanted) if budget is None else budget.count(numbers, least=_FEWEST_ROWS)
         ends = iterate(method, rows, wanted, block)
 
         def is_trusted(row: ReducedRow, end: _State) -> Array:
