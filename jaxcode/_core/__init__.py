@@ -51,7 +51,7 @@ from jaxcode._core.products import decoder_precision, steering, steers_fast
 from jaxcode._core.protocols import definer, drop_stale_members, is_own, supplies
 from jaxcode._core.pytree import Fixed, Pytree, from_fields, has_users_part, static
 from jaxcode._core.segments import add_at, segment_summer
-from jaxcode._core.threads import alone, in_order, rehearsing, serial_blas
+from jaxcode._core.threads import in_order, rehearsing, serial_blas
 
 __all__ = [
     "BLOCK_NUMBERS",
@@ -70,7 +70,6 @@ __all__ = [
     "Pytree",
     "Scalar",
     "add_at",
-    "alone",
     "argmin",
     "binary_magnitude",
     "branch",

@@ -3,8 +3,8 @@
 XLA's CPU back end runs a kernel's small operations, and compiles it, on one core. Threads change no
 result, and none outlives the call that started it.
 
-Two kernels that call LAPACK must never run at once. Each may block one of XLA's threads until the
-others have done its batch, and with two cores that is a deadlock.
+Two kernels that each hand LAPACK a batch must never run at once. Each may block one of XLA's
+threads until the others have done its batch, and with two cores that is a deadlock.
 """
 
 import collections
@@ -24,13 +24,11 @@ import threadpoolctl
 from jaxcode._core.compilation import begin_dry_run, compilation_scope, is_dry_run
 from jaxcode._core.device import profile
 from jaxcode._core.entry import own_modes
-from jaxcode._core.numerics import is_traced
 
 _COMPILERS = 4  # One traces, and the others compile.
 
 # For fewer, BLAS starts no threads, and for more they gain more than they cost.
 _SERIAL_NUMBERS = range(2**12, 2**19)
-_lapack = threading.RLock()
 _limiting = threading.Lock()  # The limit is the whole process's, so one thread holds it at a time.
 
 Item = TypeVar("Item")
@@ -41,7 +39,7 @@ def in_order(function: Callable[[Item], T], items: Iterable[Item], *, threads: b
     """Each item's finished result, with a few in progress at a time.
 
     Without `threads`, one computes while the next is read. Users' code is never given threads,
-    since it may call back into Python. With them, a kernel that calls LAPACK must run `alone`.
+    since it may call back into Python. With them, no kernel may hand LAPACK a batch.
     """
     workers = min(profile().chunk_threads, os.cpu_count() or 1) if threads else 1
     rest = iter(items)
@@ -107,14 +105,6 @@ def serial_blas(numbers: int | None = None) -> Iterator[None]:
 @functools.cache
 def _blas() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
-
-
-def alone(function: Callable[..., T], *arguments: Any) -> T:
-    """Run a kernel that may call LAPACK to its end, while no other thread does that."""
-    if is_traced(arguments):
-        return function(*arguments)
-    with _lapack:
-        return jax.block_until_ready(function(*arguments))
 
 
 def _ahead(items: Iterable[Item], count: int) -> Iterator[Item]:

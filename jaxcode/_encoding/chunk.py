@@ -1,7 +1,6 @@
 """One chunk's way through a solver: faulty rows are set aside, and errors are computed afresh."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcode._core import (
     Mask,
-    alone,
     cast_floats,
     choose,
     epsilon,
@@ -133,9 +131,7 @@ def encode_chunk(
         return first
     # The active-set method is all loops, and no matrix products, so it needs the optimiser.
     with long_running() if is_linear(scheme) else contextlib.nullcontext():
-        return alone(
-            functools.partial(solve, finishes=True), shared, count, *arrays, first.solution
-        )
+        return solve(shared, count, *arrays, first.solution, finishes=True)
 
 
 def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:

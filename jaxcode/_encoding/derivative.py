@@ -24,7 +24,7 @@ from jaxcode._scheme import Scheme, activations, decode_rows, is_linear, objecti
 from jaxcode.losses._loss import total_loss
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._set import structure
-from jaxcode.solvers._linear.admm import ADMM
+from jaxcode.solvers._admm import ADMM
 from jaxcode.solvers._solver import Batch, Solution, applies
 
 _SHORT = 0.01  # A step that finds the active face moves a code by this share of its size.

@@ -23,7 +23,7 @@ from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.decoders import Linear
 from jaxcode.losses._loss import column_weights, family
 from jaxcode.sets._set import structure
-from jaxcode.solvers._counts import Effort, Lines
+from jaxcode.solvers._poisson import Effort, Lines
 from jaxcode.solvers._solver import Solution
 from jaxcode.solvers._status import Status
 

@@ -4,15 +4,15 @@ from jaxcode._core import Scalar, public
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode._union import first_searched
 from jaxcode.decoders._decoder import has_layers, is_block_diagonal
+from jaxcode.solvers._admm import ADMM
+from jaxcode.solvers._beam import Beam
 from jaxcode.solvers._bfgs import QuasiNewton
+from jaxcode.solvers._block_coordinate import BlockByBlock
+from jaxcode.solvers._closed_form import ClosedForm
 from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES
-from jaxcode.solvers._finite.beam import Beam
-from jaxcode.solvers._finite.block_coordinate import BlockByBlock
-from jaxcode.solvers._finite.exhaustive import Exhaustive
+from jaxcode.solvers._exhaustive import Exhaustive
 from jaxcode.solvers._gauss_newton import Newton
-from jaxcode.solvers._linear.admm import ADMM
-from jaxcode.solvers._linear.closed_form import ClosedForm
-from jaxcode.solvers._linear.matching_pursuit import MatchingPursuit
+from jaxcode.solvers._matching_pursuit import MatchingPursuit
 from jaxcode.solvers._projected_gradient import ProjectedGradient
 from jaxcode.solvers._quadratic_model import has_cheap_jacobian
 from jaxcode.solvers._solver import FirstMethod, Solver, applies, objection_to, stopping_slack

@@ -14,16 +14,15 @@ from jaxcode._scheme import Scheme, is_affine, operations
 from jaxcode.losses._loss import total_loss
 from jaxcode.sets import Set
 from jaxcode.sets._set import structure
+from jaxcode.solvers._active_set import least_squares
+from jaxcode.solvers._closed_form import solve_secular_equation
+from jaxcode.solvers._constraints import constraints_of
 from jaxcode.solvers._curvature import (
     WIDEST_FOR_MATRICES,
-    Cholesky,
-    cholesky_qr,
     derivatives,
     linearise,
 )
-from jaxcode.solvers._linear.active_set import least_squares
-from jaxcode.solvers._linear.closed_form import solve_secular_equation
-from jaxcode.solvers._linear.constraints import constraints_of
+from jaxcode.solvers._factorisations import Cholesky, cholesky_qr
 from jaxcode.solvers._newton_step import Hessian, face_step, projected_search
 
 FIRST_DAMPING = 1e-2  # From this damping up, a loss's curvature gives way to its secant's.

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcode as jc
 from jaxcode._core import binary_magnitude, device
-from jaxcode.solvers._linear.iterative_refinement import orthonormalise
-from jaxcode.solvers._linear.reduction import decompose
+from jaxcode.solvers._iterative_refinement import orthonormalise
+from jaxcode.solvers._reduction import decompose
 from tests.examples import normal
 
 

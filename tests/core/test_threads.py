@@ -140,20 +140,20 @@ def test_no_kernel_calls_lapack_beside_another(job, monkeypatch):
     def watch(module, name):
         real = getattr(module, name)
 
-        def call(*arguments):
-            side_by_side = not (where(None)[0] or is_dry_run() or threads._lapack._is_owned())
+        def call(*arguments, **options):
+            side_by_side = not (where(None)[0] or is_dry_run())
             if side_by_side:
                 static = arguments[: name == "_call"]
                 programs.setdefault(
-                    name, (functools.partial(real, *static), arguments[len(static) :])
+                    name, (functools.partial(real, *static, **options), arguments[len(static) :])
                 )
-            return real(*arguments)
+            return real(*arguments, **options)
 
         monkeypatch.setattr(module, name, call)
 
     watch(chunk, "solve_chunk")
     watch(reduce, "_call")
     job()
-    assert bool(programs) == (job is not JOBS["masked"])
+    assert programs
     for function, arguments in programs.values():
         assert "@lapack" not in jax.jit(function).lower(*arguments).as_text()

@@ -14,8 +14,8 @@ from benchmarks.gauntlet.optima import best_codes
 from jaxcode import sets, solvers
 from jaxcode._nearest import _screen, nearest, tabulate
 from jaxcode.decoders import Linear, from_function
-from jaxcode.solvers._linear.active_set import least_squares
-from jaxcode.solvers._linear.constraints import constraints_of
+from jaxcode.solvers._active_set import least_squares
+from jaxcode.solvers._constraints import constraints_of
 from tests.examples import CONVEX, affine, network, normal
 from tests.examples import least_squares as scipy_least_squares
 

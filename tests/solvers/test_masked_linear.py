@@ -14,7 +14,7 @@ import jaxcode as jc
 from jaxcode import sets
 from jaxcode._core import device
 from jaxcode.decoders import Linear
-from jaxcode.solvers._linear.factorisations import gram_schmidt, invert
+from jaxcode.solvers._factorisations import gram_schmidt, invert
 from tests.examples import least_squares, normal
 
 CODEBOOKS = [

@@ -15,7 +15,7 @@ from jaxcode._scheme import Scheme
 from jaxcode.bounds._means import risk_bound
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
-from jaxcode.solvers._finite.exhaustive import Exhaustive, decode_members
+from jaxcode.solvers._exhaustive import Exhaustive, decode_members
 from jaxcode.solvers._solver import applies
 
 

@@ -41,9 +41,9 @@ from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, as_vectors, compact
 from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers import default
+from jaxcode.solvers._admm import BURST
 from jaxcode.solvers._default import default_with_admm
-from jaxcode.solvers._linear.admm import BURST
-from jaxcode.solvers._linear.reduction import centred_atoms
+from jaxcode.solvers._reduction import centred_atoms
 from jaxcode.solvers._solver import Batch, BatchSpec, FirstMethod, Solution
 
 _SWEEPS = 3  # Over the atoms, for each unit of effort.
@@ -105,8 +105,7 @@ class Factorisation(Alternating):
 
     @property
     def takes_threads(self) -> bool:
-        calls_lapack = self.masked or self.exact or (self.greedy and not self.roomy)
-        return not (calls_lapack or has_users_part(self))
+        return not has_users_part(self)
 
     def init(self, scheme: Scheme, rows: Float[Array, "sample d"], key: PRNGKeyArray) -> Factors:
         atoms = np.vstack(affine_parts(scheme)[: 1 + self.biased], dtype=rows.dtype)

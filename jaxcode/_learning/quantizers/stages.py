@@ -13,7 +13,7 @@ from jaxcode._learning.quantizers.allocation import first_layer_bits, rates_at
 from jaxcode._learning.quantizers.centres import first_centres, lloyd, nearest_centres, shrunk_means
 from jaxcode._learning.quantizers.effort import Effort
 from jaxcode._learning.quantizers.sample import Sample, Spectrum
-from jaxcode.solvers._finite.beam import beam_search
+from jaxcode.solvers._beam import beam_search
 
 LEVELLED = 0.003  # Rounds end once they lower the held-out error by less than this share.
 _ROWS_PER_CENTRE = 8  # With fewer for each of 256 centres, a stage has 16.

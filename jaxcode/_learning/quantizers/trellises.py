@@ -21,7 +21,7 @@ from jaxcode._learning.quantizers.normal_tables import normal_table
 from jaxcode._learning.quantizers.sample import NATS_PER_BIT, Sample, Spectrum
 from jaxcode._learning.quantizers.stages import LEVELLED
 from jaxcode.decoders._trellis import Trellis
-from jaxcode.solvers._finite.viterbi import best_strings
+from jaxcode.solvers._viterbi import best_strings
 
 _MOST_LAYERS = 6  # They reach the last digit of float32.
 _ROWS_PER_ENTRY = 8  # With fewer, training a table gains less than it overfits.

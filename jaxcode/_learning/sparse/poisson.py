@@ -12,7 +12,7 @@ from scipy import sparse
 
 from jaxcode._learning.run import Round
 from jaxcode._rows import Rows, masks_of, row_sums, with_entries
-from jaxcode.solvers._counts import Effort, Lines
+from jaxcode.solvers._poisson import Effort, Lines
 
 # The first rounds are gentle, so that no entry is lost to a start that means nothing yet.
 _GENTLE, _USUAL = Effort(1, 0.5, 0.0), Effort(3, 0.1, 0.0)

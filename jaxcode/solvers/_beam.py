@@ -12,9 +12,9 @@ from jaxcode._core import Mask, argmin, choose, magnitude, squared_error, static
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme, over_rows, quantizer_of
 from jaxcode.decoders._quantizer import Quantizer, as_quantizer, is_own_grid, row_for, table_sum
-from jaxcode.solvers._finite.viterbi import best_strings
 from jaxcode.solvers._solver import Batch, BatchSpec, Solution, Solver
 from jaxcode.solvers._status import Status
+from jaxcode.solvers._viterbi import best_strings
 
 _PER_FINALIST = 4  # One in this many of the beam's sums goes on through the trellises.
 _WIDEST = 1024

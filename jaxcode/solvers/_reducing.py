@@ -9,15 +9,15 @@ from jaxtyping import Array, Bool, Float
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.sets._codes import as_vectors
-from jaxcode.solvers._linear.constraints import constraints_of
-from jaxcode.solvers._linear.iterative_refinement import refine
-from jaxcode.solvers._linear.masked_rows import (
+from jaxcode.solvers._constraints import constraints_of
+from jaxcode.solvers._iterative_refinement import refine
+from jaxcode.solvers._masked_rows import (
     MaskedProblem,
     RowAtoms,
     in_masked_blocks,
     masked_problems,
 )
-from jaxcode.solvers._linear.reduction import Reduction, reduce
+from jaxcode.solvers._reduction import Reduction, reduce
 from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution
 
 _ACCURACY = 1e-2  # Of a masked row's reduction. Past this, the row would end in the finish.

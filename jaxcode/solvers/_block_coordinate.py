@@ -13,7 +13,7 @@ from jaxcode.decoders._decoder import diagonal_blocks, is_block_diagonal
 from jaxcode.sets import Set
 from jaxcode.sets._codes import combine, factor_atoms
 from jaxcode.sets._set import structure
-from jaxcode.solvers._linear.reduction import not_linear
+from jaxcode.solvers._reduction import not_linear
 from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution
 
 

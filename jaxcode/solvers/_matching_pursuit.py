@@ -28,11 +28,11 @@ from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.sets import Set
 from jaxcode.sets._balls import shrink
 from jaxcode.sets._set import structure
+from jaxcode.solvers._closed_form import ClosedForm, trust_region_step
+from jaxcode.solvers._factorisations import back_substitute
 from jaxcode.solvers._iterate import update_rows
-from jaxcode.solvers._linear.closed_form import ClosedForm, trust_region_step
-from jaxcode.solvers._linear.factorisations import back_substitute
-from jaxcode.solvers._linear.masked_rows import MaskedProblem, in_masked_blocks, masked_problems
-from jaxcode.solvers._linear.reduction import Reduction, not_linear, reduce
+from jaxcode.solvers._masked_rows import MaskedProblem, in_masked_blocks, masked_problems
+from jaxcode.solvers._reduction import Reduction, not_linear, reduce
 from jaxcode.solvers._solver import Batch, BatchSpec, Iterative, Solution
 from jaxcode.solvers._status import Status, status_of
 

@@ -12,14 +12,14 @@ from jaxcode._core import CACHE_NUMBERS, Scalar, divide, epsilon, magnitude, nor
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.sets._set import affine_dim
-from jaxcode.solvers._iterate import update_rows
-from jaxcode.solvers._linear.factorisations import (
+from jaxcode.solvers._factorisations import (
+    cholesky,
     gram_schmidt,
-    inverse_cholesky,
     invert,
     largest_eigenvalue_bound,
 )
-from jaxcode.solvers._linear.reduction import ROUNDINGS, Reduction, Regression, centred_atoms
+from jaxcode.solvers._iterate import update_rows
+from jaxcode.solvers._reduction import ROUNDINGS, Reduction, Regression, centred_atoms
 from jaxcode.solvers._solver import Batch
 
 T = TypeVar("T")
@@ -156,7 +156,7 @@ def _by_gram(
     shared: Reduction, gram: Float[Array, "m m"], row: Float[Array, " d"], mask: Float[Array, " d"]
 ) -> tuple[MaskedProblem, Float[Array, ""]]:
     """Reduce by the Gram matrix of the shared basis; and how many times that magnifies rounding."""
-    whitening = inverse_cholesky(gram)
+    whitening = cholesky(gram).whitening
     condition = jnp.max(jnp.diag(gram)) * largest_eigenvalue_bound(whitening.T @ whitening)
     condition = jnp.where(jnp.all(jnp.diag(whitening) > 0), condition, jnp.inf)
     capped = jnp.fmin(condition, _WELL_CONDITIONED)

@@ -17,10 +17,10 @@ from jaxcode._core import (
     profile,
 )
 from jaxcode._scheme import Scheme, affine_parts
+from jaxcode.solvers._active_set import least_squares
+from jaxcode.solvers._constraints import Constraints
+from jaxcode.solvers._factorisations import gram_schmidt
 from jaxcode.solvers._iterate import update_rows
-from jaxcode.solvers._linear.active_set import least_squares
-from jaxcode.solvers._linear.constraints import Constraints
-from jaxcode.solvers._linear.factorisations import gram_schmidt
 from jaxcode.solvers._solver import Batch, Solution
 from jaxcode.solvers._status import status_of
 

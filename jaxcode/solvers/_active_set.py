@@ -13,8 +13,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import LoopState, choose, divide, epsilon, magnitude, norm
-from jaxcode.solvers._linear.constraints import Constraints, Groups
-from jaxcode.solvers._linear.factorisations import back_substitute, invert
+from jaxcode.solvers._constraints import Constraints, Groups
+from jaxcode.solvers._factorisations import back_substitute, invert
 
 _DEPENDENT = 6  # An atom within this many eps of the span of others is taken to lie in it.
 _NEGLIGIBLE = 1e-6  # A share of the error.

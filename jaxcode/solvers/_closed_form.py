@@ -14,8 +14,8 @@ from jaxcode._core import LoopState, Scalar, divide, epsilon
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.sets._set import structure
-from jaxcode.solvers._linear.reducing import ReducedRow, Reducing
-from jaxcode.solvers._linear.reduction import (
+from jaxcode.solvers._reducing import ReducedRow, Reducing
+from jaxcode.solvers._reduction import (
     Atoms,
     Reduction,
     Regression,

@@ -12,11 +12,11 @@ from jaxcode._core import LoopState, Scalar, choose, divide, epsilon, profile, s
 from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.sets._set import has_support, nearest_to_zero
+from jaxcode.solvers._constraints import constraints_of
+from jaxcode.solvers._inexact_projection import make_feasible, project_inexactly
 from jaxcode.solvers._iterate import Method, iterate
-from jaxcode.solvers._linear.constraints import constraints_of
-from jaxcode.solvers._linear.inexact_projection import make_feasible, project_inexactly
-from jaxcode.solvers._linear.reducing import ReducedRow, Reducing
-from jaxcode.solvers._linear.reduction import (
+from jaxcode.solvers._reducing import ReducedRow, Reducing
+from jaxcode.solvers._reduction import (
     Atoms,
     Reduction,
     holds_for_real_atoms,

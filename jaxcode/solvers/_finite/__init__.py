@@ -1,1 +1,0 @@
-"""Solvers for finite codebooks and their products."""

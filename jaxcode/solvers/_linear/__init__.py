@@ -1,1 +1,0 @@
-"""Solvers for a linear decoder, whose problem is least squares over the codebook."""
