@@ -56,7 +56,7 @@ from jaxcode.solvers._status import Status
 
 # The cast moves a row by under eps |z| / 2, so an error above this many squares of eps |z| is true
 # to 1%.
-_SHARP = 1e4
+_CLEAR_OF_ROUNDING = 1e4
 _LARGEST = 1e28  # Of a weight, so that sums over the atoms are finite.
 
 
@@ -72,7 +72,9 @@ class Shared(NamedTuple):
 class Chunk(NamedTuple):
     solution: Any  # A `Solution`, unless only the errors are wanted.
     errors: Float[Array, " rows"]
-    blurred: Bool[Array, " rows"]  # Whether a cast to the working type could have spoilt the error.
+    near_rounding: Bool[
+        Array, " rows"
+    ]  # Whether the cast to the working type may show in the error.
 
 
 def share(scheme: Scheme, solver: Solver, spec: BatchSpec) -> Shared:
@@ -194,10 +196,10 @@ def solve_chunk(
     codes = where(failed[:, None], NO_INDEX if is_integer(codes) else jnp.nan, codes)
     codes = codes[:, 0] if is_integer(codes) and codes.shape[1] == 1 else codes
     solution = Solution(codes, where(wanted, status, fault), where(wanted, steps, 0))
-    blurred = errors < _SHARP * squared_error(epsilon(rows) * batch.rows, weights)
-    blurred &= family(scheme.loss) == "squared"
+    near_rounding = errors < _CLEAR_OF_ROUNDING * squared_error(epsilon(rows) * batch.rows, weights)
+    near_rounding &= family(scheme.loss) == "squared"
     # Padding is all zeros, which is no fault, so that `jax_debug_nans` sees only real ones.
-    return Chunk(solution, where(fault == 0, errors, jnp.nan), blurred & wanted)
+    return Chunk(solution, where(fault == 0, errors, jnp.nan), near_rounding & wanted)
 
 
 @kernel

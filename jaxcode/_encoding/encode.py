@@ -17,13 +17,13 @@ from jaxcode._core import (
     public,
     warn,
 )
-from jaxcode._encoding.blurred_rows import remeasure
 from jaxcode._encoding.chunk import Chunk, derivative_chunk, encode_chunk, error_chunk, share
 from jaxcode._encoding.least_squares_form import least_squares_form
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.part_by_part import by_parts
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding
+from jaxcode._encoding.rounded_rows import remeasure
 from jaxcode._encoding.sparse_rows import (
     by_nonzero_counts,
     by_reduction,
@@ -234,9 +234,9 @@ def _run_block(
     init = rows.extras.get("init")
     usual = solver is None and init is None and chunk_kernel in (encode_chunk, error_chunk)
     if usual and is_nonnegative_poisson(problem):
-        return by_nonzero_counts(problem, lambda own: run_solver(encode_chunk, own, None))
+        return by_nonzero_counts(problem, lambda part: run_solver(encode_chunk, part, None))
     if is_reducible(problem):
-        return by_reduction(problem, lambda own: run_solver(chunk_kernel, own, solver))
+        return by_reduction(problem, lambda part: run_solver(chunk_kernel, part, solver))
     spec = BatchSpec(rows.dtype, init is not None, rows.mask is not None)
     solver = solver_for(scheme, solver, spec.dtype)
     expect_job(scheme, whole, once=True)
@@ -246,23 +246,23 @@ def _run_block(
     width = solver.numbers_per_row(scheme)
     threads = is_own(type(solver)) and is_all_built_in(scheme)
 
-    def run(kernel: Callable[..., Chunk], prepared: Any, own: Rows) -> Chunk:
-        arrays = [own.values, own.extras.get("init"), own.mask]
+    def run(kernel: Callable[..., Chunk], prepared: Any, block: Rows) -> Chunk:
+        arrays = [block.values, block.extras.get("init"), block.mask]
         return map_rows(kernel, prepared, arrays, types, width, threads=threads)
 
-    solution, errors, blurred = run(chunk_kernel, shared[spec], rows)
+    solution, errors, near_rounding = run(chunk_kernel, shared[spec], rows)
     if is_traced(errors) or rows.source.axes or not errors.is_fully_addressable:
         return solution, errors
     values = rows.values
     require_no_underflow(values, errors if is_on_accelerator(values) else np.asarray(errors))  # type: ignore[arg-type]
-    if not is_narrowed(values) or not np.asarray(blurred).any():
+    if not is_narrowed(values) or not np.asarray(near_rounding).any():
         return solution, errors
 
     def again(part: Problem) -> Encoding:
         found = run(encode_chunk, share(part.scheme, solver, spec), part.rows)
         return encoding_from(part, found.solution, found.errors)
 
-    return remeasure(problem, solution, errors, np.asarray(blurred), again)
+    return remeasure(problem, solution, errors, np.asarray(near_rounding), again)
 
 
 def _run_parts(

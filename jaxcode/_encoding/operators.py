@@ -41,7 +41,7 @@ class _Traced(Pytree):
             raise ValueError(f"operator must take one row of shape {row.shape}: {error}") from error
         structure = jax.tree.structure(function)
         origin = Fixed(function if jax.tree_util.treedef_is_leaf(structure) else structure)
-        types = [jnp.result_type(own) for own in (*traced.consts, row.dtype)]
+        types = [jnp.result_type(array) for array in (*traced.consts, row.dtype)]
         return cls(
             list(traced.consts),
             _Program(origin, str(traced), _inner_constants(traced.jaxpr), traced.jaxpr, types),
@@ -49,7 +49,7 @@ class _Traced(Pytree):
 
     def __call__(self, row: Array) -> Array:
         pairs = zip((*self.constants, row), self.program.types, strict=True)
-        *constants, row = (jnp.asarray(own, dtype) for own, dtype in pairs)
+        *constants, row = (jnp.asarray(array, dtype) for array, dtype in pairs)
         return jax.core.eval_jaxpr(self.program.jaxpr, constants, row)[0]
 
 

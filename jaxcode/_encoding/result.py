@@ -67,7 +67,7 @@ class Encoding(Pytree):
         ):
             return super().__repr__()
         errors, status = jax.device_get((self.errors, self.status))
-        counts = [f"{n:,} {own.name.lower()}" for own in Status if (n := (status == own).sum())]
+        counts = [f"{n:,} {kind.name.lower()}" for kind in Status if (n := (status == kind).sum())]
         return (
             f"Encoding({errors.size:,} rows, mean error {errors.mean():.4g}, {', '.join(counts)})"
         )

@@ -72,7 +72,7 @@ def by_reduction(
 
     size = max(1, CACHE_NUMBERS // len(triangle))
     parts = [part(slice(start, start + size)) for start in range(0, len(problem.rows), size)]
-    return jax.device_put(jax.tree.map(lambda *own: np.concatenate(own), *parts))
+    return jax.device_put(jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts))
 
 
 def is_nonnegative_poisson(problem: Problem) -> bool:
@@ -109,8 +109,8 @@ def by_nonzero_counts(
     size = max(1, CACHE_NUMBERS // scheme.width)
     for which in (left[start : start + size] for start in range(0, len(left), size)):
         found = solve(Problem(scheme, problem.rows.take(which)))
-        for whole, own in zip(*map(jax.tree.leaves, ((solution, errors), found)), strict=True):
-            whole[which] = own
+        for whole, part in zip(*map(jax.tree.leaves, ((solution, errors), found)), strict=True):
+            whole[which] = part
     return jax.device_put((solution, errors))
 
 

@@ -67,9 +67,11 @@ class Beam(Solver):
     def prepare(self, scheme: Scheme, spec: BatchSpec) -> tuple[Quantizer, Float[Array, ""]]:
         # In a unit of the tables' own size, no score overflows or underflows.
         decoder = quantizer_of(scheme)
-        sizes = [own.gains.max() * abs(own.tables).max() for own in decoder.trellises]
+        sizes = [trellis.gains.max() * abs(trellis.tables).max() for trellis in decoder.trellises]
         unit = magnitude(jnp.stack([abs(decoder.centres).max(initial=0), *sizes]))
-        trellises = tuple(own.replace(gains=own.gains / unit) for own in decoder.trellises)
+        trellises = tuple(
+            trellis.replace(gains=trellis.gains / unit) for trellis in decoder.trellises
+        )
         return decoder.replace(centres=decoder.centres / unit, trellises=trellises), unit
 
     def solve(self, scheme: Scheme, prepared: tuple[Quantizer, Array], batch: Batch) -> Solution:
@@ -127,7 +129,7 @@ def _finalists(width: int) -> int:
 
 
 def _is_exact(decoder: Quantizer) -> bool:
-    parts = len(decoder.centres) + sum(len(own.gains) for own in decoder.trellises)
+    parts = len(decoder.centres) + sum(len(trellis.gains) for trellis in decoder.trellises)
     return parts == 1 and decoder.network is None and decoder.limits is None
 
 

@@ -106,9 +106,9 @@ class Lines:
         def run(piece: tuple[slice, _Chunk]) -> list[np.ndarray]:
             which, chunk = piece
             count = which.stop - which.start
-            own = np.zeros((2, codes.shape[1], self._size), self._dtype)
-            own[:, :, :count] = codes[which].T, totals[which].T
-            return [np.asarray(x)[:count] for x in _improve(chunk, table, own, *settings)]
+            lines = np.zeros((2, codes.shape[1], self._size), self._dtype)
+            lines[:, :, :count] = codes[which].T, totals[which].T
+            return [np.asarray(x)[:count] for x in _improve(chunk, table, lines, *settings)]
 
         with not_small():
             parts = list(in_order(run, zip(self._runs, self._chunks, strict=True), threads=True))
@@ -133,7 +133,7 @@ def _improve(
 
     def by_line(*terms: Array) -> Array:
         # On a CPU, a product with ones is the fastest sum.
-        return summer(jnp.stack([jnp.ones(_SEGMENT, own.dtype) @ own for own in terms], 1)).T
+        return summer(jnp.stack([jnp.ones(_SEGMENT, term.dtype) @ term for term in terms], 1)).T
 
     def rates_of(codes: Array) -> Array:
         def add(rates: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
@@ -141,8 +141,8 @@ def _improve(
 
         return lax.scan(add, jnp.zeros_like(counts), (atoms, codes))[0]
 
-    def step(rates: Array, own: tuple[Array, ...]) -> tuple[Array, Array]:
-        atom, code, total, moves = own
+    def step(rates: Array, entry: tuple[Array, ...]) -> tuple[Array, Array]:
+        atom, code, total, moves = entry
         shares = atom / jnp.maximum(rates, least)
         pull, bend = by_line(masses * shares, masses * shares * shares)
         # This is Newton's step on 1 / pull = 1 / total, which is exact for a single count.

@@ -177,8 +177,8 @@ def always_finishes(solver: Solver) -> bool:
 
 def prepares_in_numpy(solver: Solver, scheme: Scheme) -> bool:
     """Whether `prepare` can run on the host, with nothing to compile."""
-    own = is_own(type(solver)) and is_built_in(scheme.decoder)
-    return own and solver._prepares_in_numpy(scheme) and profile().shares_host_memory
+    built_in = is_own(type(solver)) and is_built_in(scheme.decoder)
+    return built_in and solver._prepares_in_numpy(scheme) and profile().shares_host_memory
 
 
 def malformed(found: object, rows: int) -> str | None:

@@ -49,7 +49,7 @@ def _nearest_entries(
     weights: Float[Array, "steps entries run+1"], runs: Float[Array, "rows steps run+1"]
 ) -> Int[Array, "rows steps"]:
     """With no memory, each step is a search of its own."""
-    return lax.map(lambda own: argmin(own[1] @ own[0].T), (weights, runs.swapaxes(0, 1))).T
+    return lax.map(lambda pair: argmin(pair[1] @ pair[0].T), (weights, runs.swapaxes(0, 1))).T
 
 
 def _viterbi(

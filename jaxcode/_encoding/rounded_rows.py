@@ -34,7 +34,7 @@ def remeasure(
     problem: Problem,
     solution: Solution | None,
     errors: Float[Array, " rows"],
-    blurred: Bool[np.ndarray, " rows"],
+    near_rounding: Bool[np.ndarray, " rows"],
     encode: Callable[[Problem], Encoding],
 ) -> tuple[Solution | None, Float[Array, " rows"]]:
     """Encode those rows again about their own origin, and measure them as they were given.
@@ -53,7 +53,7 @@ def remeasure(
 
     solution, true = jax.tree.map(np.array, (solution, errors))
     noise, merges = 0.0, False
-    numbers = np.flatnonzero(blurred)
+    numbers = np.flatnonzero(near_rounding)
     size = block_rows((max(scheme.width, scheme.codebook.dim),))
     for which in np.array_split(numbers, -(-len(numbers) // size)):
         part = Problem(scheme, rows.carrying(weights=None).take(which))
@@ -68,7 +68,7 @@ def remeasure(
         noise += lost(near.rows) / len(rows)
         if solution is not None:
             codes = found.codes if found.indices is None else found.indices
-            for whole, own in zip(solution, (codes, found.status, found.steps), strict=True):
-                whole[which] = own
+            for whole, entries in zip(solution, (codes, found.status, found.steps), strict=True):
+                whole[which] = entries
     require_resolved(noise, float(np.mean(true[np.isfinite(true)])), spread, merges=merges)
     return jax.device_put((solution, true))
