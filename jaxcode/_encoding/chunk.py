@@ -210,7 +210,8 @@ def derivative_chunk(
     scheme, codes = cast_floats(scheme, rows.dtype), lax.stop_gradient(codes)
     rows, mask, _ = observed(rows, mask)
     found = finite_rows(codes)
-    return choose(found, following(*usable_inputs(scheme, rows, mask, found, codes)), codes)
+    members = choose(found, codes, nearest_to_zero(scheme.codebook, rows.dtype)[None])
+    return choose(found, following(*usable_inputs(scheme, rows, mask, found, members)), codes)
 
 
 def _well_formed(solver: Solver, found: Solution, rows: int) -> Solution:

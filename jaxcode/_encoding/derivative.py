@@ -27,6 +27,8 @@ from jaxcode.sets._set import structure
 from jaxcode.solvers._admm import ADMM
 from jaxcode.solvers._solver import Batch, Solution, applies
 
+_NUDGE, _VISIBLE = 2, 1024  # Moves of a code, in its roundings.
+_MOST_STRETCH = 1000  # Of a step beyond 1 / curvature, which costs as many roundings.
 _SHORT = 0.01  # A step that finds the active face moves a code by this share of its size.
 
 
@@ -81,7 +83,9 @@ def _envelope(primals: tuple[Inputs, Array], tangents: PyTree) -> tuple[Array, A
         if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(moved)):
             gradients = _gradients(inputs, codes)
             sizes = jnp.minimum(magnitude(codes, 1), codebook.diameter)
-            beyond = codes - lax.stop_gradient(_SHORT * sizes / magnitude(gradients, 1)) * gradients
+            beyond = _downhill(
+                codes, gradients, lax.stop_gradient(_SHORT * sizes / magnitude(gradients, 1))
+            )
             _, shift = _jvp(lambda codebook: codebook.project(beyond), (codebook,), (moved,))
         return _jvp(_errors, (inputs, codes), (tangents[0], shift))
 
@@ -100,18 +104,21 @@ def _implicit(exact: bool, primals: tuple[Inputs, Array], tangents: PyTree) -> t
     block = profile().fitting(2 * k * activations(scheme) + 8 * k * k, len(codes))
 
     def stepped(inputs: Inputs) -> Array:
-        return inputs.scheme.codebook.project(best - system.step * _gradients(inputs, best))
+        return inputs.scheme.codebook.project(
+            _downhill(best, _gradients(inputs, best), system.step)
+        )
 
     with _kernel_modes():
         best = _following(True, inputs, codes if exact else _polished(lax.stop_gradient(primals)))
         linearise = jax.vmap(functools.partial(_linearise, scheme))
         system = in_blocks_of(lambda part: linearise(*part), (best, *inputs[1:3]), block)
+        inverse = choose(inputs.wanted, system.inverse, jnp.zeros((), best.dtype))
         _, push = _jvp(stepped, (inputs,), (tangents[0],))
         move = lax.custom_linear_solve(
             lambda v: jnp.einsum("rij,rj->ri", system.matrix, v),
             where(inputs.wanted[:, None], push, 0),
-            lambda _, v: jnp.einsum("rij,rj->ri", system.inverse, v),
-            lambda _, v: jnp.einsum("rji,rj->ri", system.inverse, v),
+            lambda _, v: jnp.einsum("rij,rj->ri", inverse, v),
+            lambda _, v: jnp.einsum("rji,rj->ri", inverse, v),
         )
     return _following(exact, inputs, codes), move
 
@@ -120,6 +127,12 @@ def _gradients(inputs: Inputs, codes: Float[Array, "rows k"]) -> Float[Array, "r
     scheme, rows, mask, wanted = inputs
     gradient = functools.partial(jax.grad(objective, 1), scheme)
     return where(wanted[:, None], over_rows(scheme, gradient, codes, rows, mask), 0)
+
+
+def _downhill(codes: Array, gradients: Array, step: Array) -> Array:
+    """A gradient step, and a few roundings more, so that no entry's share of it rounds away."""
+    nudge = _NUDGE * epsilon(codes) * jnp.abs(codes) * jnp.sign(gradients)
+    return codes - step * gradients - lax.stop_gradient(nudge)
 
 
 def _polished(primals: tuple[Inputs, Array]) -> Float[Array, "rows k"]:
@@ -149,16 +162,19 @@ def _linearise(scheme: Scheme, code: Array, row: Array, mask: Mask) -> _System:
     identity = jnp.eye(len(code), dtype=code.dtype)
     gradient, pullback = jax.vjp(lambda code: jax.grad(objective, 1)(scheme, code, row, mask), code)
     (hessian,) = jax.vmap(pullback)(identity)
-    stiffness = jnp.max(jnp.sum(jnp.abs(hessian), 1))
-    stiffness = jnp.maximum(stiffness, divide(norm(gradient), codebook.max_norm))
-    # On a set that is not convex, a longer step might leave this piece of it.
-    step = lax.stop_gradient((1 if codebook.convex else _SHORT) / magnitude(stiffness))
-    projector = jax.jacfwd(codebook.project)(code - step * gradient)
+    lipschitz = jnp.max(jnp.sum(jnp.abs(hessian), 1))
+    lipschitz = jnp.maximum(lipschitz, divide(norm(gradient), codebook.max_norm))
+    # A convex set allows any step, and one that rounding hides would not show a face's curvature.
+    # On another set, a long one might leave this piece of it.
+    visible = divide(_VISIBLE * epsilon(code) * norm(code) * lipschitz, norm(gradient))
+    stretch = jnp.clip(visible, 1, _MOST_STRETCH) if codebook.convex else _SHORT
+    step = lax.stop_gradient(stretch / magnitude(lipschitz))
+    projector = jax.jacfwd(codebook.project)(_downhill(code, gradient, step))
     curvature = step * hessian
     response = _response(*lax.stop_gradient((curvature, projector)))
     inverse = identity + response - response @ lax.stop_gradient(curvature)
     matrix = identity - projector + projector @ curvature
-    return _System(step[None], matrix, where(jnp.isfinite(inverse), inverse, 0))
+    return _System(step[None], matrix, inverse)
 
 
 def _response(hessian: Float[Array, "k k"], projector: Float[Array, "k k"]) -> Float[Array, "k k"]:

@@ -168,4 +168,5 @@ def affine_dim(codebook: Set) -> int:
 
 def nearest_to_zero(codebook: Set, dtype: DTypeLike) -> Float[Array, " dim"]:
     """The member that stands in for a code where there is none."""
-    return codebook.project(jnp.zeros(codebook.dim, dtype))
+    zero = jnp.zeros(codebook.dim, dtype)
+    return zero if structure(codebook).has_only("radius") else codebook.project(zero)

@@ -74,13 +74,13 @@ class QuasiNewton(LocalSearch):
         shorter = memory.length * 1.5 * backtrack(search)
         length = where(accepted | (step == 0), 1, shorter)
 
-        cauchy, _, direction, promised = face_step(
+        cauchy, _, direction, predicted = face_step(
             codebook, in_metric(metric), best.code, best.gradient
         )
         code = codebook.project(best.code + length * (cauchy - best.code + direction))
         least = _PLATEAU * slack
         slow = (point.error - best.error <= 4 * least) & (step > 0)
-        settled = (slow & (length * promised <= least)) | (promised <= 0)
+        settled = (slow & (length * predicted <= least)) | (predicted <= 0)
         return _Memory(metric, length), code, settled
 
 

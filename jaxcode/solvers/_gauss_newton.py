@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxcode._core import (
     Scalar,
-    choose,
     divide,
     epsilon,
     profile,
@@ -25,6 +25,7 @@ from jaxcode.solvers._quadratic_model import (
     FIRST_DAMPING,
     HUTCHINSON_PROBES,
     Damping,
+    Model,
     has_cheap_jacobian,
     model_at,
 )
@@ -34,6 +35,11 @@ from jaxcode.solvers._starts import Multistart, Starts
 from jaxcode.solvers._status import Status
 
 _LENGTHS = np.array([1, 1 / 4, 1 / 16, 1 / 64])  # Of a step, all of which are tried.
+_SHORTEST = float(_LENGTHS[-1])
+_POOR, _GOOD = 0.25, 0.75  # Ratios of the actual reduction to the predicted one.
+# What multiplies the damping after a good step, a fair one, a poor one and one that gains nothing.
+_LOWERED, _EASED, _RAISED, _FAILED = 0.1, 0.7, 4, 30
+_MOST_DAMPING = 1e30
 _NEARLY = 10  # A damped step that promises under so many tolerances is followed by a test.
 _ESTIMATED = 10  # Where steps converge slowly, so many tolerances may be left at the end.
 
@@ -87,16 +93,20 @@ class Newton(Multistart):
         return Solution(end.code, end.status, end.steps)
 
 
+class _Control(NamedTuple):
+    """What decides the next step's damping, and whether the search has stalled."""
+
+    damping: Damping
+    testing: Bool[Array, ""]  # Whether the next step is undamped.
+    share: Float[Array, ""]  # What the last test predicted of the error, or 0 if it is out of date.
+    rejected: Bool[Array, ""]  # Whether the last step that was long enough to measure failed.
+    stalled: Bool[Array, ""]  # Whether the other kind of damping has stalled here already.
+
+
 class _State(NamedTuple):
     end: End
     previous: Float[Array, " k"]  # To go back to, if the derivative at the code is not finite.
-    scales: Float[Array, " k"]  # The longest derivatives so far.
-    damping: Float[Array, ""]
-    testing: Bool[Array, ""]  # Whether the next step is undamped.
-    at_stake: Float[
-        Array, ""
-    ]  # The undamped step's promise as a share, or 0 if that is out of date.
-    refused: Bool[Array, ""]  # Whether the last step that was long enough to measure failed.
+    control: _Control
 
 
 @dataclasses.dataclass
@@ -122,12 +132,12 @@ class GaussNewton(Descent[_State]):
         return max(1, tangents // (columns + len(_LENGTHS)))
 
     def init(self, row: Start) -> _State:
-        code = row.code
-        one = jnp.ones((), code.dtype)
-        end = End(code, jnp.inf * one, jnp.int32(RUNNING), jnp.int32(0))
+        code, no = row.code, jnp.bool_(False)
+        number = code.dtype.type
+        damping = Damping(number(FIRST_DAMPING), jnp.zeros_like(code), (row.number & 1) == 1)
         testing = (row.max_steps == 0) | self.tests_first
-        no = jnp.bool_(False)
-        return _State(end, code, jnp.zeros_like(code), FIRST_DAMPING * one, testing, 0 * one, no)
+        end = End(code, number(np.inf), jnp.int32(RUNNING), jnp.int32(0))
+        return _State(end, code, _Control(damping, testing, number(0), no, no))
 
     def end(self, state: _State) -> End:
         return state.end
@@ -137,63 +147,79 @@ class GaussNewton(Descent[_State]):
         return end.error <= (rounding if self.scheme.loss is None else 0)
 
     def step(self, row: Start, state: _State) -> _State:
-        scheme, testing = self.scheme, state.testing
+        scheme, control = self.scheme, state.control
         code, _, _, steps = state.end
-        damping = Damping(where(testing, 0, state.damping), state.scales, (row.number & 1) == 1)
+        damping = control.damping._replace(level=where(control.testing, 0, control.damping.level))
         model = model_at(scheme, row.row, row.mask, code, damping)
-        target, promised = model.target, model.promised
+        move = model.target - code
         lengths = _LENGTHS.astype(code.dtype)[:, None]
-        trials = scheme.codebook.project(code[None] + lengths * (target - code)[None])
+        trials = scheme.codebook.project(code[None] + lengths * move[None])
         if model.corrected is not None:
             trials = jnp.concatenate([trials, jax.vmap(model.corrected)(trials[:-1])])
         values = jax.vmap(objective, (None, 0, None, None))(scheme, trials, row.row, row.mask)
         gains = where(jnp.isfinite(values), model.value - values, -jnp.inf)
-        best, gain = jnp.argmax(gains), jnp.max(gains)
-
+        gain = jnp.max(gains)
         slack = self.tolerance * model.value + model.rounding
-        # A step too short to be measured says nothing, except that a longer one should be tried.
-        faint = promised <= model.rounding
-        refused = where(faint, state.refused, gain < promised * _LENGTHS[-1] / 4)
-        at_stake = where(testing, divide(promised, model.value), state.at_stake)
-        # The more that the undamped step promises, the shorter must be the steps that have failed.
-        shortest = (promised - 2 * model.rounding) * 2 * float(_LENGTHS[-1])
-        stalled = (
-            refused & (at_stake > 0) & (shortest * at_stake <= self.tolerance**2 * model.value)
-        )
-        settled = where(testing, promised <= slack, stalled) & (gain <= slack)
-        settled |= model.value == 0
-        finite = model.is_finite
-        # An undamped step may run far along a direction that does nothing, and gain by chance.
-        is_far = testing & (
-            epsilon(code) * jnp.sum((model.scales * (target - code)) ** 2) > model.value
-        )
-        moves = (gain > where(is_far, model.rounding, 0)) & (steps < row.max_steps) & finite
+        following, settled = self._review(control, model, gains, slack)
 
-        status = where(steps < row.max_steps, RUNNING, int(Status.MAX_STEPS))
-        status = where(settled & finite, int(Status.CONVERGED), status)
+        may_move = steps < row.max_steps
+        status = where(may_move, np.int32(RUNNING), np.int32(Status.MAX_STEPS))
+        status = where(settled & model.is_finite, int(Status.CONVERGED), status)
         status = where(model.is_flat & (model.value > slack), int(Status.FLAT), status)
-        status = where(~finite & (steps == 0), int(Status.NONFINITE_ERROR), status)
-        code, previous = choose(moves, (trials[best], code), (code, state.previous))
-        error = where(moves, values[best], model.value)
-        end = End(
-            where(finite, code, previous),
-            where(finite, error, jnp.inf),
-            status.astype(jnp.int32),
-            steps + (status == RUNNING),
-        )
+        status = where(~model.is_finite & (steps == 0), int(Status.NONFINITE_ERROR), status)
+        running = status == RUNNING
 
-        whole = jnp.max(gains[:: len(_LENGTHS)])  # Of the whole step, straight or bent.
-        held = whole > 0.75 * promised
-        factor = where(whole > 0.25 * promised, 0.7, where(gain > 0, 4, 30))
-        factor = where(faint | held, 0.1, where(testing, 1, factor))
-        factor = where(finite, factor, 100)
-        tests_next = where(testing, held, promised <= _NEARLY * slack) & finite
-        return _State(
-            end=end,
-            previous=previous,
-            scales=where(finite, model.scales, state.scales),
-            damping=jnp.clip(state.damping * factor.astype(code.dtype), epsilon(code) ** 2, 1e30),
-            testing=tests_next | (end.steps == row.max_steps),
-            at_stake=where(gain > slack, 0, at_stake),
-            refused=where(testing, state.refused, refused) & (gain <= slack),
+        # An undamped step may run far along a direction that does nothing, and gain by chance.
+        is_far = epsilon(code) * jnp.sum((model.scales * move) ** 2) > model.value
+        moves = gain > where(control.testing & is_far, model.rounding, 0)
+        moves &= may_move & model.is_finite
+        best = lax.dynamic_index_in_dim(
+            trials, jnp.argmax(gains), 0, False, allow_negative_indices=False
         )
+        kept = where(running & ~model.is_finite, state.previous, code)
+        error = where(moves, model.value - gain, model.value)
+        end = End(where(moves, best, kept), error, status, steps + running)
+        following = following._replace(testing=following.testing | (end.steps == row.max_steps))
+        return _State(end, where(moves, code, state.previous), following)
+
+    def _review(
+        self,
+        control: _Control,
+        model: Model,
+        gains: Float[Array, " trials"],
+        slack: Float[Array, ""],
+    ) -> tuple[_Control, Bool[Array, ""]]:
+        """Compare actual reductions with the predicted one. Say whether the row has converged."""
+        (level, scales, isotropic), testing, share, rejected, stalled_before = control
+        predicted, gain = model.predicted, jnp.max(gains)
+        is_idle = gain <= slack
+        # A step too short to be measured says nothing, except that a longer one should be tried.
+        faint = predicted <= model.rounding
+        rejected = (
+            where(faint | testing, rejected, gain < predicted * (_SHORTEST * _POOR)) & is_idle
+        )
+        share = where(is_idle, where(testing, divide(predicted, model.value), share), 0)
+        # The more that the test predicted, the shorter must be the steps that have failed.
+        at_shortest = (predicted - 2 * model.rounding) * (2 * _SHORTEST)
+        stalled = rejected & ~testing & (share > 0)
+        stalled &= at_shortest * share <= self.tolerance**2 * model.value
+        # One kind of damping can fail on a smooth problem, so a kink must stall both.
+        settled = (testing & is_idle & (predicted <= slack)) | (stalled & stalled_before)
+
+        whole = jnp.max(gains[:: len(_LENGTHS)])  # The whole step's gain, corrected or not.
+        held = whole > _GOOD * predicted
+        raised = where(gain > 0, level * _RAISED, level * _FAILED)
+        judged = where(testing, level, where(whole > _POOR * predicted, level * _EASED, raised))
+        level = where(
+            model.is_finite, where(faint | held, level * _LOWERED, judged), level * _FAILED
+        )
+        level = jnp.minimum(jnp.maximum(level, epsilon(level) ** 2), _MOST_DAMPING)
+        scales = where(model.is_finite, model.scales, scales)
+        following = _Control(
+            Damping(where(stalled, FIRST_DAMPING, level), scales, isotropic ^ stalled),
+            testing=where(testing, held, predicted <= _NEARLY * slack) & model.is_finite & ~stalled,
+            share=share,
+            rejected=rejected & ~stalled,
+            stalled=(stalled_before | stalled) & is_idle,
+        )
+        return following, settled | (model.value == 0)

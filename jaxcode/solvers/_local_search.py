@@ -116,7 +116,8 @@ class LocalSearch(Multistart):
         descent = _Steps(self, scheme, prepared)
         end = descend(descent, batch, starts, first_share(self.max_steps), block)
         if scheme.codebook.sizes is not None:  # There is no curvature to check it in.
-            return Solution(end.code, end.status, end.steps)
+            ended = end.status == int(Status.CONVERGED)
+            return Solution(end.code, where(ended, int(Status.APPROXIMATE), end.status), end.steps)
         failed = end.status == int(Status.NONFINITE_ERROR)
         return Solution(end.code, where(failed, end.status, int(Status.MAX_STEPS)), end.steps)
 

@@ -22,12 +22,12 @@ class Hessian(NamedTuple):
 
     Attributes:
         times, solve: the product with H, and roughly that with its inverse.
-        stiffness: at least its largest eigenvalue.
+        lipschitz: at least its largest eigenvalue.
     """
 
     times: Callable[[Array], Array]
     solve: Callable[[Array], Array]
-    stiffness: Float[Array, ""]
+    lipschitz: Float[Array, ""]
 
 
 class FaceStep(NamedTuple):
@@ -37,13 +37,13 @@ class FaceStep(NamedTuple):
         cauchy: where a short projected gradient step ends. It lies on the active face.
         slope: the model's gradient there.
         direction: the Newton step from there along the face, which may leave the codebook.
-        promised: what the model gains by both steps.
+        predicted: what the model gains by both steps.
     """
 
     cauchy: Float[Array, " k"]
     slope: Float[Array, " k"]
     direction: Float[Array, " k"]
-    promised: Float[Array, ""]
+    predicted: Float[Array, ""]
 
 
 def in_metric(metric: Metric) -> Hessian:
@@ -67,7 +67,7 @@ def face_step(
     """
     if most is None:  # On an accelerator, so few conjugate gradients need no test.
         most = len(code) if profile().serial_steps else min(len(code), profile().steps_per_test - 1)
-    cauchy, along = jax.linearize(codebook.project, code - gradient / hessian.stiffness)
+    cauchy, along = jax.linearize(codebook.project, code - gradient / hessian.lipschitz)
     slope = gradient + hessian.times(cauchy - code)
     direction, gain = _conjugate_gradients(hessian, along, -slope, accuracy, most)
     return FaceStep(cauchy, slope, direction, gain - (cauchy - code) @ (gradient + slope) / 2)
@@ -94,7 +94,7 @@ def _conjugate_gradients(
     """The move along the face that lowers the model most, and its gain.
 
     `along` is the derivative P of the projection: a projector onto the face, shrunk by the face's
-    curvature. On its range, that curvature adds stiffness (1 / P - 1) to the Hessian. Each
+    curvature. On its range, that curvature adds lipschitz (1 / P - 1) to the Hessian. Each
     direction is kept with a vector that P maps to it, so P is never inverted.
     """
 
@@ -105,7 +105,7 @@ def _conjugate_gradients(
         new_size = residual @ tangent
         memory = divide(new_size, size)
         direction, preimage = tangent + memory * direction, smoothed + memory * preimage
-        image = hessian.times(direction) + hessian.stiffness * (preimage - direction)
+        image = hessian.times(direction) + hessian.lipschitz * (preimage - direction)
         length = divide(jnp.maximum(new_size, 0), direction @ image)
         gained = length * new_size / 2
         more = (gained > accuracy * (gain + gained)) & (step < most)

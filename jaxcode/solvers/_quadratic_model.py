@@ -54,7 +54,7 @@ class Model(NamedTuple):
     value: Float[Array, ""]
     rounding: Float[Array, ""]  # Of the value.
     target: Float[Array, " k"]  # The member that does best in the damped model,
-    promised: Float[Array, ""]  # and its gain there.
+    predicted: Float[Array, ""]  # and its gain there.
     scales: Float[Array, " k"]  # For the next damping.
     is_finite: Bool[Array, ""]
     is_flat: Bool[Array, ""]
@@ -118,11 +118,11 @@ def model_at(
 
     if dense:
         factors = cholesky_qr(root, lengths, ridges)
-        target, promised = _factored_step(codebook, factors, code, gradient)
+        target, predicted = _factored_step(codebook, factors, code, gradient)
     else:
         diagonal = lengths**2 + ridges**2
         hessian = Hessian(times, lambda v: divide(v, diagonal), 2 * magnitude(jnp.sum(diagonal)))
-        target, promised = _step_along_face(codebook, hessian, code, gradient)
+        target, predicted = _step_along_face(codebook, hessian, code, gradient)
 
     # Rounding moves each output, and the code too. The errors of the entries add up like noise.
     eps = epsilon(code)
@@ -133,7 +133,7 @@ def model_at(
         value=value,
         rounding=displaced / 2 + noise + 2 * eps * jnp.abs(value),
         target=target,
-        promised=promised * unit * unit,
+        predicted=predicted * unit * unit,
         scales=scales,
         is_finite=jnp.isfinite(value + jnp.sum(0 * gradient)),
         is_flat=jnp.sum(lengths + jnp.abs(gradient)) == 0,
@@ -148,9 +148,9 @@ def _factored_step(
     if structure(codebook).has_only("radius"):
         return _step_in_ball(codebook, factors.upper, code, gradient)
     if (limits := constraints_of(codebook, code.dtype)) is None:
-        stiffness = jnp.sum(factors.upper**2)
+        lipschitz = jnp.sum(factors.upper**2)
         return _step_along_face(
-            codebook, Hessian(factors.times, factors.solve, stiffness), code, gradient
+            codebook, Hessian(factors.times, factors.solve, lipschitz), code, gradient
         )
     residual = -factors.whitening @ gradient
     most = where(jnp.isfinite(jnp.sum(residual)), 4 * len(limits.entries) + 32, 0)
@@ -190,7 +190,7 @@ def _step_along_face(
     codebook: Set, hessian: Hessian, code: Float[Array, " k"], gradient: Float[Array, " k"]
 ) -> tuple[Float[Array, " k"], Float[Array, ""]]:
     step = face_step(codebook, hessian, code, gradient, _CG_ACCURACY, min(4 * len(code), _CG_STEPS))
-    return projected_search(codebook, hessian, step), step.promised
+    return projected_search(codebook, hessian, step), step.predicted
 
 
 def _loss_terms(

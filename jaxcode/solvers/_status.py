@@ -20,7 +20,7 @@ class Status(enum.IntEnum):
     NONFINITE_ERROR = 4
     """The error or its gradient was not finite: the decoder failed, or the square overflowed."""
     APPROXIMATE = 5
-    """A search of fixed width ran to its end. Its error is true, and a better code may exist."""
+    """An inexact search of a finite set ended. Its error is true, and a better code may exist."""
     FLAT = 6
     """The error has no slope or curvature at the code, so nothing shows where a better one lies."""
 

@@ -144,3 +144,23 @@ def test_overcomplete_codes_are_differentiated_on_their_true_face():
         [(read(rows + step) - read(rows - step)) / 2e-5 for step in 1e-5 * np.eye(8)], 1
     )
     assert np.linalg.norm(found - true) < 0.01 * np.linalg.norm(true)
+
+
+@pytest.mark.slow
+def test_a_faulty_row_alone_in_its_batch_adds_no_gradient():
+    def total(weight, rows):
+        scheme = jc.Scheme(sets.Ball(2), Linear(weight))
+        return jnp.nansum(jax.vmap(lambda row: jc.encode(scheme, row[None]).codes)(rows))
+
+    found = jax.jit(jax.grad(total))(jnp.eye(2), jnp.array([[np.nan, 0], [0.1, 0.2]]))
+    assert_allclose(found, [[-0.1, -0.1], [-0.2, -0.2]], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_bound_that_binds_with_a_tiny_slope():
+    def summary(high):
+        found = jc.encode(jc.Scheme(sets.Box(2, 0, high), Linear(np.diag([1, 1e-6]))), [[2.0, 2.0]])
+        return jnp.stack([found.errors[0], found.codes[0, 1]])
+
+    found = jax.jit(jax.jacfwd(summary))(jnp.array([1, 1e6]))
+    assert_allclose(found, [[-2, -2e-6], [0, 1]], rtol=1e-3)

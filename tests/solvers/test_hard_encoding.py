@@ -224,6 +224,9 @@ def test_a_slope_that_is_infinite_at_a_bound():
     scheme = jc.Scheme(sets.Box(2), from_function(lambda _, code: jnp.sqrt(code)))
     found = jc.encode(scheme, [[0.01, 0.5], [-1.0, 0.5]], init=np.ones((2, 2)))
     assert_allclose(found.errors, [0, 1], atol=1e-3)
+    for steps in 1, 2, 3:
+        solver = solvers.Newton(steps)
+        assert jc.encode(scheme, [[-1, 0.5]], init=[[0.9, 0.9]], solver=solver).errors < 4
 
 
 @pytest.mark.parametrize("extra", ["far", "repeated"])
@@ -241,3 +244,13 @@ def test_pursuit_tells_apart_atoms_on_a_common_baseline():
     atoms = np.float32((1e4 + random.gamma(0.7, 1, (48, 30))) * random.choice([-1, 1], (48, 1)))
     scheme = jc.Scheme(sets.SparseBall(48, 1, 10.0), Linear(atoms))
     assert_allclose(jc.encode(scheme, -2 * atoms).codes, -2 * np.eye(48), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_column_that_vanishes_is_not_taken_for_a_kink():
+    def costly(_, code):
+        return jnp.stack([code[0], code[1] ** 2]) + 0 * jnp.sum(code[0] * np.ones(999, "f"))
+
+    scheme = jc.Scheme(sets.Box(2, -1000, 1000), from_function(costly))
+    found = jc.encode(scheme, [[1.0, -1.0]], init=[[0, 1e-6]], solver=solvers.Newton())
+    assert_allclose(found.errors, 1, rtol=1e-3)

@@ -350,5 +350,5 @@ def _step_codes(
     )
     targets = jax.vmap(lambda step: projected_search(codebook, hessian, step))(steps)
     # No step can gain more than the whole error; one that promises more is too long.
-    moves = (targets - codes) * jnp.minimum(1, divide(errors, steps.promised))[:, None]
+    moves = (targets - codes) * jnp.minimum(1, divide(errors, steps.predicted))[:, None]
     return codebook.project(codes + shrink(moves, _REACH * codebook.diameter))
