@@ -100,7 +100,7 @@ class Profile:
 CPU = Profile(
     chunk_numbers=2**20,
     chunk_threads=4,
-    search_rows=256,
+    search_rows=128,
     admm_rows=Budget(2048, 2**13),
     finish_rows=Budget(64, 2**19),
     tangents=Budget(1024, 2**22),

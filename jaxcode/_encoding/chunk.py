@@ -33,7 +33,7 @@ from jaxcode._core import (
     viewed,
     where,
 )
-from jaxcode._encoding.derivative import errors_at, following, usable_inputs
+from jaxcode._encoding.derivative import errors_at, usable_inputs, with_derivative
 from jaxcode._encoding.least_squares_form import extended_rows, is_restated, least_squares_form
 from jaxcode._nearest import padded_count, with_repeats
 from jaxcode._scheme import Scheme, affine_parts, is_linear
@@ -207,11 +207,7 @@ def derivative_chunk(
     scheme: Scheme, count: Array, rows: Array, codes: Array, mask: Mask
 ) -> Float[Array, "rows k"]:
     """The codes with their derivative. This is a separate pass, so `risk` never pays for it."""
-    scheme, codes = cast_floats(scheme, rows.dtype), lax.stop_gradient(codes)
-    rows, mask, _ = observed(rows, mask)
-    found = finite_rows(codes)
-    members = choose(found, codes, nearest_to_zero(scheme.codebook, rows.dtype)[None])
-    return choose(found, following(*usable_inputs(scheme, rows, mask, found, members)), codes)
+    return with_derivative(cast_floats(scheme, rows.dtype), rows, mask, lax.stop_gradient(codes))
 
 
 def _well_formed(solver: Solver, found: Solution, rows: int) -> Solution:

@@ -17,13 +17,25 @@ from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxcode._core import Mask, choose, divide, epsilon, magnitude, norm, profile, relative, where
+from jaxcode._core import (
+    Mask,
+    choose,
+    divide,
+    epsilon,
+    finite_rows,
+    magnitude,
+    norm,
+    observed,
+    profile,
+    relative,
+    where,
+)
 from jaxcode._encoding.least_squares_form import extended_rows, least_squares_form
 from jaxcode._rows import in_blocks_of
 from jaxcode._scheme import Scheme, activations, decode_rows, is_linear, objective, over_rows
 from jaxcode.losses._loss import total_loss
 from jaxcode.sets._codes import Codes
-from jaxcode.sets._set import structure
+from jaxcode.sets._set import nearest_to_zero, structure
 from jaxcode.solvers._admm import ADMM
 from jaxcode.solvers._solver import Batch, Solution, applies
 
@@ -55,13 +67,30 @@ def errors_at(inputs: Inputs, codes: Codes) -> Float[Array, " rows"]:
     if inputs.scheme.codebook.sizes is not None:  # A best member stays the best nearby.
         return _errors(inputs, codes)
     if inputs.scheme.prior is not None:  # The codes minimise more than the error.
-        return _errors(inputs, following(inputs, codes))
+        return _errors(inputs, _following(False, inputs, codes))
     return _least_errors(inputs, codes)
 
 
-def following(inputs: Inputs, codes: Float[Array, "rows k"]) -> Float[Array, "rows k"]:
+@jax.custom_jvp
+def with_derivative(
+    scheme: Scheme, rows: Float[Array, "rows d"], mask: Mask, codes: Float[Array, "rows k"]
+) -> Float[Array, "rows k"]:
     """The best codes, with their implicit derivative. Unless that is taken, this adds no work."""
-    return _following(False, inputs, codes)
+    return codes
+
+
+@functools.partial(with_derivative.defjvp, symbolic_zeros=True)
+def _for_usable_rows(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    def follow(scheme: Scheme, rows: Array, mask: Mask, codes: Array) -> Array:
+        rows, mask, _ = observed(rows, mask)
+        found = finite_rows(codes)
+        members = choose(found, codes, nearest_to_zero(scheme.codebook, rows.dtype)[None])
+        return choose(
+            found, _following(False, *usable_inputs(scheme, rows, mask, found, members)), codes
+        )
+
+    with _kernel_modes():
+        return _jvp(follow, primals, tangents)
 
 
 def _errors(inputs: Inputs, codes: Codes) -> Float[Array, " rows"]:
@@ -79,7 +108,7 @@ def _envelope(primals: tuple[Inputs, Array], tangents: PyTree) -> tuple[Array, A
     inputs, codes = primals
     codebook, moved = inputs.scheme.codebook, tangents[0].scheme.codebook
     with _kernel_modes():
-        codes, shift = following(inputs, codes), tangents[1]
+        codes, shift = _following(False, inputs, codes), tangents[1]
         if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(moved)):
             gradients = _gradients(inputs, codes)
             sizes = jnp.minimum(magnitude(codes, 1), codebook.diameter)
@@ -92,6 +121,7 @@ def _envelope(primals: tuple[Inputs, Array], tangents: PyTree) -> tuple[Array, A
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _following(exact: bool, inputs: Inputs, codes: Array) -> Array:
+    """Codes that follow their inputs. Unless they are `exact`, the derivative polishes them."""
     return codes
 
 

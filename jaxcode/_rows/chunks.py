@@ -113,4 +113,5 @@ def overlapping_chunks(count: int, most: int) -> tuple[Int[Array, " chunks"], in
 
 def chunk_at(array: Array, start: Int[Array, ""], size: int, dtype: DTypeLike) -> Array:
     """One of those chunks, flat and in this type."""
-    return lax.dynamic_slice_in_dim(array, start, size).reshape(size, -1).astype(dtype)
+    part = array if size == len(array) else lax.dynamic_slice_in_dim(array, start, size)
+    return part.reshape(size, -1).astype(dtype)

@@ -11,7 +11,7 @@ from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.solvers._curvature import Metric, as_metric, gauss_newton
 from jaxcode.solvers._local_search import LocalSearch
-from jaxcode.solvers._newton_step import face_step, in_metric
+from jaxcode.solvers._newton_step import newton_step
 from jaxcode.solvers._search import Search, backtrack
 
 _WIDEST = 512
@@ -74,10 +74,8 @@ class QuasiNewton(LocalSearch):
         shorter = memory.length * 1.5 * backtrack(search)
         length = where(accepted | (step == 0), 1, shorter)
 
-        cauchy, _, direction, predicted = face_step(
-            codebook, in_metric(metric), best.code, best.gradient
-        )
-        code = codebook.project(best.code + length * (cauchy - best.code + direction))
+        target, predicted = newton_step(codebook, metric, best.code, best.gradient)
+        code = codebook.project(best.code + length * (target - best.code))
         least = _PLATEAU * slack
         slow = (point.error - best.error <= 4 * least) & (step > 0)
         settled = (slow & (length * predicted <= least)) | (predicted <= 0)

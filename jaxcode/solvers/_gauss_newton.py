@@ -121,6 +121,7 @@ class GaussNewton(Descent[_State]):
     scheme: Scheme
     tolerance: Scalar
     tests_first: bool
+    has_costly_steps = True
 
     @property
     def block(self) -> int:
@@ -150,7 +151,8 @@ class GaussNewton(Descent[_State]):
         scheme, control = self.scheme, state.control
         code, _, _, steps = state.end
         damping = control.damping._replace(level=where(control.testing, 0, control.damping.level))
-        model = model_at(scheme, row.row, row.mask, code, damping)
+        negligible = where(control.testing, self.tolerance, jnp.zeros((), code.dtype))
+        model = model_at(scheme, row.row, row.mask, code, damping, negligible)
         move = model.target - code
         lengths = _LENGTHS.astype(code.dtype)[:, None]
         trials = scheme.codebook.project(code[None] + lengths * move[None])

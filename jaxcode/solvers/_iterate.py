@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from jaxcode._core import choose, profile, where
 
@@ -17,6 +17,8 @@ State = TypeVar("State")
 
 class Method(ABC, Generic[Row, State]):
     """An iteration for one row. A `Row` holds its fixed arrays, and a `State` those that change."""
+
+    has_costly_steps = False  # Then an accelerator tests after each, since it would waste the rest.
 
     @abstractmethod
     def init(self, row: Row) -> State:
@@ -43,7 +45,8 @@ def iterate(
     states = jax.vmap(method.init)(rows)
     done = jax.vmap(method.done)
     step = jax.vmap(method.step)
-    return _search(step, done, rows, states, wanted & ~done(states), block)
+    steps = 1 if method.has_costly_steps else profile().steps_per_test
+    return _search(step, done, rows, states, wanted & ~done(states), block, steps)
 
 
 def update_rows(
@@ -64,14 +67,13 @@ def _search(
     states: State,
     going: Bool[Array, " rows"],
     block: int,
-    steps_per_test: int | None = None,
+    steps: int,
 ) -> State:
     """Take the first rows that are not done, step them and put them back, until none is left.
 
-    A vmapped loop would step every row until the slowest is done.
+    A vmapped loop would step every row until the slowest is done. `steps` are taken for each test.
     """
     count = len(going)
-    steps = steps_per_test or profile().steps_per_test
     if count <= block:
 
         def advance_all(carry: tuple[Array, State]) -> tuple[Array, State]:
@@ -88,8 +90,8 @@ def _search(
         chosen, taken, states = carry
         # The last blocks are filled with copies of their first row, whose results are dropped.
         sources = where(chosen < count, chosen, jnp.minimum(jnp.min(chosen), count - 1))
-        stepped = step(*jax.tree.map(lambda whole: _take(whole, sources), (rows, states)))
-        states = jax.tree.map(lambda whole, part: _put(whole, chosen, part), states, stepped)
+        stepped = step(*_take((rows, states), sources))
+        states = _put(states, chosen, stepped)
         leaving = done(stepped) & (chosen < count)
         places = taken + lax.cumsum(leaving.astype(jnp.int32))
         following = queue.at[places].get(mode="fill", fill_value=count, wrap_negative_indices=False)
@@ -110,9 +112,23 @@ def _repeat(
     return lax.while_loop(going, advance if steps == 1 else burst, carry)
 
 
-def _take(whole: Array, places: Array) -> Array:
-    return jnp.asarray(whole).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _take(arrays: State, places: Int[Array, " block"]) -> State:
+    """`array[places]` for each array, in a third of the equations that indexing takes."""
+    indices = places[:, None]
+
+    def take(array: Array) -> Array:
+        axes = lax.GatherDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
+        return lax.gather(array, indices, axes, (1, *array.shape[1:]), mode="promise_in_bounds")
+
+    return jax.tree.map(take, arrays)
 
 
-def _put(whole: Array, places: Array, part: Array) -> Array:
-    return whole.at[places].set(part, mode="drop", wrap_negative_indices=False)
+def _put(arrays: State, places: Int[Array, " block"], parts: State) -> State:
+    """Likewise `array.at[places].set(part)`. A place past the end is dropped."""
+    indices = places[:, None]
+
+    def put(array: Array, part: Array) -> Array:
+        axes = lax.ScatterDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
+        return lax.scatter(array, indices, part.astype(array.dtype), axes, mode="drop")
+
+    return jax.tree.map(put, arrays, parts)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxcode._core import LoopState, divide, profile, repeat_while, where
@@ -30,26 +31,15 @@ class Hessian(NamedTuple):
     lipschitz: Float[Array, ""]
 
 
-class FaceStep(NamedTuple):
-    """A step in the model q(x) = <gradient, x - code> + <x - code, H (x - code)> / 2.
-
-    Attributes:
-        cauchy: where a short projected gradient step ends. It lies on the active face.
-        slope: the model's gradient there.
-        direction: the Newton step from there along the face, which may leave the codebook.
-        predicted: what the model gains by both steps.
-    """
-
-    cauchy: Float[Array, " k"]
-    slope: Float[Array, " k"]
-    direction: Float[Array, " k"]
-    predicted: Float[Array, ""]
-
-
-def in_metric(metric: Metric) -> Hessian:
-    """A metric's matrices as operators."""
+def newton_step(
+    codebook: Set, metric: Metric, code: Float[Array, " k"], gradient: Float[Array, " k"]
+) -> tuple[Float[Array, " k"], Float[Array, ""]]:
+    """`face_step` in this metric, to the accuracy that a descent's steps need."""
     times, solve = (functools.partial(jnp.matmul, matrix) for matrix in metric)
-    return Hessian(times, solve, jnp.max(jnp.sum(jnp.abs(metric.matrix), 1)))
+    hessian = Hessian(times, solve, jnp.max(jnp.sum(jnp.abs(metric.matrix), 1)))
+    # On an accelerator, so few conjugate gradients need no test. The next step goes on from them.
+    most = len(code) if profile().serial_steps else min(len(code), profile().steps_per_test - 1)
+    return face_step(codebook, hessian, code, gradient, _ROUGHLY, most)
 
 
 def face_step(
@@ -57,31 +47,35 @@ def face_step(
     hessian: Hessian,
     code: Float[Array, " k"],
     gradient: Float[Array, " k"],
-    accuracy: float = _ROUGHLY,
-    most: int | None = None,
-) -> FaceStep:
-    """Find the active face by a gradient step, and the Newton step along it by conjugate gradients.
+    accuracy: float,
+    most: int,
+) -> tuple[Float[Array, " k"], Float[Array, ""]]:
+    """Lower the model q(x) = <gradient, x - code> + <x - code, H (x - code)> / 2 over the codebook.
 
-    They may leave the share `accuracy` of the gain, and take about `most` steps. The defaults
-    serve a descent, whose next step goes on from this one.
+    A short projected gradient step is sure to descend, and lands on the active face, at the Cauchy
+    point. Conjugate gradients give the Newton step along the face, and of several lengths of that,
+    the one whose projection does best is taken.
+
+    Args:
+        accuracy: the share of the gain that conjugate gradients may leave, in about `most` steps.
+
+    Returns:
+        A member of the codebook, and the reduction that the model predicts on the whole face.
     """
-    if most is None:  # On an accelerator, so few conjugate gradients need no test.
-        most = len(code) if profile().serial_steps else min(len(code), profile().steps_per_test - 1)
     cauchy, along = jax.linearize(codebook.project, code - gradient / hessian.lipschitz)
     slope = gradient + hessian.times(cauchy - code)
     direction, gain = _conjugate_gradients(hessian, along, -slope, accuracy, most)
-    return FaceStep(cauchy, slope, direction, gain - (cauchy - code) @ (gradient + slope) / 2)
-
-
-def projected_search(codebook: Set, hessian: Hessian, step: FaceStep) -> Float[Array, " k"]:
-    """The member that does best in the model, among the projections of points along the step."""
-    cauchy, slope, direction, _ = step
-    lengths = np.append(_LENGTHS, 0).astype(cauchy.dtype)[:, None]
-    candidates = codebook.project(cauchy[None] + lengths * direction[None])
+    candidates = codebook.project(
+        cauchy[None] + _LENGTHS.astype(code.dtype)[:, None] * direction[None]
+    )
     moves = candidates - cauchy[None]
     changes = jnp.sum(moves * (slope[None] + jax.vmap(hessian.times)(moves) / 2), 1)
-    best = jnp.argmin(where(changes <= 0, changes, np.where(lengths[:, 0] > 0, np.inf, 0)))
-    return candidates.at[best].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    changes = where(changes <= 0, changes, 1)
+    best = lax.dynamic_index_in_dim(
+        candidates, jnp.argmin(changes), 0, False, allow_negative_indices=False
+    )
+    predicted = gain - (cauchy - code) @ (gradient + slope) / 2
+    return where(jnp.min(changes) <= 0, best, cauchy), predicted
 
 
 def _conjugate_gradients(

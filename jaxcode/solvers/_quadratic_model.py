@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -23,7 +24,7 @@ from jaxcode.solvers._curvature import (
     linearise,
 )
 from jaxcode.solvers._factorisations import Cholesky, cholesky_qr
-from jaxcode.solvers._newton_step import Hessian, face_step, projected_search
+from jaxcode.solvers._newton_step import Hessian, face_step
 
 FIRST_DAMPING = 1e-2  # From this damping up, a loss's curvature gives way to its secant's.
 HUTCHINSON_PROBES = 8  # Random directions, from which the derivatives' lengths are estimated.
@@ -68,9 +69,17 @@ def has_cheap_jacobian(scheme: Scheme) -> bool:
 
 
 def model_at(
-    scheme: Scheme, row: Float[Array, " d"], mask: Mask, code: Float[Array, " k"], damping: Damping
+    scheme: Scheme,
+    row: Float[Array, " d"],
+    mask: Mask,
+    code: Float[Array, " k"],
+    damping: Damping,
+    negligible: Float[Array, ""],
 ) -> Model:
-    """From the whole Jacobian if codes are short, and otherwise from its products with vectors."""
+    """From the whole Jacobian if codes are short, and otherwise from its products with vectors.
+
+    If no step can gain the share `negligible` of the value, the target may be the code itself.
+    """
     k, codebook, prior = len(code), scheme.codebook, scheme.prior
     dense = k <= WIDEST_FOR_MATRICES
     if dense:
@@ -118,7 +127,9 @@ def model_at(
 
     if dense:
         factors = cholesky_qr(root, lengths, ridges)
-        target, predicted = _factored_step(codebook, factors, code, gradient)
+        target, predicted = _factored_step(
+            codebook, factors, code, gradient, negligible * value / unit / unit
+        )
     else:
         diagonal = lengths**2 + ridges**2
         hessian = Hessian(times, lambda v: divide(v, diagonal), 2 * magnitude(jnp.sum(diagonal)))
@@ -142,7 +153,11 @@ def model_at(
 
 
 def _factored_step(
-    codebook: Set, factors: Cholesky, code: Float[Array, " k"], gradient: Float[Array, " k"]
+    codebook: Set,
+    factors: Cholesky,
+    code: Float[Array, " k"],
+    gradient: Float[Array, " k"],
+    negligible: Float[Array, ""],
 ) -> tuple[Float[Array, " k"], Float[Array, ""]]:
     """The model's best member and its gain: exactly, if the codebook knows its constraints."""
     if structure(codebook).has_only("radius"):
@@ -153,9 +168,25 @@ def _factored_step(
             codebook, Hessian(factors.times, factors.solve, lipschitz), code, gradient
         )
     residual = -factors.whitening @ gradient
-    most = where(jnp.isfinite(jnp.sum(residual)), 4 * len(limits.entries) + 32, 0)
+    bound = _gain_bound(codebook, factors, code, gradient)
+    most = where(bound > negligible, np.int32(4 * len(limits.entries) + 32), 0)
     solved = least_squares(limits, factors.upper.T, residual, code, most)
-    return solved.code, solved.gain * (residual @ residual) / 2
+    return solved.code, where(most > 0, solved.gain * (residual @ residual) / 2, bound)
+
+
+def _gain_bound(
+    codebook: Set, factors: Cholesky, code: Float[Array, " k"], gradient: Float[Array, " k"]
+) -> Float[Array, ""]:
+    """At least the model's best gain. It takes no loop, so it spares an accelerator many waits.
+
+    For any vector n, a move m gains <n, m> - <gradient + n, m> - <m, H m> / 2. The support function
+    bounds the first term. A good n is the part of -gradient that points out of the codebook.
+    """
+    lipschitz = jnp.sum(factors.upper**2)
+    beyond = code - gradient / lipschitz
+    normal = (beyond - codebook.project(beyond)) * lipschitz
+    reach = jnp.maximum(codebook.support(normal) - normal @ code, 0)
+    return reach + jnp.sum((factors.whitening @ (gradient + normal)) ** 2) / 2
 
 
 class _Ridged(NamedTuple):
@@ -170,7 +201,7 @@ def _step_in_ball(
     code: Float[Array, " k"],
     gradient: Float[Array, " k"],
 ) -> tuple[Float[Array, " k"], Float[Array, ""]]:
-    """A ridge on the code stands for the radius. That is a third of the active-set program."""
+    """A ridge on the code stands for the radius. The active-set method's program is far larger."""
     lengths = jnp.sqrt(jnp.sum(upper**2, 0))
 
     def ridged(ridge: Array) -> _Ridged:
@@ -189,8 +220,7 @@ def _step_in_ball(
 def _step_along_face(
     codebook: Set, hessian: Hessian, code: Float[Array, " k"], gradient: Float[Array, " k"]
 ) -> tuple[Float[Array, " k"], Float[Array, ""]]:
-    step = face_step(codebook, hessian, code, gradient, _CG_ACCURACY, min(4 * len(code), _CG_STEPS))
-    return projected_search(codebook, hessian, step), step.predicted
+    return face_step(codebook, hessian, code, gradient, _CG_ACCURACY, min(4 * len(code), _CG_STEPS))
 
 
 def _loss_terms(

@@ -83,6 +83,9 @@ class _Restarts(Method[Start, _Searches]):
 
     descent: Descent[Any]
 
+    def __post_init__(self) -> None:
+        self.has_costly_steps = self.descent.has_costly_steps
+
     def init(self, row: Start) -> _Searches:
         state = self.descent.init(row._replace(code=row.code[0]))
         failed = jnp.int32(Status.NONFINITE_ERROR)

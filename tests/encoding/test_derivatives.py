@@ -88,7 +88,7 @@ SCHEMES = {
     "box": lambda t, linear: jc.Scheme(sets.Box(3, -t, t**2), linear),
     "l1": lambda t, linear: jc.Scheme(sets.L1Ball(3, t), linear),
     "sphere": lambda t, linear: jc.Scheme(sets.Sphere(3, t), linear),
-    "domain": lambda t, linear: jc.Scheme(sets.Ball(3), linear, sets.Ball(6, 2 * t)),
+    "domain": lambda t, linear: jc.Scheme(sets.Sphere(3), linear, sets.Ball(6, 2 * t)),
     "loss": lambda t, linear: jc.Scheme(sets.Ball(3), linear, loss=jc.losses.Huber(t)),
     "prior": lambda t, linear: jc.Scheme(sets.Ball(3), linear, prior=jc.Prior(t)),
 }

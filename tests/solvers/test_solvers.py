@@ -94,7 +94,7 @@ def test_small_cases(solver):
 
     boundary = solve(scheme, 5.0, 0.2)
     assert (boundary.codes, boundary.errors, boundary.converged) == (1, 16, True)
-    assert boundary.steps <= 3
+    assert boundary.steps <= (4 if isinstance(solver, solvers.Newton) else 3)  # It searches twice.
     exact = solve(scheme, 0.25, 0.25)
     assert (exact.errors, exact.converged, exact.steps) == (0, True, 0)
     constant = solve(scheme.replace(decoder=from_function(affine, np.zeros((1, 1)))), 2.0, 0.5)

@@ -32,19 +32,24 @@ def test_a_loss_keeps_its_contract(loss):
     jc.extend.check_loss(loss)
 
 
-def test_the_contract_finds_a_loss_that_is_never_zero_and_a_false_bound():
-    class Raised(Squared):
+def test_the_contract_finds_a_loss_that_is_negative_or_wavy_and_a_false_bound():
+    class Lowered(Squared):
         def __call__(self, output, row):
-            return (output - row) ** 2 + 1
+            return (output - row) ** 2 - 1
+
+    class Wavy(Squared):
+        def __call__(self, output, row):
+            return jax.numpy.sin(3 * (output - row)) ** 2
 
     class Hopeful(LogCosh):
         def largest(self, output, low, high):
             return self(output, low)
 
-    for loss, breach in (Raised(), "0 at a perfect fit"), (Hopeful(), "`largest`"):
+    faulty = (Lowered(), "not negative"), (Wavy(), "single minimum"), (Hopeful(), "`largest`")
+    for loss, breach in faulty:
         with pytest.raises(AssertionError, match=breach):
             jc.extend.check_loss(loss)
-    assert isinstance(jc.solvers.default(LEVEL.replace(loss=Raised())), jc.solvers.Newton)
+    assert isinstance(jc.solvers.default(LEVEL.replace(loss=Lowered())), jc.solvers.Newton)
 
 
 def test_poisson_is_the_divergence_and_is_finite_everywhere():

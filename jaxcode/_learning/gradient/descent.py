@@ -43,7 +43,7 @@ from jaxcode.solvers._curvature import (
     gauss_newton,
     loss_stiffness,
 )
-from jaxcode.solvers._newton_step import face_step, in_metric, projected_search
+from jaxcode.solvers._newton_step import newton_step
 from jaxcode.solvers._solver import Batch as SolverBatch
 from jaxcode.solvers._solver import applies
 
@@ -344,11 +344,9 @@ def _step_codes(
     gradients: Float[Array, "batch k"],
 ) -> Float[Array, "batch k"]:
     """A Newton step in the shared metric, which needs no learning rate."""
-    hessian = in_metric(metric)
-    steps = jax.vmap(lambda code, slope: face_step(codebook, hessian, code, slope))(
+    targets, predicted = jax.vmap(lambda h, g: newton_step(codebook, metric, h, g))(
         codes, gradients
     )
-    targets = jax.vmap(lambda step: projected_search(codebook, hessian, step))(steps)
     # No step can gain more than the whole error; one that promises more is too long.
-    moves = (targets - codes) * jnp.minimum(1, divide(errors, steps.predicted))[:, None]
+    moves = (targets - codes) * jnp.minimum(1, divide(errors, predicted))[:, None]
     return codebook.project(codes + shrink(moves, _REACH * codebook.diameter))
