@@ -179,6 +179,7 @@ def problems() -> Iterator[Problem]:
     yield from _cross("quasi-newton", quasi_newton, ["nonnegative", "simplex"], searched + hard)
     curved = (*hard, "steep", "repeated", "mixed-lengths")
     yield from _cross("quasi-newton", quasi_newton, ["ball", "tight-ball"], curved)
+    yield from _cross("quasi-newton", quasi_newton, ["ball", "box"], ["cancer-raw"], OVERCOMPLETE)
     yield from _cross("newton", by(solvers.Newton()), ["ball", "tight-ball", *polytopes], hard)
     yield from _cross("projected-gradient", gradient, ["box", "simplex"], searched)
 

@@ -18,6 +18,7 @@ _DEPENDENT = 2  # So many roundings are all that is left of a vector in the span
 _SHIFT = 16  # In eps, for each vector.
 _VISIBLE_SHIFT = 0.01  # As a share of the least eigenvalue.
 _MOST_PASSES = 4
+_ROUNDING_SHARE = 0.1  # A direction that owes more of its curvature to rounding does not count.
 
 
 class Cholesky(NamedTuple):
@@ -72,11 +73,13 @@ def cholesky_qr(
 
     This is shifted CholeskyQR. One pass needs a shift of about eps, which hides singular values
     under its root. Where there may be some, further passes on the whitened vectors find them.
+    Directions in which the vectors are dependent are left out of the inverse.
     """
     identity = np.eye(len(vectors), dtype=vectors.dtype)
     sizes = jnp.sqrt(lengths**2 + ridges**2)
     sizes = where(sizes > 0, sizes, 1)[None]
-    ridges = jnp.maximum(ridges[None], _DEPENDENT * epsilon(vectors) * sizes)
+    floors = _DEPENDENT * epsilon(vectors) * sizes
+    ridges = jnp.maximum(ridges[None], floors)
 
     def refine(state: LoopState) -> LoopState:
         passes, _, (upper, whitening) = state
@@ -90,7 +93,9 @@ def cholesky_qr(
         return passes + 1, is_rough & (passes + 1 < _MOST_PASSES), factors
 
     first = jnp.int32(0), jnp.bool_(True), Cholesky(identity * sizes, identity / sizes)
-    return lax.while_loop(lambda state: state[1], refine, first)[2]
+    upper, whitening = lax.while_loop(lambda state: state[1], refine, first)[2]
+    is_real = jnp.sum((whitening * floors) ** 2, 1, keepdims=True) < _ROUNDING_SHARE
+    return Cholesky(upper, where(is_real, whitening, 0))
 
 
 def safe_shift(matrix: Float[Array, "k m"]) -> float:

@@ -1,11 +1,10 @@
-"""The Gauss-Newton model of a row's objective, and the member of the codebook that minimises it."""
+"""The Gauss-Newton model of a row's objective, and the step that it suggests."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -13,18 +12,14 @@ from jaxcode._core import Mask, divide, epsilon, magnitude, where
 from jaxcode._prior import whitened
 from jaxcode._scheme import Scheme, is_affine, operations
 from jaxcode.losses._loss import total_loss
-from jaxcode.sets import Set
-from jaxcode.sets._set import structure
-from jaxcode.solvers._active_set import least_squares
-from jaxcode.solvers._closed_form import solve_secular_equation
-from jaxcode.solvers._constraints import constraints_of
+from jaxcode.solvers._constrained_step import constrained_step, step_along_face
 from jaxcode.solvers._curvature import (
     WIDEST_FOR_MATRICES,
     derivatives,
     linearise,
 )
-from jaxcode.solvers._factorisations import Cholesky, cholesky_qr
-from jaxcode.solvers._newton_step import Hessian, face_step
+from jaxcode.solvers._factorisations import cholesky_qr
+from jaxcode.solvers._newton_step import Hessian
 
 FIRST_DAMPING = 1e-2  # From this damping up, a loss's curvature gives way to its secant's.
 HUTCHINSON_PROBES = 8  # Random directions, from which the derivatives' lengths are estimated.
@@ -32,9 +27,6 @@ _LEAST_SECANT = 1e-3  # The share of the secant that is always kept, for losses 
 _SMALL_RESIDUAL = 1e-3  # As a share of the row's mean one.
 _CORRECTIONS = 2  # Of a step, back to the floor of a curved valley.
 _CHEAP = 64  # Operations for each output, under which a Jacobian costs little beside its factors.
-_CG_ACCURACY = 1e-4
-_CG_STEPS = 256
-_SECULAR_STEPS = 24
 
 
 class Damping(NamedTuple):
@@ -127,13 +119,13 @@ def model_at(
 
     if dense:
         factors = cholesky_qr(root, lengths, ridges)
-        target, predicted = _factored_step(
+        target, predicted = constrained_step(
             codebook, factors, code, gradient, negligible * value / unit / unit
         )
     else:
         diagonal = lengths**2 + ridges**2
         hessian = Hessian(times, lambda v: divide(v, diagonal), 2 * magnitude(jnp.sum(diagonal)))
-        target, predicted = _step_along_face(codebook, hessian, code, gradient)
+        target, predicted = step_along_face(codebook, hessian, code, gradient)
 
     # Rounding moves each output, and the code too. The errors of the entries add up like noise.
     eps = epsilon(code)
@@ -150,77 +142,6 @@ def model_at(
         is_flat=jnp.sum(lengths + jnp.abs(gradient)) == 0,
         corrected=corrected if has_cheap_jacobian(scheme) and not is_affine(scheme) else None,
     )
-
-
-def _factored_step(
-    codebook: Set,
-    factors: Cholesky,
-    code: Float[Array, " k"],
-    gradient: Float[Array, " k"],
-    negligible: Float[Array, ""],
-) -> tuple[Float[Array, " k"], Float[Array, ""]]:
-    """The model's best member and its gain: exactly, if the codebook knows its constraints."""
-    if structure(codebook).has_only("radius"):
-        return _step_in_ball(codebook, factors.upper, code, gradient)
-    if (limits := constraints_of(codebook, code.dtype)) is None:
-        lipschitz = jnp.sum(factors.upper**2)
-        return _step_along_face(
-            codebook, Hessian(factors.times, factors.solve, lipschitz), code, gradient
-        )
-    residual = -factors.whitening @ gradient
-    bound = _gain_bound(codebook, factors, code, gradient)
-    most = where(bound > negligible, np.int32(4 * len(limits.entries) + 32), 0)
-    solved = least_squares(limits, factors.upper.T, residual, code, most)
-    return solved.code, where(most > 0, solved.gain * (residual @ residual) / 2, bound)
-
-
-def _gain_bound(
-    codebook: Set, factors: Cholesky, code: Float[Array, " k"], gradient: Float[Array, " k"]
-) -> Float[Array, ""]:
-    """At least the model's best gain. It takes no loop, so it spares an accelerator many waits.
-
-    For any vector n, a move m gains <n, m> - <gradient + n, m> - <m, H m> / 2. The support function
-    bounds the first term. A good n is the part of -gradient that points out of the codebook.
-    """
-    lipschitz = jnp.sum(factors.upper**2)
-    beyond = code - gradient / lipschitz
-    normal = (beyond - codebook.project(beyond)) * lipschitz
-    reach = jnp.maximum(codebook.support(normal) - normal @ code, 0)
-    return reach + jnp.sum((factors.whitening @ (gradient + normal)) ** 2) / 2
-
-
-class _Ridged(NamedTuple):
-    move: Float[Array, " k"]
-    length: Float[Array, ""]  # Of the code after the move.
-    shrinkage: Float[Array, ""]  # The rate at which the length's logarithm falls with the ridge.
-
-
-def _step_in_ball(
-    codebook: Set,
-    upper: Float[Array, "k k"],
-    code: Float[Array, " k"],
-    gradient: Float[Array, " k"],
-) -> tuple[Float[Array, " k"], Float[Array, ""]]:
-    """A ridge on the code stands for the radius. The active-set method's program is far larger."""
-    lengths = jnp.sqrt(jnp.sum(upper**2, 0))
-
-    def ridged(ridge: Array) -> _Ridged:
-        factors = cholesky_qr(upper.T, lengths, jnp.full_like(code, jnp.sqrt(ridge)))
-        move = -factors.solve(gradient + ridge * code)
-        point = (code + move) / codebook.max_norm
-        squared = point @ point
-        shrinkage = jnp.sum((factors.whitening @ point) ** 2) / squared
-        return _Ridged(move, jnp.sqrt(squared) * codebook.max_norm, shrinkage)
-
-    found, _, _ = solve_secular_equation(ridged, codebook.max_norm, 0.0, _SECULAR_STEPS, code.dtype)
-    move = where(codebook.max_norm > 0, found.move, 0)
-    return code + move, -(gradient @ move + jnp.sum((upper @ move) ** 2) / 2)
-
-
-def _step_along_face(
-    codebook: Set, hessian: Hessian, code: Float[Array, " k"], gradient: Float[Array, " k"]
-) -> tuple[Float[Array, " k"], Float[Array, ""]]:
-    return face_step(codebook, hessian, code, gradient, _CG_ACCURACY, min(4 * len(code), _CG_STEPS))
 
 
 def _loss_terms(

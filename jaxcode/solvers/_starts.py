@@ -111,12 +111,11 @@ def nearest_starts(
         codes, outputs = jax.tree.map(lambda part: part[order.ravel()], (codes, outputs))
 
     def search(block: tuple[Array, Mask]) -> Array:
-        if plain:
-            values = _distances(outputs, *block)
-        else:
-            values = _objectives(scheme, codes, outputs, *block)
-        values = where(jnp.isnan(values), jnp.inf, values).reshape(len(values), groups, -1)
-        return jnp.argmin(values, -1).astype(jnp.int32) if not plain else argmin(values)
+        values = (
+            _distances(outputs, *block) if plain else _objectives(scheme, codes, outputs, *block)
+        )
+        values = values.reshape(len(values), groups, -1)
+        return argmin(values) if plain else jnp.argmin(values, -1).astype(jnp.int32)
 
     places = in_blocks(search, (rows, mask), len(outputs))
     return places if groups == 1 else order[jnp.arange(groups)[None], places]
@@ -130,9 +129,12 @@ def _distances(
     squares = jnp.sum(outputs**2, 1)
     centre = outputs[jnp.argmin(where(jnp.isnan(squares), jnp.inf, squares))][None]
     outputs, rows = outputs - centre, centre - rows
-    if mask is None:
-        return rows @ outputs.T + jnp.sum(outputs**2 / 2, 1)[None]
-    return jnp.concatenate([mask * rows, mask], 1) @ jnp.concatenate([outputs, outputs**2 / 2], 1).T
+    squares = jnp.sum(outputs**2, 1, keepdims=True) / 2
+    finite = jnp.isfinite(squares)
+    outputs = where(finite, outputs, 0)
+    if mask is not None:
+        rows, outputs = jnp.c_[mask * rows, mask], jnp.c_[outputs, outputs**2 / 2]
+    return rows @ outputs.T + where(finite, squares if mask is None else 0 * squares, jnp.inf).T
 
 
 def _objectives(
@@ -146,7 +148,10 @@ def _objectives(
     penalties = 0 if prior is None or codes is None else prior.noise * prior.surprise(codes)
 
     def of_row(pair: tuple[Array, Mask]) -> Array:
-        return jax.vmap(lambda output: total_loss(scheme.loss, output, *pair))(outputs) + penalties
+        values = (
+            jax.vmap(lambda output: total_loss(scheme.loss, output, *pair))(outputs) + penalties
+        )
+        return where(jnp.isnan(values), jnp.inf, values)
 
     size = max(1, profile().chunk_numbers // outputs.size)
     return lax.map(of_row, (rows, mask), batch_size=min(size, len(rows)))
