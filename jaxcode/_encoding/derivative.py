@@ -194,10 +194,11 @@ def _linearise(scheme: Scheme, code: Array, row: Array, mask: Mask) -> _System:
     (hessian,) = jax.vmap(pullback)(identity)
     lipschitz = jnp.max(jnp.sum(jnp.abs(hessian), 1))
     lipschitz = jnp.maximum(lipschitz, divide(norm(gradient), codebook.max_norm))
-    # A convex set allows any step, and one that rounding hides would not show a face's curvature.
+    # A convex set allows any step, and one that rounding hides would not show its rim's curvature.
     # On another set, a long one might leave this piece of it.
     visible = divide(_VISIBLE * epsilon(code) * norm(code) * lipschitz, norm(gradient))
-    stretch = jnp.clip(visible, 1, _MOST_STRETCH) if codebook.convex else _SHORT
+    on_rim = norm(code) > (1 - _VISIBLE * epsilon(code)) * codebook.max_norm
+    stretch = where(on_rim, jnp.clip(visible, 1, _MOST_STRETCH), 1) if codebook.convex else _SHORT
     step = lax.stop_gradient(stretch / magnitude(lipschitz))
     projector = jax.jacfwd(codebook.project)(_downhill(code, gradient, step))
     curvature = step * hessian

@@ -11,6 +11,7 @@ from jaxcode._arguments import whole
 from jaxcode._core import Mask, argmin, branch, profile, static, where
 from jaxcode._rows import in_blocks
 from jaxcode._scheme import Scheme, operations, over_rows, start_codes, usual_starts
+from jaxcode.decoders._decoder import has_layers
 from jaxcode.losses._loss import family, total_loss
 from jaxcode.sets._codes import as_vectors
 from jaxcode.solvers._proposals import is_current, proposed
@@ -49,7 +50,8 @@ class Multistart(Iterative):
     def _decode_starts(self, scheme: Scheme, spec: BatchSpec) -> Starts:
         least = max(PROBES, self.restarts + 1)
         needed = not spec.has_init or self.restarts > 0
-        if needed and scheme.starts is None and scheme.loss is None:
+        # A small network's search is so short that comparing more starts would be most of its time.
+        if needed and scheme.starts is None and not (scheme.loss or has_layers(scheme.decoder)):
             least = max(least, _affordable_starts(scheme))
         codes = start_codes(scheme, spec.dtype, least)
         return Starts(codes, over_rows(scheme, scheme.row, codes) if needed else None)
