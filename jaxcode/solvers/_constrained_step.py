@@ -4,8 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from jaxcode._core import where
 from jaxcode.sets import Set
@@ -33,16 +32,14 @@ def constrained_step(
 ) -> Step:
     """It is exact if the codebook knows its constraints. A `negligible` gain may be left untaken.
 
-    The active-set method serves a ball and a box too, but its program is several times larger.
+    The active-set method serves a ball too, but its program is several times larger.
     """
-    form, limits = structure(codebook), constraints_of(codebook, code.dtype)
+    limits = constraints_of(codebook, code.dtype)
     if limits is None:
         hessian = Hessian(factors.times, factors.solve, jnp.sum(factors.upper**2))
         return step_along_face(codebook, hessian, code, gradient)
-    if form.has_only("radius"):
+    if structure(codebook).has_only("radius"):
         return _step_in_ball(codebook, factors.upper, code, gradient)
-    if form.is_box:
-        return _step_in_box(limits, factors, code, gradient)
     residual = -factors.whitening @ gradient
     bound = _gain_bound(codebook, factors, code, gradient)
     most = where(bound > negligible, np.int32(_most_faces(limits)), 0)
@@ -102,57 +99,6 @@ def _step_in_ball(
     found, _, _ = solve_secular_equation(ridged, codebook.max_norm, 0.0, _SECULAR_STEPS, code.dtype)
     move = where(codebook.max_norm > 0, found.move, 0)
     return code + move, _gain(upper, gradient, move)
-
-
-class _Bounded(NamedTuple):
-    move: Float[Array, " k"]
-    free: Bool[Array, " k"]
-    freed: Bool[Array, " k"]  # In the last iteration.
-    barred: Bool[Array, " k"]  # Entries that were freed and could not move, which rounding causes.
-    faces: Int[Array, ""]
-    going: Bool[Array, ""]
-
-
-def _step_in_box(
-    limits: Constraints, factors: Cholesky, code: Float[Array, " k"], gradient: Float[Array, " k"]
-) -> Step:
-    """Bounded-variable least squares (Stark and Parker, 1995).
-
-    Go towards the minimum in the free entries, and fix any that meets its bound on the way. At
-    that minimum, free the entry whose slope points inwards most.
-    """
-    upper = factors.upper
-    lengths = jnp.sqrt(jnp.sum(upper**2, 0))
-    low, high = limits.low - code, limits.high - code
-
-    def is_held(move: Array, slope: Array) -> Array:
-        return where(slope > 0, move <= low, move >= high)
-
-    def advance(state: _Bounded) -> _Bounded:
-        move, free, _, barred, faces, _ = state
-        face = cholesky_qr(where(free[:, None], upper.T, 0), lengths, where(free, 0, lengths))
-        step = where(free, -face.solve(where(free, gradient + factors.times(move), 0)), 0)
-        bounds = where(step > 0, high, low)
-        rooms = where(step == 0, jnp.inf, (bounds - move) / step)
-        share = jnp.min(rooms, initial=1)
-        blocked = rooms <= share
-        move = where(blocked, bounds, move + share * step)
-        barred = where(share == 0, barred | (blocked & state.freed), barred & ~jnp.any(state.freed))
-        slope = gradient + factors.times(move)
-        pulls = where(
-            free | barred | is_held(move, slope) | (share < 1), 0, jnp.abs(slope) / lengths
-        )
-        freed = (pulls == jnp.max(pulls)) & (pulls > 0)
-        going = ((share < 1) | jnp.any(freed)) & (faces < _most_faces(limits))
-        return _Bounded(move, (free & ~blocked) | freed, freed, barred, faces + 1, going)
-
-    zeros = jnp.zeros_like(code)
-    first = _Bounded(
-        zeros, ~is_held(zeros, gradient), zeros > 0, zeros > 0, jnp.int32(0), jnp.bool_(True)
-    )
-    move = lax.while_loop(lambda state: state.going, advance, first).move
-    target = where(move <= low, limits.low, where(move >= high, limits.high, code + move))
-    return target, _gain(upper, gradient, move)
 
 
 def _gain(

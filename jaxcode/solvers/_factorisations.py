@@ -18,7 +18,7 @@ _DEPENDENT = 2  # So many roundings are all that is left of a vector in the span
 _SHIFT = 16  # In eps, for each vector.
 _VISIBLE_SHIFT = 0.01  # As a share of the least eigenvalue.
 _MOST_PASSES = 4
-_ROUNDING_SHARE = 0.1  # A direction that owes more of its curvature to rounding does not count.
+_FILTERINGS = 4
 
 
 class Cholesky(NamedTuple):
@@ -73,18 +73,20 @@ def cholesky_qr(
 
     This is shifted CholeskyQR. One pass needs a shift of about eps, which hides singular values
     under its root. Where there may be some, further passes on the whitened vectors find them.
-    Directions in which the vectors are dependent are left out of the inverse.
+    Directions in which the vectors are dependent are filtered out of the inverse, so that a solve
+    gives the shortest solution.
     """
     identity = np.eye(len(vectors), dtype=vectors.dtype)
     sizes = jnp.sqrt(lengths**2 + ridges**2)
     sizes = where(sizes > 0, sizes, 1)[None]
     floors = _DEPENDENT * epsilon(vectors) * sizes
     ridges = jnp.maximum(ridges[None], floors)
+    columns = jnp.concatenate([vectors, identity * ridges], 1)
 
     def refine(state: LoopState) -> LoopState:
         passes, _, (upper, whitening) = state
-        whitened, damped = whitening @ vectors, whitening * ridges
-        gram = whitened @ whitened.T + damped @ damped.T
+        whitened = whitening @ columns
+        gram = whitened @ whitened.T
         factors = cholesky(gram * (1 + safe_shift(vectors) * identity))
         is_rough = (
             safe_shift(vectors) * jnp.sum(factors.whitening**2 @ (identity * gram)) > _VISIBLE_SHIFT
@@ -94,8 +96,11 @@ def cholesky_qr(
 
     first = jnp.int32(0), jnp.bool_(True), Cholesky(identity * sizes, identity / sizes)
     upper, whitening = lax.while_loop(lambda state: state[1], refine, first)[2]
-    is_real = jnp.sum((whitening * floors) ** 2, 1, keepdims=True) < _ROUNDING_SHARE
-    return Cholesky(upper, where(is_real, whitening, 0))
+    # An eigenvalue of floored @ floored.T is the share of a direction's curvature that is a floor.
+    floored = whitening * floors
+    rounds = where(jnp.sum(floored**2) > _VISIBLE_SHIFT, np.int32(_FILTERINGS), 0)
+    filtered = lax.fori_loop(0, rounds, lambda _, now: now - floored @ (floored.T @ now), whitening)
+    return Cholesky(upper, filtered)
 
 
 def safe_shift(matrix: Float[Array, "k m"]) -> float:

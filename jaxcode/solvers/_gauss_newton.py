@@ -156,8 +156,8 @@ class GaussNewton(Descent[_State]):
         move = model.target - code
         lengths = _LENGTHS.astype(code.dtype)[:, None]
         trials = scheme.codebook.project(code[None] + lengths * move[None])
-        if model.corrected is not None:
-            trials = jnp.concatenate([trials, jax.vmap(model.corrected)(trials[:-1])])
+        if model.corrected is not None:  # In turn, since XLA is slow at batches of tiny products.
+            trials = jnp.concatenate([trials, lax.map(model.corrected, trials[:-1])])
         values = jax.vmap(objective, (None, 0, None, None))(scheme, trials, row.row, row.mask)
         gains = where(jnp.isfinite(values), model.value - values, -jnp.inf)
         gain = jnp.max(gains)
