@@ -19,6 +19,7 @@ from jaxcode._core import (
     namespace,
     norm,
     profile,
+    where,
     while_loop,
 )
 from jaxcode._rows import in_blocks
@@ -70,7 +71,7 @@ def tabulate(points: Float[Array, "m d"]) -> Table:
 def unit_of(points: Float[Array, "m d"]) -> Float[Array, ""]:
     """The size of the finite points about their mean, as `magnitude` has it."""
     finite = finite_rows(points)[:, None]
-    return magnitude(jnp.where(finite, points - _mean(points, finite)[None], 0))
+    return magnitude(where(finite, points - _mean(points, finite)[None], 0))
 
 
 def _mean(points: Float[Array, "m d"], which: Bool[Array, "m 1"]) -> Float[Array, " d"]:

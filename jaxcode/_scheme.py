@@ -351,12 +351,15 @@ def quantizer_of(scheme: Scheme) -> Quantizer:
 
 
 def expect_job(scheme: Scheme, rows: Rows, *, once: bool = False) -> None:
-    """Declare a job with this scheme on these rows. An encoding goes over them `once`."""
+    """Declare a job with this scheme on these rows. An encoding goes over them `once`.
+
+    A scheme that has been prepared is meant for many calls.
+    """
     if as_quantizer(scheme.decoder):  # Its search is all loops, which need the optimiser.
         return expect_work(None, 0, linear=False)
     k = scheme.codebook.dim
     cost = max(decoding_cost(scheme.decoder), k * scheme.width)
-    expect_rows(rows, cost, k, linear=is_affine(scheme), once=once)
+    expect_rows(rows, cost, k, linear=is_affine(scheme), once=once and scheme.encoder is None)
 
 
 def is_all_built_in(scheme: Scheme) -> bool:

@@ -35,7 +35,9 @@ _BRIEF_NUMBERS = 2**22  # Going over so many, even unoptimised, takes less time 
 # spend more of their time in matrix products, which the optimiser does not speed up.
 _SMALL_LINEAR_MAP = 2**14
 _SMALL_NETWORK = 2**16
-_SMALL_SEARCH = 2**27  # Or for decoding all rows: the optimiser then takes many calls to repay.
+# Or for one search of all rows, the most multiplications, and the most entries of outputs and k x k
+# matrices, on which the optimiser does gain. It then takes several calls to repay its time.
+_SMALL_SEARCH, _SMALL_SEARCH_ENTRIES = 2**27, 2**19
 # These compile twice as fast, and may run slower. Later releases of JAX have no others.
 _OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _MAPS = Path("/proc/self/maps")
@@ -126,14 +128,18 @@ def static_kernel(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]
     return lambda function: kernel(function, static_argnames=names)
 
 
-def expect_work(rows: int | None, per_row: int, *, linear: bool, once: bool = False) -> None:
+def expect_work(
+    rows: int | None, per_row: int, *, linear: bool, entries: int | None = None
+) -> None:
     """Declare the size of the running public call.
 
-    `rows` is None for batches and shards. `once` says that the call searches each row only once.
+    `rows` is None for batches and shards. A call that only searches each row once gives the
+    `entries` that a step of the search works on for a row.
     """
     few = rows is not None and rows <= SMALL_ROWS
     light = per_row <= (_SMALL_LINEAR_MAP if linear else _SMALL_NETWORK)
-    light |= once and not linear and (rows or 0) * per_row <= _SMALL_SEARCH
+    if rows and entries and not linear:
+        light |= rows * per_row <= _SMALL_SEARCH and rows * entries <= _SMALL_SEARCH_ENTRIES
     _effort.set(_Effort.LEAST if few and light and profile().skips_optimiser else _Effort.FULL)
 
 

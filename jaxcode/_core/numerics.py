@@ -114,7 +114,8 @@ def magnitude(x: Array, axis: int | None = None) -> Array:
     largest = xp.max(abs(x if xp is np else lax.stop_gradient(x)), axis, keepdims=axis is not None)
     # XLA may divide by multiplying with the reciprocal, so that must not underflow.
     tiny = jnp.finfo(x.dtype).tiny
-    return xp.where(largest >= tiny, xp.minimum(largest, 0.5 / tiny), 1)
+    pick: Any = np.where if xp is np else where
+    return pick(largest >= tiny, xp.minimum(largest, 0.5 / tiny), 1)
 
 
 def binary_magnitude(x: Array, axis: int | None = None) -> Array:

@@ -158,7 +158,7 @@ def expect_rows(rows: Rows, weights: int, k: int, *, linear: bool, once: bool = 
         count,
         weights if rows.mask is None else weights + rows.width * k * k,
         linear=linear,
-        once=once,
+        entries=rows.width + k * k if once else None,
     )
 
 

@@ -81,13 +81,14 @@ def solve_secular_equation(
     regress: Callable[[Array], Any],
     radius: Scalar,
     tolerance: Scalar,
-    max_steps: int,
+    max_steps: Int[Array, ""] | int,
     dtype: np.dtype,
 ) -> tuple[Any, Bool[Array, ""], Int[Array, ""]]:
     """Find the least ridge at which a regression's code lies within the radius.
 
     1 / |h| is concave and increasing in the ridge, so Newton's method rises from 0 to the ridge at
-    which |h| is the radius. `regress(ridge)` needs only a `length` and a `shrinkage`.
+    which |h| is the radius. `regress(ridge)` needs only a `length` and a `shrinkage`. If
+    `max_steps` is -1 it is not called, and the result is all zeros.
 
     Returns:
         The regression, whether it lies within the radius, and the number of steps.
@@ -102,7 +103,7 @@ def solve_secular_equation(
 
     def is_going(state: LoopState) -> Array:
         count, _, found = state
-        return (count < 0) | ((found.length > limit) & (count < max_steps))
+        return ((count < 0) | (found.length > limit)) & (count < max_steps)
 
     # The regression without a ridge is the loop's first pass, so the program holds only one.
     zero = jnp.zeros((), dtype)

@@ -4,9 +4,10 @@ from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxcode._core import where
+from jaxcode._core import Scalar, where
 from jaxcode.sets import Set
 from jaxcode.sets._set import structure
 from jaxcode.solvers._active_set import least_squares
@@ -23,25 +24,35 @@ Step: TypeAlias = tuple[
 ]  # A member, and the model's gain there.
 
 
+def needs_active_set(codebook: Set, dtype: DTypeLike) -> bool:
+    """Whether it takes the active-set method to minimise a model exactly over this codebook."""
+    return not structure(codebook).has_only("radius") and bool(constraints_of(codebook, dtype))
+
+
 def constrained_step(
     codebook: Set,
     factors: Cholesky,
     code: Float[Array, " k"],
     gradient: Float[Array, " k"],
     negligible: Float[Array, ""],
+    active_set: bool,
 ) -> Step:
-    """It is exact if the codebook knows its constraints. A `negligible` gain may be left untaken.
+    """It is exact on a ball, or by the `active_set` method. A `negligible` gain may be left.
 
-    The active-set method serves a ball too, but its program is several times larger.
+    If the codebook knows its constraints, a gain is called negligible only if the best one is.
     """
-    limits = constraints_of(codebook, code.dtype)
-    if limits is None:
-        hessian = Hessian(factors.times, factors.solve, jnp.sum(factors.upper**2))
-        return step_along_face(codebook, hessian, code, gradient)
     if structure(codebook).has_only("radius"):
-        return _step_in_ball(codebook, factors.upper, code, gradient)
-    residual = -factors.whitening @ gradient
+        move = _step_in_ball(codebook.max_norm, factors, code, gradient)
+        return code + move, -(gradient @ move + jnp.sum((factors.upper @ move) ** 2) / 2)
+    hessian = Hessian(factors.times, factors.solve, jnp.sum(factors.upper**2))
+    if (limits := constraints_of(codebook, code.dtype)) is None:
+        return step_along_face(codebook, hessian, code, gradient)
     bound = _gain_bound(codebook, factors, code, gradient)
+    bound = where(factors.is_singular(), jnp.maximum(bound, 2 * negligible), bound)
+    if not active_set:
+        target, gain = step_along_face(codebook, hessian, code, gradient)
+        return target, where(gain > negligible, gain, bound)
+    residual = -factors.whitening @ gradient
     most = where(bound > negligible, np.int32(_most_faces(limits)), 0)
     solved = least_squares(limits, factors.upper.T, residual, code, most)
     return solved.code, where(most > 0, solved.gain * (residual @ residual) / 2, bound)
@@ -61,7 +72,7 @@ def _most_faces(limits: Constraints) -> int:
 def _gain_bound(
     codebook: Set, factors: Cholesky, code: Float[Array, " k"], gradient: Float[Array, " k"]
 ) -> Float[Array, ""]:
-    """At least the model's best gain. It takes no loop, so it spares an accelerator many waits.
+    """At least the model's best gain, unless its Hessian is singular. It takes no loop.
 
     For any vector n, a move m gains <n, m> - <gradient + n, m> - <m, H m> / 2. The support function
     bounds the first term. A good n is the part of -gradient that points out of the codebook.
@@ -80,28 +91,22 @@ class _Ridged(NamedTuple):
 
 
 def _step_in_ball(
-    codebook: Set,
-    upper: Float[Array, "k k"],
-    code: Float[Array, " k"],
-    gradient: Float[Array, " k"],
-) -> Step:
-    """A ridge on the code stands for the radius."""
+    radius: Scalar, factors: Cholesky, code: Float[Array, " k"], gradient: Float[Array, " k"]
+) -> Float[Array, " k"]:
+    """The best move. A ridge on the code stands for the radius."""
+    upper = factors.upper
     lengths = jnp.sqrt(jnp.sum(upper**2, 0))
 
     def ridged(ridge: Array) -> _Ridged:
         factors = cholesky_qr(upper.T, lengths, jnp.full_like(code, jnp.sqrt(ridge)))
         move = -factors.solve(gradient + ridge * code)
-        point = (code + move) / codebook.max_norm
+        point = (code + move) / radius
         squared = point @ point
         shrinkage = jnp.sum((factors.whitening @ point) ** 2) / squared
-        return _Ridged(move, jnp.sqrt(squared) * codebook.max_norm, shrinkage)
+        return _Ridged(move, jnp.sqrt(squared) * radius, shrinkage)
 
-    found, _, _ = solve_secular_equation(ridged, codebook.max_norm, 0.0, _SECULAR_STEPS, code.dtype)
-    move = where(codebook.max_norm > 0, found.move, 0)
-    return code + move, _gain(upper, gradient, move)
-
-
-def _gain(
-    upper: Float[Array, "k k"], gradient: Float[Array, " k"], move: Float[Array, " k"]
-) -> Float[Array, ""]:
-    return -(gradient @ move + jnp.sum((upper @ move) ** 2) / 2)
+    free = -factors.solve(gradient)
+    inside = jnp.sum(((code + free) / radius) ** 2) <= 1
+    most = where(~inside & (radius > 0), np.int32(_SECULAR_STEPS), -1)
+    found, _, _ = solve_secular_equation(ridged, radius, 0.0, most, code.dtype)
+    return where(inside, free, found.move)

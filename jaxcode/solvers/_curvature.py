@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -91,6 +92,6 @@ def as_metric(matrix: Float[Array, "k k"]) -> Metric:
     largest = jnp.max(diagonal)
     roots = jnp.sqrt(where(diagonal > 0, diagonal, where(largest > 0, 1e-4 * largest, 1)))
     scales = roots[:, None] * roots[None]
-    balanced = where(jnp.eye(len(matrix), dtype=bool), 1 + safe_shift(matrix), matrix / scales)
+    balanced = where(np.eye(len(matrix), dtype=bool), 1 + safe_shift(matrix), matrix / scales)
     whitening = cholesky(balanced).whitening
     return Metric(balanced * scales, whitening.T @ whitening / scales)

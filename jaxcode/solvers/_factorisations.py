@@ -4,21 +4,22 @@ The library's routines do not batch well. On a CPU, two threads that each hand L
 deadlock, and CUDA decomposes any but the smallest matrices one at a time.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxcode._core import LoopState, binary_magnitude, divide, epsilon, where
 
 _DEPENDENT = 2  # So many roundings are all that is left of a vector in the span of others.
 _SHIFT = 16  # In eps, for each vector.
-_VISIBLE_SHIFT = 0.01  # As a share of the least eigenvalue.
+_VISIBLE_SHIFT = 0.1  # As a share of the least eigenvalue.
+_VISIBLE_FLOOR = 0.01  # Likewise.
 _MOST_PASSES = 4
-_FILTERINGS = 4
 
 
 class Cholesky(NamedTuple):
@@ -32,6 +33,10 @@ class Cholesky(NamedTuple):
 
     def solve(self, v: Float[Array, " k"]) -> Float[Array, " k"]:
         return (self.whitening @ v) @ self.whitening
+
+    def is_singular(self) -> Bool[Array, ""]:
+        """Whether `whitening` leaves out a direction."""
+        return jnp.sum(self.whitening * self.upper) < len(self.upper) - 0.5
 
 
 def cholesky(matrix: Float[Array, "k k"]) -> Cholesky:
@@ -76,31 +81,44 @@ def cholesky_qr(
     Directions in which the vectors are dependent are filtered out of the inverse, so that a solve
     gives the shortest solution.
     """
-    identity = np.eye(len(vectors), dtype=vectors.dtype)
+    identity, shift = np.eye(len(vectors), dtype=vectors.dtype), safe_shift(vectors)
     sizes = jnp.sqrt(lengths**2 + ridges**2)
     sizes = where(sizes > 0, sizes, 1)[None]
     floors = _DEPENDENT * epsilon(vectors) * sizes
     ridges = jnp.maximum(ridges[None], floors)
-    columns = jnp.concatenate([vectors, identity * ridges], 1)
+
+    def gram_after(whitening: Array) -> Array:
+        whitened = jnp.concatenate([whitening @ vectors, whitening * ridges], 1)
+        return whitened @ whitened.T
 
     def refine(state: LoopState) -> LoopState:
-        passes, _, (upper, whitening) = state
-        whitened = whitening @ columns
-        gram = whitened @ whitened.T
-        factors = cholesky(gram * (1 + safe_shift(vectors) * identity))
-        is_rough = (
-            safe_shift(vectors) * jnp.sum(factors.whitening**2 @ (identity * gram)) > _VISIBLE_SHIFT
-        )
-        factors = Cholesky(factors.upper @ upper, factors.whitening @ whitening)
-        return passes + 1, is_rough & (passes + 1 < _MOST_PASSES), factors
+        passes, _, gram, (upper, whitening) = state
+        factors = cholesky(gram * (1 + shift * identity))
+        is_rough = shift * jnp.sum(factors.whitening**2 @ (identity * gram)) > _VISIBLE_SHIFT
+        is_rough &= passes < _MOST_PASSES
+        upper, whitening = factors.upper @ upper, factors.whitening @ whitening
+        gram = _if_any(is_rough, lambda _: gram_after(whitening), gram)
+        return passes + 1, is_rough, gram, (upper, whitening)
 
-    first = jnp.int32(0), jnp.bool_(True), Cholesky(identity * sizes, identity / sizes)
-    upper, whitening = lax.while_loop(lambda state: state[1], refine, first)[2]
+    gram = (vectors @ vectors.T + identity * ridges**2) / sizes / sizes.T
+    first = np.int32(1), np.True_, gram, (identity * sizes, identity / sizes)
+    upper, whitening = lax.while_loop(lambda state: state[1], refine, first)[3]
     # An eigenvalue of floored @ floored.T is the share of a direction's curvature that is a floor.
     floored = whitening * floors
-    rounds = where(jnp.sum(floored**2) > _VISIBLE_SHIFT, np.int32(_FILTERINGS), 0)
-    filtered = lax.fori_loop(0, rounds, lambda _, now: now - floored @ (floored.T @ now), whitening)
-    return Cholesky(upper, filtered)
+
+    def filtered(whitening: Array) -> Array:
+        real = identity - floored @ floored.T
+        real = real @ real
+        return real @ (real @ whitening)
+
+    return Cholesky(upper, _if_any(jnp.sum(floored**2) > _VISIBLE_FLOOR, filtered, whitening))
+
+
+def _if_any(condition: Bool[Array, ""], update: Callable[[Array], Array], value: Array) -> Array:
+    """A conditional update. Unlike `lax.cond` under `vmap`, it costs nothing if no row takes it."""
+    return lax.while_loop(
+        lambda state: state[0], lambda state: (np.False_, update(state[1])), (condition, value)
+    )[1]
 
 
 def safe_shift(matrix: Float[Array, "k m"]) -> float:

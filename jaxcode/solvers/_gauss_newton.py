@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jaxcode._core import (
     Scalar,
+    choose,
     divide,
     epsilon,
     profile,
@@ -20,6 +22,7 @@ from jaxcode._core import (
 from jaxcode._scheme import Scheme, activations, is_affine, objective
 from jaxcode.sets._codes import as_vectors
 from jaxcode.sets._set import nearest_to_zero
+from jaxcode.solvers._constrained_step import needs_active_set
 from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES
 from jaxcode.solvers._quadratic_model import (
     FIRST_DAMPING,
@@ -27,10 +30,11 @@ from jaxcode.solvers._quadratic_model import (
     Damping,
     Model,
     has_cheap_jacobian,
+    is_curve,
     model_at,
 )
 from jaxcode.solvers._restarts import RUNNING, Descent, End, Start, descend
-from jaxcode.solvers._solver import Batch, BatchSpec, Solution
+from jaxcode.solvers._solver import Batch, BatchSpec, Solution, first_share
 from jaxcode.solvers._starts import Multistart, Starts
 from jaxcode.solvers._status import Status
 
@@ -41,6 +45,7 @@ _POOR, _GOOD = 0.25, 0.75  # Ratios of the actual reduction to the predicted one
 _LOWERED, _EASED, _RAISED, _FAILED = 0.1, 0.7, 4, 30
 _MOST_DAMPING = 1e30
 _NEARLY = 10  # A damped step that promises under so many tolerances is followed by a test.
+_STUCK = 0.01  # An undamped step along the face that gains so few tolerances is the last.
 _ESTIMATED = 10  # Where steps converge slowly, so many tolerances may be left at the end.
 
 
@@ -88,9 +93,33 @@ class Newton(Multistart):
         else:
             shape = len(batch.rows), 1, codebook.dim
             starts = jnp.broadcast_to(nearest_to_zero(codebook, dtype), shape)
-        method = GaussNewton(scheme, self.tolerance, tests_first=False)
-        end = descend(method, batch, starts, jnp.asarray(self.max_steps), method.block)
+        hands_over = _hands_over(scheme, dtype)
+        method = GaussNewton(scheme, self.tolerance, tests_first=False, hands_over=hands_over)
+        most = first_share(self.max_steps) if hands_over else jnp.asarray(self.max_steps)
+        end = descend(method, batch, starts, most, method.block)
         return Solution(end.code, end.status, end.steps)
+
+    def finish(
+        self, scheme: Scheme, prepared: Starts | None, batch: Batch, found: Solution
+    ) -> Solution:
+        if not _hands_over(scheme, batch.rows.dtype):
+            return found
+        return finish_by_gauss_newton(scheme, batch, found, self.tolerance, self.max_steps)
+
+
+def _hands_over(scheme: Scheme, dtype: DTypeLike) -> bool:
+    dense = scheme.codebook.dim <= WIDEST_FOR_MATRICES
+    return dense and needs_active_set(scheme.codebook, dtype) and not is_curve(scheme)
+
+
+def finish_by_gauss_newton(
+    scheme: Scheme, batch: Batch, found: Solution, tolerance: Scalar, max_steps: int
+) -> Solution:
+    """Test each wanted row's code, and go on from those that fail with the steps that are left."""
+    method = GaussNewton(scheme, tolerance, tests_first=True)
+    left = max_steps - jnp.minimum(found.steps, first_share(max_steps))
+    end = descend(method, batch, found.codes[:, None], left, method.block)
+    return choose(batch.wanted, Solution(end.code, end.status, found.steps + end.steps), found)
 
 
 class _Control(NamedTuple):
@@ -116,11 +145,14 @@ class GaussNewton(Descent[_State]):
     Attributes:
         tolerance: the share of the error that the undamped step may promise at the end.
         tests_first: whether the start may be the end already, so that the first step is undamped.
+        hands_over: whether to spare the active-set method. Steps then follow the active face, and a
+            row whose convergence a bound cannot prove is left at `MAX_STEPS` for a finish.
     """
 
     scheme: Scheme
     tolerance: Scalar
     tests_first: bool
+    hands_over: bool = False
     has_costly_steps = True
 
     @property
@@ -151,8 +183,8 @@ class GaussNewton(Descent[_State]):
         scheme, control = self.scheme, state.control
         code, _, _, steps = state.end
         damping = control.damping._replace(level=where(control.testing, 0, control.damping.level))
-        negligible = where(control.testing, self.tolerance, jnp.zeros((), code.dtype))
-        model = model_at(scheme, row.row, row.mask, code, damping, negligible)
+        tolerance = where(control.testing, self.tolerance, jnp.zeros((), code.dtype))
+        model = model_at(scheme, row.row, row.mask, code, damping, tolerance, not self.hands_over)
         move = model.target - code
         lengths = _LENGTHS.astype(code.dtype)[:, None]
         trials = scheme.codebook.project(code[None] + lengths * move[None])
@@ -164,8 +196,10 @@ class GaussNewton(Descent[_State]):
         slack = self.tolerance * model.value + model.rounding
         following, settled = self._review(control, model, gains, slack)
 
-        may_move = steps < row.max_steps
-        status = where(may_move, np.int32(RUNNING), np.int32(Status.MAX_STEPS))
+        going = may_move = steps < row.max_steps
+        if self.hands_over:
+            going &= ~(control.testing & (gain <= _STUCK * slack)) & ~following.stalled
+        status = where(going, np.int32(RUNNING), np.int32(Status.MAX_STEPS))
         status = where(settled & model.is_finite, int(Status.CONVERGED), status)
         status = where(model.is_flat & (model.value > slack), int(Status.FLAT), status)
         status = where(~model.is_finite & (steps == 0), int(Status.NONFINITE_ERROR), status)

@@ -14,7 +14,7 @@ from jaxcode._nearest import unit_of
 from jaxcode._scheme import Scheme, activations, over_rows
 from jaxcode.sets import Set
 from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES
-from jaxcode.solvers._gauss_newton import GaussNewton
+from jaxcode.solvers._gauss_newton import finish_by_gauss_newton
 from jaxcode.solvers._proposals import some_starts
 from jaxcode.solvers._restarts import RUNNING, Descent, End, Start, descend
 from jaxcode.solvers._search import Point, Search
@@ -25,7 +25,6 @@ from jaxcode.solvers._status import Status
 _CHECKED = 20  # The row's own curvature may still promise this many tolerances.
 _ESTIMATED = 2  # A descent only estimates how far above the minimum it stops: so many tolerances.
 _MATRICES = 8  # About how many of k x k a step holds for each row.
-_LONGER = 4  # A chunk may have this many times the usual rows.
 
 
 class _Prepared(NamedTuple):
@@ -52,11 +51,8 @@ class LocalSearch(Multistart):
     tolerance: Scalar = 3e-4
 
     def numbers_per_row(self, scheme: Scheme) -> int:
-        # The last blocks of every chunk are half empty, so chunks are longer where there is room.
         k = scheme.codebook.dim
-        roomy = _LONGER**2 * profile().chunk_numbers <= profile().held_numbers
-        memory = min(k, WIDEST_FOR_MATRICES) * k
-        return max(scheme.width, k, memory) // (_LONGER if roomy else 1)
+        return max(scheme.width, min(k, WIDEST_FOR_MATRICES) * k)
 
     def study(
         self, scheme: Scheme, codes: Float[Array, "probes k"], unit: Float[Array, ""]
@@ -124,10 +120,8 @@ class LocalSearch(Multistart):
     def finish(
         self, scheme: Scheme, prepared: _Prepared, batch: Batch, found: Solution
     ) -> Solution:
-        method = GaussNewton(scheme, _CHECKED * self.tolerance, tests_first=True)
-        left = self.max_steps - jnp.minimum(found.steps, first_share(self.max_steps))
-        end = descend(method, batch, found.codes[:, None], left, method.block)
-        return choose(batch.wanted, Solution(end.code, end.status, found.steps + end.steps), found)
+        tolerance = _CHECKED * self.tolerance
+        return finish_by_gauss_newton(scheme, batch, found, tolerance, self.max_steps)
 
 
 class _State(NamedTuple):

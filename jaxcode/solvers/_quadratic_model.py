@@ -60,17 +60,23 @@ def has_cheap_jacobian(scheme: Scheme) -> bool:
     return short and operations(scheme) <= _CHEAP * scheme.width
 
 
+def is_curve(scheme: Scheme) -> bool:
+    """Whether the decoder is cheap and nonlinear, so that a step should be as good as it can be."""
+    return has_cheap_jacobian(scheme) and not is_affine(scheme)
+
+
 def model_at(
     scheme: Scheme,
     row: Float[Array, " d"],
     mask: Mask,
     code: Float[Array, " k"],
     damping: Damping,
-    negligible: Float[Array, ""],
+    tolerance: Float[Array, ""],
+    active_set: bool,
 ) -> Model:
     """From the whole Jacobian if codes are short, and otherwise from its products with vectors.
 
-    If no step can gain the share `negligible` of the value, the target may be the code itself.
+    If no step can gain the share `tolerance` of the value, the target may be the code itself.
     """
     k, codebook, prior = len(code), scheme.codebook, scheme.prior
     dense = k <= WIDEST_FOR_MATRICES
@@ -81,26 +87,36 @@ def model_at(
     else:
         output, pull, push = derivatives(scheme.row, code)
     value, slopes, weights = _loss_terms(scheme, output, row, mask, damping.level)
-    # The Hessian is root @ root.T; or for a long code, that estimates it.
+    # The Hessian is root @ diag(emphasis^2) @ root.T; or for a long code, that estimates it.
     if dense:
-        gradient, root = jacobian @ slopes, jacobian * jnp.sqrt(weights)[None]
+        gradient, root, emphasis = jacobian @ slopes, jacobian, jnp.sqrt(weights)
     else:
         probes = jax.random.normal(jax.random.key(0), (HUTCHINSON_PROBES, len(row)), code.dtype)
         gradient = pull(slopes)
         root = jax.vmap(pull)(probes * jnp.sqrt(weights / HUTCHINSON_PROBES)[None]).T
+        emphasis = jnp.ones_like(root[0])
     if prior is not None:
         penalty, slope = jax.value_and_grad(lambda code: prior.noise * prior.surprise(code))(code)
         value, gradient = value + penalty, gradient + slope
         axes = jnp.sqrt(2 * prior.noise) * jax.jacfwd(lambda code: whitened(prior, code))(code).T
-        root = jnp.concatenate([root, axes], 1)
+        root, emphasis = jnp.c_[root, axes], jnp.r_[emphasis, jnp.ones_like(axes[0])]
 
     # From here on the model is divided by the square of `unit`, so that nothing overflows.
-    unit = magnitude(root)
-    root, gradient = root / unit, gradient / unit / unit
-    lengths = jnp.sqrt(jnp.sum(root**2, 1))
+    # The two factors are scaled apart, since all rows share a linear decoder's Jacobian.
+    units = magnitude(root), magnitude(emphasis)
+    root, emphasis, unit = root / units[0], emphasis / units[1], units[0] * units[1]
+    lengths = jnp.sqrt(root**2 @ emphasis**2)
+    root, gradient = root * emphasis[None], gradient / unit / unit
     # The curvature of another loss may fall by many orders of magnitude, as off a barrier.
     scales = jnp.maximum(damping.scales, lengths * unit) if scheme.loss is None else lengths * unit
     ridges = jnp.sqrt(damping.level) * where(damping.isotropic, jnp.max(scales), scales) / unit
+
+    # Rounding moves each output, and the code too. The errors of the entries add up like noise.
+    eps = epsilon(code)
+    displaced = jnp.sum(where(weights > 0, weights * (eps * output) ** 2, 0))
+    displaced += jnp.sum((eps * unit * lengths * code) ** 2)
+    noise = jnp.sqrt(displaced) * jnp.sqrt(2 * jnp.abs(value) / len(row))
+    rounding = displaced / 2 + noise + 2 * eps * jnp.abs(value)
 
     def times(v: Array) -> Array:
         curved = pull(where(weights > 0, weights * push(v / unit), 0) / unit) + ridges**2 * v
@@ -119,28 +135,24 @@ def model_at(
 
     if dense:
         factors = cholesky_qr(root, lengths, ridges)
+        negligible = where(tolerance > 0, tolerance * value + rounding, 0) / unit / unit
         target, predicted = constrained_step(
-            codebook, factors, code, gradient, negligible * value / unit / unit
+            codebook, factors, code, gradient, negligible, active_set
         )
     else:
         diagonal = lengths**2 + ridges**2
         hessian = Hessian(times, lambda v: divide(v, diagonal), 2 * magnitude(jnp.sum(diagonal)))
         target, predicted = step_along_face(codebook, hessian, code, gradient)
 
-    # Rounding moves each output, and the code too. The errors of the entries add up like noise.
-    eps = epsilon(code)
-    displaced = jnp.sum(where(weights > 0, weights * (eps * output) ** 2, 0))
-    displaced += jnp.sum((eps * unit * lengths * code) ** 2)
-    noise = jnp.sqrt(displaced) * jnp.sqrt(2 * jnp.abs(value) / len(row))
     return Model(
         value=value,
-        rounding=displaced / 2 + noise + 2 * eps * jnp.abs(value),
+        rounding=rounding,
         target=target,
         predicted=predicted * unit * unit,
         scales=scales,
         is_finite=jnp.isfinite(value + jnp.sum(0 * gradient)),
         is_flat=jnp.sum(lengths + jnp.abs(gradient)) == 0,
-        corrected=corrected if has_cheap_jacobian(scheme) and not is_affine(scheme) else None,
+        corrected=corrected if is_curve(scheme) else None,
     )
 
 

@@ -197,4 +197,4 @@ def stopping_slack(solver: Solver) -> Scalar | None:
 
 def first_share(max_steps: Int[Array, ""] | int) -> Int[Array, ""]:
     """The steps that `solve` may take: half, so that `finish` has some, unless they are few."""
-    return jnp.maximum(max_steps // 2, jnp.minimum(max_steps, _FEW_STEPS))
+    return jnp.maximum(max_steps >> 1, jnp.minimum(max_steps, _FEW_STEPS))
