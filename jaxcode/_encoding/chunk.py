@@ -29,7 +29,6 @@ from jaxcode._core import (
     serial_blas,
     squared_error,
     static_kernel,
-    supplies,
     viewed,
     where,
 )
@@ -49,6 +48,7 @@ from jaxcode.solvers._solver import (
     BatchSpec,
     Solution,
     always_finishes,
+    has_finish,
     malformed,
     prepares_in_numpy,
 )
@@ -124,7 +124,7 @@ def encode_chunk(
     """Solve for the rows, `init` and mask, and finish if any row needs that."""
     solve = solve or solve_chunk
     scheme, solver = shared[:2]
-    if scheme.codebook.sizes is not None or not supplies(solver, Solver.finish):
+    if not has_finish(solver, shared.restated or scheme):
         return solve(shared, count, *arrays, None)
     if always_finishes(solver) or is_traced((shared, arrays)) or is_tracing():
         return solve(shared, count, *arrays, None, finishes=True)

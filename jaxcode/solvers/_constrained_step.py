@@ -4,7 +4,6 @@ from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxcode._core import Scalar, where
@@ -12,7 +11,7 @@ from jaxcode.sets import Set
 from jaxcode.sets._set import structure
 from jaxcode.solvers._active_set import least_squares
 from jaxcode.solvers._closed_form import solve_secular_equation
-from jaxcode.solvers._constraints import Constraints, constraints_of
+from jaxcode.solvers._constraints import Constraints, constraints_of, has_constraints
 from jaxcode.solvers._factorisations import Cholesky, cholesky_qr
 from jaxcode.solvers._newton_step import Hessian, face_step
 
@@ -24,9 +23,9 @@ Step: TypeAlias = tuple[
 ]  # A member, and the model's gain there.
 
 
-def needs_active_set(codebook: Set, dtype: DTypeLike) -> bool:
+def needs_active_set(codebook: Set) -> bool:
     """Whether it takes the active-set method to minimise a model exactly over this codebook."""
-    return not structure(codebook).has_only("radius") and bool(constraints_of(codebook, dtype))
+    return not structure(codebook).has_only("radius") and has_constraints(codebook)
 
 
 def constrained_step(
@@ -35,9 +34,9 @@ def constrained_step(
     code: Float[Array, " k"],
     gradient: Float[Array, " k"],
     negligible: Float[Array, ""],
-    active_set: bool,
+    exact: bool,
 ) -> Step:
-    """It is exact on a ball, or by the `active_set` method. A `negligible` gain may be left.
+    """Unless it is `exact`, a step on a polytope follows a face. A `negligible` gain may be left.
 
     If the codebook knows its constraints, a gain is called negligible only if the best one is.
     """
@@ -48,14 +47,15 @@ def constrained_step(
     if (limits := constraints_of(codebook, code.dtype)) is None:
         return step_along_face(codebook, hessian, code, gradient)
     bound = _gain_bound(codebook, factors, code, gradient)
-    bound = where(factors.is_singular(), jnp.maximum(bound, 2 * negligible), bound)
-    if not active_set:
+    bound = where(factors.is_rank_deficient(), jnp.maximum(bound, 2 * negligible), bound)
+    if not exact:
         target, gain = step_along_face(codebook, hessian, code, gradient)
         return target, where(gain > negligible, gain, bound)
     residual = -factors.whitening @ gradient
     most = where(bound > negligible, np.int32(_most_faces(limits)), 0)
     solved = least_squares(limits, factors.upper.T, residual, code, most)
-    return solved.code, where(most > 0, solved.gain * (residual @ residual) / 2, bound)
+    gain = (solved.gain * residual) @ residual / 2
+    return solved.code, where((most > 0) & solved.optimal, gain, bound)
 
 
 def step_along_face(
@@ -105,8 +105,8 @@ def _step_in_ball(
         shrinkage = jnp.sum((factors.whitening @ point) ** 2) / squared
         return _Ridged(move, jnp.sqrt(squared) * radius, shrinkage)
 
-    free = -factors.solve(gradient)
-    inside = jnp.sum(((code + free) / radius) ** 2) <= 1
+    unconstrained = -factors.solve(gradient)
+    inside = jnp.sum(((code + unconstrained) / radius) ** 2) <= 1
     most = where(~inside & (radius > 0), np.int32(_SECULAR_STEPS), -1)
     found, _, _ = solve_secular_equation(ridged, radius, 0.0, most, code.dtype)
-    return where(inside, free, found.move)
+    return where(inside, unconstrained, found.move)

@@ -113,15 +113,24 @@ class Constraints(NamedTuple):
         return x * self.balls.spread(jnp.where(outside, divide(self.balls.sizes, lengths), 1), 1)
 
 
+def has_constraints(codebook: Set) -> bool:
+    """Whether the set is convex, and knows that it is made of bounds, sums and balls."""
+    form = structure(codebook)
+    if form.factors:
+        return all(map(has_constraints, form.factors))
+    return codebook.convex and not form.has_only()
+
+
 def constraints_of(codebook: Set, dtype: DTypeLike) -> Constraints | None:
-    """The set as bounds, sums and balls, if it is convex and knows that it has that form."""
+    """The set as bounds, sums and balls, if it has that form."""
+    if not has_constraints(codebook):
+        return None
     form = structure(codebook)
     dim = codebook.dim
     if form.factors:
-        parts = [part for factor in form.factors if (part := constraints_of(factor, dtype))]
-        return Constraints.joined(parts) if len(parts) == len(form.factors) else None
-    if form.has_only() or not codebook.convex:
-        return None
+        return Constraints.joined(
+            [part for factor in form.factors if (part := constraints_of(factor, dtype))]
+        )
     if form.l1_radius is not None:
         # The entries' positive parts, their negative parts and a slack variable fill a simplex.
         signs = np.repeat(np.array([1, -1, 0], np.int8), [dim, dim, 1])

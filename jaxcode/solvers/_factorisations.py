@@ -34,7 +34,7 @@ class Cholesky(NamedTuple):
     def solve(self, v: Float[Array, " k"]) -> Float[Array, " k"]:
         return (self.whitening @ v) @ self.whitening
 
-    def is_singular(self) -> Bool[Array, ""]:
+    def is_rank_deficient(self) -> Bool[Array, ""]:
         """Whether `whitening` leaves out a direction."""
         return jnp.sum(self.whitening * self.upper) < len(self.upper) - 0.5
 
@@ -79,7 +79,7 @@ def cholesky_qr(
     This is shifted CholeskyQR. One pass needs a shift of about eps, which hides singular values
     under its root. Where there may be some, further passes on the whitened vectors find them.
     Directions in which the vectors are dependent are filtered out of the inverse, so that a solve
-    gives the shortest solution.
+    gives the solution that is shortest in units of the vectors' lengths.
     """
     identity, shift = np.eye(len(vectors), dtype=vectors.dtype), safe_shift(vectors)
     sizes = jnp.sqrt(lengths**2 + ridges**2)
@@ -107,9 +107,9 @@ def cholesky_qr(
     floored = whitening * floors
 
     def filtered(whitening: Array) -> Array:
-        real = identity - floored @ floored.T
-        real = real @ real
-        return real @ (real @ whitening)
+        filters = identity - floored @ floored.T
+        filters = filters @ filters
+        return filters @ (filters @ whitening)
 
     return Cholesky(upper, _if_any(jnp.sum(floored**2) > _VISIBLE_FLOOR, filtered, whitening))
 

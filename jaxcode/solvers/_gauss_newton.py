@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import (
     Scalar,
@@ -17,6 +16,7 @@ from jaxcode._core import (
     epsilon,
     profile,
     squared_error,
+    supplies,
     where,
 )
 from jaxcode._scheme import Scheme, activations, is_affine, objective
@@ -29,12 +29,11 @@ from jaxcode.solvers._quadratic_model import (
     HUTCHINSON_PROBES,
     Damping,
     Model,
-    has_cheap_jacobian,
-    is_curve,
+    is_cheap_nonlinear,
     model_at,
 )
 from jaxcode.solvers._restarts import RUNNING, Descent, End, Start, descend
-from jaxcode.solvers._solver import Batch, BatchSpec, Solution, first_share
+from jaxcode.solvers._solver import Batch, BatchSpec, Solution
 from jaxcode.solvers._starts import Multistart, Starts
 from jaxcode.solvers._status import Status
 
@@ -57,7 +56,9 @@ class Newton(Multistart):
     as steps succeed the loss's own curvature takes over. A step costs a Jacobian and k^2 d.
 
     With a cheap nonlinear decoder, such as a fitted curve, every search is run twice: with
-    Marquardt's damping and with Levenberg's, which often reach different basins.
+    Marquardt's damping and with Levenberg's, which often reach different basins. Otherwise, on a
+    set with corners and without restarts, up to half of the steps follow the active face. The rows
+    that these cannot prove to have converged go on with exact steps, by the active-set method.
 
     Attributes:
         max_steps: the most steps in one search.
@@ -87,39 +88,44 @@ class Newton(Multistart):
     def solve(self, scheme: Scheme, prepared: Starts | None, batch: Batch) -> Solution:
         codebook, dtype = scheme.codebook, batch.rows.dtype
         if prepared is not None:
-            starts = self._first_codes(scheme, prepared, batch, 1 + has_cheap_jacobian(scheme))
+            starts = self._first_codes(scheme, prepared, batch, 1 + is_cheap_nonlinear(scheme))
         elif batch.init is not None:
             starts = as_vectors(codebook, batch.init, dtype)[:, None]
         else:
             shape = len(batch.rows), 1, codebook.dim
             starts = jnp.broadcast_to(nearest_to_zero(codebook, dtype), shape)
-        hands_over = _hands_over(scheme, dtype)
-        method = GaussNewton(scheme, self.tolerance, tests_first=False, hands_over=hands_over)
-        most = first_share(self.max_steps) if hands_over else jnp.asarray(self.max_steps)
+        inexact = self._steps_inexactly(scheme)
+        method = GaussNewton(scheme, self.tolerance, tests_first=False, inexact=inexact)
+        most = jnp.asarray(self.max_steps // 2 if inexact else self.max_steps)
         end = descend(method, batch, starts, most, method.block)
         return Solution(end.code, end.status, end.steps)
 
     def finish(
         self, scheme: Scheme, prepared: Starts | None, batch: Batch, found: Solution
     ) -> Solution:
-        if not _hands_over(scheme, batch.rows.dtype):
+        if not self._steps_inexactly(scheme):
             return found
-        return finish_by_gauss_newton(scheme, batch, found, self.tolerance, self.max_steps)
+        left = jnp.maximum(self.max_steps - found.steps, 0)
+        return finish_by_gauss_newton(scheme, batch, found, self.tolerance, left)
 
+    def _has_finish(self, scheme: Scheme) -> bool:
+        return self._steps_inexactly(scheme) or supplies(self, Newton.finish)
 
-def _hands_over(scheme: Scheme, dtype: DTypeLike) -> bool:
-    dense = scheme.codebook.dim <= WIDEST_FOR_MATRICES
-    return dense and needs_active_set(scheme.codebook, dtype) and not is_curve(scheme)
+    def _steps_inexactly(self, scheme: Scheme) -> bool:
+        """Not where rival searches are compared, or where no bound could prove convergence."""
+        rivals = bool(self.restarts) or is_cheap_nonlinear(scheme)
+        provable = scheme.codebook.dim <= min(WIDEST_FOR_MATRICES, scheme.width)
+        return provable and needs_active_set(scheme.codebook) and not rivals
 
 
 def finish_by_gauss_newton(
-    scheme: Scheme, batch: Batch, found: Solution, tolerance: Scalar, max_steps: int
+    scheme: Scheme, batch: Batch, found: Solution, tolerance: Scalar, left: Int[Array, " rows"]
 ) -> Solution:
     """Test each wanted row's code, and go on from those that fail with the steps that are left."""
     method = GaussNewton(scheme, tolerance, tests_first=True)
-    left = max_steps - jnp.minimum(found.steps, first_share(max_steps))
     end = descend(method, batch, found.codes[:, None], left, method.block)
-    return choose(batch.wanted, Solution(end.code, end.status, found.steps + end.steps), found)
+    tested = batch.wanted & (end.status != int(Status.NONFINITE_ERROR))
+    return choose(tested, Solution(end.code, end.status, found.steps + end.steps), found)
 
 
 class _Control(NamedTuple):
@@ -145,14 +151,14 @@ class GaussNewton(Descent[_State]):
     Attributes:
         tolerance: the share of the error that the undamped step may promise at the end.
         tests_first: whether the start may be the end already, so that the first step is undamped.
-        hands_over: whether to spare the active-set method. Steps then follow the active face, and a
+        inexact: whether to spare the active-set method. Steps then follow the active face, and a
             row whose convergence a bound cannot prove is left at `MAX_STEPS` for a finish.
     """
 
     scheme: Scheme
     tolerance: Scalar
     tests_first: bool
-    hands_over: bool = False
+    inexact: bool = False
     has_costly_steps = True
 
     @property
@@ -183,8 +189,16 @@ class GaussNewton(Descent[_State]):
         scheme, control = self.scheme, state.control
         code, _, _, steps = state.end
         damping = control.damping._replace(level=where(control.testing, 0, control.damping.level))
-        tolerance = where(control.testing, self.tolerance, jnp.zeros((), code.dtype))
-        model = model_at(scheme, row.row, row.mask, code, damping, tolerance, not self.hands_over)
+        model = model_at(
+            scheme,
+            row.row,
+            row.mask,
+            code,
+            damping,
+            self.tolerance,
+            control.testing,
+            not self.inexact,
+        )
         move = model.target - code
         lengths = _LENGTHS.astype(code.dtype)[:, None]
         trials = scheme.codebook.project(code[None] + lengths * move[None])
@@ -197,8 +211,9 @@ class GaussNewton(Descent[_State]):
         following, settled = self._review(control, model, gains, slack)
 
         going = may_move = steps < row.max_steps
-        if self.hands_over:
-            going &= ~(control.testing & (gain <= _STUCK * slack)) & ~following.stalled
+        if self.inexact:
+            going &= ~(control.testing & model.is_finite & (gain <= _STUCK * slack))
+            going &= ~following.stalled
         status = where(going, np.int32(RUNNING), np.int32(Status.MAX_STEPS))
         status = where(settled & model.is_finite, int(Status.CONVERGED), status)
         status = where(model.is_flat & (model.value > slack), int(Status.FLAT), status)
@@ -212,7 +227,8 @@ class GaussNewton(Descent[_State]):
         best = lax.dynamic_index_in_dim(
             trials, jnp.argmax(gains), 0, False, allow_negative_indices=False
         )
-        kept = where(running & ~model.is_finite, state.previous, code)
+        goes_on = self.inexact or running
+        kept = where(goes_on & ~model.is_finite, state.previous, code)
         error = where(moves, model.value - gain, model.value)
         end = End(where(moves, best, kept), error, status, steps + running)
         following = following._replace(testing=following.testing | (end.steps == row.max_steps))

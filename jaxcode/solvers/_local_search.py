@@ -120,8 +120,8 @@ class LocalSearch(Multistart):
     def finish(
         self, scheme: Scheme, prepared: _Prepared, batch: Batch, found: Solution
     ) -> Solution:
-        tolerance = _CHECKED * self.tolerance
-        return finish_by_gauss_newton(scheme, batch, found, tolerance, self.max_steps)
+        left = self.max_steps - jnp.minimum(found.steps, first_share(self.max_steps))
+        return finish_by_gauss_newton(scheme, batch, found, _CHECKED * self.tolerance, left)
 
 
 class _State(NamedTuple):

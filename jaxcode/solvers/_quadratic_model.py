@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import Mask, divide, epsilon, magnitude, where
+from jaxcode._core import Mask, Scalar, divide, epsilon, magnitude, where
 from jaxcode._prior import whitened
 from jaxcode._scheme import Scheme, is_affine, operations
 from jaxcode.losses._loss import total_loss
@@ -60,7 +60,7 @@ def has_cheap_jacobian(scheme: Scheme) -> bool:
     return short and operations(scheme) <= _CHEAP * scheme.width
 
 
-def is_curve(scheme: Scheme) -> bool:
+def is_cheap_nonlinear(scheme: Scheme) -> bool:
     """Whether the decoder is cheap and nonlinear, so that a step should be as good as it can be."""
     return has_cheap_jacobian(scheme) and not is_affine(scheme)
 
@@ -71,12 +71,14 @@ def model_at(
     mask: Mask,
     code: Float[Array, " k"],
     damping: Damping,
-    tolerance: Float[Array, ""],
-    active_set: bool,
+    tolerance: Scalar,
+    testing: Bool[Array, ""],
+    exact: bool,
 ) -> Model:
     """From the whole Jacobian if codes are short, and otherwise from its products with vectors.
 
-    If no step can gain the share `tolerance` of the value, the target may be the code itself.
+    When `testing`, the target may be the code itself if no step can gain the share `tolerance` of
+    the value. `exact` is as for `constrained_step`.
     """
     k, codebook, prior = len(code), scheme.codebook, scheme.prior
     dense = k <= WIDEST_FOR_MATRICES
@@ -135,10 +137,8 @@ def model_at(
 
     if dense:
         factors = cholesky_qr(root, lengths, ridges)
-        negligible = where(tolerance > 0, tolerance * value + rounding, 0) / unit / unit
-        target, predicted = constrained_step(
-            codebook, factors, code, gradient, negligible, active_set
-        )
+        negligible = where(testing, tolerance * value + rounding, 0) / unit / unit
+        target, predicted = constrained_step(codebook, factors, code, gradient, negligible, exact)
     else:
         diagonal = lengths**2 + ridges**2
         hessian = Hessian(times, lambda v: divide(v, diagonal), 2 * magnitude(jnp.sum(diagonal)))
@@ -152,7 +152,7 @@ def model_at(
         scales=scales,
         is_finite=jnp.isfinite(value + jnp.sum(0 * gradient)),
         is_flat=jnp.sum(lengths + jnp.abs(gradient)) == 0,
-        corrected=corrected if is_curve(scheme) else None,
+        corrected=corrected if is_cheap_nonlinear(scheme) else None,
     )
 
 

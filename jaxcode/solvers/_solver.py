@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxcode._arguments import nonnegative, step_limit
-from jaxcode._core import Mask, Pytree, Scalar, is_integer, is_own, profile
+from jaxcode._core import Mask, Pytree, Scalar, is_integer, is_own, profile, supplies
 from jaxcode._scheme import Scheme
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.losses._loss import family
@@ -107,6 +107,10 @@ class Solver(Pytree, ABC):
         """About how many numbers the method holds for each row, which sets the size of a batch."""
         return max(scheme.width, scheme.codebook.dim if scheme.codebook.sizes is None else 1)
 
+    def _has_finish(self, scheme: Scheme) -> bool:
+        """Whether `finish` does anything for this scheme."""
+        return supplies(self, Solver.finish)
+
     def _always_finishes(self) -> bool:
         """Whether `finish` is the check that every row needs, so that one program holds both."""
         return False
@@ -168,6 +172,11 @@ def objection_to(solver: Solver, scheme: Scheme) -> str | None:
         f"{type(solver).__name__} minimises squared error alone, but the scheme's loss is "
         f"{type(scheme.loss).__name__}; Newton and Exhaustive take any loss"
     )
+
+
+def has_finish(solver: Solver, scheme: Scheme) -> bool:
+    """Whether `finish` is to be called for this scheme's unfinished rows."""
+    return scheme.codebook.sizes is None and solver._has_finish(scheme)
 
 
 def always_finishes(solver: Solver) -> bool:

@@ -16,6 +16,7 @@ from jaxcode._nearest import _screen, nearest, tabulate
 from jaxcode.decoders import Linear, from_function
 from jaxcode.solvers._active_set import least_squares
 from jaxcode.solvers._constraints import constraints_of
+from jaxcode.solvers._factorisations import cholesky_qr
 from tests.examples import CONVEX, affine, network, normal
 from tests.examples import least_squares as scipy_least_squares
 
@@ -220,9 +221,15 @@ def test_a_long_code_under_another_loss_and_a_prior():
     assert found.converged.all()
 
 
-def test_a_slope_that_is_infinite_at_a_bound():
-    scheme = jc.Scheme(sets.Box(2), from_function(lambda _, code: jnp.sqrt(code)))
-    found = jc.encode(scheme, [[0.01, 0.5], [-1.0, 0.5]], init=np.ones((2, 2)))
+@pytest.mark.parametrize("operations", [1, pytest.param(999, marks=pytest.mark.slow)])
+def test_a_slope_that_is_infinite_at_a_bound(operations):
+    def roots(_, code):
+        return jnp.sqrt(code) + 0 * jnp.sum(code[0] * np.ones(operations, "f"))
+
+    scheme = jc.Scheme(sets.Box(2), from_function(roots))
+    found = jc.encode(
+        scheme, [[0.01, 0.5], [-1.0, 0.5]], init=np.ones((2, 2)), solver=solvers.Newton()
+    )
     assert_allclose(found.errors, [0, 1], atol=1e-3)
     for steps in 1, 2, 3:
         solver = solvers.Newton(steps)
@@ -254,3 +261,16 @@ def test_a_column_that_vanishes_is_not_taken_for_a_kink():
     scheme = jc.Scheme(sets.Box(2, -1000, 1000), from_function(costly))
     found = jc.encode(scheme, [[1.0, -1.0]], init=[[0, 1e-6]], solver=solvers.Newton())
     assert_allclose(found.errors, 1, rtol=1e-3)
+
+
+def test_dependent_columns_give_the_shortest_step():
+    vectors = np.float32(normal(12, 5) * [1, 3, 10, 30, 100])
+    lengths = np.linalg.norm(vectors, axis=1)
+    factors = jax.jit(cholesky_qr)(vectors, lengths, np.zeros(12, "f"))
+    target = np.float64(vectors[0] - vectors[1])
+    shortest = np.linalg.lstsq((vectors / lengths[:, None]).T.astype(float), target)[0]
+    assert factors.is_rank_deficient()
+    whitening = np.asarray(factors.whitening, float)
+    step = whitening @ (vectors @ target) @ whitening
+    assert np.linalg.norm(step * lengths) <= 1.1 * np.linalg.norm(shortest)
+    assert np.linalg.norm(step @ vectors - target) <= 1e-3 * np.linalg.norm(target)
