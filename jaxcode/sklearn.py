@@ -14,6 +14,8 @@ from jaxcode._core import in_float64, profile
 from jaxcode._origin import keeping_digits
 from jaxcode._rows import Labels, Rows, Sparse, is_array, is_table, places_of
 from jaxcode._scheme import trained_on, training_hashes
+from jaxcode.losses._loss import family
+from jaxcode.losses._standard import as_loss
 
 try:
     from sklearn.base import (
@@ -36,13 +38,15 @@ __all__ = ["SchemeImputer", "SchemeOutlierDetector", "SchemeTransformer"]
 
 _NAMES = "pca", "kmeans", "nmf", "dictionary", "archetypes", "product_quantizer", "autodecoder"
 _OPTION_PREFIX = "options__"
+_FEW_COMPONENTS = 2
+_MOST_AXES, _ROWS_PER_AXIS = 32, 4  # By default, for filling gaps.
 
 
 class _SchemeEstimator(BaseEstimator):
     """What the estimators share: their options, their training and their checks."""
 
     scheme: str | jc.Scheme
-    n_components: int
+    n_components: int | None
     options: Mapping[str, Any] | None
     random_state: int | np.random.RandomState | None
     _columns: Labels | None = None  # Those of X in training,
@@ -65,10 +69,10 @@ class _SchemeEstimator(BaseEstimator):
         return self
 
     def _train(self, rows: Rows) -> None:
-        learner, arguments = self._learner()
+        learner, arguments = self._learner(rows)
         entries = rows.values if rows.matrix is None else rows.matrix.data
-        if self.scheme == "nmf" and np.fmin.reduce(entries, None, initial=0) < 0:
-            raise ValueError("Negative values in data cannot be passed to NMF")
+        if get_tags(self).input_tags.positive_only and np.fmin.reduce(entries, None, initial=0) < 0:
+            raise ValueError("Negative values in data cannot be passed to Poisson NMF")
         takes = inspect.signature(learner).parameters
         if rows.mask is not None and "mask" not in takes:
             raise ValueError(f"X holds NaN, and {self.scheme} cannot train on missing entries")
@@ -82,7 +86,7 @@ class _SchemeEstimator(BaseEstimator):
         self.scheme_ = trained_on(jax.tree.map(keeping_digits, scheme), *training_hashes(scheme))
         self.n_iter_ = len(result.history)
 
-    def _learner(self) -> tuple[Callable[..., jc.Fit], dict[str, Any]]:
+    def _learner(self, rows: Rows) -> tuple[Callable[..., jc.Fit], dict[str, Any]]:
         """The function that trains, and the arguments that the user chose for it."""
         learner: Callable[..., jc.Fit]
         if isinstance(self.scheme, jc.Scheme):
@@ -90,7 +94,9 @@ class _SchemeEstimator(BaseEstimator):
             arguments = dict[str, Any](scheme=self.scheme)
         elif self.scheme in _NAMES:
             learner = getattr(jc, self.scheme)
-            arguments = {"k": self.n_components}
+            arguments = {
+                "k": self._usual_k(rows) if self.n_components is None else self.n_components
+            }
         else:
             raise ValueError(f"scheme must be a Scheme or one of {_NAMES}, not {self.scheme!r}")
         arguments |= dict(self.options or {})
@@ -102,6 +108,11 @@ class _SchemeEstimator(BaseEstimator):
                 'product_quantizer needs its number of blocks, as in options={"blocks": 4}'
             )
         return learner, arguments
+
+    def _usual_k(self, rows: Rows) -> int:
+        return (
+            min(_FEW_COMPONENTS, rows.width, len(rows)) if self.scheme == "pca" else _FEW_COMPONENTS
+        )
 
     def _type_for(self, array: Any) -> np.dtype:
         """The wider of the array's own type and the scheme's."""
@@ -158,7 +169,9 @@ class _SchemeEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.positive_only = self.scheme == "nmf"
+        tags.input_tags.positive_only = self.scheme == "nmf" and (
+            family(as_loss((self.options or {}).get("loss"))) == "poisson"
+        )
         return tags
 
 
@@ -258,7 +271,8 @@ class SchemeImputer(OneToOneFeatureMixin, TransformerMixin, _SchemeEstimator):
 
     Args:
         scheme, n_components, options, random_state: as for `SchemeTransformer`. For columns in
-            mixed units, pass `options={"standardize": True}`.
+            mixed units, pass `options={"standardize": True}`. With no `n_components`, PCA takes up
+            to 32 axes, of which its prior keeps those that the rows support, and other learners 2.
 
     Attributes:
         scheme_, n_iter_: as for `SchemeTransformer`.
@@ -271,7 +285,7 @@ class SchemeImputer(OneToOneFeatureMixin, TransformerMixin, _SchemeEstimator):
     def __init__(
         self,
         scheme: str | jc.Scheme = "pca",
-        n_components: int = 2,
+        n_components: int | None = None,
         *,
         options: Mapping[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = None,
@@ -296,6 +310,10 @@ class SchemeImputer(OneToOneFeatureMixin, TransformerMixin, _SchemeEstimator):
                 filled[:, own] = jc.impute(self.scheme_, wide)
         return filled
 
+    def _usual_k(self, rows: Rows) -> int:
+        axes = max(min(_MOST_AXES, rows.width - 1, len(rows) // _ROWS_PER_AXIS), 1)
+        return axes if self.scheme == "pca" else _FEW_COMPONENTS
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -307,7 +325,8 @@ class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
     """Learn a scheme, and call the rows with the highest `jaxcode.anomaly_scores` outliers.
 
     Args:
-        scheme, n_components, options, allow_nan, random_state: as for `SchemeTransformer`.
+        scheme, n_components, options, allow_nan, random_state: as for `SchemeTransformer`. With no
+            `n_components`, k is 2, or for PCA of one column 1.
         contamination: the share of the training rows to call outliers, at most a half. For a
             threshold with a guarantee on new rows, see `jaxcode.error_threshold`.
 
@@ -324,7 +343,7 @@ class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
     def __init__(
         self,
         scheme: str | jc.Scheme = "pca",
-        n_components: int = 2,
+        n_components: int | None = None,
         *,
         options: Mapping[str, Any] | None = None,
         contamination: float = 0.1,

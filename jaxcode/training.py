@@ -45,6 +45,7 @@ from jaxcode._learning.gradient.initialisation import (
 )
 from jaxcode._learning.gradient.trainer import planned_steps
 from jaxcode._learning.principal_axes import moments, sample_size
+from jaxcode._learning.starts import LEAST_GROUP, rows_for_starts, start_count
 from jaxcode._origin import uncentred
 from jaxcode._rows import (
     Glimpse,
@@ -58,7 +59,7 @@ from jaxcode._rows import (
     repeated,
     require_finite,
 )
-from jaxcode._scheme import Scheme, usual_starts
+from jaxcode._scheme import Scheme
 from jaxcode._union import require_single
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import limits_of
@@ -96,12 +97,13 @@ class State(Pytree):
 
     @property
     def scheme(self) -> Scheme:
-        """The scheme as it stands, with some of the codes as its starts."""
+        """The scheme as it stands, with means of the codes as its starts."""
         if self.codes.ndim > 2:
             return jax.vmap(lambda state: state.scheme)(self)
         scheme = self._descent.scheme
-        kept = self._order[: usual_starts(scheme.width + scheme.codebook.dim) - 1]
-        scheme = self._descent.trained(self._state.parameters, self.codes[kept])
+        kept = self._order[: rows_for_starts(scheme)]
+        count = min(start_count(scheme), max(len(kept) // LEAST_GROUP, 1))
+        scheme = self._descent.trained(self._state.parameters, self.codes[kept], count)
         scheme = scheme if self._origin is None else uncentred(scheme, _origin_of(self))
         return scheme if self._columns is None else scheme.replace(columns=self._columns)
 

@@ -106,7 +106,7 @@ def test_a_sample_weight_of_2_is_the_row_given_twice():
     [
         (dict(scheme="product_quantizer"), 'options={"blocks": 4}'),
         (dict(options__nonzeros=3), "pca has no option 'nonzeros'; it has .*'radius'"),
-        (dict(scheme="nmf"), "Negative values"),
+        (dict(scheme="nmf", options={"loss": "poisson"}), "Negative values"),
         (dict(n_components=7), "k"),
     ],
 )

@@ -65,10 +65,15 @@ def law_of_axes(data: Rows, variances: Float[np.ndarray, " k"], risk: float) -> 
 
 def law_of_signals(data: Rows, variances: Float[np.ndarray, " k"], noise: float) -> Prior:
     """For orthonormal axes, along which centred codes are independent, with these variances."""
-    noise = max(noise, _LEAST_NOISE * variances.sum() / data.width, _TINY)
+    noise = max(noise, least_noise(variances, data.width))
     whitening = np.diag(np.maximum(variances, _LEAST_SIGNAL * noise) ** -0.5)
     # With a mean of zeros, further training leaves the scheme's pytree structure as it is.
     return _prior(data, noise, np.zeros(len(variances)), whitening)
+
+
+def least_noise(variances: Float[np.ndarray, " k"], width: int) -> float:
+    """The floor on the noise of a prior whose axes have these variances."""
+    return max(_LEAST_NOISE * float(variances.sum()) / width, _TINY)
 
 
 def calibrated(scheme: Scheme, data: Rows) -> Prior:

@@ -99,7 +99,7 @@ def fit(
         prior: as for `nmf`. Your own learner always gets the mask as it is.
 
     Returns:
-        A `Fit` with a new scheme. After gradient training, its `starts` are some rows' codes,
+        A `Fit` with a new scheme. After gradient training, its `starts` are means of codes,
         and a scheme that was prepared is prepared again.
 
     References:

@@ -20,6 +20,7 @@ from jaxcode._core import (
 from jaxcode._encoder import Encoder
 from jaxcode._encoding import decode, encode, least_squares_form
 from jaxcode._learning.kernel_regression import regress
+from jaxcode._learning.starts import LEAST_GROUP, mean_starts, start_count
 from jaxcode._nearest import unit_of
 from jaxcode._origin import centred, origin_of, uncentred
 from jaxcode._rows import Rows, for_training, less, sample_hashes, working_type
@@ -116,10 +117,13 @@ def _prepared(
     codes = np.asarray(encode(scheme, sample, solver=solver, mask=seen).codes)
     if scheme.starts is None:
         # Members make up for few rows, and stand for the parts of the codebook that none reach.
-        count = _start_count(scheme)
-        own = random.permutation(codes)[: count - count // _UNSEEN]
-        others = _sample(scheme, random, codes.dtype)[len(own) : count]
-        scheme = scheme.replace(starts=random.permutation(np.vstack([own, others])))
+        count = start_count(scheme)
+        usable = random.permutation(codes[np.isfinite(codes).all(1)])
+        groups = min(len(usable) // LEAST_GROUP, count - count // _UNSEEN)
+        means = mean_starts(scheme.codebook, usable, len(usable)) if groups else usable
+        means = random.permutation(np.unique(means, axis=0))[:groups]
+        others = _sample(scheme, random, codes.dtype)[len(means) : count]
+        scheme = scheme.replace(starts=random.permutation(np.vstack([means, others])))
     return with_encoder(scheme, sample, codes, random)
 
 
@@ -148,12 +152,8 @@ def _with_enough_starts(scheme: Scheme, random: np.random.Generator) -> Scheme:
     """A few starts show neither the decoder's size nor its curvature, so members join them."""
     if scheme.starts is None or len(starts := np.unique(scheme.starts, axis=0)) >= PROBES:
         return scheme
-    members = _sample(scheme, random, starts.dtype)[: _start_count(scheme) - len(starts)]
+    members = _sample(scheme, random, starts.dtype)[: start_count(scheme) - len(starts)]
     return scheme.replace(starts=np.vstack([starts, members]))
-
-
-def _start_count(scheme: Scheme) -> int:
-    return usual_starts(scheme.width + scheme.codebook.dim) - 1
 
 
 def _own_outputs(
@@ -165,7 +165,7 @@ def _own_outputs(
     count = sample_rows(scheme)
     if scheme.starts is None:
         codes = _sample(scheme, random, dtype)
-        scheme = scheme.replace(starts=codes[: _start_count(scheme)])
+        scheme = scheme.replace(starts=codes[: start_count(scheme)])
     else:
         first, second, third = random.choice(np.asarray(scheme.starts, dtype), (3, count))
         codes = np.asarray(_projected(scheme.codebook, first + _SCATTER * (second - third)), dtype)

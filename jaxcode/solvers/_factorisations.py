@@ -116,9 +116,8 @@ def cholesky_qr(
 
 def _if_any(condition: Bool[Array, ""], update: Callable[[Array], Array], value: Array) -> Array:
     """A conditional update. Unlike `lax.cond` under `vmap`, it costs nothing if no row takes it."""
-    return lax.while_loop(
-        lambda state: state[0], lambda state: (np.False_, update(state[1])), (condition, value)
-    )[1]
+    first: LoopState = condition, value
+    return lax.while_loop(lambda now: now[0], lambda now: (np.False_, update(now[1])), first)[1]
 
 
 def safe_shift(matrix: Float[Array, "k m"]) -> float:

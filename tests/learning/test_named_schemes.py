@@ -128,7 +128,7 @@ def test_bad_input(learn):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: jc.nmf(ROWS - 1, 2, key=0), "row 0 of data has a negative entry"),
+        (lambda: jc.nmf(ROWS - 1, 2, key=0, loss="poisson"), "row 0 of data has a negative entry"),
         (lambda: jc.nmf(ROWS, 2, key=0, init=-ROWS[:2]), "init has a negative entry"),
         (lambda: jc.pca(ROWS, 7), "k must be at most"),
         (lambda: jc.dictionary(ROWS, 2, key=0), "needs radius"),

@@ -227,10 +227,10 @@ def test_a_slope_that_is_infinite_at_a_bound(operations):
         return jnp.sqrt(code) + 0 * jnp.sum(code[0] * np.ones(operations, "f"))
 
     scheme = jc.Scheme(sets.Box(2), from_function(roots))
-    found = jc.encode(
-        scheme, [[0.01, 0.5], [-1.0, 0.5]], init=np.ones((2, 2)), solver=solvers.Newton()
-    )
-    assert_allclose(found.errors, [0, 1], atol=1e-3)
+    found = jc.encode(scheme, [[0.01, 0.5], [-1.0, 0.5]], init=np.ones((2, 2)))
+    is_best = np.abs(np.asarray(found.errors) - [0, 1]) < 1e-3
+    assert np.array_equal(is_best, found.converged) and is_best[0]
+    assert is_best[1] or operations > 1  # Only a cheap decoder's steps are corrected.
     for steps in 1, 2, 3:
         solver = solvers.Newton(steps)
         assert jc.encode(scheme, [[-1, 0.5]], init=[[0.9, 0.9]], solver=solver).errors < 4

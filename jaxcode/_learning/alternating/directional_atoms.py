@@ -72,7 +72,7 @@ class Directions(AtomRule):
             sizes = norm(residuals)
             worst = jnp.argmax(sizes)
             worthwhile = waiting[index] & (sizes[worst] > 64 * epsilon(atoms) * norm(rows[worst]))
-            atom = jnp.where(worthwhile, divide(rows[worst], norm(rows[worst])), atoms[index])
+            atom = jnp.where(worthwhile, self.settle(rows[worst], held), atoms[index])
             # What the new atom explains no longer counts, so the next goes somewhere else.
             served = divide(residuals[worst], sizes[worst])
             residuals -= jnp.outer(residuals @ served, served)

@@ -28,6 +28,7 @@ from jaxcode._core import (
     steers_fast,
 )
 from jaxcode._learning.gradient import relative_adam
+from jaxcode._learning.starts import mean_starts
 from jaxcode._nearest import nearest, tabulate
 from jaxcode._scheme import Scheme, decode_rows
 from jaxcode.decoders._budget import Limits, confine, project
@@ -106,11 +107,12 @@ class Descent(Pytree):
         scheme = cast_floats(self.scheme, self.unit.dtype)
         return scheme.replace(decoder=scheme.decoder.with_weights(parameters))
 
-    def trained(self, parameters: PyTree, starts: Codes | np.ndarray) -> Scheme:
-        """The user's scheme with these parameters, within its limits, and these codes as starts."""
+    def trained(self, parameters: PyTree, codes: Codes | np.ndarray, count: int) -> Scheme:
+        """The user's scheme with these parameters, within its limits, and starts from codes."""
         decoder = self.scheme.decoder.with_weights(parameters)
         decoder = decoder if self.limits is None else confine(decoder, self.limits)
-        return self.scheme.replace(decoder=decoder, starts=self._vectors(starts))
+        starts = mean_starts(self.scheme.codebook, self._vectors(codes), count)
+        return self.scheme.replace(decoder=decoder, starts=starts)
 
     def _vectors(self, codes: Any) -> Float[Array, "batch k"]:
         return as_vectors(self.scheme.codebook, codes, self.unit.dtype)

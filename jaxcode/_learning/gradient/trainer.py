@@ -16,7 +16,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import optax
-from jaxtyping import Int
 
 from jaxcode._arguments import whole
 from jaxcode._core import briefly, epsilon, rehearsing
@@ -29,8 +28,9 @@ from jaxcode._learning.preparation import sample_rows, with_encoder
 from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback, Report, reporting
 from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
+from jaxcode._learning.starts import random_rows, rows_for_starts, start_count
 from jaxcode._rows import Rows, bucket, chunk_rows, padded_size, shuffled_passes
-from jaxcode._scheme import Scheme, is_all_built_in, usual_starts
+from jaxcode._scheme import Scheme, is_all_built_in
 from jaxcode.decoders._budget import Limits
 from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.sets import Set
@@ -149,11 +149,9 @@ class Trainer:
         if scheme.loss is not None:  # The rounding of squared errors says nothing of another loss.
             self._negligible = 0.0
         if not len(self._kept):
-            starts = usual_starts(data.width + scheme.codebook.dim) - 1
-            self._kept = np.unique(data.draw(self._random, starts))
-            # Repeats are never found, and let data sets of other lengths share the encoder.
-            self._kept = np.resize(self._kept, min(starts, padded_size(data.count)))
-            self._starts = self._without_held(self._kept)
+            self._kept = random_rows(data, self._random, rows_for_starts(scheme))
+            held = () if self.held is None else self.held.numbers
+            self._starts = self._kept[~np.isin(self._kept, held)]
         bare = scheme.replace(starts=None, row_shape=data.row_shape)
         unit, steps = jax.device_put((data.dtype.type(self._unit), np.int32(self._steps)))
         descent = Descent(bare, limits, unit, steps, self._options.optimizer, data.source.axes)
@@ -221,18 +219,14 @@ class Trainer:
     def _check_step(self, planned: int) -> int:
         return int(_CHECK_AT * planned) // self._round * self._round
 
-    def _without_held(self, numbers: Int[np.ndarray, " starts"]) -> Int[np.ndarray, " starts"]:
-        """As many row numbers, so that every check shares the final scheme's compilation."""
-        if self.held is None:
-            return numbers
-        return np.resize(np.setdiff1d(numbers, self.held.numbers), len(numbers))
-
     def _scheme(self, candidate: Candidate) -> Scheme:
         descent, parameters = candidate.descent, candidate.state.parameters
         if descent.axes:
             # A scheme belongs to no mesh, so that it can be used anywhere.
             parameters = jax.device_put(jax.device_get(parameters))
-        return descent.trained(parameters, candidate.codes[self._starts])
+        # Repeats are never found, and let checks and data sets of other lengths share programs.
+        count = min(start_count(descent.scheme), padded_size(self.data.count))
+        return descent.trained(parameters, candidate.codes[self._starts], count)
 
     def _ready(self, candidate: Candidate, data: Rows) -> Scheme:
         """The candidate's scheme as the user will get it, having learned from `data` alone."""

@@ -7,6 +7,7 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
 from jaxcode._core import public
+from jaxcode._learning.alternating.atom_splits import split_atoms
 from jaxcode._learning.alternating.directional_atoms import Directions
 from jaxcode._learning.alternating.least_squares import factorise
 from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
@@ -16,6 +17,8 @@ from jaxcode._learning.run import Run
 from jaxcode._learning.units import Units
 from jaxcode._rows import ROOM, Rows, expect_atoms, for_training, longest
 from jaxcode.sets import L1Ball, Set, SparseBall
+
+_SPLITTING_ROWS = 4096
 
 
 @public
@@ -39,7 +42,8 @@ def dictionary(
 
     Each round finds codes by ADMM, or by matching pursuit if `nonzeros` is given, and
     then updates the atoms by block coordinate descent. That update is Mairal et al.'s, but here it
-    runs in batch with extrapolation, and sparsity is a constraint rather than a penalty.
+    runs in batch with extrapolation, and sparsity is a constraint rather than a penalty. With
+    `nonzeros`, an atom that serves two directions is split at the end, in place of a redundant one.
 
     Args:
         data: one row per entry of the first axis; or a re-iterable source of such batches.
@@ -89,4 +93,12 @@ def dictionary(
     atoms = seed_atoms(rows, k, given, random, rays=True)
     rule = Directions(nonnegative=False)
     fit = factorise(rows, codebook, rule, atoms, held, random, run, roomy=radius is None)
+    sample = rows.sample(random, _SPLITTING_ROWS) if nonzeros is not None else None
+    while sample is not None and run.converged and len(run.history) < run.max_steps:
+        if (split := split_atoms(fit.scheme, held, sample, random)) is None:
+            break
+        other = factorise(rows, codebook, rule, split, held, random, run, roomy=radius is None)
+        if not other.risk < (1 - run.tolerance) * fit.risk:
+            break
+        fit = other
     return units.result(fit)

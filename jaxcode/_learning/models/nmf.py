@@ -23,7 +23,6 @@ from jaxcode._rows import (
     expect_atoms,
     for_training,
     longest,
-    require_each,
     require_nonnegative,
 )
 from jaxcode._scheme import Scheme, affine_parts
@@ -61,7 +60,8 @@ def nmf(
     at the cost of their nonzeros, unless there is a mask or a radius.
 
     Args:
-        data: as for `kmeans`, with no negative entries.
+        data: as for `kmeans`. Entries under 0, such as noise on a baseline, need no clipping. Only
+            Poisson's loss refuses them.
         k: the number of atoms.
         radius: the largest norm of a code. Without a mask, a best code is never longer than its
             row, since no two atoms cancel. The default is ten times the longest training row, over
@@ -100,15 +100,10 @@ def nmf(
     expect_atoms(rows, k)
     given = units.atoms(init)
     held = held_atoms(given, k, fixed)
-    if rows.matrix is None and rows.mask is None:  # This leaves an accelerator's rows on it.
-        require_each(
-            rows, lambda part: part.min(1) >= 0, "has a negative entry, which NMF cannot take"
-        )
-    else:
-        require_nonnegative(rows, "NMF")
     if np.any(given < 0):
         raise ValueError("init has a negative entry, which NMF cannot take")
     if units.loss is not None:
+        require_nonnegative(rows, "NMF under Poisson's loss")
         if radius is not None:
             raise ValueError("Poisson NMF takes no radius; the counts themselves bound its codes")
         return units.result(poisson_nmf(rows, given, held, random, run))
@@ -130,7 +125,7 @@ def _learn(
 ) -> Fit:
     k = len(held)
     expect_atoms(rows, k)
-    atoms = seed_atoms(rows, k, given, random, rays=True)
+    atoms = np.maximum(seed_atoms(rows, k, given, random, rays=True), 0)
     lengths = np.linalg.norm(atoms.astype(float), axis=1)
     units = (atoms / np.where(lengths == 0, 1, lengths)[:, None]).astype(atoms.dtype)
     rule = Directions(nonnegative=True, bounded=radius is not None or rows.mask is not None)

@@ -10,7 +10,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import nonnegative, probability, whole
 from jaxcode._core import epsilon, public
-from jaxcode._learning.code_law import law_of_axes
+from jaxcode._encoding import encode
+from jaxcode._learning.code_law import law_of_axes, least_noise
 from jaxcode._learning.principal_axes import (
     leading_axes,
     orthonormal,
@@ -135,14 +136,27 @@ def _keeping(share: float, k: int, rows: Rows, learn: Callable[[int], Fit]) -> i
     """The fewest axes with this share of the variance, by trials of k axes and more."""
     most = min(len(rows), rows.width)
     while True:
-        prior = learn(k).scheme.prior
-        assert prior is not None and prior.whitening is not None
-        signals = np.sum(np.linalg.pinv(np.asarray(prior.whitening, float)) ** 2, 0)
-        kept = np.cumsum(signals + prior.noise)
-        enough = kept >= share * (kept[-1] + (rows.width - k) * prior.noise)
+        variances, left = _spectrum(learn(k).scheme, rows)
+        kept = np.cumsum(variances)
+        enough = kept >= share * (kept[-1] + left)
         if enough.any() or k == most:
             return int(np.argmax(enough)) + 1 if enough.any() else k
         k = min(4 * k, most)
+
+
+def _spectrum(scheme: Scheme, rows: Rows) -> tuple[Float[np.ndarray, " k"], float]:
+    """The rows' variance along each axis, and what the axes leave."""
+    prior = scheme.prior
+    assert prior is not None and prior.whitening is not None
+    signals = np.sum(np.linalg.pinv(np.asarray(prior.whitening, float)) ** 2, 0)
+    if prior.noise > 2 * least_noise(signals, rows.width):
+        return signals + prior.noise, (rows.width - len(signals)) * float(prior.noise)
+    # The prior's floor would pass for variance.
+    encoding = encode(scheme, rows)
+    codes, errors = (rows.source.everyones(x) for x in (encoding.codes, encoding.errors))
+    counted = rows.shares > 0
+    shares = rows.shares[counted]
+    return shares @ np.square(codes[counted], dtype=float), float(shares @ errors[counted])
 
 
 def principal_subspace(

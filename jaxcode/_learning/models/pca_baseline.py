@@ -14,9 +14,10 @@ from jaxcode._learning.gradient.validation import MOST_ROWS, Sample
 from jaxcode._learning.models.pca import principal_subspace
 from jaxcode._learning.result import MEASURED_AT_ONCE
 from jaxcode._learning.run import Run
+from jaxcode._learning.starts import mean_starts, random_rows, rows_for_starts, start_count
 from jaxcode._prior import Prior
 from jaxcode._rows import ROOM, Rows, sample_with_far_rows
-from jaxcode._scheme import Scheme, affine_parts, usual_starts
+from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.decoders import MLP
 
 _TOLERANCE = 1e-3
@@ -66,9 +67,9 @@ class Baseline:
         """The same set of outputs, from a network like this scheme's on its unit ball."""
         radius = float(jax.device_get(self.scheme.codebook.max_norm))
         scheme = self._as_scheme(like, np.full(self._k, radius), 1.0)
-        count = usual_starts(self._data.width + self._k) - 1
-        kept = np.unique(self._data.draw(self._random, count))
-        starts = (self._scores[kept] / radius).astype(self._data.dtype)
+        kept = random_rows(self._data, self._random, rows_for_starts(scheme))
+        codes = (self._scores[kept] / radius).astype(self._data.dtype)
+        starts = mean_starts(scheme.codebook, codes, min(start_count(scheme), len(kept)))
         return scheme.replace(starts=starts, row_shape=self._data.row_shape)
 
     def as_start(self, like: Scheme) -> tuple[Scheme, Float[np.ndarray, "rows k"]]:

@@ -28,6 +28,16 @@ def block_size(k: int) -> int:
     return k + max(4, k // 4)
 
 
+def least_side(k: int) -> int:
+    """The fewest rows, and columns, that hold the method's basis for k axes."""
+    return 4 * block_size(k)
+
+
+def has_room(data: Rows, k: int) -> bool:
+    """Whether the method applies."""
+    return least_side(k) <= min(data.count, data.width)
+
+
 def is_clear(risk: float, products: Products, data: Rows) -> bool:
     """Whether a difference of sums of these products that comes to `risk` keeps enough digits."""
     return products.matrix.dtype == float or risk >= _CLEAR * (data.shares @ products.squares)
@@ -38,7 +48,7 @@ def rounds(
 ) -> Iterator[Round]:
     """Endless passes. Each adds the best axes' residuals to the basis, and keeps its best part."""
     shares = data.shares[:, None]
-    mean = data.shares @ products.matrix if centred else np.zeros(data.width)
+    mean = data.shares @ products.matrix if centred else np.zeros(products.matrix.shape[1])
     square = data.shares @ products.squares
     variance = max(square - mean @ mean, 0)
 

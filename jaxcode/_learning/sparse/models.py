@@ -23,20 +23,24 @@ _CHEAP_ROUNDS = 0.1  # Lloyd's rounds on sparse rows are worth taking for this s
 
 def follows_nonzeros(data: Rows, k: int) -> bool:
     """Whether the rows are sparse, and so long and many that k axes leave most of them out."""
-    return data.matrix is not None and 4 * krylov.block_size(k) <= min(data.count, data.width)
+    return data.matrix is not None and krylov.has_room(data, k)
 
 
 def sparse_pca(data: Rows, k: int, run: Run, radius: float | None) -> Fit:
     """`pca`, for arguments that have been checked."""
-    products = Products(data.matrix, data.dtype)
+    # Empty columns are left out, but for any that the method needs as room.
+    is_used = np.bincount(data.matrix.indices, minlength=data.width) > 0
+    is_used[np.flatnonzero(~is_used)[: max(krylov.least_side(k) - is_used.sum(), 0)]] = True
+    products = Products(data.matrix if is_used.all() else data.matrix[:, is_used], data.dtype)
     farthest = float(np.sqrt(products.squares[data.shares > 0].max())) or 1.0
 
     def scheme(found: krylov.Axes) -> Scheme:
         reach = (
             ROOM * (farthest + float(np.linalg.norm(found.centre))) if radius is None else radius
         )
-        parts = (own.astype(data.dtype) for own in (signed(found.axes), found.centre))
-        return Scheme(Ball(k, reach), Linear(*parts), row_shape=data.row_shape)
+        weights = np.zeros((k + 1, data.width), data.dtype)
+        weights[:, is_used] = np.vstack([signed(found.axes), found.centre])
+        return Scheme(Ball(k, reach), Linear(weights[:k], weights[k]), row_shape=data.row_shape)
 
     last = _run(data, run, scheme, lambda own: krylov.rounds(own, data, k, run.tolerance), products)
     prior = law_of_axes(data, last.state.variances, last.risk)

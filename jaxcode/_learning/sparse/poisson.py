@@ -11,12 +11,14 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 
 from jaxcode._learning.run import Round
-from jaxcode._rows import Rows, masks_of, row_sums, with_entries
+from jaxcode._learning.sparse.hals import first_atoms
+from jaxcode._rows import Products, Rows, masks_of, row_sums, with_entries
 from jaxcode.solvers._poisson import Effort, Lines
 
 # The first rounds are gentle, so that no entry is lost to a start that means nothing yet.
 _GENTLE, _USUAL = Effort(1, 0.5, 0.0), Effort(3, 0.1, 0.0)
 _GENTLE_ROUNDS = 4
+_USUAL_SHARE = 0.1  # So much of the mean row is added to each first atom, so that no rate is 0.
 _WINDOW = 4  # Momentum makes gains uneven, so they are judged over this many rounds.
 _STRICTER = 0.1  # Most of the loss is the counts' own noise, so a share of it is a loose test.
 
@@ -62,9 +64,11 @@ def rounds(
     random: np.random.Generator,
     tolerance: float,
 ) -> Iterator[Round]:
-    """Endless rounds from the given atoms and random others. A state is atoms of shape (k, d)."""
+    """Endless rounds from the given atoms and NNDSVDa's others. A state is (k, d) atoms."""
     data, k = counts.data, len(held)
-    atoms = (data.shares @ counts.matrix)[:, None] * random.uniform(0.5, 1.5, (data.width, k))
+    usual = (data.shares @ counts.matrix)[:, None] * random.uniform(0.5, 1.5, (data.width, k))
+    parts = first_atoms(Products(counts.matrix, float), data, k, random).T
+    atoms = _summing_to_one(parts) + _USUAL_SHARE * _summing_to_one(usual)
     atoms[:, : len(given)] = given.T
     atoms = lead = _summing_to_one(atoms)
     sizes = row_sums(counts.matrix, counts.matrix.data.astype(float))

@@ -24,7 +24,7 @@ from jaxcode._learning.subspace.normal_equations import (
     packed_squares,
     unpacked,
 )
-from jaxcode._rows import Rows, sample_with_far_rows, training_chunks
+from jaxcode._rows import Rows, masks_of, rewritten, sample_with_far_rows, training_chunks
 
 _GROUP_TOLERANCE = 0.05  # Earlier groups need only be fitted well enough to uncover the next.
 _GROUP_ROUNDS = 15
@@ -80,12 +80,20 @@ def training_sample(data: Rows, k: int) -> Rows:
 
 
 def grown(data: Rows, k: int) -> Model:
-    """A start with k axes. Gaps that are filled with means would bury the small ones."""
+    """A start with k axes. Gaps that are filled with means would bury the small ones.
+
+    Weights are capped at their median, since the heaviest would hold each axis to a few entries.
+    """
     random = np.random.default_rng(0)
     few = data.sample(random, max(sample_size(data.count, data.width), 2 * k))
     counted = np.flatnonzero(few.shares)
     rows, mask = (np.asarray(own, float) for own in (few.read(counted), few.read_mask(counted)))
     shares = few.shares[counted]
+    cap = np.median(mask[mask > 0]) if mask.any() else 0.0
+    if is_capped := mask.max() > cap:
+        mask = np.minimum(mask, cap)
+        capped = rewritten(masks_of(data), lambda weights, _: np.minimum(weights, cap))
+        data = data.carrying(mask=capped.values)
     model = Model(np.zeros((0, data.width)), shares @ rows, 1.0, np.zeros((data.width, 0)))
     while True:
         have = len(model.loadings)
@@ -97,9 +105,10 @@ def grown(data: Rows, k: int) -> Model:
         loadings = np.vstack([model.loadings, sizes[:, None] * axes])
         doubts = np.zeros((data.width, len(loadings) * (len(loadings) + 1) // 2))
         model = Model(loadings, model.mean, noise, doubts)
+        if len(loadings) < k or is_capped:
+            model = levelled(model, data, _GROUP_TOLERANCE, _GROUP_ROUNDS)
         if len(loadings) == k:
             return model
-        model = levelled(model, data, _GROUP_TOLERANCE, _GROUP_ROUNDS)
 
 
 def levelled(model: Model, data: Rows, tolerance: float, most: int) -> Model:

@@ -1,0 +1,108 @@
+"""Learners with their defaults, on rows whose right answer is known and easily missed."""
+
+import numpy as np
+import pytest
+from scipy import sparse, special
+from scipy.spatial.distance import cdist
+from sklearn.datasets import load_breast_cancer
+
+import jaxcode as jc
+from jaxcode._learning.starts import mean_starts
+from jaxcode.sklearn import SchemeImputer, SchemeOutlierDetector
+
+
+def relative_miss(scheme, rows, clean, **options):
+    rebuilt = jc.decode(scheme, jc.encode(scheme, rows, **options))
+    return np.linalg.norm(rebuilt - clean) / np.linalg.norm(clean)
+
+
+def mixed_peaks(random, count, width):
+    bands = np.linspace(0, 1, 80)
+    peaks = np.exp(-(((bands - np.array([[0.25], [0.5], [0.75]])) / width) ** 2))
+    return random.gamma(2, size=(count, 3)) @ peaks
+
+
+def test_starts_are_means_of_disjoint_groups_of_neighbours():
+    codes = np.float32(np.random.default_rng(0).permutation(16))[:, None] * [1, -2]
+    starts = mean_starts(jc.sets.Ball(2, 99), codes, 6)
+    assert sorted(starts[:4, 0]) == [1.5, 5.5, 9.5, 13.5]
+    assert np.array_equal(starts[4:], starts[:2])
+    assert mean_starts(jc.sets.Ball(2, 99), codes[:3], 1) == pytest.approx(codes[:3].mean(0)[None])
+
+
+@pytest.mark.parametrize("learn", ["prepare", pytest.param("autodecoder", marks=pytest.mark.slow)])
+def test_no_start_decodes_to_a_training_row(learn):
+    rows, fresh = np.random.default_rng(0).random((2, 300, 4), "f")
+    if learn == "prepare":
+        decoder = jc.decoders.from_function(lambda _, code: code)
+        scheme = jc.prepare(jc.Scheme(jc.sets.Box(4), decoder), rows, key=0)
+    else:
+        scheme = jc.autodecoder(rows, 4, key=0, hidden=(32,), steps=300).scheme
+    decoded = jc.decode(scheme, scheme.starts)
+    trained, new = (cdist(part, decoded).min(1) for part in (rows, fresh))
+    assert trained.min() > 1e-3 and np.median(trained) > 0.7 * np.median(new)
+
+
+def test_nmf_averages_noise_that_dips_below_zero():
+    random = np.random.default_rng(0)
+    clean = mixed_peaks(random, 200, 0.04)
+    rows = clean + 0.3 * random.normal(size=clean.shape)
+    whole, clipped = jc.nmf(rows, 3, key=0).scheme, jc.nmf(rows.clip(0), 3, key=0).scheme
+    assert np.min(whole.decoder.weight) >= 0
+    assert relative_miss(whole, rows, clean) < 0.7 * relative_miss(clipped, rows.clip(0), clean)
+
+
+def test_pca_heeds_inverse_variances_of_very_different_sizes():
+    random = np.random.default_rng(0)
+    clean = mixed_peaks(random, 300, 0.15)
+    deviations = 0.05 * random.lognormal(0, 1.5, clean.shape)
+    rows, weights = clean + deviations * random.normal(size=clean.shape), deviations**-2
+    fit = jc.pca(rows, 3, mask=weights)
+    assert fit.converged and fit.risk < jc.risk(jc.pca(clean, 3).scheme, rows, mask=weights)
+
+
+def test_a_share_of_the_variance_near_one():
+    places, rates = np.linspace(0, 1, 400), np.random.default_rng(0).uniform(0.1, 3, (100, 1))
+    rows = 1 / (1 + rates * places + (rates * places) ** 2)
+    variances = np.linalg.svd(rows - rows.mean(0), compute_uv=False) ** 2
+    needed = np.argmax(np.cumsum(variances) >= (1 - 1e-10) * variances.sum()) + 1
+    assert jc.pca(rows, 1 - 1e-10).scheme.codebook.dim == needed
+
+
+def test_empty_columns_change_no_sparse_axis():
+    narrow = sparse.random_array((200, 60), density=0.1, format="csr", dtype="f", rng=0)
+    wide = sparse.hstack([sparse.csr_array((200, 500), dtype="f"), narrow], "csr")
+    few, many = (np.asarray(jc.pca(rows, 3).scheme.decoder.weight) for rows in (narrow, wide))
+    assert not many[:, :500].any() and many[:, 500:] == pytest.approx(few, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_poisson_nmf_finds_small_topics():
+    random, sizes = np.random.default_rng(0), 0.6 ** np.arange(12)
+    topics = random.dirichlet(np.full(100, 0.05), 12)
+    rates = 300 * topics[random.choice(12, 1500, p=sizes / sizes.sum())]
+    counts = np.float32(random.poisson(rates))
+    assert (
+        jc.nmf(counts, 12, key=0, loss="poisson").risk < special.kl_div(counts, rates).sum(1).mean()
+    )
+
+
+@pytest.mark.slow
+def test_a_dictionary_finds_every_planted_atom():
+    random = np.random.default_rng(0)
+    atoms = random.normal(size=(64, 32))
+    atoms /= np.linalg.norm(atoms, axis=1, keepdims=True)
+    used = np.argsort(random.random((4000, 64)), 1)[:, :3]
+    rows = np.einsum("ns,nsd->nd", random.uniform(0.5, 1.5, used.shape), atoms[used])
+    fit = jc.dictionary(rows + 0.01 * random.normal(size=rows.shape), 64, key=0, nonzeros=3)
+    assert np.abs(atoms @ np.asarray(fit.scheme.decoder.weight).T).max(1).min() > 0.99
+
+
+@pytest.mark.slow
+def test_the_estimators_choose_a_k_that_suits_the_table():
+    rows = load_breast_cancer().data
+    rows = (rows - rows.mean(0)) / rows.std(0)
+    hidden = np.random.default_rng(0).random(rows.shape) < 0.1
+    filled = SchemeImputer().fit_transform(np.where(hidden, np.nan, rows))
+    assert np.sqrt(np.mean((filled - rows)[hidden] ** 2)) < 0.43  # IterativeImputer's is 0.395.
+    assert SchemeOutlierDetector().fit(rows[:, :1]).predict([[0.0], [50.0]]).tolist() == [1, -1]
