@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import LoopState, choose, divide, epsilon, magnitude, norm
+from jaxcode._core import LoopState, choose, divide, epsilon, magnitude, norm, where
 from jaxcode.solvers._constraints import Constraints, Groups
 from jaxcode.solvers._factorisations import back_substitute, invert
 
@@ -80,7 +80,7 @@ def least_squares(
     # In these units, the longest atom and the residual are both about 1.
     reach = magnitude(residual) / magnitude(atoms)
     residual = residual / magnitude(residual)
-    atoms = (atoms / magnitude(atoms))[limits.entries] * limits.signs[:, None]
+    atoms = limits.of_variables(atoms / magnitude(atoms))
     start = limits.variables(code)
     lengths = norm(atoms)
     eps = epsilon(code)
@@ -105,48 +105,48 @@ def least_squares(
             sizes = jnp.hypot(sizes, roots)
         # A fixed sum is kept by one variable, which gives up what the others take.
         room = jnp.minimum(x - limits.low, limits.high - x)
-        able = jnp.where(limits.sums.members & free[None], lengths[None], jnp.inf)
-        short = able <= 2 * jnp.min(able, 1, keepdims=True)
-        keepers = jnp.argmax(jnp.where(short, room[None], -1), 1)
-        if len(keepers):
+        if has_sums := len(limits.sums.sizes):
+            able = where(limits.sums.members & free[None], lengths[None], jnp.inf)
+            short = able <= 2 * jnp.min(able, 1, keepdims=True)
+            keepers = jnp.argmax(where(short, room[None], -1), 1)
             summed = jnp.any(limits.sums.members, 0)
             keeper = limits.sums.spread(keepers)
-            columns -= jnp.where(summed[:, None], columns[keeper], 0)
-            sizes = jnp.maximum(sizes, jnp.where(summed, sizes[keeper], 0))
+            columns -= where(summed[:, None], columns[keeper], 0)
+            sizes = jnp.maximum(sizes, where(summed, sizes[keeper], 0))
         face = _factor(divide(columns, sizes[:, None]), target, free, room * sizes)
 
         def step_for(scores: Array) -> Array:
             step = divide(face.solve(scores), sizes) * reach
-            return step.at[keepers].add(-limits.sums.split(step).sum(1))
+            return step.at[keepers].add(-limits.sums.split(step).sum(1)) if has_sums else step
 
         step = step_for(face.scores)
         ridges = now.ridges
         excess = jnp.zeros(1, x.dtype)
         if len(ridges):
             ridges, shift, excess = _fit_balls(limits.balls, face, sizes, ridges, x + step, reach)
-            step -= jnp.where(jnp.max(jnp.abs(excess)) <= _NEAR, step_for(shift), 0)
+            step -= where(jnp.max(jnp.abs(excess)) <= _NEAR, step_for(shift), 0)
         mismatch = jnp.max(jnp.abs(excess))
 
-        bound = jnp.where(step > 0, limits.high, limits.low)
-        rooms = jnp.where(step == 0, jnp.inf, (bound - x) / jnp.where(step == 0, 1, step))
+        bound = where(step > 0, limits.high, limits.low)
+        rooms = where(step == 0, jnp.inf, (bound - x) / where(step == 0, 1, step))
         share = jnp.minimum(jnp.min(rooms), 1)
-        moved = limits.restored(jnp.where(rooms <= share, bound, x + share * step))
+        moved = limits.restored(where(rooms <= share, bound, x + share * step))
         # While the ridges are still wrong, a step is taken only if it helps, or reaches a bound.
         error = jnp.sum(residual_at(moved) ** 2)
-        allowed = now.best_error * (1 + jnp.where(share < 1, _NEGLIGIBLE, -_NEGLIGIBLE))
+        allowed = now.best_error * (1 + where(share < 1, _NEGLIGIBLE, -_NEGLIGIBLE))
         moves = (mismatch <= _NEAR) | (error < allowed)
-        moved, error = jnp.where(moves, moved, x), jnp.where(moves, error, jnp.inf)
-        ridges = jnp.where(moves & (share < 1) & (jnp.max(excess) > _NEAR), now.ridges, ridges)
+        moved, error = where(moves, moved, x), where(moves, error, jnp.inf)
+        ridges = where(moves & (share < 1) & (jnp.max(excess) > _NEAR), now.ridges, ridges)
         arrived = moves & (share == 1) & (jnp.max(excess) <= _NEAR)
 
         gained = error < now.best_error * (1 - _NEGLIGIBLE)
         stuck = moves & (numbers == now.entering) & (moved == x)
         barred = (now.barred & ~gained) | stuck
-        gains = jnp.where(free | barred, 0, _entering_gains(limits, face, moved))
+        gains = where(free | barred, 0, _entering_gains(limits, face, moved))
         enters = arrived & (jnp.max(gains) > 0)
-        entering = jnp.where(enters, jnp.argmax(gains), jnp.where(moves, -1, now.entering))
+        entering = where(enters, jnp.argmax(gains), where(moves, -1, now.entering))
 
-        stalls = jnp.where(gained, 0, now.stalls + (arrived & ~jnp.any(stuck)))
+        stalls = where(gained, 0, now.stalls + (arrived & ~jnp.any(stuck)))
         optimal = (arrived & ~enters & (mismatch <= _NEAR**2)) | (stalls >= _PATIENCE)
         best, least = choose(error < now.best_error, (moved, error), (now.best, now.best_error))
         return _State(
@@ -157,7 +157,7 @@ def least_squares(
             best=best,
             best_error=least,
             stalls=stalls,
-            idle=jnp.where(gained, 0, now.idle + 1),
+            idle=where(gained, 0, now.idle + 1),
             steps=now.steps + 1,
             optimal=optimal | is_exact(best, least),
         )
@@ -203,7 +203,7 @@ def _factor(
 
     def squares(tableau: Array, waiting: Array) -> Array:
         # At this size, XLA's product is several times faster than its sum.
-        return jnp.where(waiting, (tableau**2 @ jnp.ones_like(target))[:n], 0)
+        return where(waiting, (tableau**2 @ jnp.ones_like(target))[:n], 0)
 
     def has_pivot(state: LoopState) -> Array:
         place, _, sizes, _, _ = state
@@ -212,7 +212,7 @@ def _factor(
     def eliminate(state: LoopState) -> LoopState:
         place, tableau, sizes, pivots, upper = state
         sound = (sizes >= _THRESHOLD**2 * jnp.max(sizes)) & (sizes > least)
-        pivot = jnp.argmax(jnp.where(sound, room * jnp.sqrt(sizes), -1)).astype(jnp.int32)
+        pivot = jnp.argmax(where(sound, room * jnp.sqrt(sizes), -1)).astype(jnp.int32)
         direction = tableau[pivot] * lax.rsqrt(jnp.maximum(sizes[pivot], least))
         parts = tableau @ direction
         tableau -= parts[:, None] * direction[None]
@@ -222,9 +222,11 @@ def _factor(
     tableau = jnp.concatenate([atoms, target[None]])
     unused = jnp.full(rank, n, jnp.int32), jnp.zeros((rank, n + 1), atoms.dtype)
     size, tableau, _, pivots, upper = lax.while_loop(
-        has_pivot, eliminate, (jnp.int32(0), tableau, squares(tableau, free), *unused)
+        has_pivot,
+        eliminate,
+        (jnp.int32(0), tableau, squares(tableau, free), *unused),
     )
-    triangle = jnp.where((pivots < n)[None], upper[:, pivots], jnp.eye(rank, dtype=atoms.dtype))
+    triangle = where((pivots < n)[None], upper[:, pivots], jnp.eye(rank, dtype=atoms.dtype))
     return _Face(tableau[:n], tableau[n], size, pivots, triangle, upper[:, n])
 
 
@@ -232,12 +234,12 @@ def _entering_gains(limits: Constraints, face: _Face, x: Float[Array, " n"]) -> 
     """What each variable on a bound would gain by leaving it, where that is more than rounding."""
     slopes = face.atoms @ face.target
     squares = jnp.sum(face.atoms**2, 1)
-    inwards = jnp.where(slopes > 0, x < limits.high, x > limits.low)
+    inwards = where(slopes > 0, x < limits.high, x > limits.low)
     real = jnp.abs(slopes) > 2 * epsilon(x) * norm(face.target)
     independent = squares > (_DEPENDENT * epsilon(x)) ** 2
     # The two halves of a split entry would only cancel each other.
-    opposed = (x == 0) & (limits.code(x)[limits.entries] * limits.signs < 0)
-    return jnp.where(inwards & real & independent & ~opposed, divide(slopes**2, squares), 0)
+    opposed = (x == 0) & (limits.of_variables(limits.code(x)[:, None])[:, 0] < 0)
+    return where(inwards & real & independent & ~opposed, divide(slopes**2, squares), 0)
 
 
 def _fit_balls(
@@ -256,7 +258,7 @@ def _fit_balls(
     """
     parts = balls.split(point)
     lengths = norm(parts)
-    excess = jnp.where(balls.sizes > 0, divide(lengths, balls.sizes) - 1, 0)
+    excess = where(balls.sizes > 0, divide(lengths, balls.sizes) - 1, 0)
     # A ridge on a point inside its ball costs at most this much, by duality.
     price = (jnp.sqrt(ridges) * balls.sizes / reach) ** 2 * -excess * (2 + excess)
     negligible = _NEGLIGIBLE * jnp.sum(face.target**2) + epsilon(point) ** 2
@@ -264,11 +266,11 @@ def _fit_balls(
 
     normals = face.whiten(divide(divide(parts, lengths[:, None]), sizes[None]))
     responses = norm(normals)
-    normals = jnp.where(binds[:, None], divide(normals, responses[:, None]), 0)
-    coupling = jnp.where(jnp.eye(len(ridges), dtype=bool), 1 + _NEGLIGIBLE, normals @ normals.T)
-    pulls = divide(jnp.where(binds, lengths * excess, 0), responses)
+    normals = where(binds[:, None], divide(normals, responses[:, None]), 0)
+    coupling = where(jnp.eye(len(ridges), dtype=bool), 1 + _NEGLIGIBLE, normals @ normals.T)
+    pulls = divide(where(binds, lengths * excess, 0), responses)
     pulls = invert(coupling) @ pulls if len(ridges) > 1 else pulls
     # A ridge never returns to 0, where dependent atoms make the norm jump.
     changed = jnp.maximum(ridges + divide(pulls, responses * lengths), ridges / 100)
     pulls = jnp.maximum(pulls, -ridges * responses * lengths)
-    return changed, (pulls / reach) @ normals, jnp.where(binds, excess, 0)
+    return changed, (pulls / reach) @ normals, where(binds, excess, 0)

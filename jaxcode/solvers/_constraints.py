@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcode._core import Scalar, divide, epsilon, norm
+from jaxcode._core import Scalar, divide, epsilon, norm, where
 from jaxcode.sets import Set
 from jaxcode.sets._set import structure
 from jaxcode.sets._structure import Structure
@@ -38,12 +38,12 @@ class Groups(NamedTuple):
 
     def split(self, x: Float[Array, " n"]) -> Float[Array, "groups n"]:
         """Each group's own entries of x, with zeros elsewhere."""
-        return jnp.where(self.members, x[None], 0)
+        return where(self.members, x[None], 0)
 
     def spread(self, values: Array, elsewhere: float = 0) -> Array:
         """For each variable, its group's value."""
-        gathered = jnp.sum(jnp.where(self.members, values[:, None], 0), 0, dtype=values.dtype)
-        return jnp.where(self.members.any(0), gathered, elsewhere)
+        gathered = jnp.sum(where(self.members, values[:, None], 0), 0, dtype=values.dtype)
+        return where(self.members.any(0), gathered, elsewhere)
 
 
 class Constraints(NamedTuple):
@@ -88,14 +88,23 @@ class Constraints(NamedTuple):
         """The length of a code."""
         return int(self.entries.max()) + 1
 
+    def of_variables(self, array: Float[Array, "k m"]) -> Float[Array, "n m"]:
+        """For each variable, its entry's row of the array, times its sign."""
+        is_split = len(self.entries) > self.dim
+        return array[self.entries] * self.signs[:, None] if is_split else array
+
     def variables(self, code: Float[Array, " k"]) -> Float[Array, " n"]:
         """The variables that stand for a member of the set."""
+        if not len(self.sums.sizes):
+            return jnp.clip(code, self.low, self.high)
         x = jnp.clip(code[self.entries] * self.signs, self.low, self.high)
         slack = jnp.maximum(self.sums.sizes - self.sums.split(x).sum(1), 0)
-        return jnp.where(self.signs == 0, self.sums.spread(slack), x)
+        return where(self.signs == 0, self.sums.spread(slack), x)
 
     def code(self, x: Float[Array, " n"]) -> Float[Array, " k"]:
         """The code that these variables stand for."""
+        if len(x) == self.dim:
+            return x
         return jnp.zeros(self.dim, x.dtype).at[self.entries].add(x * self.signs)
 
     def restored(self, x: Float[Array, " n"]) -> Float[Array, " n"]:
@@ -106,11 +115,14 @@ class Constraints(NamedTuple):
         """
         x = jnp.clip(x, self.low, self.high)
         totals = self.sums.split(x).sum(1)
-        lengths = norm(self.balls.split(x))
         drifted = jnp.abs(totals - self.sums.sizes) > 4 * epsilon(x) * self.sums.sizes
+        if len(totals):
+            x *= self.sums.spread(where(drifted, divide(self.sums.sizes, totals), 1), 1)
+        if not len(self.balls.sizes):
+            return x
+        lengths = norm(self.balls.split(x))
         outside = lengths > self.balls.sizes * (1 + 2 * epsilon(x))
-        x *= self.sums.spread(jnp.where(drifted, divide(self.sums.sizes, totals), 1), 1)
-        return x * self.balls.spread(jnp.where(outside, divide(self.balls.sizes, lengths), 1), 1)
+        return x * self.balls.spread(where(outside, divide(self.balls.sizes, lengths), 1), 1)
 
 
 def has_constraints(codebook: Set) -> bool:
