@@ -1,13 +1,14 @@
 """jaxcode's schemes as a scikit-learn transformer, imputer and outlier detector."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Bool, Float, Int
 
 import jaxcode as jc
 from jaxcode._core import in_float64, profile
@@ -39,6 +40,9 @@ __all__ = ["SchemeImputer", "SchemeOutlierDetector", "SchemeTransformer"]
 _NAMES = "pca", "kmeans", "nmf", "dictionary", "archetypes", "product_quantizer", "autodecoder"
 _OPTION_PREFIX = "options__"
 _FEW_COMPONENTS = 2
+_FOLDS = 5
+_GROSS = 10  # A row with so many times the threshold's score is left out of training.
+_DEVIATIONS = 2  # By which the count of false alarms may exceed its mean, as by chance.
 _MOST_AXES, _ROWS_PER_AXIS = 32, 4  # By default, for filling gaps.
 
 
@@ -68,7 +72,8 @@ class _SchemeEstimator(BaseEstimator):
             self.options = {**(self.options or {}), **options}
         return self
 
-    def _train(self, rows: Rows) -> None:
+    def _train(self, rows: Rows, kept: Bool[np.ndarray, " rows"] | None = None) -> None:
+        """Set `scheme_` from the rows, or from those that are `kept`."""
         learner, arguments = self._learner(rows)
         entries = rows.values if rows.matrix is None else rows.matrix.data
         if get_tags(self).input_tags.positive_only and np.fmin.reduce(entries, None, initial=0) < 0:
@@ -78,6 +83,9 @@ class _SchemeEstimator(BaseEstimator):
             raise ValueError(f"X holds NaN, and {self.scheme} cannot train on missing entries")
         if "weights" in rows.extras and "weights" in arguments:
             raise ValueError("pass either sample_weight or the option weights, not both")
+        if kept is not None:
+            weighted = Rows.of(rows, weights=arguments.pop("weights", None))
+            rows = weighted.carrying(weights=weighted.shares * kept)
         key = int(check_random_state(self.random_state).randint(2**31 - 1))
         usual = {"key": key, "progress": False}
         arguments = {name: value for name, value in usual.items() if name in takes} | arguments
@@ -324,11 +332,15 @@ class SchemeImputer(OneToOneFeatureMixin, TransformerMixin, _SchemeEstimator):
 class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
     """Learn a scheme, and call the rows with the highest `jaxcode.anomaly_scores` outliers.
 
+    A scheme fits its own rows best, so training is checked by five-fold cross-fitting, which takes
+    five more fits, or eleven. Gross outliers are left out of it. If the training rows' threshold
+    would flag clearly too many new rows, the out-of-fold scores set it instead.
+
     Args:
         scheme, n_components, options, allow_nan, random_state: as for `SchemeTransformer`. With no
             `n_components`, k is 2, or for PCA of one column 1.
-        contamination: the share of the training rows to call outliers, at most a half. For a
-            threshold with a guarantee on new rows, see `jaxcode.error_threshold`.
+        contamination: the share of rows like those of training to call outliers, at most a half.
+            For a threshold with a guarantee on new rows, see `jaxcode.error_threshold`.
 
     Attributes:
         scheme_, n_iter_: as for `SchemeTransformer`.
@@ -362,8 +374,32 @@ class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
         if not (isinstance(self.contamination, float) and 0 < self.contamination <= 0.5):
             raise ValueError(f"contamination must lie in (0, 0.5], not {self.contamination!r}")
         self._train(rows := self._checked(X, reset=True))
+        unseen = self._out_of_fold_scores(rows)
+        # A gross outlier may take a centre or an axis for itself, and then look ordinary.
+        usual = min(np.quantile(unseen, self.contamination), -rows.width)
+        if (is_gross := unseen < _GROSS * usual).any():
+            self._train_if_possible(rows, ~is_gross)
+            unseen = self._out_of_fold_scores(rows, ~is_gross)
         self.offset_ = float(np.quantile(self._scores(rows), self.contamination))
+        expected = self.contamination * len(rows)
+        if np.sum(unseen < self.offset_) > expected + _DEVIATIONS * expected**0.5:
+            self.offset_ = float(np.quantile(unseen, self.contamination))
         return self
+
+    def _out_of_fold_scores(self, rows: Rows, kept: Any = True) -> Float[np.ndarray, " rows"]:
+        """Each row's score under a scheme that has not seen it."""
+        folds = check_random_state(self.random_state).permutation(len(rows)) % _FOLDS
+        scores = np.empty(len(rows))
+        for fold in np.unique(folds):
+            other = copy.copy(self)
+            other._train_if_possible(rows, kept & (folds != fold))
+            scores[folds == fold] = other._scores(rows)[folds == fold]
+        return scores
+
+    def _train_if_possible(self, rows: Rows, kept: Bool[np.ndarray, " rows"]) -> None:
+        """These rows may be too few, or lack a column. The scheme of all rows then stays."""
+        with contextlib.suppress(ValueError):
+            self._train(rows, kept)
 
     def score_samples(self, X: Float[ArrayLike, "rows d"]) -> Float[np.ndarray, " rows"]:
         """Minus each row's anomaly score, so that lower is stranger."""

@@ -106,3 +106,16 @@ def test_the_estimators_choose_a_k_that_suits_the_table():
     filled = SchemeImputer().fit_transform(np.where(hidden, np.nan, rows))
     assert np.sqrt(np.mean((filled - rows)[hidden] ** 2)) < 0.43  # IterativeImputer's is 0.395.
     assert SchemeOutlierDetector().fit(rows[:, :1]).predict([[0.0], [50.0]]).tolist() == [1, -1]
+
+
+@pytest.mark.slow
+def test_the_detector_is_not_fooled_by_its_own_training_rows():
+    random = np.random.default_rng(0)
+    blobs = 10 * random.normal(size=(3, 6))[random.integers(3, size=500)]
+    rows = np.float32(np.r_[100 * random.normal(size=(5, 6)), blobs + random.normal(size=(500, 6))])
+    detector = SchemeOutlierDetector("kmeans", 8, contamination=0.01, random_state=0)
+    assert (detector.fit_predict(rows)[:5] == -1).all()
+
+    wide = np.float32(random.normal(size=(400, 300)) / np.arange(1, 301) ** 0.5)
+    detector = SchemeOutlierDetector("pca", 20, random_state=0).fit(wide[:100])
+    assert 0.02 < np.mean(detector.predict(wide[100:]) == -1) < 0.2

@@ -8,12 +8,15 @@ from jaxcode._core import BLOCK_NUMBERS
 _RIDGE = 1e-13  # Added to a Gram matrix of unit diagonal, so that a singular one can be solved.
 _GROUP_RANGE = 4  # Axes are added together if their variances are within this factor.
 _POWER_ITERATIONS = 4
+_UNPACKED_NUMBERS = BLOCK_NUMBERS // 16  # A solve holds several copies of its matrices, in float64.
 
 
 def packed_squares(vectors: Float[np.ndarray, "n k"]) -> Float[np.ndarray, "n pairs"]:
     """The upper triangle of each vector's outer product with itself."""
     first, second = np.triu_indices(vectors.shape[1])
-    return vectors[:, first] * vectors[:, second]
+    squares = vectors[:, first]
+    squares *= vectors[:, second]
+    return squares
 
 
 def packed(matrices: Float[np.ndarray, "n k k"]) -> Float[np.ndarray, "n pairs"]:
@@ -30,15 +33,19 @@ def unpacked(triangles: Float[np.ndarray, "n pairs"], k: int) -> Float[np.ndarra
     return triangles.take(np.maximum(places, places.T), 1)
 
 
+def matrix_blocks(count: int, k: int) -> list[slice]:
+    """Runs of so many k x k matrices, each small enough to unpack."""
+    step = max(1, _UNPACKED_NUMBERS // max(k, 1) ** 2)
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
 def solutions(
     grams: Float[np.ndarray, "n pairs"], pulls: Float[np.ndarray, "n k"]
 ) -> Float[np.ndarray, "n k"]:
     """Solve each set of normal equations."""
     count, k = pulls.shape
     found = np.zeros_like(pulls)
-    step = max(1, BLOCK_NUMBERS // max(k, 1) ** 2)
-    for start in range(0, count, step):
-        part = slice(start, start + step)
+    for part in matrix_blocks(count, k):
         matrices, sizes = _balanced(unpacked(grams[part], k))
         found[part] = np.linalg.solve(matrices, (pulls[part] / sizes)[..., None])[..., 0] / sizes
     return found

@@ -20,6 +20,7 @@ from jaxcode._learning.run import Round
 from jaxcode._learning.subspace.normal_equations import (
     inverses,
     leading_group,
+    matrix_blocks,
     packed,
     packed_squares,
     unpacked,
@@ -50,7 +51,7 @@ class Model(NamedTuple):
     ) -> tuple[Float[np.ndarray, "rows k"], Float[np.ndarray, "rows k k"]]:
         """The mean and the covariance of each row's code."""
         k = len(self.loadings)
-        grams = unpacked(mask @ (packed_squares(self.loadings.T) + self.doubts), k)
+        grams = unpacked(mask @ packed_squares(self.loadings.T) + mask @ self.doubts, k)
         inverse = inverses(grams + self.noise * np.eye(k))
         pulls = (mask * (rows - self.mean)) @ self.loadings.T
         return (inverse @ pulls[..., None])[..., 0], self.noise * inverse
@@ -103,7 +104,7 @@ def grown(data: Rows, k: int) -> Model:
         noise = max(float(np.sum(residuals**2)) / (seen * data.width), _least_noise(model, data))
         sizes = np.linalg.norm(residuals @ axes.T, axis=0) / np.sqrt(np.mean(shares @ mask) or 1)
         loadings = np.vstack([model.loadings, sizes[:, None] * axes])
-        doubts = np.zeros((data.width, len(loadings) * (len(loadings) + 1) // 2))
+        doubts = np.broadcast_to(0.0, (data.width, len(loadings) * (len(loadings) + 1) // 2))
         model = Model(loadings, model.mean, noise, doubts)
         if len(loadings) < k or is_capped:
             model = levelled(model, data, _GROUP_TOLERANCE, _GROUP_ROUNDS)
@@ -160,30 +161,34 @@ def _improved(model: Model, data: Rows) -> tuple[float, Model]:
         spreads += weights.T @ packed(covariances)
         pulls += (weights * residuals).T @ codes
 
-    old = model.loadings.T
     per_row = model.noise / data.count
-    sizes = np.mean(old**2 + np.einsum("dii->di", unpacked(model.doubts, k)), 0)
+    sizes = np.mean(model.loadings**2, 1) + np.diag(unpacked(model.doubts.mean(0)[None], k)[0])
     ridge = per_row / np.maximum(sizes, per_row)  # An axis that has shrunk may still grow again.
-    spread = unpacked(spreads, k)
-    gram = unpacked(grams, k + 1)
-    gram[:, :k, :k] += spread
-    drag = (spread @ old[..., None])[..., 0]
-    pulls[:, :k] -= drag
-    inverse = inverses(gram + np.diag(np.r_[ridge, 0]))
-    moves = (inverse @ (pulls - np.pad(ridge * old, ((0, 0), (0, 1))))[..., None])[..., 0]
-    gain = np.vdot(moves, 2 * pulls - (gram @ moves[..., None])[..., 0])
-    expected = risk + np.vdot(old, drag) - gain + per_row * np.vdot(gram, inverse)
-    noise = max(float(expected) / max(entries, epsilon(float)), _least_noise(model, data))
+    expected, moves = risk, np.zeros_like(pulls)
+    doubts = spreads  # Each block of these is read before it is overwritten.
+    for part in matrix_blocks(width, k):
+        old, spread = model.loadings.T[part], unpacked(spreads[part], k)
+        gram = unpacked(grams[part], k + 1)
+        gram[:, :k, :k] += spread
+        drag = (spread @ old[..., None])[..., 0]
+        pull = pulls[part] - np.pad(drag, ((0, 0), (0, 1)))
+        inverse = inverses(gram + np.diag(np.r_[ridge, 0]))
+        move = inverse @ (pull - np.pad(ridge * old, ((0, 0), (0, 1))))[..., None]
+        gain = np.vdot(move, 2 * pull - (gram @ move)[..., 0])
+        expected += float(np.vdot(old, drag) - gain + per_row * np.vdot(gram, inverse))
+        moves[part], doubts[part] = move[..., 0], packed(per_row * inverse[:, :k, :k])
+    noise = max(expected / max(entries, epsilon(float)), _least_noise(model, data))
 
     # Parameter expansion: make the codes standard normal again, and the axes orthogonal.
     loadings = model.loadings + moves[:, :k].T
-    doubts = per_row * inverse[:, :k, :k]
     centre = moments[-1, :k]
     variances, turn = np.linalg.eigh(moments[:k, :k] - np.outer(centre, centre))
     root = (turn * np.sqrt(np.maximum(variances, 0))).T
-    doubt = root @ doubts.sum(0) @ root.T
+    doubt = root @ unpacked(doubts.sum(0)[None], k)[0] @ root.T
     values, axes = np.linalg.eigh(doubt)
     both = np.hstack([root @ loadings, axes * np.sqrt(np.maximum(values, 0))])
     change = np.linalg.svd(both, full_matrices=False)[0].T @ root
     mean = model.mean + moves[:, k] + centre @ loadings
-    return risk, Model(change @ loadings, mean, noise, packed(change @ doubts @ change.T))
+    for part in matrix_blocks(width, k):
+        doubts[part] = packed(change @ unpacked(doubts[part], k) @ change.T)
+    return risk, Model(change @ loadings, mean, noise, doubts)
