@@ -334,7 +334,7 @@ class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
 
     A scheme fits its own rows best, so training is checked by five-fold cross-fitting, which takes
     five more fits, or eleven. Gross outliers are left out of it. If the training rows' threshold
-    would flag clearly too many new rows, the out-of-fold scores set it instead.
+    would flag clearly too many new rows, the out-of-fold scores set it, and the scheme is a fold's.
 
     Args:
         scheme, n_components, options, allow_nan, random_state: as for `SchemeTransformer`. With no
@@ -374,27 +374,29 @@ class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
         if not (isinstance(self.contamination, float) and 0 < self.contamination <= 0.5):
             raise ValueError(f"contamination must lie in (0, 0.5], not {self.contamination!r}")
         self._train(rows := self._checked(X, reset=True))
-        unseen = self._out_of_fold_scores(rows)
+        unseen, partial = self._cross_fit(rows)
         # A gross outlier may take a centre or an axis for itself, and then look ordinary.
         usual = min(np.quantile(unseen, self.contamination), -rows.width)
         if (is_gross := unseen < _GROSS * usual).any():
             self._train_if_possible(rows, ~is_gross)
-            unseen = self._out_of_fold_scores(rows, ~is_gross)
+            unseen, partial = self._cross_fit(rows, ~is_gross)
         self.offset_ = float(np.quantile(self._scores(rows), self.contamination))
         expected = self.contamination * len(rows)
         if np.sum(unseen < self.offset_) > expected + _DEVIATIONS * expected**0.5:
+            # Such a scheme's scores depend on its number of rows, so one like the folds' is kept.
+            self.scheme_, self.n_iter_ = partial.scheme_, partial.n_iter_
             self.offset_ = float(np.quantile(unseen, self.contamination))
         return self
 
-    def _out_of_fold_scores(self, rows: Rows, kept: Any = True) -> Float[np.ndarray, " rows"]:
-        """Each row's score under a scheme that has not seen it."""
+    def _cross_fit(self, rows: Rows, kept: Any = True) -> tuple[Float[np.ndarray, " rows"], Self]:
+        """Each row's score under a scheme that has not seen it, and the last fold's detector."""
         folds = check_random_state(self.random_state).permutation(len(rows)) % _FOLDS
         scores = np.empty(len(rows))
         for fold in np.unique(folds):
             other = copy.copy(self)
             other._train_if_possible(rows, kept & (folds != fold))
             scores[folds == fold] = other._scores(rows)[folds == fold]
-        return scores
+        return scores, other
 
     def _train_if_possible(self, rows: Rows, kept: Bool[np.ndarray, " rows"]) -> None:
         """These rows may be too few, or lack a column. The scheme of all rows then stays."""

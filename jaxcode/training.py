@@ -45,7 +45,7 @@ from jaxcode._learning.gradient.initialisation import (
 )
 from jaxcode._learning.gradient.trainer import planned_steps
 from jaxcode._learning.principal_axes import moments, sample_size
-from jaxcode._learning.starts import LEAST_GROUP, rows_for_starts, start_count
+from jaxcode._learning.starts import rows_for_starts, start_count
 from jaxcode._origin import uncentred
 from jaxcode._rows import (
     Glimpse,
@@ -102,7 +102,7 @@ class State(Pytree):
             return jax.vmap(lambda state: state.scheme)(self)
         scheme = self._descent.scheme
         kept = self._order[: rows_for_starts(scheme)]
-        count = min(start_count(scheme), max(len(kept) // LEAST_GROUP, 1))
+        count = min(start_count(scheme), len(kept))
         scheme = self._descent.trained(self._state.parameters, self.codes[kept], count)
         scheme = scheme if self._origin is None else uncentred(scheme, _origin_of(self))
         return scheme if self._columns is None else scheme.replace(columns=self._columns)

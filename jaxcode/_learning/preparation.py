@@ -119,9 +119,10 @@ def _prepared(
         # Members make up for few rows, and stand for the parts of the codebook that none reach.
         count = start_count(scheme)
         usable = random.permutation(codes[np.isfinite(codes).all(1)])
-        groups = min(len(usable) // LEAST_GROUP, count - count // _UNSEEN)
-        means = mean_starts(scheme.codebook, usable, len(usable)) if groups else usable
-        means = random.permutation(np.unique(means, axis=0))[:groups]
+        means = usable[:0]
+        if len(usable) >= LEAST_GROUP:
+            means = random.permutation(mean_starts(scheme.codebook, usable, count))
+            means = means[: min(len(usable), count - count // _UNSEEN)]
         others = _sample(scheme, random, codes.dtype)[len(means) : count]
         scheme = scheme.replace(starts=random.permutation(np.vstack([means, others])))
     return with_encoder(scheme, sample, codes, random)

@@ -13,6 +13,7 @@ from jaxcode.sets import Set
 
 LEAST_GROUP = 4
 _POWER_ITERATIONS = 2
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples spread evenly modulo 1.
 
 
 def start_count(scheme: Scheme) -> int:
@@ -34,7 +35,7 @@ def random_rows(data: Rows, random: np.random.Generator, most: int) -> Int[np.nd
 def mean_starts(
     codebook: Set, codes: Float[Array, "rows k"] | Any, count: int
 ) -> Float[Array, "count k"]:
-    """The means of disjoint groups of nearby codes, which repeat if there are too few.
+    """The means of disjoint groups of nearby codes, and if they are too few, points between them.
 
     This is microaggregation. Groups are halved along their principal axis for as long as that
     leaves `LEAST_GROUP` codes in each. The codes are those of different rows, in random order.
@@ -52,5 +53,8 @@ def mean_starts(
             scores = centred @ (centred.mT @ (scores / magnitude(scores, 1)))
         ordered = xp.take_along_axis(groups, xp.argsort(scores, 1), 1)
         groups = ordered.reshape(2 * len(groups), -1, codebook.dim)
-    means = xp.resize(groups.mean(1), (count, codebook.dim))
-    return means if codebook.convex else codebook.project(means)
+    means = groups.mean(1)
+    laps, places = np.divmod(np.arange(count), len(means))
+    shares = (laps * _GOLDEN_RATIO % 1).astype(means.dtype)[:, None]
+    starts = means[places] + shares * (means[(places + 1) % len(means)] - means[places])
+    return starts if codebook.convex else codebook.project(starts)

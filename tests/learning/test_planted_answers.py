@@ -26,7 +26,7 @@ def test_starts_are_means_of_disjoint_groups_of_neighbours():
     codes = np.float32(np.random.default_rng(0).permutation(16))[:, None] * [1, -2]
     starts = mean_starts(jc.sets.Ball(2, 99), codes, 6)
     assert sorted(starts[:4, 0]) == [1.5, 5.5, 9.5, 13.5]
-    assert np.array_equal(starts[4:], starts[:2])
+    assert np.all((starts[4:, 0] > 1.5) & (starts[4:, 0] < 13.5)) and len(set(starts[:, 0])) == 6
     assert mean_starts(jc.sets.Ball(2, 99), codes[:3], 1) == pytest.approx(codes[:3].mean(0)[None])
 
 

@@ -224,7 +224,7 @@ class Trainer:
         if descent.axes:
             # A scheme belongs to no mesh, so that it can be used anywhere.
             parameters = jax.device_put(jax.device_get(parameters))
-        # Repeats are never found, and let checks and data sets of other lengths share programs.
+        # With one count, the checks and data sets of other lengths share their programs.
         count = min(start_count(descent.scheme), padded_size(self.data.count))
         return descent.trained(parameters, candidate.codes[self._starts], count)
 
