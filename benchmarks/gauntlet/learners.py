@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
@@ -36,6 +37,7 @@ class Learner:
     Attributes:
         allows: whether atoms meet the problem's constraints, given the rows.
         masked: whether both sides also take a `mask`.
+        container: what holds the rows for jaxcode, in training and in encoding.
     """
 
     learn: Callable[..., jc.Fit]
@@ -44,6 +46,7 @@ class Learner:
     margin: float = judge.NONCONVEX
     seeds: Sequence[int] = SEEDS
     masked: bool = False
+    container: Callable[[Rows], Any] = np.asarray
 
 
 def _nonnegative(atoms: Atoms, rows: Rows) -> bool:
@@ -113,8 +116,7 @@ LEARNERS = {
 
 
 def _on_sparse_rows(learner: Learner) -> Learner:
-    learn = lambda rows, k, seed: learner.learn(sparse.csr_array(rows), k, seed)
-    return dataclasses.replace(learner, learn=learn)
+    return dataclasses.replace(learner, container=sparse.csr_array)
 
 
 LEARNERS |= {f"{name}-sparse": _on_sparse_rows(LEARNERS[name]) for name in ("pca", "kmeans", "nmf")}
@@ -134,12 +136,12 @@ def _mask(learner: Learner, rows: Rows) -> dict[str, Mask]:
 def _learned(learner_name: str, name: str, k: int) -> tuple[list[Residuals], list[str]]:
     """For each seed, what jaxcode's scheme and codes leave of the table; and any faults."""
     learner, rows = LEARNERS[learner_name], table(name)
-    mask = _mask(learner, rows)
+    mask, given = _mask(learner, rows), learner.container(np.float32(rows))
     runs, faults = [], []
     for seed in learner.seeds:
-        fit = learner.learn(np.float32(rows), k, seed, **mask)
+        fit = learner.learn(given, k, seed, **mask)
         atoms, bias = _affine_form(fit.scheme.decoder)
-        codes = float64(jc.encode(fit.scheme, np.float32(rows), **mask).codes)
+        codes = float64(jc.encode(fit.scheme, given, **mask).codes)
         runs.append(judge.linear_residuals(rows, codes, atoms, bias, **mask))
         faults += strays(fit.scheme.codebook, codes) + judge.misreported_risk(fit.risk, runs[-1])
         if not learner.allows(atoms, rows):
