@@ -42,7 +42,8 @@ _OPTION_PREFIX = "options__"
 _FEW_COMPONENTS = 2
 _FOLDS = 5
 _GROSS = 10  # A row with so many times the threshold's score is left out of training.
-_DEVIATIONS = 2  # By which the count of false alarms may exceed its mean, as by chance.
+# A scheme overfits if it raises so many times too many false alarms, and so many deviations more.
+_OVERFITTED, _DEVIATIONS = 2, 2
 _MOST_AXES, _ROWS_PER_AXIS = 32, 4  # By default, for filling gaps.
 
 
@@ -382,7 +383,7 @@ class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
             unseen, partial = self._cross_fit(rows, ~is_gross)
         self.offset_ = float(np.quantile(self._scores(rows), self.contamination))
         expected = self.contamination * len(rows)
-        if np.sum(unseen < self.offset_) > expected + _DEVIATIONS * expected**0.5:
+        if np.sum(unseen < self.offset_) > _OVERFITTED * expected + _DEVIATIONS * expected**0.5:
             # Such a scheme's scores depend on its number of rows, so one like the folds' is kept.
             self.scheme_, self.n_iter_ = partial.scheme_, partial.n_iter_
             self.offset_ = float(np.quantile(unseen, self.contamination))
