@@ -42,8 +42,7 @@ _OPTION_PREFIX = "options__"
 _FEW_COMPONENTS = 2
 _FOLDS = 5
 _GROSS = 10  # A row with so many times the threshold's score is left out of training.
-# A scheme overfits if it raises so many times too many false alarms, and so many deviations more.
-_OVERFITTED, _DEVIATIONS = 2, 2
+_DEVIATIONS = 3  # Of a binomial count. With more false alarms than that, the scheme overfits.
 _MOST_AXES, _ROWS_PER_AXIS = 32, 4  # By default, for filling gaps.
 
 
@@ -86,7 +85,7 @@ class _SchemeEstimator(BaseEstimator):
             raise ValueError("pass either sample_weight or the option weights, not both")
         if kept is not None:
             weighted = Rows.of(rows, weights=arguments.pop("weights", None))
-            rows = weighted.carrying(weights=weighted.shares * kept)
+            rows = Rows.of(weighted, weights=weighted.shares * kept)
         key = int(check_random_state(self.random_state).randint(2**31 - 1))
         usual = {"key": key, "progress": False}
         arguments = {name: value for name, value in usual.items() if name in takes} | arguments
@@ -383,7 +382,8 @@ class SchemeOutlierDetector(OutlierMixin, _SchemeEstimator):
             unseen, partial = self._cross_fit(rows, ~is_gross)
         self.offset_ = float(np.quantile(self._scores(rows), self.contamination))
         expected = self.contamination * len(rows)
-        if np.sum(unseen < self.offset_) > _OVERFITTED * expected + _DEVIATIONS * expected**0.5:
+        deviation = (expected * (1 - self.contamination)) ** 0.5
+        if np.sum(unseen < self.offset_) > expected + _DEVIATIONS * deviation:
             # Such a scheme's scores depend on its number of rows, so one like the folds' is kept.
             self.scheme_, self.n_iter_ = partial.scheme_, partial.n_iter_
             self.offset_ = float(np.quantile(unseen, self.contamination))

@@ -113,9 +113,9 @@ class Newton(Multistart):
 
     def _steps_inexactly(self, scheme: Scheme) -> bool:
         """Not where rival searches are compared, or where no bound could prove convergence."""
-        rivals = bool(self.restarts) or is_cheap_nonlinear(scheme)
         provable = scheme.codebook.dim <= min(WIDEST_FOR_MATRICES, scheme.width)
-        return provable and needs_active_set(scheme.codebook) and not rivals
+        spares = provable and needs_active_set(scheme.codebook)
+        return spares and not (self.restarts or is_cheap_nonlinear(scheme))
 
 
 def finish_by_gauss_newton(

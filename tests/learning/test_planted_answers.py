@@ -119,3 +119,12 @@ def test_the_detector_is_not_fooled_by_its_own_training_rows():
     wide = np.float32(random.normal(size=(400, 300)) / np.arange(1, 301) ** 0.5)
     detector = SchemeOutlierDetector("pca", 20, random_state=0).fit(wide[:100])
     assert 0.02 < np.mean(detector.predict(wide[100:]) == -1) < 0.2
+    detector.set_params(contamination=0.5).fit(wide[:100])
+    assert 0.3 < np.mean(detector.predict(wide[100:]) == -1) < 0.7
+
+
+def test_cross_fitting_changes_no_score_where_nothing_is_overfitted():
+    rows = np.float32(np.random.default_rng(0).normal(size=(1000, 2)) * [3, 1] + 50)
+    detector = SchemeOutlierDetector("pca", 1, random_state=0).fit(rows)
+    unseen, _ = detector._cross_fit(detector._checked(rows, reset=False))
+    assert np.median(unseen / detector.score_samples(rows)) == pytest.approx(1, abs=0.03)

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -34,7 +34,6 @@ from jaxcode._scheme import Scheme, is_all_built_in
 from jaxcode.decoders._budget import Limits
 from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.sets import Set
-from jaxcode.sets._codes import as_vectors
 from jaxcode.sets._domain import require_inside
 from jaxcode.sets._set import structure
 
@@ -122,7 +121,7 @@ class Trainer:
         self._negligible = float(rounding**2 * (mean @ mean + spread**2))
         self.rest: Rows = data
         self.held: Sample | None = None
-        self._kept = self._starts = self._checked_from = np.zeros(0, int)
+        self._kept = self._starts = np.zeros(0, int)
         self._history: list[float] = []
         self._taken = 0
         self.stopped = False
@@ -150,14 +149,8 @@ class Trainer:
         if scheme.loss is not None:  # The rounding of squared errors says nothing of another loss.
             self._negligible = 0.0
         if not len(self._kept):
-            drawn = np.unique(data.draw(self._random, start_count(scheme)))
-            # Repeats are never found, and let data sets of other lengths share the encoder.
-            drawn = np.resize(drawn, min(start_count(scheme), padded_size(data.count)))
-            held = np.zeros(0, int) if self.held is None else self.held.numbers
-            self._checked_from = (
-                np.resize(np.setdiff1d(drawn, held), len(drawn)) if len(held) else drawn
-            )
             self._kept = random_rows(data, np.random.default_rng(0), rows_for_starts(scheme))
+            held = () if self.held is None else self.held.numbers
             self._starts = self._kept[~np.isin(self._kept, held)]
         bare = scheme.replace(starts=None, row_shape=data.row_shape)
         unit, steps = jax.device_put((data.dtype.type(self._unit), np.int32(self._steps)))
@@ -235,15 +228,9 @@ class Trainer:
         count = min(start_count(descent.scheme), padded_size(self.data.count))
         return descent.trained(parameters, candidate.codes[self._starts], count)
 
-    def _ready(self, candidate: Candidate, data: Rows, *, checking: bool = False) -> Scheme:
-        """The candidate's scheme as the user will get it, having learned from `data` alone.
-
-        One for `checking` never leaves the trainer, so its starts are single rows' codes.
-        """
+    def _ready(self, candidate: Candidate, data: Rows) -> Scheme:
+        """The candidate's scheme as the user will get it, having learned from `data` alone."""
         scheme = self._scheme(candidate)
-        if checking:
-            kept: Any = candidate.codes[self._checked_from]
-            scheme = scheme.replace(starts=as_vectors(scheme.codebook, kept, data.dtype))
         if not self._options.prepared:
             return scheme
         random = np.random.default_rng(0)
@@ -261,9 +248,7 @@ class Trainer:
         if self.held is None:
             candidate.score = Score(np.array([candidate.recent_risk()]), np.ones(1))
         else:
-            candidate.score, codes = self.held.score(
-                self._ready(candidate, self.rest, checking=True)
-            )
+            candidate.score, codes = self.held.score(self._ready(candidate, self.rest))
             candidate.codes[self.held.numbers] = codes
         gained = first or candidate.score.gained_on(earlier, self._negligible)
         candidate.improving = self.data.anywhere(gained)
