@@ -24,9 +24,9 @@ def repeat_while(
     if steps == 1:
         return lax.while_loop(going, step, state)
 
-    def burst(state: T) -> T:
+    def burst(state: T, steps: int = steps) -> T:
         return lax.fori_loop(0, steps, lambda _, now: choose(going(now), step(now), now), state)
 
     if isinstance(most, int) and most <= steps:
-        return burst(state)
+        return burst(state, most)
     return lax.while_loop(going, burst, state)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcode._core import LoopState, binary_magnitude, divide, epsilon, where
+from jaxcode._core import LoopState, binary_magnitude, divide, epsilon, repeat_while, where
 
 _DEPENDENT = 2  # So many roundings are all that is left of a vector in the span of others.
 _SHIFT = 16  # In eps, for each vector.
@@ -115,9 +115,9 @@ def cholesky_qr(
 
 
 def _if_any(condition: Bool[Array, ""], update: Callable[[Array], Array], value: Array) -> Array:
-    """A conditional update. Unlike `lax.cond` under `vmap`, it costs nothing if no row takes it."""
+    """A conditional update. Unlike `lax.cond` under `vmap`, a CPU skips it if no row takes it."""
     first: LoopState = condition, value
-    return lax.while_loop(lambda now: now[0], lambda now: (np.False_, update(now[1])), first)[1]
+    return repeat_while(lambda now: now[0], lambda now: (np.False_, update(now[1])), first, 1)[1]
 
 
 def safe_shift(matrix: Float[Array, "k m"]) -> float:
