@@ -21,7 +21,8 @@ class Prior(Pytree):
 
     Attributes:
         whitening: a matrix A with A A' the inverse covariance, or None for the identity. For
-            centres, it is one column that holds the root of -2 log of each centre's frequency.
+            centres, it is one column that holds the root of -2 log of each centre's frequency. For
+            learned atoms that outnumber a row's entries over three times, it is A's diagonal alone.
 
     References:
         Tipping and Bishop (1999), Probabilistic principal component analysis.
@@ -32,7 +33,7 @@ class Prior(Pytree):
 
     noise: Scalar
     mean: Float[Array, " k"] | None = None
-    whitening: Float[Array, "k rank"] | None = None
+    whitening: Float[Array, "k ..."] | None = None
 
     def __init__(
         self,
@@ -48,10 +49,10 @@ class Prior(Pytree):
         self._set(noise=nonnegative("noise", self.noise))
         if not is_traced(self.noise) and self.noise == 0:
             raise ValueError("noise must be positive, not 0")
-        for name, axes in (("mean", 1), ("whitening", 2)):
+        for name, axes in (("mean", (1,)), ("whitening", (1, 2))):
             if (value := getattr(self, name)) is not None:
                 self._set(**{name: (array := float_array(name, value))})
-                if array.ndim != axes or len(array) != self.dim:
+                if array.ndim not in axes or len(array) != self.dim:
                     raise ValueError(
                         f"a prior's {name} has shape {array.shape}, which does not fit"
                     )
@@ -74,6 +75,8 @@ def whitened(prior: Prior, codes: Float[Any, "*batch k"]) -> Float[Any, "*batch 
         codes = codes - xp.broadcast_to(xp.asarray(prior.mean), codes.shape)
     if prior.whitening is None:
         return codes
+    if prior.whitening.ndim == 1:
+        return codes * xp.broadcast_to(xp.asarray(prior.whitening), codes.shape)
     precise = {} if xp is np else {"precision": "highest"}
     return xp.matmul(codes, xp.asarray(prior.whitening), **precise)
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxcode._certificates.rounding_allowance import decode_with_moves, past_summation
 from jaxcode._core import Mask, cast_floats, epsilon, in_float64, kernel, static_kernel
 from jaxcode._encoding import decoding_width
+from jaxcode._prior import whitened
 from jaxcode._rows import Rows, map_rows
 from jaxcode._scheme import Scheme, decode_rows, start_codes
 from jaxcode.losses import Squared
@@ -134,6 +135,6 @@ def _allowance_chunk(scheme: Scheme, count: Array, rows: Array, codes: Codes, ma
         return allowance
     vectors = as_vectors(scheme.codebook, codes, rows.dtype)
     sizes = jnp.abs(vectors) + (0 if prior.mean is None else jnp.abs(prior.mean)[None])
-    sizes = sizes if prior.whitening is None else sizes @ jnp.abs(prior.whitening)
+    sizes = whitened(jax.tree.map(jnp.abs, prior.replace(mean=None)), sizes)
     blur = _WHITENING_ROUNDINGS * epsilon(rows) * jnp.linalg.norm(sizes, axis=1)
     return allowance + prior.noise * blur * (2 * jnp.sqrt(prior.surprise(vectors)) + blur)

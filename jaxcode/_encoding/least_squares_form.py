@@ -62,7 +62,7 @@ def extended_rows(scheme: Scheme, rows: Float[Array, "rows d"], mask: Mask) -> t
         return rows, mask
     extra = (
         (0, 0),
-        (0, scheme.codebook.dim if prior.whitening is None else prior.whitening.shape[1]),
+        (0, scheme.codebook.dim if prior.whitening is None else prior.whitening.shape[-1]),
     )
     return jnp.pad(rows, extra), None if mask is None else jnp.pad(mask, extra, constant_values=1)
 

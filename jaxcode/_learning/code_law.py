@@ -21,6 +21,7 @@ _LEAST_NOISE = 1e-8  # A share of an entry's variance. With less, float32 could 
 _LEAST_SIGNAL = 1e-3  # Of a principal axis, as a share of the noise.
 _CALIBRATING_ROWS = 1024
 _MORE_NOISE = 2.0 ** np.arange(8)
+_OVERCOMPLETE = 3  # With more atoms for each entry, the correlations would dwarf them.
 _TINY = 1e-30
 
 
@@ -51,6 +52,8 @@ def law_of_codes(scheme: Scheme, data: Rows, codes: Any, risk: float) -> Prior |
         noise = max(noise, _LEAST_NOISE * squares.mean())
     sizes = np.sqrt(np.diag(covariance))
     sizes = np.maximum(sizes, max(_RIDGE * sizes.max(), _TINY**0.5))
+    if is_linear(scheme) and codebook.dim > _OVERCOMPLETE * scheme.width:
+        return _prior(data, noise, mean, 1 / sizes)
     correlations = covariance / np.outer(sizes, sizes) + _RIDGE * np.eye(len(sizes))
     return _prior(data, noise, mean, (np.linalg.inv(np.linalg.cholesky(correlations)) / sizes).T)
 
@@ -87,6 +90,7 @@ def calibrated(scheme: Scheme, data: Rows) -> Prior:
     atoms, bias, whitening, mean = (
         np.asarray(own, float) for own in (*affine_parts(scheme), prior.whitening, prior.mean)
     )
+    whitening = np.diag(whitening) if whitening.ndim == 1 else whitening
     size = int(np.clip(BLOCK_NUMBERS // atoms.size, 16, _CALIBRATING_ROWS))
     few = data.sample(np.random.default_rng(0), size)
     counted = np.flatnonzero(few.shares)

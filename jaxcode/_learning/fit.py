@@ -20,7 +20,7 @@ from jaxcode._learning.learner import Learner
 from jaxcode._learning.likely_entries import learn_regularised
 from jaxcode._learning.models.linear import fit_linear
 from jaxcode._learning.progress import Callback
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
+from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.units import Units, weighted_loss
 from jaxcode._rows import Rows, for_training, is_array, spooled
@@ -180,9 +180,8 @@ def fit_by_gradients(
     key: PRNGKeyArray,
     options: Options,
     limits: Limits | None = None,
-    at_once: int = MEASURED_AT_ONCE,
 ) -> Fit:
-    """`fit`, for arguments that have been checked. `at_once` is as for `fit_of`."""
+    """`fit`, for arguments that have been checked."""
     random = generator(key)
     trainer = Trainer(rows, random, options)
     sample = rows.draw(random, TRIAL_ROWS)
@@ -194,4 +193,4 @@ def fit_by_gradients(
     # With its steps given, there is nothing for held-out rows to decide.
     with trainer.training(validate=options.steps is None):
         candidate = trainer.begin(scheme, rows.source.everyones(codes), limits)
-        return trainer.finish(trainer.prolong(candidate), at_once)
+        return trainer.finish(trainer.prolong(candidate))

@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from jaxcode._learning.alternating.least_squares import masks_fit
 from jaxcode._learning.code_law import calibrated
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
+from jaxcode._learning.result import Fit, fit_of
 from jaxcode._learning.subspace import probabilistic_pca
 from jaxcode._learning.units import Units
 from jaxcode._rows import Rows, masks_of, rewritten, spooled, stored
@@ -23,6 +24,7 @@ from jaxcode.sets._set import structure
 _TOLERANCE = 2e-3
 _MOST_ROUNDS = 50
 _DETERMINED = 8  # With so many observed entries for each of a code's, a prior has little to add.
+_THIN = 0.25  # But it has, if this share of the rows or of the columns have fewer.
 _WIDEST = 128  # Calibrating a longer code would cost more than learning it.
 _RANK = 32  # The model's, unless the code is longer or the row shorter.
 
@@ -34,7 +36,7 @@ def learn_regularised(
     domain: Set | None = None,
     loss: Loss | None = None,
 ) -> Fit:
-    """Learn codes of length k from rows whose gaps are filled, if they have too few entries.
+    """Learn codes of length k from rows whose gaps are filled, if many rows or columns are thin.
 
     The new values are kept within a `domain` that is a box; with any other, none are filled in.
     """
@@ -59,7 +61,7 @@ def _with_gaps_filled(
     if rank < 1 or not masks_fit(data, rank + 1):
         return learn(data)
     seen = masks_of(data).each(lambda mask: (mask > 0).sum(1))
-    if seen.min() == data.width or data.shares @ seen >= _DETERMINED * k:
+    if seen.min() == data.width or _is_determined(data, seen, k):
         return learn(data)
     data = spooled(data)
     assert data.mask is not None
@@ -86,4 +88,17 @@ def _with_gaps_filled(
     scheme = fit.scheme
     if (prior := scheme.prior) is not None:  # The values that were filled in had no noise.
         scheme = scheme.replace(prior=prior.replace(noise=prior.noise + model.unexplained))
-    return fit_of(scheme, data, fit.history, fit.converged, at_once=MEASURED_AT_ONCE)
+    return fit_of(scheme, data, fit.history, fit.converged)
+
+
+def _is_determined(data: Rows, seen: Int[np.ndarray, " rows"], k: int) -> bool:
+    """Whether most rows have enough entries for their code, and most columns for their weights."""
+    enough = _DETERMINED * k
+    if data.shares @ (seen < enough) >= _THIN:
+        return False
+    shares = np.zeros(data.width)
+    for start, block in data.blocks():
+        observed = True if block.mask is None else block.mask.reshape(len(block), -1) > 0
+        own = data.shares[start : start + len(block)]
+        shares += own @ np.broadcast_to(observed, (len(block), data.width))
+    return bool(np.mean(data.count * data.source.total(shares) < enough) < _THIN)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float
 
 from jaxcode._learning.progress import Callback, Progress
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of, risk_in_hand
+from jaxcode._learning.result import Fit, fit_of, is_clear_of_rounding
 from jaxcode._origin import uncentred
 from jaxcode._rows import (
     Rows,
@@ -116,7 +116,10 @@ class Units:
         if self.scales is None:
             return fit
         scheme = self._unscaled(fit.scheme, centred_domain(domain, self.origin))
-        return fit_of(scheme, self._centred, fit.history, fit.converged, at_once=MEASURED_AT_ONCE)
+        same_outputs = domain is None or structure(domain).is_box
+        if same_outputs and is_clear_of_rounding(float(fit.risk), self.rows):
+            return fit.replace(scheme=scheme)
+        return fit_of(scheme, self._centred, fit.history, fit.converged)
 
     def result(
         self, fit: Fit, domain: Set | None = None, held: Bool[np.ndarray, " k"] | None = None
@@ -130,7 +133,7 @@ class Units:
         if given.glimpse and given.dtype == np.float32 and family(loss) in ("squared", "huber"):
             weights = column_weights(loss)
             scales = None if weights is None else np.sqrt(np.asarray(weights, float))
-            require_cast_harmless(given.glimpse, self.origin, scales, risk_in_hand(fit))
+            require_cast_harmless(given.glimpse, self.origin, scales, float(fit.risk))
         scheme = uncentred(fit.scheme, self.origin)
         if self.origin is not None and domain is not None:
             scheme = scheme.replace(domain=domain)

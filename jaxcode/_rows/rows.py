@@ -275,7 +275,8 @@ class Rows:
     def subset(self, which: Which, shares: Float[np.ndarray, " few"]) -> "Rows":
         """Some flat rows in the working type, with these shares."""
         values, mask = self.fetch(which)
-        return Rows(values).carrying(mask=mask, weights=shares)
+        init = self.extras["init"][which] if "init" in self.extras else None
+        return Rows(values).carrying(mask=mask, weights=shares, init=init)
 
     def _part(self, values: Stored, extras: dict[str, Any], first: int) -> "Rows":
         return dataclasses.replace(

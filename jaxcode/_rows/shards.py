@@ -29,8 +29,6 @@ class Shards(Source):
     Every process must make the same calls, since they exchange their results.
     """
 
-    lasting = False
-
     def __init__(
         self, array: Array, layout: Layout, counts: np.ndarray, origin: Origin | None = None
     ) -> None:

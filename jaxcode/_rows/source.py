@@ -24,7 +24,6 @@ class Source(ABC):
     dtype: np.dtype
     random_access = True  # Whether some rows can be read without a pass over all.
     axes: tuple[str, ...] = ()  # Those of the mesh, if the rows are spread over devices.
-    lasting = True  # Whether a result may hold on to the rows, and read them later.
     matrix: Any = None  # The rows as SciPy's `csr_array`, if they are sparse.
     has_gaps = False  # Whether `masked_blocks` has given a mask of their own.
     in_memory = True  # Whether a copy of the rows is likely to fit beside them.

@@ -12,7 +12,6 @@ from jaxcode._rows.source import Dense, Source, block_rows
 class Spool(Source):
     """It is written a block at a time, and the file is deleted with this object."""
 
-    lasting = False
     in_memory = False
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:

@@ -48,7 +48,6 @@ class Stream(Source):
     """
 
     random_access = False
-    lasting = False
     in_memory = False
     fixed_order: str | None = None
     fixed_columns: str | None = None

@@ -28,7 +28,7 @@ class _View(Source):
     def __init__(self, rows: Rows, rewrite: Rewrite, row_shape: tuple[int, ...]) -> None:
         self._rows, self._rewrite, self.row_shape = rows, rewrite, row_shape
         source = rows.source
-        self.random_access, self.lasting = source.random_access, source.lasting
+        self.random_access = source.random_access
         self.in_memory = source.in_memory
 
     @property

@@ -10,7 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from jaxcode._encoding import risk
 from jaxcode._rows import Rows
+from jaxcode._scheme import Scheme
 from jaxcode.pickles import CLASSES
 
 # Each module of a release, with the stable names of the classes that it defined. A class went by
@@ -121,7 +123,19 @@ class _TrainingSet(Rows):
         vars(self).update(vars(Rows(values).carrying(weights=state["shares"], mask=state["mask"])))
 
 
+class _Deferred:
+    """The risk of such a `Fit`, which calls it when it is loaded."""
+
+    value: Any = None
+    scheme: Scheme
+    data: Rows
+
+    def __call__(self) -> Any:
+        return risk(self.scheme, self.data) if self.value is None else self.value
+
+
 _STAND_INS: dict[str, dict[str, type]] = {
+    "jaxcode._learning.result": {"_Deferred": _Deferred},
     "jaxcode._rows.training_set": {"TrainingSet": _TrainingSet},
     "jaxcode._rows.masks": {"Filled": _Filled},
 }

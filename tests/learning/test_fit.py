@@ -10,7 +10,7 @@ import jaxcode as jc
 from jaxcode import sets
 from jaxcode._learning.gradient import trainer
 from jaxcode.decoders import MLP, from_function
-from tests.examples import affine, assert_same_tree, network, normal
+from tests.examples import affine, assert_same_tree
 
 
 def arc(count):
@@ -150,13 +150,15 @@ def test_bad_input(call, message):
 
 
 @pytest.mark.slow
-def test_a_fit_passes_through_jax_without_encoding_its_rows(monkeypatch):
-    rows = normal(9000, 6)
-    fits = [jc.fit(network(), rows, key=key, steps=20) for key in (0, 1)]
+def test_a_fit_of_many_rows_is_measured_from_its_codes_and_holds_none_of_them(monkeypatch):
+    monkeypatch.setattr("jaxcode._learning.training_risk._FEW_ROWS", 2000)
+    rows = arc(3000)
     with monkeypatch.context() as patch:
         patch.setattr("jaxcode._learning.result.risk", None)
-        moved = jax.jit(lambda fit: fit)(jax.device_get(fits[0]))
-        assert "measured when read" in repr(moved)
-    assert moved.risk == fits[0].risk == jc.risk(fits[0].scheme, rows)
+        fits = [jc.fit(untrained(), rows, key=key, steps=600) for key in (0, 1)]
+    assert_allclose(fits[0].risk, jc.risk(fits[0].scheme, rows), rtol=0.01)
+    assert jax.tree.structure(fits[0].replace(scheme=None)) == jax.tree.structure(
+        fits[1].replace(scheme=None)
+    )
     risks = [fit.risk for fit in fits]
     assert_allclose(jax.tree.map(lambda *both: np.stack(both), *fits).risk, risks)

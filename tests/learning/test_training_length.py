@@ -77,7 +77,7 @@ def test_with_gaps_a_domain_and_shaped_rows_too():
 @pytest.mark.slow_after_first
 def test_a_rare_far_row_counts_in_the_comparison(many, monkeypatch):
     if many:
-        monkeypatch.setattr(autodecoder_module, "MEASURED_AT_ONCE", 0)
+        monkeypatch.setattr(autodecoder_module, "MANY_ROWS", 0)
     train, _ = waves()
     train[7, 0] = 1e4
     result, _ = learn(train, steps=400)

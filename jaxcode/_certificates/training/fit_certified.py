@@ -90,9 +90,8 @@ def fit_certified(
     steps = whole("steps", steps)
 
     def fit(scheme: Scheme, optimizer: optax.GradientTransformation | None) -> Fit:
-        # The risk is never read, and would take longer than the training.
-        options = Options(optimizer, steps, progress=progress)
-        return fit_by_gradients(scheme, data, key, options, at_once=0)
+        options = Options(optimizer, steps, progress=progress, measured=False)
+        return fit_by_gradients(scheme, data, key, options)
 
     schemes = [_learn(scheme, setting, fit, steps) for scheme in _untrained(setting, k, key)]
     # Any code gives an upper bound. The last digits of each error, and the proof that it is

@@ -27,8 +27,9 @@ from jaxcode._learning.gradient.validation import WORTHWHILE_GAIN, Sample, Score
 from jaxcode._learning.preparation import sample_rows, with_encoder
 from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback, Report, reporting
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
+from jaxcode._learning.result import Fit, fit_of
 from jaxcode._learning.starts import random_rows, rows_for_starts, start_count
+from jaxcode._learning.training_risk import risk_from_codes
 from jaxcode._rows import Rows, bucket, chunk_rows, padded_size, shuffled_passes
 from jaxcode._scheme import Scheme, is_all_built_in
 from jaxcode.decoders._budget import Limits
@@ -53,6 +54,7 @@ class Options(NamedTuple):
     callback: Callback | None = None
     progress: bool | None = None
     prepared: bool = False  # Whether the result gets an encoder, as from `prepare`.
+    measured: bool = True  # If not, `Fit.risk` is the last round's estimate, and not for users.
 
 
 def require_in_domain(domain: Set, data: Rows) -> None:
@@ -178,7 +180,7 @@ class Trainer:
             candidate = longer
         return candidate
 
-    def finish(self, candidate: Candidate, at_once: int = MEASURED_AT_ONCE) -> Fit:
+    def finish(self, candidate: Candidate) -> Fit:
         """Take the plan's last steps on all rows."""
         # A training risk that rises says that the optimizer is unstable, not that it is done.
         settled = not candidate.improving and (
@@ -196,12 +198,15 @@ class Trainer:
         checked = self.held is not None and math.isfinite(candidate.score.mean)
         risk = candidate.score.mean if checked else candidate.recent_risk()
         prior = law_of_codes(scheme, self.data, candidate.codes, risk)
-        return self.result(scheme.replace(prior=prior), settled, at_once)
+        scheme = scheme.replace(prior=prior)
+        if not self._options.measured:
+            return self.result(scheme, settled, candidate.recent_risk())
+        return self.result(scheme, settled, risk_from_codes(scheme, self.data, candidate.codes))
 
-    def result(self, scheme: Scheme, converged: bool, at_once: int = MEASURED_AT_ONCE) -> Fit:
+    def result(self, scheme: Scheme, converged: bool, risk: float | None = None) -> Fit:
         """This scheme, with the history of all training."""
         converged = converged and not self.stopped
-        return fit_of(scheme, self.data, self._history, converged, at_once=at_once)
+        return fit_of(scheme, self.data, self._history, converged, known_risk=risk)
 
     def _rehearse(self, candidate: Candidate) -> None:
         """Call the kernels of a round and of a check, unless the user's code is in them."""

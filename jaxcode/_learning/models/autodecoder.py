@@ -18,11 +18,11 @@ from jaxcode._learning.gradient.affine_network import can_carry
 from jaxcode._learning.gradient.principal_codes import principal_placement
 from jaxcode._learning.gradient.trainer import Candidate, Options, Trainer, require_in_domain
 from jaxcode._learning.likely_entries import learn_regularised
-from jaxcode._learning.models.pca_baseline import Baseline
+from jaxcode._learning.models.pca_baseline import MANY_ROWS, Baseline
 from jaxcode._learning.preparation import prepare
 from jaxcode._learning.principal_axes import Summary
 from jaxcode._learning.progress import Callback
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
+from jaxcode._learning.result import Fit
 from jaxcode._learning.units import Units
 from jaxcode._origin import is_movable
 from jaxcode._rows import Rows, expect_rows, for_training, spooled
@@ -155,7 +155,7 @@ def _better_than_pca(
     data = trainer.data
     k = untrained.codebook.dim
     # Among many rows, the few held-out ones give PCA no advantage, and one fit serves for all.
-    many = len(data) > MEASURED_AT_ONCE
+    many = len(data) > MANY_ROWS
     rival = Baseline(data if many else trainer.rest, k, random, rough=True)
     target = None if trainer.held is None else trainer.held.score(rival.scheme)[0]
 

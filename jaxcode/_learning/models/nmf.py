@@ -71,8 +71,9 @@ def nmf(
         key, weights, tolerance, max_steps, callback, progress, standardize: as for `kmeans`.
         loss: "poisson" suits counts. It takes no radius, and is trained by coordinate descent over
             the nonzero counts, which are all held in memory.
-        prior: whether, under squared error, the gaps of rows with under 8k observed entries take
-            the values that probabilistic PCA expects. Otherwise only observed entries are fitted.
+        prior: whether, under squared error, gaps take the values that probabilistic PCA expects,
+            if a quarter of the rows or of the columns have under 8k observed entries. Otherwise
+            only observed entries are fitted.
 
     Returns:
         A `Fit` whose scheme has a `NonnegativeBall` as its codebook and the atoms in

@@ -19,7 +19,7 @@ from jaxcode._learning.principal_axes import (
     summarise,
 )
 from jaxcode._learning.progress import Callback
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
+from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Round, Run
 from jaxcode._learning.sparse.models import follows_nonzeros, sparse_pca
 from jaxcode._learning.subspace.masked_pca import refine_masked
@@ -186,16 +186,15 @@ def principal_subspace(
     found = scheme(last.state)
     if rows.mask is not None:
         return with_prior(found, rows, run) if prior else refine_masked(found, rows, run)
-    at_once = count if exact else MEASURED_AT_ONCE
     # Where the radius cannot bind, the risk is the variance that the axes leave.
-    plain = radius is None and count <= at_once and last.converged and _is_clear(last)
+    plain = radius is None and last.converged and _is_clear(last)
     if plain and not exact:
         axes, mean = jax.device_get(affine_parts(found))
         frame = Frame(mean, last.state[0].unit, axes.T)
         last = last._replace(risk=risk_in(Passes(rows), frame) * float(frame.unit) ** 2)
     variances = last.state[1].variances[:k] * float(last.state[0].unit) ** 2
     found = found.replace(prior=law_of_axes(rows, variances, last.risk))
-    return run.result(found, rows, at_once=at_once, known_risk=last.risk if plain else None)
+    return run.result(found, rows, known_risk=last.risk if plain else None)
 
 
 def _is_clear(last: Round) -> bool:

@@ -12,7 +12,6 @@ from jaxcode._learning.alternating.least_squares import masks_fit
 from jaxcode._learning.gradient.affine_network import as_network
 from jaxcode._learning.gradient.validation import MOST_ROWS, Sample
 from jaxcode._learning.models.pca import principal_subspace
-from jaxcode._learning.result import MEASURED_AT_ONCE
 from jaxcode._learning.run import Run
 from jaxcode._learning.starts import mean_starts, random_rows, rows_for_starts, start_count
 from jaxcode._prior import Prior
@@ -22,6 +21,7 @@ from jaxcode.decoders import MLP
 
 _TOLERANCE = 1e-3
 _MAX_STEPS = 100
+MANY_ROWS = 8192  # With more, a network is compared with PCA on a sample.
 _MASKED_ROWS = 2048  # Masked PCA of all of a large set would cost more than the network.
 _LEAST_DEVIATION = 1e-6  # As a share of the first axis's. Smaller axes are rounding.
 
@@ -40,7 +40,7 @@ class Baseline:
         rows = data
         if not masks_fit(data, rank + 1):
             rows = data.carrying(mask=None)
-        if rough and rows.mask is not None and len(data) > MEASURED_AT_ONCE:
+        if rough and rows.mask is not None and len(data) > MANY_ROWS:
             rows = sample_with_far_rows(data, random, max(_MASKED_ROWS, rank))
         self.complete = rows.values is data.values
         self.fit = principal_subspace(

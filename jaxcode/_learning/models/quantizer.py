@@ -12,10 +12,17 @@ from jaxcode._learning.progress import reporting
 from jaxcode._learning.quantizers.correction import with_network
 from jaxcode._learning.quantizers.effort import EFFORTS, Effort
 from jaxcode._learning.quantizers.rotated_product import finish_product, trial_product
-from jaxcode._learning.quantizers.sample import Frame, Sample, framed, with_extremes_trained
+from jaxcode._learning.quantizers.sample import (
+    Frame,
+    Sample,
+    framed,
+    with_copies_together,
+    with_extremes_trained,
+)
 from jaxcode._learning.quantizers.stages import learn_stages
 from jaxcode._learning.quantizers.trellises import learn_trellises
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit, fit_of
+from jaxcode._learning.result import Fit, fit_of
+from jaxcode._learning.training_risk import risk_from_sample
 from jaxcode._learning.units import Units
 from jaxcode._origin import is_movable
 from jaxcode._rows import Rows, for_training
@@ -60,6 +67,7 @@ def quantizer(
     """Learn a scheme for `compress`, whose codes take `nbytes` bytes.
 
     It learns from a sample, of which an eighth, up to 2,048 rows, is set aside for its choices.
+    Copies of a row go with it.
 
     Args:
         data: one row per entry of the first axis; or a re-iterable source of such batches.
@@ -82,7 +90,8 @@ def quantizer(
     Returns:
         A `Fit` whose scheme has a `sets.Grid` as its codebook and a `decoders.Quantizer`.
         `decoder.method` says which was chosen. `history` is the least error so far on the rows set
-        aside, and `used` is None. On more than 8,192 rows, `risk` is measured when first read.
+        aside, and `used` is None. Of more than 2^18 rows in one array, `risk` is estimated from
+        2^17, if the standard error of that is under 0.25%.
 
     References:
         - Ge et al. (2013), Optimized product quantization for approximate nearest neighbor search.
@@ -107,7 +116,8 @@ def quantizer(
     units = Units(rows, movable=is_movable(domain))
     rows = units.rows
     chosen = rows.sample(random, min(limits.rows, max(2**12, SAMPLE_NUMBERS // rows.width)))
-    drawn = with_extremes_trained(chosen.read(random.permutation(len(chosen))))
+    drawn = chosen.read(random.permutation(len(chosen)))
+    drawn = with_extremes_trained(with_copies_together(drawn, np.random.default_rng(0)))
     frame, sample = framed(rows, drawn, rank, random)
     expect_work(None, 0, linear=True)
     history: list[float] = []
@@ -133,7 +143,8 @@ def quantizer(
                 scheme, drawn, frame, sample, limits, random, report, insist=not explores
             )
             scheme, levelled = neural or (scheme, levelled)
-    fit = fit_of(scheme, rows, history, levelled, at_once=MEASURED_AT_ONCE, count_used=False)
+    risk = risk_from_sample(scheme, rows)
+    fit = fit_of(scheme, rows, history, levelled, known_risk=risk, count_used=False)
     return units.result(fit, domain)
 
 

@@ -15,6 +15,12 @@ NATS_PER_BIT = float(np.log(2))
 _HELD_SHARE = 8  # One row in this many is set aside,
 _MOST_HELD = 2048  # up to so many.
 _FAR = 4  # A row is far if its squared distance from the mean is so many times the usual.
+_SKETCH = 12  # Copies are sought in a random projection to so many coordinates,
+_NEAR = 0.2  # within this share of the usual distance from the middle,
+_GAP = 5  # and so many times nearer than the next row.
+_LEAST_GROUPS = 8  # A larger group than would fit among the held rows so often is a common value.
+_MOST_COPIES = 256
+_COPIED = 1 / 3  # If a smaller share of the held rows have copies, the others decide.
 _ROUNDING = 1e-7  # A variance under this share of the largest is lost in a float32 covariance.
 
 
@@ -122,6 +128,39 @@ class Frame(NamedTuple):
 def held_count(count: int) -> int:
     """How many of so many rows are set aside."""
     return min(count // _HELD_SHARE, _MOST_HELD)
+
+
+def with_copies_together(
+    rows: Float[np.ndarray, "count d"], random: np.random.Generator
+) -> Float[np.ndarray, "count d"]:
+    """Shuffled rows, reordered so that a row is set aside with its copies and near copies.
+
+    Otherwise a table that memorises the training rows would seem to fit new ones. A row's copies
+    are its neighbours up to a wide gap in their distances, if they are a small share of all rows.
+    """
+    from scipy.spatial import KDTree  # Slow to import, and only a quantizer needs it.
+
+    count, aside = len(rows), held_count(len(rows))
+    most = min(aside // _LEAST_GROUPS, _MOST_COPIES)
+    with np.errstate(all="ignore"):
+        centred = rows - rows.mean(0, dtype=float).astype(rows.dtype)
+        centred /= float(magnitude(centred))
+        sketch = centred @ random.normal(size=(rows.shape[1], _SKETCH)).astype(rows.dtype)
+        reach = _NEAR * float(np.median(np.linalg.norm(sketch - np.median(sketch, 0), axis=1)))
+    if most < 2 or not (reach > 0 and np.isfinite(sketch).all()):
+        return rows
+    distances, neighbours = KDTree(sketch).query(
+        sketch[:aside], most + 1, distance_upper_bound=reach
+    )
+    distances = np.minimum(distances, reach)
+    is_gap = distances[:, 1:] > _GAP * distances[:, :-1]
+    sizes = np.max(is_gap * np.arange(1, most + 1), 1)
+    if np.mean(sizes > 1) < _COPIED:
+        return rows
+    groups = np.c_[np.arange(aside), neighbours][np.arange(most + 2) <= sizes[:, None]]
+    order = np.r_[groups[groups < count], np.arange(count)]
+    order = order[np.sort(np.unique(order, return_index=True)[1])]
+    return rows[np.r_[order[:aside], np.sort(order[aside:])]]
 
 
 def with_extremes_trained(rows: Float[np.ndarray, "count d"]) -> Float[np.ndarray, "count d"]:

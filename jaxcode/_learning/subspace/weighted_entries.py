@@ -4,11 +4,12 @@ import numpy as np
 
 from jaxcode._learning.alternating.least_squares import require_room_for_masks
 from jaxcode._learning.code_law import law_of_signals
-from jaxcode._learning.result import MEASURED_AT_ONCE, Fit
+from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.subspace import probabilistic_pca, robust_pca
 from jaxcode._learning.subspace.masked_pca import with_plane
 from jaxcode._learning.subspace.matrix_completion import Plane
+from jaxcode._learning.training_risk import risk_of_masked_plane
 from jaxcode._rows import ROOM, Rows, spooled
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
@@ -32,7 +33,8 @@ def with_prior(filled: Scheme, data: Rows, run: Run) -> Fit:
         model = probabilistic_pca.levelled(model, sample, run.tolerance, run.max_steps)
         sample = data
     last = run.take(probabilistic_pca.rounds(model, sample, run.tolerance), data, scheme)
-    return run.result(scheme(last.state), data, at_once=MEASURED_AT_ONCE)
+    found = scheme(last.state)
+    return run.result(found, data, known_risk=risk_of_masked_plane(found, data))
 
 
 def by_huber(data: Rows, k: int, run: Run, radius: float | None, delta: float | None) -> Fit:
@@ -52,4 +54,4 @@ def by_huber(data: Rows, k: int, run: Run, radius: float | None, delta: float | 
         return with_plane(like, found.principal(), data).replace(prior=prior)
 
     last = run.take(robust_pca.rounds(data, k, delta, run.tolerance), data, scheme)
-    return run.result(scheme(last.state), data, at_once=MEASURED_AT_ONCE)
+    return run.result(scheme(last.state), data)
