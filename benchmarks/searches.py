@@ -1,4 +1,4 @@
-"""Three searches as a newcomer runs them: each side in a fresh process, with its compilation."""
+"""Three searches as a newcomer runs them. Each gives codes."""
 
 import functools
 import importlib.util
@@ -13,14 +13,14 @@ from scipy import optimize
 
 import jaxcode as jc
 from benchmarks import adam
-from benchmarks.harness import Row, in_fresh_process, residuals, sized, timed
+from benchmarks.fresh_race import Job, race_afresh
+from benchmarks.harness import Row, residuals, sized
 
 K = 20
 NOISE = 0.05
 TIMES = np.linspace(0, 5, 32, dtype="f")
 LOW, HIGH = np.float32([0, 0.05, 0, 1.5]), np.float32([3, 1, 3, 8])
 Layers = list[tuple[np.ndarray, np.ndarray]]
-Job = Callable[[], Any]  # It gives codes.
 
 
 def _generator(layers: Layers, code: Any) -> Any:
@@ -97,32 +97,11 @@ def _curves_by_scipy(rows: np.ndarray) -> Job:
     return lambda: np.array(list(map(fit, rows)))
 
 
-def _twice(build: Callable[..., Job], *inputs: Any) -> tuple[np.ndarray, float, float]:
-    """The codes, and the seconds of a first call and of a second. Imports are not timed."""
-    job = build(*inputs)
-    jnp.zeros(1).block_until_ready()
-    codes, first = timed(job)
-    return np.asarray(codes), first, timed(job)[1]
-
-
 def _race(
     job: str, ours: Any, peer: str, theirs: Any, decode: Callable[[Any], Any], *inputs: Any
 ) -> Row:
-    def run(build: Callable[..., Job]) -> tuple[float, float, float]:
-        call = functools.partial(_twice, build, *inputs)
-        codes, *times = zip(*(in_fresh_process(call) for _ in range(sized(3, 1))), strict=True)
-        return float(residuals(inputs[-1], decode(codes[0])).mean()), *np.median(times, 1)
-
-    error, first, warm = run(ours)
-    if theirs is None:
-        return Row(job, warm, first, error, peer, note="peer not installed")
-    peer_error, peer_first, peer_warm = run(theirs)
-    note = (
-        f"The peer's first call takes {peer_first:.3g} s, {peer_first / first:.2f} times jaxcode's"
-    )
-    return Row(
-        job, warm, first, error, peer, peer_warm, peer_error, note, error <= 1.1 * peer_error
-    )
+    error = lambda codes: residuals(inputs[-1], decode(codes)).mean()
+    return race_afresh(job, ours, peer, theirs, error, *inputs)
 
 
 def searches(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:

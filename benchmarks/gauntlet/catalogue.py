@@ -11,6 +11,7 @@ from benchmarks.gauntlet import (
     learners,
     linear,
     networks,
+    planted,
     quantizers,
     transport,
 )
@@ -22,7 +23,7 @@ SLICE_SEED = 0
 def problems() -> list[Problem]:
     """Every problem, a family at a time. Neighbours share compilations."""
     modules = linear, curve_fits, networks, transport, learners, quantizers, gaps_and_losses
-    listed = [problem for module in modules for problem in module.problems()]
+    listed = [problem for module in (*modules, planted) for problem in module.problems()]
     return list(itertools.chain(*families(listed)))
 
 

@@ -3,13 +3,12 @@
 from jaxcode._core.bracket import Bracket, rounded_outwards
 from jaxcode._core.compilation import (
     SMALL_ROWS,
-    briefly,
     compilation_scope,
     expect_work,
+    is_brief,
     is_small_job,
     kernel,
-    long_running,
-    not_small,
+    small_job,
     static_kernel,
 )
 from jaxcode._core.device import committed_device, free_bytes, profile
@@ -51,7 +50,7 @@ from jaxcode._core.products import decoder_precision, steering, steers_fast
 from jaxcode._core.protocols import definer, drop_stale_members, is_own, supplies
 from jaxcode._core.pytree import Fixed, Pytree, from_fields, has_users_part, static
 from jaxcode._core.segments import add_at, segment_summer
-from jaxcode._core.threads import in_order, rehearsing, serial_blas
+from jaxcode._core.threads import in_order, serial_blas
 
 __all__ = [
     "BLOCK_NUMBERS",
@@ -73,7 +72,6 @@ __all__ = [
     "argmin",
     "binary_magnitude",
     "branch",
-    "briefly",
     "cast_floats",
     "choose",
     "committed_device",
@@ -94,6 +92,7 @@ __all__ = [
     "in_float64",
     "in_order",
     "inner_programs",
+    "is_brief",
     "is_float",
     "is_integer",
     "is_own",
@@ -103,25 +102,23 @@ __all__ = [
     "is_users_call",
     "kept_for_call",
     "kernel",
-    "long_running",
     "magnitude",
     "masked",
     "namespace",
     "norm",
     "normalised",
-    "not_small",
     "observed",
     "on_cpu",
     "pairwise_sum",
     "profile",
     "public",
-    "rehearsing",
     "relative",
     "repeat_while",
     "require_concrete",
     "rounded_outwards",
     "segment_summer",
     "serial_blas",
+    "small_job",
     "squared_error",
     "static",
     "static_kernel",

@@ -1,4 +1,4 @@
-"""Kernels, and how much effort the compiler spends on them.
+"""Kernels, and the one flag that says how they are compiled.
 
 A small job spends nearly all of its first call in XLA's optimiser. So its kernels are compiled
 without that, which is several times faster, and gives code that is several times slower. The
@@ -11,17 +11,14 @@ product. So products are left to cuBLAS.
 
 import contextlib
 import contextvars
-import enum
 import functools
 import gc
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
-import numpy as np
 
 from jaxcode._core.device import profile
 from jaxcode._core.numerics import is_traced, is_tracing
@@ -48,74 +45,61 @@ _traces = 0
 _crowded: list[Callable[[], None]] = []  # For each kernel that has so many, what drops them.
 
 
-class _Effort(enum.Enum):
-    LEAST = enum.auto()
-    SOME = enum.auto()
-    NO_TRITON = enum.auto()
-    FULL = enum.auto()
-
-
-_OPTIONS: dict[_Effort, dict[str, int | bool]] = {
-    _Effort.LEAST: {
-        "xla_backend_optimization_level": 0,
-        "xla_cpu_parallel_codegen_split_count": 1,  # Each further module has a fixed cost.
-        **_OLD_EMITTERS,
-    },
-    _Effort.SOME: {"xla_backend_optimization_level": 1, **_OLD_EMITTERS},
-    # Turning off all tuning compiles little faster, and makes convolutions six times slower.
-    _Effort.NO_TRITON: {"xla_gpu_enable_triton_gemm": False},
-    _Effort.FULL: {},
+Options: TypeAlias = Mapping[str, int | bool]
+_UNOPTIMISED: Options = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,  # Each further module has a fixed cost.
+    **_OLD_EMITTERS,
 }
-_effort = contextvars.ContextVar("effort", default=_Effort.FULL)
-_hand_over = contextvars.ContextVar[Callable[[Any], object] | None]("hand over", default=None)
+_LIGHT: Options = {"xla_backend_optimization_level": 1, **_OLD_EMITTERS}
+# Turning off all tuning compiles little faster, and makes convolutions six times slower.
+_NO_TRITON: Options = {"xla_gpu_enable_triton_gemm": False}
+
+_small = contextvars.ContextVar("small job", default=False)
 _listeners = contextvars.ContextVar[tuple[Callable[[], object], ...]]("listeners", default=())
 
 
-def kernel(function: Callable[..., T], **options: Any) -> Callable[..., T]:
-    """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default."""
+def kernel(function: Callable[..., T], *, light: bool = False, **options: Any) -> Callable[..., T]:
+    """`jax.jit`, with every product at full precision; GPUs and TPUs round them by default.
 
-    def compiled_with(effort: _Effort) -> Any:
-        # JAX keeps traces by function, so each effort has its own, and may trace less.
+    A `light` kernel runs no faster with the whole optimiser, so a CPU gives it the first level.
+    """
+
+    @functools.cache
+    def compiled_with(small: bool, settings: tuple[tuple[str, int | bool], ...]) -> Any:
+        # JAX keeps traces by function, so a small job has its own, and may trace less.
         @functools.wraps(function)
         def precise(*args: Any, **kwargs: Any) -> T:
             global _traces
             _traces += 1
             if next(programs) % _MOST_PROGRAMS == 0:
-                _crowded.append(renew)
+                _crowded.append(compiled_with.cache_clear)
             for listener in _listeners.get():
                 listener()
-            with (
-                full_products(),
-                jax.numpy_dtype_promotion("standard"),
-                _with_effort(effort),
-            ):
+            with full_products(), jax.numpy_dtype_promotion("standard"), small_job(small):
                 return function(*args, **kwargs)
 
-        return jax.jit(precise, compiler_options=_OPTIONS[effort] or None, **options)
+        return jax.jit(precise, compiler_options=dict(settings) or None, **options)
 
-    def renew() -> None:
-        variants.update({effort: compiled_with(effort) for effort in _Effort})
-
-    variants: dict[_Effort, Any] = {}
     programs = itertools.count(1)
-    renew()
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
-        effort, hand_over = _effort.get(), _hand_over.get()
-        if effort is _Effort.FULL and profile().avoids_triton:
-            effort = _Effort.NO_TRITON
-        usual = effort is _Effort.FULL and hand_over is None
+        settings = _compiler_options(light)
         # Only an outermost `jit` may have compiler options.
-        if usual or is_traced((args, kwargs)) or is_tracing():
-            return _run(variants[_Effort.FULL], args, kwargs)
-        if hand_over is None:
-            return _run(variants[effort], args, kwargs)
-        traced = variants[effort].trace(*args, **kwargs)
-        hand_over(lambda: traced.lower().compile())
-        return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), traced.out_info)
+        if not settings or is_traced((args, kwargs)) or is_tracing():
+            return _run(compiled_with(False, ()), args, kwargs)
+        return _run(compiled_with(is_small_job(), tuple(settings.items())), args, kwargs)
 
     return call
+
+
+def _compiler_options(light: bool) -> Options:
+    if is_small_job():
+        return _UNOPTIMISED
+    if light and profile().skips_optimiser:
+        return _LIGHT
+    return _NO_TRITON if profile().avoids_triton else {}
 
 
 def _run(jitted: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
@@ -123,9 +107,11 @@ def _run(jitted: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
     return jitted(*args, **kwargs)
 
 
-def static_kernel(*names: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+def static_kernel(
+    *names: str, light: bool = False
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """`kernel`, for a function whose named arguments are static."""
-    return lambda function: kernel(function, static_argnames=names)
+    return lambda function: kernel(function, light=light, static_argnames=names)
 
 
 def expect_work(
@@ -137,15 +123,15 @@ def expect_work(
     `entries` that a step of the search works on for a row.
     """
     few = rows is not None and rows <= SMALL_ROWS
-    light = per_row <= (_SMALL_LINEAR_MAP if linear else _SMALL_NETWORK)
+    cheap = per_row <= (_SMALL_LINEAR_MAP if linear else _SMALL_NETWORK)
     if rows and entries and not linear:
-        light |= rows * per_row <= _SMALL_SEARCH and rows * entries <= _SMALL_SEARCH_ENTRIES
-    _effort.set(_Effort.LEAST if few and light and profile().skips_optimiser else _Effort.FULL)
+        cheap |= rows * per_row <= _SMALL_SEARCH and rows * entries <= _SMALL_SEARCH_ENTRIES
+    _small.set(bool(few and cheap and profile().skips_optimiser))
 
 
 def is_small_job() -> bool:
     """Whether the running call is too small for optimised kernels to repay their compilation."""
-    return _effort.get() is _Effort.LEAST
+    return _small.get()
 
 
 @contextlib.contextmanager
@@ -153,44 +139,25 @@ def compilation_scope(on_trace: Callable[[], object] | None = None) -> Iterator[
     """What `expect_work` declares lasts until this ends. `on_trace` hears of each new kernel."""
     listeners = _listeners.set((*_listeners.get(), *([on_trace] if on_trace else [])))
     try:
-        with _with_effort(_effort.get()):
+        with small_job(is_small_job()):
             yield
     finally:
         _listeners.reset(listeners)
 
 
-def not_small() -> AbstractContextManager[None]:
-    """A context for work that has nothing to do with the size of the job around it."""
-    return _with_effort(_Effort.FULL)
-
-
-def long_running() -> AbstractContextManager[None]:
-    """A context for work that needs the optimiser, however small the job around it is."""
-    return _with_effort(_Effort.SOME if is_small_job() else _effort.get())
-
-
-def briefly(numbers: float) -> AbstractContextManager[None]:
-    """A context for kernels that run seldom, on so many numbers, however large the job is."""
-    brief = numbers <= _BRIEF_NUMBERS and profile().skips_optimiser
-    return _with_effort(_Effort.LEAST if brief else _effort.get())
-
-
 @contextlib.contextmanager
-def _with_effort(effort: _Effort) -> Iterator[None]:
-    earlier = _effort.set(effort)
+def small_job(small: bool) -> Iterator[None]:
+    """A context for work whose size is not that of the job around it."""
+    earlier = _small.set(small)
     try:
         yield
     finally:
-        _effort.reset(earlier)
+        _small.reset(earlier)
 
 
-def begin_dry_run(hand_over: Callable[[Callable[[], object]], object]) -> None:
-    """From now on in this context, a kernel is only traced, and gives zeros.
-
-    What compiles it is given to `hand_over`. No listener hears of it.
-    """
-    _listeners.set(())
-    _hand_over.set(hand_over)
+def is_brief(numbers: float) -> bool:
+    """Whether kernels that run seldom, on so many numbers, are a small job."""
+    return is_small_job() or (numbers <= _BRIEF_NUMBERS and profile().skips_optimiser)
 
 
 def forget_programs_if_crowded() -> None:
@@ -210,8 +177,3 @@ def forget_programs_if_crowded() -> None:
     if _MAPS.read_bytes().count(b"\n") > int(_MOST_MAPS.read_text()) // 2:
         jax.clear_caches()
         gc.collect()
-
-
-def is_dry_run() -> bool:
-    """Whether kernels give zeros in this context."""
-    return _hand_over.get() is not None

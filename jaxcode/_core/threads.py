@@ -1,7 +1,7 @@
-"""Work for idle cores: chunks side by side, and kernels compiled before they are needed.
+"""Work for idle cores: chunks side by side.
 
-XLA's CPU back end runs a kernel's small operations, and compiles it, on one core. Threads change no
-result, and none outlives the call that started it.
+XLA's CPU back end runs a kernel's small operations on one core. Threads change no result, and none
+outlives the call that started it.
 
 Two kernels that each hand LAPACK a batch must never run at once. Each may block one of XLA's
 threads until the others have done its batch, and with two cores that is a deadlock.
@@ -21,11 +21,8 @@ from typing import Any, TypeVar
 import jax
 import threadpoolctl
 
-from jaxcode._core.compilation import begin_dry_run, compilation_scope, is_dry_run
 from jaxcode._core.device import profile
 from jaxcode._core.entry import own_modes
-
-_COMPILERS = 4  # One traces, and the others compile.
 
 # For fewer, BLAS starts no threads, and for more they gain more than they cost.
 _SERIAL_NUMBERS = range(2**12, 2**19)
@@ -62,36 +59,13 @@ def in_order(function: Callable[[Item], T], items: Iterable[Item], *, threads: b
 
 
 @contextlib.contextmanager
-def rehearsing(*rehearsals: Callable[[], object]) -> Iterator[None]:
-    """Once the work in here has a kernel to compile, compile those that come later in threads.
-
-    Each rehearsal calls those kernels on dummies, in a dry run, which leaves them in JAX's cache.
-    Its result and its exception are ignored, since the real call follows.
-    """
-
-    def dry_run() -> None:
-        begin_dry_run(lambda call: _offer(pool, _as_here(call)))
-        for rehearsal in rehearsals:
-            rehearsal()
-
-    def begin() -> None:
-        # An accelerator's rows stay on it, and dummies of their size would have to join them.
-        if profile().shares_host_memory and once.acquire(blocking=False):
-            _offer(pool, task)
-
-    task, once = _as_here(dry_run), threading.Lock()
-    with _pool(_COMPILERS) as pool, compilation_scope(on_trace=begin):
-        yield
-
-
-@contextlib.contextmanager
 def serial_blas(numbers: int | None = None) -> Iterator[None]:
     """A context for NumPy's algebra on a matrix of so many numbers, just before some kernels.
 
     BLAS's threads spin for a while after their work, on cores that the kernels need. With no
     size, it is for algebra of any size that runs in several threads of jaxcode's own.
     """
-    pays = (numbers is None or numbers in _SERIAL_NUMBERS) and not is_dry_run()
+    pays = numbers is None or numbers in _SERIAL_NUMBERS
     if not (pays and _limiting.acquire(blocking=False)):
         yield
         return

@@ -1,6 +1,5 @@
 """One chunk's way through a solver: faulty rows are set aside, and errors are computed afresh."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,10 +22,10 @@ from jaxcode._core import (
     is_traced,
     is_tracing,
     kernel,
-    long_running,
     observed,
     relative,
     serial_blas,
+    small_job,
     squared_error,
     static_kernel,
     viewed,
@@ -131,9 +130,10 @@ def encode_chunk(
     first = solve(shared, count, *arrays, None)
     if not (viewed(first.solution.status) == int(Status.MAX_STEPS)).any():
         return first
-    # The active-set method is all loops, and no matrix products, so it needs the optimiser.
-    with long_running() if is_linear(scheme) else contextlib.nullcontext():
+    if not (is_linear(scheme) and solve is solve_chunk):
         return solve(shared, count, *arrays, first.solution, finishes=True)
+    with small_job(False):  # The active-set method is all loops, so it needs the optimiser.
+        return _finish_linear(shared, count, *arrays, first.solution, finishes=True)
 
 
 def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
@@ -141,8 +141,7 @@ def error_chunk(shared: Shared, count: Array, *arrays: Array | None) -> Chunk:
     return encode_chunk(shared, count, *arrays)._replace(solution=None)
 
 
-@static_kernel("finishes", "measures")
-def solve_chunk(
+def _solve_chunk(
     shared: Shared,
     count: Int[Array, ""],
     rows: Float[Array, "rows d"],
@@ -200,6 +199,10 @@ def solve_chunk(
     near_rounding &= family(scheme.loss) == "squared"
     # Padding is all zeros, which is no fault, so that `jax_debug_nans` sees only real ones.
     return Chunk(solution, where(fault == 0, errors, jnp.nan), near_rounding & wanted)
+
+
+solve_chunk = static_kernel("finishes", "measures")(_solve_chunk)
+_finish_linear = static_kernel("finishes", light=True)(_solve_chunk)
 
 
 @kernel

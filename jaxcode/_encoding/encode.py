@@ -1,7 +1,7 @@
 """`encode` and `risk`: everything about encoding that does not depend on the solver."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +33,6 @@ from jaxcode._encoding.sparse_rows import (
 from jaxcode._rows import (
     Data,
     Rows,
-    chunk_rows,
-    chunks,
     is_narrowed,
     is_on_accelerator,
     map_blocks,
@@ -47,14 +45,12 @@ from jaxcode._scheme import (
     is_all_built_in,
     is_linear,
     training_hashes,
-    unannotated,
 )
 from jaxcode._union import first_searched, is_centres, parts_of
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._codes import as_indices, code_type
 from jaxcode.sets._set import structure
 from jaxcode.solvers._default import chosen
-from jaxcode.solvers._proposals import with_checked_encoder, with_trusted_encoder
 from jaxcode.solvers._solver import BatchSpec, Solution, Solver, applies
 
 _TELLING_ROWS = 16  # Fewer say too little of a radius.
@@ -284,22 +280,6 @@ def _run_parts(
 def solver_for(scheme: Scheme, solver: Solver | None, dtype: DTypeLike) -> Solver:
     """The user's solver or the default, for the problem as it will be given to that."""
     return chosen(least_squares_form(first_searched(scheme), dtype), solver)
-
-
-def rehearse_encoding(scheme: Scheme, data: Rows) -> None:
-    """Compile what `encode` needs for these rows and a scheme like this one, for `rehearsing`."""
-    if data.source.axes or not is_all_built_in(scheme) or scheme.loss is not None:
-        return
-    scheme = unannotated(scheme)
-    solver = chosen(scheme, None)
-    expect_job(scheme, data, once=True)
-    with_checked_encoder(scheme)  # In a dry run, the check fails.
-    scheme = with_trusted_encoder(scheme)
-    spec = BatchSpec(data.dtype, False, data.mask is not None)
-    _, size = next(chunks(len(data), chunk_rows(solver.numbers_per_row(scheme))))
-    zeros: Any = np.zeros((size, data.width), data.dtype)
-    shared = share(scheme, solver, spec)
-    encode_chunk(shared, cast(Array, np.int32(0)), zeros, None, zeros if spec.has_mask else None)
 
 
 def _with_checked_init(problem: Problem) -> Problem:

@@ -9,12 +9,13 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
 from jaxcode._core import (
-    briefly,
     cast_floats,
     expect_work,
+    is_brief,
     kernel,
     public,
     require_concrete,
+    small_job,
     static_kernel,
 )
 from jaxcode._encoder import Encoder
@@ -141,7 +142,7 @@ def with_encoder(
 ) -> Scheme:
     """A scheme that has starts, with an encoder that has learned these rows' codes."""
     zero = np.zeros((), rows.dtype)
-    with briefly(usual_starts(scheme.width) * scheme.width):
+    with small_job(is_brief(usual_starts(scheme.width) * scheme.width)):
         decoded, *survey = _survey(scheme.replace(encoder=None), zero)
     regression = regress(np.asarray(decoded), rows, codes, random)
     with np.errstate(over="ignore"):
@@ -175,7 +176,7 @@ def _own_outputs(
 
 def _sample(scheme: Scheme, random: np.random.Generator, dtype: DTypeLike) -> np.ndarray:
     key = jax.random.key(random.integers(2**31))
-    with briefly(sample_rows(scheme) * scheme.codebook.dim):
+    with small_job(is_brief(sample_rows(scheme) * scheme.codebook.dim)):
         return np.asarray(_members(scheme.codebook, key, sample_rows(scheme)), dtype)
 
 

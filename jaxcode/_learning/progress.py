@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tqdm.std import TqdmDefaultWriteLock, tqdm
 
-from jaxcode._core import Pytree, compilation_scope, not_small
+from jaxcode._core import Pytree, compilation_scope, small_job
 from jaxcode._scheme import Scheme
 
 
@@ -70,7 +70,7 @@ def reporting(
             if callback is None:
                 return False
             now = Progress(step, steps, estimate, scheme())
-            with not_small():  # The user's own calls are no part of this job.
+            with small_job(False):  # The user's own calls are no part of this job.
                 return bool(callback(now))
 
         yield report

@@ -13,7 +13,7 @@ from jaxcode._rows import Rows, sample_with_far_rows, training_chunks
 from jaxcode._scheme import Scheme, affine_parts
 from jaxcode.solvers import default
 from jaxcode.solvers._default import rough_default
-from jaxcode.solvers._local_search import LocalSearch
+from jaxcode.solvers._solver import stopping_slack
 
 _FEW_ROWS = 2**14  # Searching so many afresh costs less than compiling another search.
 _CHECKED_ROWS = 1024
@@ -28,7 +28,7 @@ def risk_from_codes(scheme: Scheme, data: Rows, codes: np.ndarray) -> float | No
     """The mean error after a few steps from training's codes: as many as a sample shows to do."""
     if len(data) <= _FEW_ROWS or not _is_one_array(data):
         return None
-    if scheme.codebook.sizes or not isinstance(default(scheme), LocalSearch):
+    if scheme.codebook.sizes or stopping_slack(default(scheme)) is None:
         return None
     data = data.carrying(init=codes)
     sample = sample_with_far_rows(data, np.random.default_rng(0), _CHECKED_ROWS)

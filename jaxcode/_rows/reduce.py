@@ -116,7 +116,7 @@ class Passes:
             return functools.reduce(_merge_on_host, parts)
 
 
-@static_kernel("observe")
+@static_kernel("observe", light=True)
 def _call(observe: Observer, shared: PyTree, chunk: TrainingBatch, memory: PyTree) -> PyTree:
     return observe(shared, chunk, memory)
 

@@ -11,7 +11,7 @@ from flax import linen
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import float_array
-from jaxcode._core import briefly, decoder_precision, static, static_kernel
+from jaxcode._core import decoder_precision, is_brief, small_job, static, static_kernel
 from jaxcode.decoders._activations import Activation, activation_named
 from jaxcode.decoders._decoder import Decoder
 from jaxcode.decoders._norms import Layer
@@ -100,7 +100,7 @@ def draw_layers(
     key: PRNGKeyArray, shapes: tuple[tuple[int, ...], ...], fans: tuple[float, ...], bias: bool
 ) -> tuple[Any, ...]:
     """Normal kernels of variance 1 / fan, and zero biases. One draw compiles fastest."""
-    with briefly(sum(map(math.prod, shapes))):
+    with small_job(is_brief(sum(map(math.prod, shapes)))):
         return _draw_layers(key, shapes, fans, bias)
 
 

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 from scipy import sparse
 
-from jaxcode._core import LoopState, divide, in_order, kernel, not_small, profile, segment_summer
+from jaxcode._core import LoopState, divide, in_order, kernel, profile, segment_summer, small_job
 from jaxcode.losses._standard import LEAST_RATE
 
 _SEGMENT = 32
@@ -110,7 +110,7 @@ class Lines:
             lines[:, :, :count] = codes[which].T, totals[which].T
             return [np.asarray(x)[:count] for x in _improve(chunk, table, lines, *settings)]
 
-        with not_small():
+        with small_job(False):
             parts = list(in_order(run, zip(self._runs, self._chunks, strict=True), threads=True))
         return Improved(*map(np.concatenate, zip(*parts, strict=True)))
 

@@ -6,14 +6,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxcode._core import (
-    briefly,
     cast_floats,
     choose,
     epsilon,
     finite_rows,
+    is_brief,
     is_traced,
     is_tracing,
     kernel,
+    small_job,
 )
 from jaxcode._encoder import WITNESSES
 from jaxcode._scheme import Scheme, over_rows
@@ -61,14 +62,9 @@ def with_checked_encoder(scheme: Scheme) -> Scheme:
         or is_tracing()
     ):
         return scheme
-    with briefly(scheme.width):
+    with small_job(is_brief(scheme.width)):
         current = _is_current(scheme)
-    return with_trusted_encoder(scheme) if current else scheme.replace(encoder=None)
-
-
-def with_trusted_encoder(scheme: Scheme) -> Scheme:
-    """The scheme with its encoder, if it has one, marked as current."""
-    return scheme.replace(encoder=scheme.encoder and scheme.encoder.replace(witnesses=None))
+    return scheme.replace(encoder=scheme.encoder.replace(witnesses=None) if current else None)
 
 
 def proposed(scheme: Scheme, rows: Float[Array, "rows d"]) -> Float[Array, "rows k"]:

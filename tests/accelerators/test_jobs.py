@@ -144,7 +144,6 @@ def programs(monkeypatch):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in JOBS]
 )
-@pytest.mark.slow
 def test_a_job_agrees_with_the_cpus_and_lowers_at_full_precision(name, programs):
     job, tolerance = JOBS[name]
     with device.using_profile(device.GPU):

@@ -68,7 +68,7 @@ def test_kernels_lower_for_accelerators_at_full_precision(name):
 
 
 def test_only_a_gpus_outermost_kernels_avoid_triton(monkeypatch):
-    monkeypatch.setitem(compilation._OPTIONS, compilation._Effort.NO_TRITON, {"no_such_option": 0})
+    monkeypatch.setattr(compilation, "_NO_TRITON", {"no_such_option": 0})
     doubled = kernel(lambda x: 2 * x)
     for profile in device.CPU, device.TPU:
         with device.using_profile(profile):

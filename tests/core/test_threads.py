@@ -12,8 +12,7 @@ import pytest
 import threadpoolctl
 
 import jaxcode as jc
-from jaxcode._core import device, kernel, rehearsing, threads
-from jaxcode._core.compilation import is_dry_run
+from jaxcode._core import device, threads
 from jaxcode._core.entry import own_modes
 from jaxcode._core.threads import in_order, serial_blas
 from jaxcode._encoding import chunk
@@ -56,29 +55,6 @@ def test_results_are_those_of_one_thread(monkeypatch):
         device._BY_PLATFORM, "cpu", dataclasses.replace(device.CPU, chunk_threads=1)
     )
     assert_same_tree(together, jc.nmf(rows, 2, key=0, max_steps=5))
-
-
-def test_a_rehearsal_compiles_only_when_the_job_does(compilations):
-    first, later = kernel(lambda x: x + 1), kernel(lambda x: x * 2)
-    rows, given, compiled = np.ones(3, "f"), [], threading.Event()
-
-    def rehearsal():
-        given.append(later(rows))
-        raise RuntimeError
-
-    def listen(event, *_, **__):
-        if event.endswith("backend_compile_duration") and not where(None)[0]:
-            compiled.set()
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    for _ in range(2):
-        with rehearsing(rehearsal):
-            first(rows)
-            assert compiled.wait(60)
-    jax.monitoring.unregister_event_duration_listener(listen)
-    with compilations() as names:
-        assert later(rows).tolist() == [2, 2, 2]
-    assert names == [] and [own.tolist() for own in given] == [[0, 0, 0]]
 
 
 def test_blas_gets_its_threads_back():
@@ -141,7 +117,7 @@ def test_no_kernel_calls_lapack_beside_another(job, monkeypatch):
         real = getattr(module, name)
 
         def call(*arguments, **options):
-            side_by_side = not (where(None)[0] or is_dry_run())
+            side_by_side = not where(None)[0]
             if side_by_side:
                 static = arguments[: name == "_call"]
                 programs.setdefault(
@@ -152,6 +128,7 @@ def test_no_kernel_calls_lapack_beside_another(job, monkeypatch):
         monkeypatch.setattr(module, name, call)
 
     watch(chunk, "solve_chunk")
+    watch(chunk, "_finish_linear")
     watch(reduce, "_call")
     job()
     assert programs

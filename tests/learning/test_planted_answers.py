@@ -7,7 +7,11 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import load_breast_cancer
 
 import jaxcode as jc
+from jaxcode._learning import training_risk
+from jaxcode._learning.likely_entries import _is_determined
+from jaxcode._learning.quantizers.sample import held_count, with_copies_together
 from jaxcode._learning.starts import mean_starts
+from jaxcode._rows import Rows, for_training
 from jaxcode.sklearn import SchemeImputer, SchemeOutlierDetector
 
 
@@ -128,3 +132,59 @@ def test_cross_fitting_changes_no_score_where_nothing_is_overfitted():
     detector = SchemeOutlierDetector("pca", 1, random_state=0).fit(rows)
     unseen, _ = detector._cross_fit(detector._checked(rows, reset=False))
     assert np.median(unseen / detector.score_samples(rows)) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("noise", [0, 1e-3])
+def test_a_quantizer_sets_copies_aside_together(noise):
+    random = np.random.default_rng(0)
+    kinds = random.permutation(np.repeat(np.arange(300), 10))
+    rows = random.normal(size=(300, 20))[kinds] + noise * random.normal(size=(3000, 20))
+    ordered = with_copies_together(rows, random)
+    held, trained = np.split(ordered, [held_count(3000)])
+    assert np.sum(cdist(held, trained).min(1) < 0.1) < 10  # The last group may be cut.
+    assert np.array_equal(np.sort(ordered, 0), np.sort(rows, 0))
+    for unchanged in random.normal(size=(3000, 2)), rows[random.integers(5, size=3000)]:
+        assert with_copies_together(unchanged, random) is unchanged
+
+
+@pytest.mark.parametrize("batches", [False, True])
+def test_thin_columns_or_rows_call_for_a_prior(batches):
+    def is_determined(seen):
+        rows = np.where(seen, 1, np.nan).astype("f")
+        given = np.split(np.ma.masked_invalid(rows), [7, 30]) if batches else None
+        data = Rows.of(given) if given else Rows.of(rows, mask=seen)
+        return _is_determined(for_training(data, gaps=True), seen.sum(1), 2)
+
+    seen = np.ones((60, 90), bool)
+    assert is_determined(seen)
+    seen[3:, 45:] = False
+    assert not is_determined(seen) and not is_determined(seen.T)
+
+
+def test_the_prior_of_an_overcomplete_dictionary_is_no_larger_than_its_atoms(tmp_path):
+    rows = np.float32(np.random.default_rng(0).normal(size=(200, 4)))
+    jc.save(jc.dictionary(rows, 16, key=0, radius=2, max_steps=2).scheme, tmp_path / "scheme")
+    scheme = jc.load(tmp_path / "scheme")
+    assert scheme.prior.whitening.shape == (16,)
+    full = scheme.replace(prior=scheme.prior.replace(whitening=np.diag(scheme.prior.whitening)))
+    errors = (jc.encode(own, rows[:9], prior=True).errors for own in (scheme, full))
+    assert next(errors) == pytest.approx(next(errors), rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.8])
+def test_the_risk_of_masked_pca_is_that_of_a_fresh_search(share):
+    random = np.random.default_rng(0)
+    rows = np.float32(random.normal(size=(300, 12)) * np.arange(1, 13))
+    mask, weights = random.random(rows.shape) < share, random.random(300)
+    fit = jc.pca(rows, 3, mask=mask, weights=weights)
+    assert fit.risk == pytest.approx(jc.risk(fit.scheme, rows, mask=mask, weights=weights), 2e-3)
+
+
+def test_a_sample_gives_the_risk_only_if_it_is_sure_enough(monkeypatch):
+    monkeypatch.setattr(training_risk, "_SAMPLE_ROWS", 2000)
+    scheme = jc.Scheme(jc.sets.Basis(1), jc.decoders.Linear(np.zeros((1, 400), "f")))
+    rows = np.random.default_rng(0).standard_normal((5000, 400), "f")
+    estimate = training_risk.risk_from_sample(scheme, Rows.of(rows))
+    assert estimate == pytest.approx(np.sum(rows**2, 1).mean(), 0.005)
+    rows[::2] *= 2
+    assert training_risk.risk_from_sample(scheme, Rows.of(rows)) is None

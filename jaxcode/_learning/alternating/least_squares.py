@@ -14,22 +14,20 @@ from jaxcode._core import (
     epsilon,
     has_users_part,
     kernel,
-    long_running,
     namespace,
     profile,
-    rehearsing,
     relative,
+    small_job,
     squared_error,
     static,
 )
-from jaxcode._encoding import prepare, rehearse_encoding
+from jaxcode._encoding import prepare
 from jaxcode._learning.alternating.atom_rule import AtomRule, Sums
 from jaxcode._learning.alternating.atom_updates import AtomProblem
 from jaxcode._learning.alternating.loop import (
     Alternating,
     after_rounds,
     alternate,
-    rehearse_round,
     remaining,
 )
 from jaxcode._learning.result import Fit
@@ -248,22 +246,17 @@ def factorise(
     def exactly(state: Factors) -> Factors:
         most = min(run.max_steps, len(run.history) + max(_EXACT_ROUNDS, _EXACT_ROWS // data.count))
         still = state._replace(lead=state.atoms)
-        with long_running():
+        with small_job(False):
             return alternate(run, learner.replace(exact=True), still, [data], scheme, most=most)
 
     state = Factors.at(rule, atoms, held)
     if exact:
         return run.result(scheme(exactly(state)), data)
-    first = state
-    with rehearsing(
-        lambda: rehearse_round(learner, first, stages[0]),
-        lambda: rehearse_encoding(scheme(first), data),
-    ):
-        if rivals:
-            starts = state, *(Factors.at(*rival, held) for rival in rivals)
-            heats = [after_rounds(learner, start, stages[0]) for start in starts]
-            _, state = min(heats, key=lambda heat: heat[0])
-        state = alternate(run, learner, state, stages, scheme)
+    if rivals:
+        starts = state, *(Factors.at(*rival, held) for rival in rivals)
+        trials = [after_rounds(learner, start, stages[0]) for start in starts]
+        _, state = min(trials, key=lambda trial: trial[0])
+    state = alternate(run, learner, state, stages, scheme)
     fit = run.result(scheme(state), data)
     lagging = float(fit.risk) < (1 - max(_LAGGING, 4 * run.tolerance)) * run.estimate
     if run.converged and lagging and codebook.convex:

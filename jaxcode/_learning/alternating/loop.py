@@ -1,6 +1,5 @@
 """Alternating minimisation: encode the rows and update the atoms, until the risk is level."""
 
-import contextlib
 import functools
 import math
 from abc import abstractmethod
@@ -11,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxcode._core import briefly, epsilon, has_users_part, kernel, long_running
+from jaxcode._core import epsilon, is_brief, is_small_job, small_job, static_kernel
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.run import Round, Run
-from jaxcode._rows import Passes, Rows, TrainingBatch, chunk_rows, chunks
+from jaxcode._rows import Passes, Rows, TrainingBatch, chunk_rows
 from jaxcode._scheme import Scheme
 
 _REVIEW = 16  # One round in this many is thorough, to see whether the others fall short.
-_HEAT = 4  # Rounds in which rival starts show what they are worth.
+_TRIAL_ROUNDS = 4  # Rounds in which rival starts show what they are worth.
 RISEN = 1.01  # A run that levels off this far above its best goes back there, and works harder.
 _RETREATS = 2
 _LONG = 256  # After so much effort on one stage, optimised kernels repay their compilation.
@@ -110,22 +109,11 @@ def alternate(
 
 
 def after_rounds(
-    learner: Alternating, state: PyTree, data: Rows, count: int = _HEAT
+    learner: Alternating, state: PyTree, data: Rows, count: int = _TRIAL_ROUNDS
 ) -> tuple[float, Any]:
     """The risk and the state after a few rounds on these rows, outside any history."""
     stage = _Stage(learner, state, data)
     return [stage.take(review=False)[0] for _ in range(count)][-1], stage.state
-
-
-def rehearse_round(learner: Alternating, state: PyTree, data: Rows) -> None:
-    """Compile a round on these rows for a state like this one, for `rehearsing`."""
-    if not (data.source.axes or has_users_part(learner)):
-        _, size = next(chunks(len(data), learner.chunk_rows(state, data.width)))
-        zeros = np.zeros((size, data.width), data.dtype)
-        blank = Rows(zeros).carrying(
-            weights=np.zeros(size), mask=None if data.mask is None else zeros
-        )
-        after_rounds(learner, state, blank, 1)
 
 
 def remaining(error: Float[Array, ""], gain: Float[Array, ""]) -> Float[Array, ""]:
@@ -148,11 +136,12 @@ class _Stage:
         careful = learner.thorough(self.state)
         state = careful if review and careful is not None else self.state
         self._spent += learner.effort(state)
-        with long_running() if self._spent > _LONG else contextlib.nullcontext():
+        is_long = self._spent > _LONG
+        with small_job(is_small_job() and not is_long):
             shared = learner, state, learner.plan(state)
             first_memory = functools.partial(learner.first_memory, state)
             statistics = self._passes.run(_observe, shared, first_memory)
-            with briefly(learner.update_numbers(state) if self._spent <= _LONG else math.inf):
+            with small_job(is_brief(learner.update_numbers(state)) and not is_long):
                 self.state, risk, floor = _advance(learner, state, statistics)
         return float(risk), float(floor), review or careful is None
 
@@ -199,6 +188,6 @@ def _observe(
     return learner.statistics(state, batch._replace(codes=codes)), memory
 
 
-@kernel
+@static_kernel(light=True)
 def _advance(learner: Alternating, state: PyTree, statistics: PyTree) -> PyTree:
     return learner.advance(state, statistics)

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxcode._core import kernel, long_running, static_kernel
+from jaxcode._core import kernel, small_job, static_kernel
 from jaxcode._learning.gradient.descent import Batch, Descent, State, descend, open_round
 from jaxcode._rows import Rows, Shards, on_host, padded_size, sharded_array
 from jaxcode.sets._codes import Codes
 
 _open_round = kernel(open_round)
-_descend = static_kernel("size")(descend)
+_descend = static_kernel("size", light=True)(descend)
 
 
 def host_round(
@@ -26,7 +26,7 @@ def host_round(
     block = Batch(*data.fetch(padded), codes[padded])  # type: ignore[arg-type]
     block, places = jax.device_put((block, places.astype(np.int32)))
     state, metric, own = _open_round(descent, state, block, places, codes[batches[0]])
-    with long_running():  # There are thousands of steps, whatever the number of rows.
+    with small_job(False):  # There are thousands of steps, whatever the number of rows.
         state, moved, estimate = _descend(
             descent, state, metric, block._replace(codes=own), places, size=batches.shape[1]
         )

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
-from jaxcode._core import briefly, divide, is_traced, kernel
+from jaxcode._core import divide, is_brief, is_traced, kernel, small_job
 from jaxcode._learning.principal_axes import Summary, leading_axes, rough_axes
 from jaxcode._rows import Stored, map_rows
 from jaxcode.sets import Set
@@ -40,7 +40,7 @@ def principal_placement(codebook: Set, summary: Summary, key: PRNGKeyArray) -> P
     else:
         found = leading_axes(summary, generator(key), rank)
         axes, variances = (np.asarray(own, summary.mean.dtype) for own in found)  # type: ignore[assignment]
-    with briefly(_MEMBERS * codebook.dim + axes.size):
+    with small_job(is_brief(_MEMBERS * codebook.dim + axes.size)):
         return _placement(codebook, summary.mean, summary.spread, axes, variances, key)
 
 

@@ -6,9 +6,7 @@ plan is doubled, which raises the rate again. Otherwise the held-out rows join t
 """
 
 import contextlib
-import copy
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,8 +16,8 @@ import numpy as np
 import optax
 
 from jaxcode._arguments import whole
-from jaxcode._core import briefly, epsilon, rehearsing
-from jaxcode._encoding import decode, rehearse_encoding
+from jaxcode._core import epsilon, is_brief, small_job
+from jaxcode._encoding import decode
 from jaxcode._learning.code_law import law_of_codes
 from jaxcode._learning.gradient.batches import host_round, sharded_round
 from jaxcode._learning.gradient.descent import ROUND, Descent, State, first_state
@@ -31,7 +29,7 @@ from jaxcode._learning.result import Fit, fit_of
 from jaxcode._learning.starts import random_rows, rows_for_starts, start_count
 from jaxcode._learning.training_risk import risk_from_codes
 from jaxcode._rows import Rows, bucket, chunk_rows, padded_size, shuffled_passes
-from jaxcode._scheme import Scheme, is_all_built_in
+from jaxcode._scheme import Scheme
 from jaxcode.decoders._budget import Limits
 from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.sets import Set
@@ -157,11 +155,10 @@ class Trainer:
         bare = scheme.replace(starts=None, row_shape=data.row_shape)
         unit, steps = jax.device_put((data.dtype.type(self._unit), np.int32(self._steps)))
         descent = Descent(bare, limits, unit, steps, self._options.optimizer, data.source.axes)
-        with briefly(decoding_cost(scheme.decoder)):
+        with small_job(is_brief(decoding_cost(scheme.decoder))):
             candidate = Candidate(descent, first_state(descent), np.array(codes), self._steps)
-        with rehearsing(functools.partial(self._rehearse, copy.copy(candidate))):
-            for plan in (self._steps // 2, self._steps):
-                self._train_and_check(candidate, self._check_step(plan))
+        for plan in (self._steps // 2, self._steps):
+            self._train_and_check(candidate, self._check_step(plan))
         return candidate
 
     def prolong(self, candidate: Candidate) -> Candidate:
@@ -207,19 +204,6 @@ class Trainer:
         """This scheme, with the history of all training."""
         converged = converged and not self.stopped
         return fit_of(scheme, self.data, self._history, converged, known_risk=risk)
-
-    def _rehearse(self, candidate: Candidate) -> None:
-        """Call the kernels of a round and of a check, unless the user's code is in them."""
-        descent, data = candidate.descent, self.data
-        if descent.axes or descent.optimizer or not is_all_built_in(descent.scheme):
-            return
-        codes = candidate.codes[:1].copy()
-        host_round(descent, candidate.state, data, codes, np.zeros((self._round, self._batch), int))
-        if (held := self.held) is not None:
-            scheme = self._scheme(candidate)
-            if self._options.prepared:
-                scheme = with_encoder(scheme, held.rows[:1], codes, np.random.default_rng(0))
-            rehearse_encoding(scheme, Rows(held.rows).carrying(mask=held.mask))
 
     def _check_step(self, planned: int) -> int:
         return int(_CHECK_AT * planned) // self._round * self._round

@@ -12,7 +12,7 @@ import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
-from jaxcode._core import MOST_NUMBERS, briefly, cast_floats, divide, kernel, public
+from jaxcode._core import MOST_NUMBERS, cast_floats, divide, is_brief, kernel, public, small_job
 from jaxcode._learning.alternating.seeding import atom_count
 from jaxcode._learning.gradient.affine_network import can_carry
 from jaxcode._learning.gradient.principal_codes import principal_placement
@@ -136,7 +136,7 @@ def _learn(
     box = domain if domain and is_box and domain.diameter < 100 * summary.spread else None
     last = "sigmoid" if box else "softplus" if loss and loss.nonnegative else None
     network = MLP(widths, key=key, activation=activation, final_activation=last)
-    with briefly(size):
+    with small_job(is_brief(size)):
         network, code_key = _adapt(network, box, summary, key)
     scheme = Scheme(Ball(k), network, domain, loss=loss)
     placement = principal_placement(scheme.codebook, summary, code_key)

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import generator
-from jaxcode._core import SAMPLE_NUMBERS, kernel, normalised, public, rehearsing
-from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, rehearse_encoding
+from jaxcode._core import SAMPLE_NUMBERS, kernel, normalised, public
+from jaxcode._encoding import Encoding, encode, kept_codes, mean_error
 from jaxcode._learning.alternating.centre_swaps import swapped
 from jaxcode._learning.alternating.lloyd import Centres, Lloyd
-from jaxcode._learning.alternating.loop import alternate, rehearse_round
+from jaxcode._learning.alternating.loop import alternate
 from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
 from jaxcode._learning.alternating.sketched_centres import centres_by_sketch, sketch_pays
 from jaxcode._learning.progress import Callback
@@ -122,36 +122,12 @@ def learn_centres(
     run: Run,
     scheme: Callable[[Any], Scheme],
     spherical: bool = False,
-) -> tuple[Float[Array | np.ndarray, "k d"], Encoding | None]:
+) -> tuple[Float[np.ndarray, "k d"], Encoding]:
     """Seed the centres, spend most rounds on a cheaper problem, and finish on the real one.
 
     Returns:
-        The centres, and the rows' encoding by them if that is in hand.
+        The centres, and the rows' encoding by them.
     """
-
-    def rehearsal() -> None:
-        blank = np.zeros((len(held), data.width), data.dtype)
-        state = Centres.at(blank, held, np.random.default_rng(0)).padded()
-        rehearse_round(Lloyd(spherical), state, data)
-        rehearse_encoding(_clustering(blank, data), data)
-
-    with rehearsing(rehearsal):
-        return _learn_centres(data, given, held, random, run, scheme, spherical)
-
-
-def _clustering(centres: Float[Array | np.ndarray, "k d"], data: Rows) -> Scheme:
-    return Scheme(Basis(len(centres)), Linear(centres), row_shape=data.row_shape)
-
-
-def _learn_centres(
-    data: Rows,
-    given: Float[np.ndarray, "given d"],
-    held: Bool[np.ndarray, " k"],
-    random: np.random.Generator,
-    run: Run,
-    scheme: Callable[[Any], Scheme],
-    spherical: bool,
-) -> tuple[Float[np.ndarray, "k d"], Encoding]:
     k = len(held)
     wanted = max(_SAMPLE_ROWS, _ROWS_PER_CENTRE * k)
     sample = data.sample(random, max(4 * k, min(wanted, SAMPLE_NUMBERS // data.width)))
@@ -184,6 +160,10 @@ def _learn_centres(
             break
         best = other
     return best.centres, best.encoding
+
+
+def _clustering(centres: Float[Array | np.ndarray, "k d"], data: Rows) -> Scheme:
+    return Scheme(Basis(len(centres)), Linear(centres), row_shape=data.row_shape)
 
 
 class _Clustering(NamedTuple):
