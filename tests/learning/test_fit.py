@@ -152,7 +152,7 @@ def test_bad_input(call, message):
 @pytest.mark.slow
 def test_a_fit_of_many_rows_is_measured_from_its_codes_and_holds_none_of_them(monkeypatch):
     monkeypatch.setattr("jaxcode._learning.training_risk._FEW_ROWS", 2000)
-    rows = arc(3000)
+    rows = arc(3000) + np.float32(np.random.default_rng(0).normal(0, 0.05, (3000, 2)))
     with monkeypatch.context() as patch:
         patch.setattr("jaxcode._learning.result.risk", None)
         fits = [jc.fit(untrained(), rows, key=key, steps=600) for key in (0, 1)]

@@ -168,7 +168,7 @@ def test_the_prior_of_an_overcomplete_dictionary_is_no_larger_than_its_atoms(tmp
     assert scheme.prior.whitening.shape == (16,)
     full = scheme.replace(prior=scheme.prior.replace(whitening=np.diag(scheme.prior.whitening)))
     errors = (jc.encode(own, rows[:9], prior=True).errors for own in (scheme, full))
-    assert next(errors) == pytest.approx(next(errors), rel=1e-4, abs=1e-6)
+    np.testing.assert_allclose(*errors, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("share", [0.3, 0.8])
@@ -177,7 +177,8 @@ def test_the_risk_of_masked_pca_is_that_of_a_fresh_search(share):
     rows = np.float32(random.normal(size=(300, 12)) * np.arange(1, 13))
     mask, weights = random.random(rows.shape) < share, random.random(300)
     fit = jc.pca(rows, 3, mask=mask, weights=weights)
-    assert fit.risk == pytest.approx(jc.risk(fit.scheme, rows, mask=mask, weights=weights), 2e-3)
+    fresh = jc.risk(fit.scheme, rows, mask=mask, weights=weights)
+    np.testing.assert_allclose(fit.risk, fresh, rtol=2e-3)
 
 
 def test_a_sample_gives_the_risk_only_if_it_is_sure_enough(monkeypatch):
