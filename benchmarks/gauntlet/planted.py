@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 from sklearn import cluster, decomposition
 
 import jaxcode as jc
@@ -121,6 +121,19 @@ def _share_near_one(left: float) -> Verdict:
     return Verdict(float(found / needed), judge.NO_WORSE, ("too few axes",) * bool(found < needed))
 
 
+def _far_new_rows(learner: str, times: float) -> Verdict:
+    """The error on new rows far larger than the training rows, against free codes."""
+    rows = _spectra(600) + 0.05 * generator("far new rows").random((600, 60))
+    options = {"pca": {}, "nmf": {"key": 0}, "dictionary": {"key": 0, "nonzeros": 3}}[learner]
+    scheme = getattr(jc, learner)(np.float32(rows[:500]), 3, **options).scheme
+    new, atoms = judge.representable(times * rows[500:]), float64(scheme.decoder.weight)
+    centred = new - float64(scheme.decoder.bias) if learner == "pca" else new
+    solve = optimize.nnls if learner == "nmf" else np.linalg.lstsq
+    codes = np.array([solve(atoms.T, row)[0] for row in centred])
+    ratio = _mean_square(new, _rebuilt(scheme, new)) / _mean_square(centred, codes @ atoms)
+    return Verdict(ratio, judge.CONVEX)
+
+
 def problems() -> Iterator[Problem]:
     cases = {
         "quantizer-copies": (_copies, 300, 10, 0),
@@ -133,6 +146,9 @@ def problems() -> Iterator[Problem]:
         "nmf-noise-below-zero": (_noise_below_zero,),
         "nmf-unequal-topics": (_unequal_topics, 10, 0.6),
         "pca-share-near-one": (_share_near_one, 1e-9),
+        "pca-far-new-rows": (_far_new_rows, "pca", 1e5),
+        "nmf-far-new-rows": (_far_new_rows, "nmf", 1e5),
+        "dictionary-far-new-rows": (_far_new_rows, "dictionary", 1e5),
     }
     for name, case in cases.items():
         yield Problem("planted", name, functools.partial(*case))

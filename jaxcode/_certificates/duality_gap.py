@@ -8,7 +8,17 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxcode._arguments import nonnegative
 from jaxcode._certificates.errors import errors_of_codes
 from jaxcode._certificates.inputs import checked_rows
-from jaxcode._core import Bracket, epsilon, in_float64, kernel, norm, normalised, public
+from jaxcode._code_radius import best_code_ratio
+from jaxcode._core import (
+    LEAST_POSITIVE,
+    Bracket,
+    epsilon,
+    in_float64,
+    kernel,
+    norm,
+    normalised,
+    public,
+)
 from jaxcode._encoding import Encoding, Problem, encode
 from jaxcode._rows import Rows, map_rows
 from jaxcode._scheme import Scheme, affine_parts, is_linear, require_squared
@@ -65,18 +75,24 @@ def certify_encoding(
     eps = epsilon(rows.dtype)
     scheme, rows = Problem(scheme, rows).centred(np.float64)
     lower, floor = np.zeros((2, len(rows)))
+    with in_float64(scheme) as (wide,):
+        ratio = best_code_ratio(wide)
     for start, block in rows.source.blocks():
         own = slice(start, start + len(block))
         flat = block.reshape(len(block), -1).astype(float)
         codes = _codes(encoding, own)
         with in_float64(scheme) as (wide,):
-            margin = _rounding(wide, flat)
+            distances = np.linalg.norm(flat - np.asarray(affine_parts(wide)[1]), axis=1)
+            radii = np.minimum(float(wide.codebook.max_norm), ratio * (distances + LEAST_POSITIVE))
+            margin = _rounding(wide, flat, np.maximum(radii, np.linalg.norm(codes, axis=1)))
             floor[own] = np.sum((8 * eps * flat) ** 2, 1) + (2 * margin) ** 2
             goal = np.sqrt(np.maximum(upper[own] * (1 - tolerance) - floor[own], 0)) + 2 * margin
             goal = np.where(upper[own] > floor[own], goal, -np.inf)
-            apart, closer = _solved_closely(wide, flat, codes, goal)
+            apart, closer = _solved_closely(wide, flat, codes, radii, goal)
+            code_margin = _rounding(wide, flat, np.linalg.norm(codes, axis=1))
         lower[own] = np.maximum(apart - margin, 0) ** 2
-        upper[own] = (np.sqrt(upper[own] if judged else np.fmin(upper[own], closer)) + margin) ** 2
+        least = upper[own] if judged else np.fmin(upper[own], closer)
+        upper[own] = (np.sqrt(least) + code_margin) ** 2
     if np.any(lower > upper):
         raise ValueError(
             "the lower bound is above a code's error, so a `support` or an `affine_form` of your "
@@ -97,15 +113,15 @@ def _codes(encoding: Encoding, which: slice) -> Float[np.ndarray, "rows k"]:
     return np.array(encoding.replace(indices=encoding.indices[which]).codes, float)
 
 
-def _rounding(scheme: Scheme, rows: np.ndarray) -> Float[np.ndarray, " rows"]:
-    """How far float64's rounding can move a distance between one of these rows and an output."""
+def _rounding(scheme: Scheme, rows: np.ndarray, sizes: np.ndarray) -> Float[np.ndarray, " rows"]:
+    """How far float64's rounding can move each row's distance from a code of at most its size."""
     weight, bias = affine_parts(scheme)
-    reach = float(norm(bias) + norm(weight.ravel()) * scheme.codebook.max_norm)
+    reach = float(norm(bias)) + float(norm(weight.ravel())) * sizes
     return 2 * (sum(weight.shape) + 8) * epsilon(weight) * (np.linalg.norm(rows, axis=1) + reach)
 
 
 def _solved_closely(
-    scheme: Scheme, rows: np.ndarray, codes: np.ndarray, goal: np.ndarray
+    scheme: Scheme, rows: np.ndarray, codes: np.ndarray, radii: np.ndarray, goal: np.ndarray
 ) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
     """The lower bound is exact at the best code, so rows under their goal are solved again.
 
@@ -113,7 +129,7 @@ def _solved_closely(
         Lower bounds on the rows' distances, and the errors of the new codes, or infinity.
     """
     width = max(scheme.width, scheme.codebook.dim)
-    apart = np.array(map_rows(_separate, scheme, [rows, codes], np.float64, width))
+    apart = np.array(map_rows(_separate, scheme, [rows, codes, radii], np.float64, width))
     errors = np.full(len(rows), np.inf)
     for tolerance in (1e-7, 1e-12) if scheme.codebook.convex else ():
         if not len(short := np.flatnonzero(np.maximum(apart, 0) < goal)):
@@ -122,15 +138,24 @@ def _solved_closely(
         found = encode(scheme, rows[short], solver=tight, init=codes[short])
         codes[short] = found.codes
         errors[short] = errors_of_codes(scheme, Rows(rows[short]), found).exact
-        again = map_rows(_separate, scheme, [rows[short], codes[short]], np.float64, width)
+        arrays = [rows[short], codes[short], radii[short]]
+        again = map_rows(_separate, scheme, arrays, np.float64, width)
         apart[short] = np.maximum(apart[short], again)
     return apart, errors
 
 
 @kernel
-def _separate(scheme: Scheme, count: Array, rows: Array, codes: Array) -> Float[Array, " rows"]:
-    """For a unit vector u and any h in H, |z - f(h)| >= <u, z - bias> - support(weight u)."""
+def _separate(
+    scheme: Scheme, count: Array, rows: Array, codes: Array, radii: Array
+) -> Float[Array, " rows"]:
+    """For a unit vector u and any h in H, |z - f(h)| >= <u, z - bias> - support(weight u).
+
+    H may be scaled down to each row's radius, within which it has a best code.
+    """
     weight, bias = affine_parts(scheme)
     residuals = rows - jax.vmap(scheme.row)(codes)
     units = normalised(residuals)
-    return jnp.sum(units * (rows - bias[None]), 1) - scheme.codebook.support(units @ weight.T)
+    radii = radii[:, 0]
+    scales = jnp.where(radii < scheme.codebook.max_norm, radii / scheme.codebook.max_norm, 1)
+    supports = scales * scheme.codebook.support(units @ weight.T)
+    return jnp.sum(units * (rows - bias[None]), 1) - supports

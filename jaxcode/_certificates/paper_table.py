@@ -14,6 +14,7 @@ from jaxcode._certificates.certificate import rounded_up
 from jaxcode._certificates.errors import measured_errors
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.network_class import NetworkClass
+from jaxcode._code_radius import narrowed
 from jaxcode._core import LEAST_POSITIVE, in_float64, public, require_concrete
 from jaxcode._scheme import Scheme, require_squared
 from jaxcode.bounds import network_covering, paper
@@ -126,7 +127,8 @@ def paper_bounds(
         delta: the chance allowed for each line to be wrong.
         solver: as for `encode`. It only affects `empirical`.
         domain: a convex set that holds every row that the law can give; by default, the scheme's.
-            The table is for the scheme with its outputs projected onto it.
+            The table is for the scheme with its outputs projected onto it. With no budget, a
+            linear scheme's radius is cut to what the domain needs, if it is over ten times that.
 
     Returns:
         A `PaperBounds`, from each theorem's name in `jaxcode.bounds.paper` to its `Verdict`. Each
@@ -155,6 +157,8 @@ def paper_bounds(
     origin = None if scheme.domain is None else domain_origin(scheme.domain, rows)
     if scheme.domain is not None:
         checked_domain(scheme.domain, rows)
+        if budget is None:
+            scheme = narrowed(scheme, float(scheme.domain.max_norm))
     with in_float64(scheme) as (wide,):
         network = (
             NetworkClass(wide, budget) if budget is not None or has_layers(wide.decoder) else None

@@ -7,6 +7,7 @@ import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, whole
+from jaxcode._code_radius import is_on_ball, narrowed
 from jaxcode._core import public
 from jaxcode._learning.alternating.measured import fit_by_learner
 from jaxcode._learning.gradient.initialisation import (
@@ -20,10 +21,10 @@ from jaxcode._learning.learner import Learner
 from jaxcode._learning.likely_entries import learn_regularised
 from jaxcode._learning.models.linear import fit_linear
 from jaxcode._learning.progress import Callback
-from jaxcode._learning.result import Fit
+from jaxcode._learning.result import Fit, fit_of
 from jaxcode._learning.run import Run
 from jaxcode._learning.units import Units, weighted_loss
-from jaxcode._rows import Rows, for_training, is_array, spooled
+from jaxcode._rows import ROOM, Rows, for_training, is_array, longest, spooled
 from jaxcode._scheme import (
     Scheme,
     check_scheme,
@@ -157,9 +158,16 @@ def _by_method(
     ):
         limits = None if budget is None else limits_of(budget, scheme.decoder)
         prepared = scheme.encoder is not None and scheme.codebook.sizes is None and not scheme.loss
-        return fit_by_gradients(
-            scheme, spooled(rows), key, options._replace(prepared=prepared), limits
+        rows, options = spooled(rows), options._replace(prepared=prepared)
+        # The codes' first layout and their steps are in proportion to the codebook.
+        near = (
+            narrowed(scheme, ROOM * longest(rows)) if is_on_ball(scheme) and not limits else scheme
         )
+        found = fit_by_gradients(near, rows, key, options, limits)
+        if near is scheme:
+            return found
+        wide = found.scheme.replace(codebook=scheme.codebook)
+        return fit_of(wide, rows, found.history, found.converged)
     most = _MOST_ROUNDS if options.steps is None else whole("steps", options.steps)
     if learner is not None:
         run = Run(_TOLERANCE, most, options.callback, options.progress)

@@ -26,8 +26,7 @@ from jaxcode._rows.sparse import Products
 from jaxcode._rows.stream import Stream
 from jaxcode._rows.views import rewritten
 
-# A default radius is this many times what the training rows need.
-ROOM = 10
+ROOM = 10  # In training, a radius is this many times what the rows need.
 _FAR = 32  # A row is far if its part of the variance is that of this many rows of a sample.
 
 

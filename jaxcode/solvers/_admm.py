@@ -22,6 +22,7 @@ from jaxcode.solvers._reduction import (
     holds_for_real_atoms,
     not_linear,
     rounding_error,
+    within_reach,
 )
 from jaxcode.solvers._solver import Solution, first_share
 
@@ -77,7 +78,8 @@ class ADMM(Reducing):
         def is_trusted(row: ReducedRow, end: _State) -> Array:
             error, share = end.best_error + row.rest, _TRUSTED * self.tolerance
             atoms = row.atoms or shared
-            return holds_for_real_atoms(atoms, codebook, end.best, row.target, error, share)
+            near = within_reach(codebook, atoms, row.target, end.best)
+            return holds_for_real_atoms(atoms, near, end.best, row.target, error, share)
 
         return Solution.of(ends.best, ends.converged & jax.vmap(is_trusted)(rows, ends), ends.steps)
 
@@ -154,9 +156,10 @@ class _Bursts(Method[ReducedRow, _State]):
         residual = row.target - atoms.decode(code)
         error = squared_error(residual)
 
-        lower = _dual_bound(codebook, code, residual, penalty * dual, penalty * push)
+        near = within_reach(codebook, atoms, row.target, code)
+        lower = _dual_bound(near, code, residual, penalty * dual, penalty * push)
         if curved:
-            gap = _curvature_gap(codebook, atoms, code, residual, penalty * multiplier)
+            gap = _curvature_gap(near, atoms, code, residual, penalty * multiplier)
             lower = jnp.maximum(lower, error - gap)
         lower = jnp.fmax(lower, state.lower)
 

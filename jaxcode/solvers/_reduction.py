@@ -145,6 +145,24 @@ def rounding_error(
     return (ROUNDINGS * epsilon(code)) ** 2 * terms
 
 
+def within_reach(
+    codebook: Set, atoms: Atoms, target: Float[Array, " m"], code: Float[Array, " k"]
+) -> Set:
+    """A part of a nonnegative ball that holds this code and a best one; any other set whole.
+
+    If every atom goes at least g along a unit vector, an output goes at least g |h| along it. And
+    a best output is no longer than its target.
+    """
+    if not structure(codebook).has_only("low", "radius"):
+        return codebook
+    direction = atoms.decode(divide(1, atoms.lengths))
+    least = jnp.min(jnp.where(atoms.lengths > 0, atoms.correlate(direction), jnp.inf))
+    least -= atoms.backward_error * norm(direction)
+    # The factor of 2 allows for rounding.
+    reach = jnp.where(least > 0, 2 * norm(target) * norm(direction) / least, jnp.inf)
+    return codebook.replace(radius=jnp.fmin(codebook.max_norm, jnp.maximum(reach, norm(code))))
+
+
 def holds_for_real_atoms(
     atoms: Atoms,
     codebook: Set,

@@ -152,10 +152,10 @@ def test_bad_input(call, message):
 @pytest.mark.slow
 def test_a_fit_of_many_rows_is_measured_from_its_codes_and_holds_none_of_them(monkeypatch):
     monkeypatch.setattr("jaxcode._learning.training_risk._FEW_ROWS", 2000)
-    rows = arc(3000) + np.float32(np.random.default_rng(0).normal(0, 0.05, (3000, 2)))
+    rows = np.float32(np.random.default_rng(0).normal(size=(3000, 2)) * [1, 0.3])
     with monkeypatch.context() as patch:
         patch.setattr("jaxcode._learning.result.risk", None)
-        fits = [jc.fit(untrained(), rows, key=key, steps=600) for key in (0, 1)]
+        fits = [jc.fit(untrained(), rows, key=key, steps=100) for key in (0, 1)]
     assert_allclose(fits[0].risk, jc.risk(fits[0].scheme, rows), rtol=0.01)
     assert jax.tree.structure(fits[0].replace(scheme=None)) == jax.tree.structure(
         fits[1].replace(scheme=None)

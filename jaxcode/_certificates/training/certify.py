@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxcode._arguments import probability
@@ -20,6 +21,7 @@ from jaxcode._certificates.training.uniform_bounds import (
     by_subspace,
 )
 from jaxcode._certificates.usefulness import Baseline, rows_by_entropy, rows_by_square_root
+from jaxcode._code_radius import narrowed
 from jaxcode._core import public, require_concrete
 from jaxcode._origin import can_move, centred
 from jaxcode._scheme import Scheme, require_squared
@@ -66,7 +68,7 @@ def certify_training(
 
     Returns:
         A `Certificate` for its own `scheme`, which may be quantised, projected onto the domain,
-        made of training rows or given a wider codebook. With probability at least 1 - delta over
+        made of training rows or given another radius. With probability at least 1 - delta over
         the rows, that scheme's risk under exact encoding is at most `upper`; a local solver may do
         worse. `method` names the best method, or is "trivial" if none beat the bound with no data.
 
@@ -93,9 +95,11 @@ def certify_training(
     if not math.isfinite(trivial):
         raise ValueError("the decoder's output is not finite at any of the scheme's starts")
     best = Claim(trivial, math.nan, scheme, "trivial")
+    centre, radius = setting.ball()
+    narrow = narrowed(scheme, float(np.linalg.norm(centre)) + radius)
     for method, share in METHODS.items():
         own = dataclasses.replace(setting, delta=delta * share, to_beat=best.upper)
-        best = min([best, *method(scheme, own)], key=lambda claim: claim.upper)
+        best = min([best, *method(narrow, own)], key=lambda claim: claim.upper)
     if best.method == "trivial":
         best = best._replace(empirical=setting.errors(scheme).empirical)
         return certificate_of(best, setting).replace(scheme=given)

@@ -1,5 +1,6 @@
 """Dictionary learning."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxcode._learning.alternating.directional_atoms import Directions
 from jaxcode._learning.alternating.least_squares import factorise
 from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
 from jaxcode._learning.progress import Callback
+from jaxcode._learning.radius import with_radius
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.units import Units
@@ -51,8 +53,7 @@ def dictionary(
         radius: alone, it gives codes of l1 norm at most this, in the data's units. It is
             required unless `nonzeros` is given.
         nonzeros: gives codes with at most this many nonzero entries. `radius` then bounds their
-            Euclidean norm; by default it is ten times the longest training row, over the
-            norm of the shortest fixed atom.
+            Euclidean norm; by default it is too large to bind.
         init, fixed: as for `kmeans`. A fixed atom's norm must be at most 1.
         key, weights, tolerance, max_steps, callback, progress, standardize: as for `kmeans`.
 
@@ -92,12 +93,18 @@ def dictionary(
     given /= np.where(held[: len(given)] | (lengths == 0), 1, lengths)[:, None]
     atoms = seed_atoms(rows, k, given, random, rays=True)
     rule = Directions(nonnegative=False)
-    fit = factorise(rows, codebook, rule, atoms, held, random, run, roomy=radius is None)
+    finish = functools.partial(with_radius, radius=radius)
+
+    def learn(atoms: Float[np.ndarray, "k d"]) -> Fit:
+        roomy = radius is None
+        return factorise(rows, codebook, rule, atoms, held, random, run, finish=finish, roomy=roomy)
+
+    fit = learn(atoms)
     sample = rows.sample(random, _SPLITTING_ROWS) if nonzeros is not None else None
     while sample is not None and run.converged and len(run.history) < run.max_steps:
         if (split := split_atoms(fit.scheme, held, sample, random)) is None:
             break
-        other = factorise(rows, codebook, rule, split, held, random, run, roomy=radius is None)
+        other = learn(split)
         if not other.risk < (1 - run.tolerance) * fit.risk:
             break
         fit = other

@@ -3,6 +3,7 @@
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from jaxcode._code_radius import is_on_ball
 from jaxcode._learning.alternating.atom_rule import AtomRule
 from jaxcode._learning.alternating.least_squares import factorise
 from jaxcode._learning.models.kmeans import learn_centres
@@ -20,7 +21,11 @@ def fit_linear(scheme: Scheme, data: Rows, random: np.random.Generator, run: Run
     biased = scheme.decoder.as_layers()[0].bias is not None
 
     def with_own_decoder(learned: Scheme) -> Scheme:
-        return learned.replace(decoder=scheme.decoder.with_layers(learned.decoder.as_layers()))
+        decoder = scheme.decoder.with_layers(learned.decoder.as_layers())
+        # Random members of a wide ball would not do for starts.
+        return learned.replace(
+            decoder=decoder, starts=scheme.starts if is_on_ball(scheme) else None
+        )
 
     if structure(scheme.codebook).is_one_hot and data.mask is None:
 

@@ -13,6 +13,7 @@ from jaxcode._learning.alternating.least_squares import factorise
 from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
 from jaxcode._learning.likely_entries import learn_regularised
 from jaxcode._learning.progress import Callback
+from jaxcode._learning.radius import with_radius
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
 from jaxcode._learning.sparse.models import follows_nonzeros, poisson_nmf, sparse_nmf
@@ -63,9 +64,7 @@ def nmf(
         data: as for `kmeans`. Entries under 0, such as noise on a baseline, need no clipping. Only
             Poisson's loss refuses them.
         k: the number of atoms.
-        radius: the largest norm of a code. Without a mask, a best code is never longer than its
-            row, since no two atoms cancel. The default is ten times the longest training row, over
-            the norm of the shortest fixed atom if that is under 1.
+        radius: the largest norm of a code. By default it is too large to bind.
         mask: which entries were observed, or their weights, as for `encode`.
         init, fixed: as for `kmeans`, with no negative entries. Fixed atoms keep their own length.
         key, weights, tolerance, max_steps, callback, progress, standardize: as for `kmeans`.
@@ -140,6 +139,6 @@ def _learn(
 
     def restore(scheme: Scheme) -> Scheme:
         decoder = Linear(np.where(held[:, None], atoms, affine_parts(scheme)[0]))
-        return scheme.replace(codebook=codebook, decoder=decoder)
+        return with_radius(scheme.replace(codebook=codebook, decoder=decoder), None)
 
     return factorise(rows, NonnegativeBall(k, room), rule, units, held, random, run, finish=restore)

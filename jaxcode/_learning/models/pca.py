@@ -19,6 +19,7 @@ from jaxcode._learning.principal_axes import (
     summarise,
 )
 from jaxcode._learning.progress import Callback
+from jaxcode._learning.radius import with_radius
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Round, Run
 from jaxcode._learning.sparse.models import follows_nonzeros, sparse_pca
@@ -80,8 +81,7 @@ def pca(
         weights: a weight per row. A weight of 2 acts as the row given twice.
         mask: which entries were observed, or their weights, as for `encode`. The subspace is then
             grown a few axes at a time, which finds a local minimum.
-        radius: that of the ball of codes. By default it is ten times a bound on the training rows'
-            distance from their mean, so it binds only for a row that is farther out than that.
+        radius: that of the ball of codes. By default it is too large to bind.
         tolerance: iteration ends when the risk is estimated to be within this share of the least.
         max_steps: the most passes over the rows.
         callback, progress, standardize: as for `kmeans`.
@@ -116,12 +116,14 @@ def pca(
         raise ValueError(f"pca takes the squared or the Huber loss, not {as_loss(loss)}; see fit")
     units = Units(given, standardize, loss, movable=True)
     rows = units.rows
+    finish = functools.partial(with_radius, radius=radius)
 
     def learn(k: int, run: Run) -> Fit:
         expect_atoms(rows, k)
         if units.loss is None:
-            return principal_subspace(rows, k, run, radius, prior=prior)
-        return by_huber(rows, k, run, radius, None if isinstance(loss, str) else units.loss.delta)  # type: ignore[attr-defined]
+            return principal_subspace(rows, k, run, finish, prior=prior)
+        delta = None if isinstance(loss, str) else units.loss.delta  # type: ignore[attr-defined]
+        return by_huber(rows, k, run, finish, delta)
 
     if share:
         k = _keeping(share, k, rows, lambda k: learn(k, Run(tolerance, max_steps, progress=False)))
@@ -160,11 +162,11 @@ def _spectrum(scheme: Scheme, rows: Rows) -> tuple[Float[np.ndarray, " k"], floa
 
 
 def principal_subspace(
-    rows: Rows, k: int, run: Run, radius: float | None = None, *, prior: bool = True
+    rows: Rows, k: int, run: Run, finish: Callable[[Scheme], Scheme], *, prior: bool = True
 ) -> Fit:
-    """`pca` under squared error, for arguments that have been checked."""
+    """`pca` under squared error, for arguments that have been checked. `finish` sets the radius."""
     if follows_nonzeros(rows, k):
-        return sparse_pca(rows, k, run, radius)
+        return sparse_pca(rows, k, run, finish)
     count = len(rows)
     width = rows.width
     exact = count * width * min(count, width) <= _EXACT or 2 * _rank(k) >= min(count, width)
@@ -172,7 +174,7 @@ def principal_subspace(
     def scheme(state: tuple[Frame, Found]) -> Scheme:
         frame, found = state
         axes = np.ascontiguousarray(signed(found.basis[:, :k].T), rows.dtype)
-        reach = ROOM * float(frame.unit) * (found.reach or 1) if radius is None else radius
+        reach = ROOM * float(frame.unit) * (found.reach or 1)
         decoder = Linear(*jax.device_put((axes, frame.centre)))
         return Scheme(Ball(k, reach), decoder, row_shape=rows.row_shape)
 
@@ -182,12 +184,19 @@ def principal_subspace(
     rounds = _by_svd(rows, k) if direct else _passes(rows, k, run.tolerance, exact)
     # With a mask these passes only find a start, and the refinement does the reporting.
     first = run if rows.mask is None else Run(run.tolerance, run.max_steps, progress=False)
-    last = first.take(rounds, rows, scheme)
-    found = scheme(last.state)
+    last = first.take(rounds, rows, lambda state: finish(scheme(state)))
+    trained = scheme(last.state)
+    found = finish(trained)
+    is_free = found.codebook.max_norm >= trained.codebook.max_norm
+    if rows.mask is not None and prior:
+        return with_prior(found, rows, run)
     if rows.mask is not None:
-        return with_prior(found, rows, run) if prior else refine_masked(found, rows, run)
+        if found.codebook.max_norm <= trained.codebook.max_norm:
+            return refine_masked(found, rows, run)
+        # With no limit on the codes, least squares could run off to infinity.
+        return run.result(finish(refine_masked(trained, rows, run).scheme), rows)
     # Where the radius cannot bind, the risk is the variance that the axes leave.
-    plain = radius is None and last.converged and _is_clear(last)
+    plain = is_free and last.converged and _is_clear(last)
     if plain and not exact:
         axes, mean = jax.device_get(affine_parts(found))
         frame = Frame(mean, last.state[0].unit, axes.T)

@@ -43,9 +43,8 @@ class Baseline:
         if rough and rows.mask is not None and len(data) > MANY_ROWS:
             rows = sample_with_far_rows(data, random, max(_MASKED_ROWS, rank))
         self.complete = rows.values is data.values
-        self.fit = principal_subspace(
-            rows, rank, Run(_TOLERANCE, _MAX_STEPS, progress=False), prior=False
-        )
+        run = Run(_TOLERANCE, _MAX_STEPS, progress=False)
+        self.fit = principal_subspace(rows, rank, run, lambda scheme: scheme, prior=False)
         self.scheme = self.fit.scheme.replace(row_shape=data.row_shape)
 
     @property

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from jaxcode._core import normalised
 from jaxcode._learning.code_law import law_of_axes
 from jaxcode._learning.principal_axes import signed
+from jaxcode._learning.radius import with_radius
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Round, Run
 from jaxcode._learning.sparse import hals, krylov, lloyd, poisson
@@ -26,7 +27,7 @@ def follows_nonzeros(data: Rows, k: int) -> bool:
     return data.matrix is not None and krylov.has_room(data, k)
 
 
-def sparse_pca(data: Rows, k: int, run: Run, radius: float | None) -> Fit:
+def sparse_pca(data: Rows, k: int, run: Run, finish: Callable[[Scheme], Scheme]) -> Fit:
     """`pca`, for arguments that have been checked."""
     # Empty columns are left out, but for any that the method needs as room.
     is_used = np.bincount(data.matrix.indices, minlength=data.width) > 0
@@ -34,19 +35,21 @@ def sparse_pca(data: Rows, k: int, run: Run, radius: float | None) -> Fit:
     products = Products(data.matrix if is_used.all() else data.matrix[:, is_used], data.dtype)
     farthest = float(np.sqrt(products.squares[data.shares > 0].max())) or 1.0
 
+    def reach_of(found: krylov.Axes) -> float:
+        return farthest + float(np.linalg.norm(found.centre))
+
     def scheme(found: krylov.Axes) -> Scheme:
-        reach = (
-            ROOM * (farthest + float(np.linalg.norm(found.centre))) if radius is None else radius
-        )
         weights = np.zeros((k + 1, data.width), data.dtype)
         weights[:, is_used] = np.vstack([signed(found.axes), found.centre])
-        return Scheme(Ball(k, reach), Linear(weights[:k], weights[k]), row_shape=data.row_shape)
+        ball = Ball(k, ROOM * reach_of(found))
+        return finish(Scheme(ball, Linear(weights[:k], weights[k]), row_shape=data.row_shape))
 
     last = _run(data, run, scheme, lambda own: krylov.rounds(own, data, k, run.tolerance), products)
     prior = law_of_axes(data, last.state.variances, last.risk)
     # Where the radius cannot bind, the risk is the variance that the axes leave.
-    plain = radius is None and krylov.is_clear(last.risk, products, data)
     found = scheme(last.state).replace(prior=prior)
+    is_free = found.codebook.max_norm >= reach_of(last.state)
+    plain = is_free and krylov.is_clear(last.risk, products, data)
     return run.result(found, data, known_risk=last.risk if plain else None)
 
 
@@ -129,7 +132,7 @@ def _parts(
     atoms[held] = given[held[: len(given)]]
     lengths = np.linalg.norm(atoms[held].astype(float), axis=1)
     codebook = NonnegativeBall(len(held), ROOM * farthest / np.min(lengths[lengths > 0], initial=1))
-    return Scheme(codebook, Linear(atoms), row_shape=data.row_shape, loss=loss)
+    return with_radius(Scheme(codebook, Linear(atoms), row_shape=data.row_shape, loss=loss), None)
 
 
 def _run(

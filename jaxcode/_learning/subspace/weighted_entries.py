@@ -1,5 +1,7 @@
 """`pca`'s results from the methods that weigh each entry: with a prior, and with Huber's loss."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxcode._learning.alternating.least_squares import require_room_for_masks
@@ -37,7 +39,9 @@ def with_prior(filled: Scheme, data: Rows, run: Run) -> Fit:
     return run.result(found, data, known_risk=risk_of_masked_plane(found, data))
 
 
-def by_huber(data: Rows, k: int, run: Run, radius: float | None, delta: float | None) -> Fit:
+def by_huber(
+    data: Rows, k: int, run: Run, finish: Callable[[Scheme], Scheme], delta: float | None
+) -> Fit:
     """Robust PCA. With no delta, the residuals' own scale sets it."""
     require_room_for_masks(data, k + 1, always=True)
     data = spooled(data)
@@ -45,13 +49,13 @@ def by_huber(data: Rows, k: int, run: Run, radius: float | None, delta: float | 
     def scheme(state: robust_pca.Robust) -> Scheme:
         found = state.completion
         # A code is measured from the start's mean, and then from the codes' own.
-        ball = Ball(k, (2 * ROOM * state.reach or 1) if radius is None else radius)
+        ball = Ball(k, 2 * ROOM * state.reach or 1)
         like = Scheme(
             ball, Linear(found.plane.axes), row_shape=data.row_shape, loss=Huber(state.delta)
         )
         variances = np.linalg.eigvalsh(found.code_covariance)[::-1]
         prior = law_of_signals(data, variances, state.inlier_risk / max(data.width - k, 1))
-        return with_plane(like, found.principal(), data).replace(prior=prior)
+        return finish(with_plane(like, found.principal(), data).replace(prior=prior))
 
     last = run.take(robust_pca.rounds(data, k, delta, run.tolerance), data, scheme)
     return run.result(scheme(last.state), data)
