@@ -84,12 +84,13 @@ def certify_encoding(
         with in_float64(scheme) as (wide,):
             distances = np.linalg.norm(flat - np.asarray(affine_parts(wide)[1]), axis=1)
             radii = np.minimum(float(wide.codebook.max_norm), ratio * (distances + LEAST_POSITIVE))
-            margin = _rounding(wide, flat, np.maximum(radii, np.linalg.norm(codes, axis=1)))
+            sizes = np.linalg.norm(codes, axis=1)
+            margin = _rounding(wide, flat, np.maximum(radii, sizes))
             floor[own] = np.sum((8 * eps * flat) ** 2, 1) + (2 * margin) ** 2
             goal = np.sqrt(np.maximum(upper[own] * (1 - tolerance) - floor[own], 0)) + 2 * margin
             goal = np.where(upper[own] > floor[own], goal, -np.inf)
             apart, closer = _solved_closely(wide, flat, codes, radii, goal)
-            code_margin = _rounding(wide, flat, np.linalg.norm(codes, axis=1))
+            code_margin = _rounding(wide, flat, np.maximum(sizes, np.linalg.norm(codes, axis=1)))
         lower[own] = np.maximum(apart - margin, 0) ** 2
         least = upper[own] if judged else np.fmin(upper[own], closer)
         upper[own] = (np.sqrt(least) + code_margin) ** 2

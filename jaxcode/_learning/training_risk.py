@@ -1,6 +1,6 @@
 """Ways to measure `Fit.risk` for less than a fresh search of every row.
 
-Each is checked, and gives None where it might be 1% off `jaxcode.risk`.
+Each goes over every row, and gives None where it might be 1% off `jaxcode.risk`.
 """
 
 import numpy as np
@@ -19,8 +19,7 @@ _FEW_ROWS = 2**14  # Searching so many afresh costs less than compiling another 
 _CHECKED_ROWS = 1024
 _MOST_STEPS = 8, 12, 16, 24  # Of the short searches that are tried.
 _AGREEMENT = 0.006
-_SAMPLE_ROWS = 2**17
-_STANDARD_ERROR = 0.0025
+_DOUBT = 0.01  # The most that a sample's disagreement and two of its standard errors may add to.
 _BRACKET = 1e-3
 
 
@@ -32,23 +31,14 @@ def risk_from_codes(scheme: Scheme, data: Rows, codes: np.ndarray) -> float | No
         return None
     data = data.carrying(init=codes)
     sample = sample_with_far_rows(data, np.random.default_rng(0), _CHECKED_ROWS)
-    fresh = float(risk(scheme, sample.carrying(init=None)))
+    fresh = sample.shares * np.asarray(encode(scheme, sample.carrying(init=None)).errors, float)
     for steps in _MOST_STEPS:
         solver = rough_default(scheme, max_steps=steps)
-        if abs(float(risk(scheme, sample, solver=solver)) - fresh) <= _AGREEMENT * fresh:
+        changes = sample.shares * np.asarray(encode(scheme, sample, solver=solver).errors) - fresh
+        shift, deviation = abs(changes.sum()), np.linalg.norm(changes)
+        if shift <= _AGREEMENT * fresh.sum() and shift + 2 * deviation <= _DOUBT * fresh.sum():
             return float(risk(scheme, data, solver=solver))
     return None
-
-
-def risk_from_sample(scheme: Scheme, data: Rows) -> float | None:
-    """The mean error of a large sample and of every far row, if its standard error is small."""
-    if len(data) <= 2 * _SAMPLE_ROWS or not _is_one_array(data):
-        return None
-    sample = sample_with_far_rows(data, np.random.default_rng(0), _SAMPLE_ROWS)
-    errors = np.asarray(encode(scheme, sample).errors, float)
-    mean = float(sample.shares @ errors)
-    deviation = np.linalg.norm(sample.shares * (errors - mean))
-    return mean if deviation <= _STANDARD_ERROR * mean else None
 
 
 def risk_of_masked_plane(scheme: Scheme, data: Rows) -> float | None:

@@ -156,8 +156,7 @@ def within_reach(
     if not structure(codebook).has_only("low", "radius"):
         return codebook
     direction = atoms.decode(divide(1, atoms.lengths))
-    least = jnp.min(jnp.where(atoms.lengths > 0, atoms.correlate(direction), jnp.inf))
-    least -= atoms.backward_error * norm(direction)
+    least = jnp.min(atoms.correlate(direction)) - atoms.backward_error * norm(direction)
     # The factor of 2 allows for rounding.
     reach = jnp.where(least > 0, 2 * norm(target) * norm(direction) / least, jnp.inf)
     return codebook.replace(radius=jnp.fmin(codebook.max_norm, jnp.maximum(reach, norm(code))))

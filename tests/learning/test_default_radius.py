@@ -82,3 +82,10 @@ def test_descents_begin_at_the_size_of_the_rows():
         assert jc.risk(start.replace(domain=jc.sets.Box(64)), ROWS) <= plain
     refit = jc.fit(scheme, ROWS, key=0, optimizer=optax.adam(1e-3), steps=100)
     assert refit.risk <= plain and refit.scheme.codebook.radius == scheme.codebook.radius
+
+
+def test_an_atom_that_a_mask_leaves_tiny_is_still_used():
+    atoms = jc.decoders.Linear(np.float32([[1, 0, 0], [0, 3e-7, 1]]))
+    row = np.float32([[1, 1, 0]])
+    found = jc.encode(jc.Scheme(jc.sets.NonnegativeBall(2, 1e7), atoms), row, mask=row)
+    assert found.errors[0] < 1e-9

@@ -7,7 +7,6 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import load_breast_cancer
 
 import jaxcode as jc
-from jaxcode._learning import training_risk
 from jaxcode._learning.likely_entries import _is_determined
 from jaxcode._learning.quantizers.sample import held_count, with_copies_together
 from jaxcode._learning.starts import mean_starts
@@ -181,11 +180,11 @@ def test_the_risk_of_masked_pca_is_that_of_a_fresh_search(share):
     np.testing.assert_allclose(fit.risk, fresh, rtol=2e-3)
 
 
-def test_a_sample_gives_the_risk_only_if_it_is_sure_enough(monkeypatch):
-    monkeypatch.setattr(training_risk, "_SAMPLE_ROWS", 2000)
-    scheme = jc.Scheme(jc.sets.Basis(1), jc.decoders.Linear(np.zeros((1, 400), "f")))
-    rows = np.random.default_rng(0).standard_normal((5000, 400), "f")
-    estimate = training_risk.risk_from_sample(scheme, Rows.of(rows))
-    assert estimate == pytest.approx(np.sum(rows**2, 1).mean(), 0.005)
-    rows[::2] *= 2
-    assert training_risk.risk_from_sample(scheme, Rows.of(rows)) is None
+@pytest.mark.slow
+def test_the_risk_of_a_quantizer_counts_rare_rows_that_it_never_trained_on():
+    random = np.random.default_rng(1)
+    rows = np.float32(random.normal(0, 1e-2, (300_000, 4)))
+    rows[:, :2] += random.random((len(rows), 2))
+    rows[[123_457, 200_001], 3] = 3
+    fit = jc.quantizer(rows, 2, key=0, effort="fast")
+    np.testing.assert_allclose(fit.risk, jc.risk(fit.scheme, rows), rtol=1e-5)

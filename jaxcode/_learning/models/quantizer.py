@@ -22,7 +22,6 @@ from jaxcode._learning.quantizers.sample import (
 from jaxcode._learning.quantizers.stages import learn_stages
 from jaxcode._learning.quantizers.trellises import learn_trellises
 from jaxcode._learning.result import Fit, fit_of
-from jaxcode._learning.training_risk import risk_from_sample
 from jaxcode._learning.units import Units
 from jaxcode._origin import is_movable
 from jaxcode._rows import Rows, for_training
@@ -90,8 +89,7 @@ def quantizer(
     Returns:
         A `Fit` whose scheme has a `sets.Grid` as its codebook and a `decoders.Quantizer`.
         `decoder.method` says which was chosen. `history` is the least error so far on the rows set
-        aside, and `used` is None. Of more than 2^18 rows in one array, `risk` is estimated from
-        2^17, if the standard error of that is under 0.25%.
+        aside, and `used` is None. `risk` takes a search of every row, however few were trained on.
 
     References:
         - Ge et al. (2013), Optimized product quantization for approximate nearest neighbor search.
@@ -143,8 +141,7 @@ def quantizer(
                 scheme, drawn, frame, sample, limits, random, report, insist=not explores
             )
             scheme, levelled = neural or (scheme, levelled)
-    risk = risk_from_sample(scheme, rows)
-    fit = fit_of(scheme, rows, history, levelled, known_risk=risk, count_used=False)
+    fit = fit_of(scheme, rows, history, levelled, count_used=False)
     return units.result(fit, domain)
 
 
