@@ -16,6 +16,7 @@ import jaxcode as jc
 from benchmarks import data, neural, traffic
 from benchmarks.harness import Row, Settings, each, race, sized
 from jaxcode._core import device
+from jaxcode.solvers._solver import FirstMethod
 
 GIGABYTE = 1e9
 
@@ -81,14 +82,17 @@ def waits(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """Loop tests and branches for each step of the longest search."""
     scheme = neural.learn(train).scheme
     with as_on_a_gpu():
-        found, count = traffic.waits(functools.partial(jc.encode, scheme, test[:1024]))
-    steps = int(found.steps.max())
-    note = f"{count} in {steps} steps: {count / steps:.2f} per step"
+        search = functools.partial(jc.encode, scheme, test[:1024])
+        descent = FirstMethod(jc.solvers.default(scheme))
+        first, count = traffic.waits(functools.partial(search, solver=descent))
+        found, total = traffic.waits(search)
+    steps = int(first.steps.max())
+    note = f"{count} in the descent's {steps} steps, and {total - count} in the check after it"
     yield Row(
         "Waits in a neural search",
         error=float(found.errors.mean()),
         note=note,
-        holds=count <= steps,
+        holds=count <= steps / 2,
     )
 
 

@@ -12,6 +12,7 @@ from benchmarks import traffic
 from benchmarks.accelerator import compiled_bytes
 from jaxcode._core import device, segment_summer
 from jaxcode._rows import Rows, fold_blocks, sample_hashes
+from jaxcode.solvers._solver import FirstMethod
 from tests.examples import normal
 
 ROWS = normal(20_000, 8) @ normal(8, 512, seed=1) + 0.1 * normal(20_000, 512, seed=2)
@@ -78,7 +79,8 @@ def test_device_rows_stay_there():
     rows = jax.device_put(ROWS)
     with traffic.transfers() as moved:
         fit = jc.pca(rows, 8)
-    assert moved.uploaded + moved.downloaded < 0.01 * ROWS.nbytes
+    errors = 4 * len(ROWS)  # The host sums them for `fit.risk`.
+    assert moved.uploaded + moved.downloaded - errors < 0.01 * ROWS.nbytes
     with traffic.transfers() as moved:
         decoded = jc.decode(fit.scheme, jc.encode(fit.scheme, rows))
     assert moved.uploaded + moved.downloaded < 1e-4 * ROWS.nbytes
@@ -96,11 +98,15 @@ def test_rows_on_a_device_are_checked_and_recognised_as_on_the_host():
 
 @pytest.mark.parametrize("codebook", [jc.sets.Ball(8, 9.0), jc.sets.L1Ball(8, 9.0)], ids=repr)
 @pytest.mark.slow_after_first
-def test_a_search_waits_less_than_once_for_each_step(codebook):
+def test_a_descent_waits_once_in_several_steps(codebook):
     scheme = jc.Scheme(codebook, jc.decoders.MLP([8, 32, 20], key=0, activation="tanh"))
     rows = normal(200, 20) / 2
-    found, count = traffic.waits(lambda: jc.encode(scheme, rows))
-    assert found.converged.all() and 2 < count <= found.steps.max()
+    descent = FirstMethod(jc.solvers.default(scheme))
+    first, count = traffic.waits(lambda: jc.encode(scheme, rows, solver=descent))
+    assert 2 < count <= first.steps.max() / 2
+    # Rounding decides how many Gauss-Newton steps follow, and each factorises several matrices.
+    found, total = traffic.waits(lambda: jc.encode(scheme, rows))
+    assert found.converged.all() and total - count <= 32 * (1 + (found.steps - first.steps).max())
 
 
 def test_sums_by_label_take_no_scatter():

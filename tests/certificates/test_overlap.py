@@ -113,9 +113,8 @@ def test_copies_and_further_training_remember(scheme):
 
 
 def test_the_hashes_are_no_part_of_the_pytree(scheme):
-    plain = jc.Scheme(
-        scheme.codebook, scheme.decoder, row_shape=scheme.row_shape, prior=scheme.prior
-    )
+    parts = {name: getattr(scheme, name) for name in ("row_shape", "starts", "prior")}
+    plain = jc.Scheme(scheme.codebook, scheme.decoder, **parts)
     assert jax.tree.structure(plain) == jax.tree.structure(scheme)
     jc.certify(plain, TRAIN, domain=BOX)
 

@@ -100,15 +100,12 @@ def test_callback_and_progress_bar(capsys):
 
 
 @pytest.mark.slow
-def test_a_large_fit_measures_its_risk_on_all_rows_when_asked():
+def test_a_fits_risk_is_that_of_the_rows_as_they_were():
     rows = arc(9000)
-    result, stale = learn(rows, steps=100), learn(rows, steps=100)
-    assert result.risk == jc.risk(result.scheme, rows)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(learn(rows, steps=100)))
+    result = learn(rows, steps=100)
+    risk = jc.risk(result.scheme, rows)
     rows[0] = 7
-    assert np.isfinite(result.risk)
-    with pytest.raises(ValueError, match="rows were changed"):
-        _ = stale.risk
+    assert result.risk == risk
 
 
 @pytest.mark.slow

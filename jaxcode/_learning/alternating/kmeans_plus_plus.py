@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy import sparse
 
 from jaxcode._core import BLOCK_NUMBERS, magnitude, norm, normalised
 
@@ -14,7 +15,7 @@ _ROUNDING = 1e-14  # Of a squared distance, as a share of the two squared length
 
 
 def greedy_kmeans_plus_plus(
-    rows: Float[np.ndarray, "rows d"],
+    rows: Float[np.ndarray, "rows d"] | sparse.csr_array,
     shares: Float[np.ndarray, " rows"],
     given: Float[np.ndarray, "given d"],
     k: int,
@@ -25,21 +26,26 @@ def greedy_kmeans_plus_plus(
     """Which rows to add to the given atoms. For each, a few are drawn and the best is kept.
 
     Rows are drawn by their squared distance from the atoms so far; with `rays`, from their lines.
+    Only dense rows may be rays.
     """
-    count = len(rows)
-    points: Any = np.vstack([rows, given])
-    if rays:
-        lengths = norm(points[:count])
+    count = len(shares)
+    points: Any
+    if is_sparse := sparse.issparse(rows):
+        points = sparse.vstack([rows, sparse.csr_array(given)], "csr", float)
+        points.data /= magnitude(np.r_[points.data, 0])
+    elif rays:
+        lengths = norm(rows)  # type: ignore[arg-type]
         shares = shares * (lengths / magnitude(lengths)) ** 2
         shares = shares if shares.any() else np.ones(count)
-        points = normalised(points)
+        points = normalised(np.vstack([rows, given]))  # type: ignore[arg-type]
     else:
-        points = points - np.median(rows[:: -(-count // 64)], 0)
+        points = np.vstack([rows, given]) - np.median(rows[:: -(-count // 64)], 0)
         points /= magnitude(points)
-    squares = np.einsum("nd,nd->n", points, points)
+    squares = points.power(2).sum(1) if is_sparse else np.einsum("nd,nd->n", points, points)
+    columns = points[:count].T.tocsr() if is_sparse else points[:count].T
 
     def distances_from(which: Int[np.ndarray, " m"]) -> Float[np.ndarray, "m rows"]:
-        values = points[which] @ points[:count].T
+        values = (points[which] @ columns).toarray() if is_sparse else points[which] @ columns
         if rays:
             return (1 - _ROUNDING) - values**2
         values *= -2
@@ -49,8 +55,8 @@ def greedy_kmeans_plus_plus(
 
     most = max(1, BLOCK_NUMBERS // 8 // count)
     nearest = np.full(count, np.inf)
-    for first in range(count, len(points), most):
-        block = distances_from(np.arange(first, min(first + most, len(points))))
+    for first in range(count, len(squares), most):
+        block = distances_from(np.arange(first, min(first + most, len(squares))))
         nearest = np.clip(block.min(0), 0, nearest)
 
     trials = max(1, min(2 + int(math.log(k)), _MOST_DISTANCES // (k * count)))
@@ -67,4 +73,4 @@ def greedy_kmeans_plus_plus(
                 break
             chosen.append(tried[best])
             nearest = np.maximum(block[best], 0)
-    return np.array(chosen)
+    return np.array(chosen, int)

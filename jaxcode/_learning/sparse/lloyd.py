@@ -1,6 +1,5 @@
-"""k-means of a sparse matrix: greedy k-means++, then Lloyd's algorithm with local search."""
+"""k-means of a sparse matrix: Lloyd's algorithm with local search."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,30 +11,6 @@ from jaxcode._learning.run import Round
 from jaxcode._rows import Products
 
 _CANDIDATES = 16  # Rows that are tried in place of a centre, before the rounds may end.
-
-
-def seeded(
-    products: Products,
-    shares: Float[np.ndarray, " rows"],
-    k: int,
-    given: Float[np.ndarray, "given d"],
-    random: np.random.Generator,
-) -> Float[np.ndarray, "k d"]:
-    """The given centres, then for each other the best of a few rows drawn by their error."""
-    first = (
-        given if len(given) else products.matrix[random.choice(len(shares), 1, p=shares)].toarray()
-    )
-    centres = list(first)
-    errors = _nearest(products, first)[1]
-    while len(centres) < k:
-        chances = shares * errors if (shares * errors).any() else shares
-        trials = random.choice(len(shares), 2 + int(math.log(k)), p=chances / chances.sum())
-        rows = products.matrix[trials].toarray()
-        left = np.minimum(errors[:, None], _distances(products, rows))
-        best = np.argmin(shares @ left)
-        centres.append(rows[best])
-        errors = left[:, best]
-    return np.array(centres, float)
 
 
 def rounds(

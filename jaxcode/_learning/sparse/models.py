@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcode._core import normalised
+from jaxcode._learning.alternating.kmeans_plus_plus import greedy_kmeans_plus_plus
 from jaxcode._learning.code_law import law_of_axes
 from jaxcode._learning.principal_axes import signed
 from jaxcode._learning.radius import with_radius
@@ -68,7 +69,9 @@ def sparse_kmeans(
         return Scheme(Basis(len(held)), decoder, row_shape=data.row_shape)
 
     def rounds(products: Products) -> Iterator[Round]:
-        centres = lloyd.seeded(products, data.shares, len(held), given, random)
+        matrix = products.matrix
+        chosen = greedy_kmeans_plus_plus(matrix, data.shares, given, len(held), random, rays=False)
+        centres = np.vstack([given, matrix[chosen].toarray()], dtype=float)
         tolerance = _CHEAP_ROUNDS * run.tolerance
         return lloyd.rounds(products, data.shares, centres, held, tolerance, spherical, random)
 
