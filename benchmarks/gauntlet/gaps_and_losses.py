@@ -25,6 +25,14 @@ ROBUST_GAIN = 10
 Entrywise = Callable[[Rows, Rows], tuple[Rows, Rows]]  # Each entry's loss, and its slope.
 
 
+def _by_one_atom(rows: Rows, seen: np.ndarray) -> Rows:
+    """Multiples of the whole table's best atom, each fitted to a row's observed entries."""
+    atom = np.abs(np.linalg.svd(rows, full_matrices=False)[2][0])
+    sizes = seen @ atom**2
+    codes = (seen * rows) @ atom / np.where(sizes > 0, sizes, 1)
+    return np.where(sizes > 0, codes, np.mean(rows @ atom))[:, None] * atom
+
+
 def _imputation(learner: str, name: str, k: int) -> Verdict:
     """The worst ratio of root mean square errors, on a table whose columns have the spread 1."""
     rows = getattr(datasets, f"load_{name}")().data
@@ -36,7 +44,8 @@ def _imputation(learner: str, name: str, k: int) -> Verdict:
         given = np.float32(np.where(seen, rows, np.nan))
         options = {"key": 0} if learner == "nmf" else {}
         filled = jc.impute(getattr(jc, learner)(given, k, mask=seen, **options).scheme, given)
-        errors = (np.linalg.norm((own - rows)[~seen]) for own in (filled, np.nanmean(given, 0)))
+        guessed = _by_one_atom(rows, seen) if (learner, k) == ("nmf", 1) else np.nanmean(given, 0)
+        errors = (np.linalg.norm((own - rows)[~seen]) for own in (filled, guessed))
         ratios.append(next(errors) / next(errors))
     return Verdict(float(max(ratios)), judge.NO_WORSE)
 
