@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Reordering would leave the files with few, long tests to the end, with one core idle.
 PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lint docs notebooks wheel bench bench-quick device-report
+.PHONY: demo test test-all test-optimised lint docs notebooks wheel bench bench-quick device-report
 
 demo: $(VENV)/.base
 	$(BIN)/jaxcode
@@ -14,6 +14,13 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(PYTEST) -m "" $(ARGS)
+
+# The other tests skip XLA's optimiser, which changes rounding. These run as users' programs do.
+OPTIMISED = tests/solvers/test_hard_encoding.py tests/encoding/test_derivatives.py \
+	tests/certificates/test_certify.py tests/learning/test_planted_answers.py
+
+test-optimised: $(VENV)/.dev
+	JAXCODE_TEST_OPTIMISED=1 $(PYTEST) $(OPTIMISED) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

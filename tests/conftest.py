@@ -10,9 +10,10 @@ from jaxcode._core import device
 from jaxcode._core.compilation import compilation_scope
 
 # Most of the suite's time is compilation, and this skips the costly last stage of it.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+if not os.environ.get("JAXCODE_TEST_OPTIMISED"):
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    if jax.__version_info__ < (0, 11):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 os.environ["MPLBACKEND"] = "agg"
 jax.config.update("jax_numpy_rank_promotion", "raise")

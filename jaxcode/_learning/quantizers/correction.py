@@ -30,7 +30,8 @@ _BURST = 50  # The steps of one kernel.
 _MOST_PASSES = 40  # Over the same codes.
 _LEARNING_RATE = 1e-4  # Times the root of the steps, since a short run has no time to settle,
 _HIGHEST_RATE = 4e-3  # but at most this.
-_WARM_UP = 0.05  # The share of the steps over which the rate rises.
+# The share of that rate, at each percentage of the steps.
+_SCHEDULE = optax.warmup_cosine_decay_schedule(0, 1, warmup_steps=5, decay_steps=100)
 _PILOT_ROWS = 2**13
 _PILOT_STEPS = 200
 _WORTHWHILE = 0.02  # A network is kept, and trained past its pilot, only if it gains this share.
@@ -128,15 +129,14 @@ def _train(
     """Adam with a cosine schedule. Gives the scheme that did best on the rows set aside."""
     count = len(coded.rows)
     bursts = -(-min(steps, _MOST_PASSES * count // _BATCH + 1) // _BURST)
-    times = (np.arange(bursts * _BURST) + 0.5) / (bursts * _BURST)
-    peak = min(_LEARNING_RATE * math.sqrt(len(times)), _HIGHEST_RATE)
-    rates = peak * np.minimum(times / _WARM_UP, 1) * np.cos(times * np.pi / 2) ** 2
+    percentages = 100 * (np.arange(bursts * _BURST) + 0.5) / (bursts * _BURST)
+    peak = min(_LEARNING_RATE * math.sqrt(len(percentages)), _HIGHEST_RATE)
     best, least = scheme, _held_error(scheme, coded, aside)
     moments = _fresh_moments(quantizer_of(scheme).network)
     on_device = jax.device_put(coded)
-    for burst, own in enumerate(rates.reshape(bursts, _BURST).astype(coded.rows.dtype)):
+    for burst, own in enumerate(percentages.reshape(bursts, _BURST).astype(coded.rows.dtype)):
         batches = random.integers(aside, count, (_BURST, _BATCH), np.int32)
-        network, moments = _burst(scheme, moments, on_device, batches, own)
+        network, moments = _burst(scheme, moments, on_device, batches, own, peak)
         scheme = scheme.replace(decoder=scheme.decoder.replace(network=network))
         is_checked = (bursts - 1 - burst) % -(-bursts // 8) == 0
         if is_checked and (error := _held_error(scheme, coded, aside)) < least:
@@ -176,7 +176,8 @@ def _burst(
     moments: optax.OptState,
     coded: _Coded,
     batches: Int[Array, "steps batch"],
-    rates: Float[Array, " steps"],
+    percentages: Float[Array, " steps"],
+    peak: Float[Array, ""],
 ) -> tuple[MLP, optax.OptState]:
     decoder = quantizer_of(scheme)
     network = decoder.network
@@ -195,6 +196,7 @@ def _burst(
         moves, moments = _ADAM.update(jax.grad(surrogate)(layers, batch), moments)
         return (jax.tree.map(lambda x, move: x - rate * move, layers, moves), moments), None
 
+    rates = peak * _SCHEDULE(percentages)
     with steering():
         (layers, moments), _ = lax.scan(step, (network.layers, moments), (batches, rates))
     return network.with_weights(layers), moments
