@@ -1,7 +1,10 @@
 """Before k-means stops: move centres to the worst-fitted of all the rows, if that may pay."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy import sparse
 
 from jaxcode._core import BLOCK_NUMBERS
 from jaxcode._nearest import squared_distances
@@ -35,13 +38,10 @@ def swapped(
         return None
     marks = (np.arange(_DRAWS) + random.uniform(0.001, 0.999)) / _DRAWS * risk
     drawn, counts = np.unique(np.searchsorted(np.cumsum(parts), marks), return_counts=True)
-    rows = np.asarray(data.read(drawn), np.float64)
-    if spherical:
-        rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     errors = errors[drawn].astype(np.float64)
     stands_for = counts / _DRAWS * risk / errors
     tried = np.argsort(-counts - random.random(len(drawn)))[:_CANDIDATES]
-    distances = squared_distances(rows[tried], rows)
+    candidates, distances = _candidates(data, drawn, tried, spherical)
     # A candidate gains its error at its own weight, not at that of the rows that it stands for.
     distances[np.arange(len(tried)), tried] = np.inf
 
@@ -62,11 +62,30 @@ def swapped(
             break
         partner = partners[source]
         new[partner] += pulls[source] * (new[source] - new[partner])
-        new[source] = rows[tried[best]]
+        new[source] = (
+            candidates[[best]].toarray() if sparse.issparse(candidates) else candidates[best]
+        )
         open_[[source, partner]] = False
         errors = np.minimum(errors, distances[best])
         errors[tried[best]] = 0
     return None if np.array_equal(open_, ~held) else new.astype(centres.dtype)
+
+
+def _candidates(
+    data: Rows, drawn: Int[np.ndarray, " m"], tried: Int[np.ndarray, " few"], spherical: bool
+) -> tuple[Any, Float[np.ndarray, "few m"]]:
+    """The tried ones among the drawn rows, sparse if those are, and their squared distances."""
+    if data.matrix is None:
+        rows = np.asarray(data.read(drawn), np.float64)
+        if spherical:
+            rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+        return rows[tried], squared_distances(rows[tried], rows)
+    matrix = data.matrix[drawn].astype(float)
+    if spherical:
+        matrix = sparse.diags_array(matrix.power(2).sum(1) ** -0.5) @ matrix
+    squares = matrix.power(2).sum(1)
+    inner = (matrix[tried] @ matrix.T).toarray()
+    return matrix[tried], np.maximum(squares[tried, None] - 2 * inner + squares, 0)
 
 
 def _merges(

@@ -11,7 +11,7 @@ from jaxcode._learning.alternating.atom_rule import AtomRule, Sums
 from jaxcode._rows import Leaders
 from jaxcode.sets._balls import shrink
 
-_CANDIDATES = 16
+CANDIDATES = 16  # The worst-fitted rows of a pass, which may replace dead atoms.
 
 
 class Directions(AtomRule):
@@ -44,7 +44,7 @@ class Directions(AtomRule):
         self, rows: Float[Array, "rows d"], residuals: Float[Array, "rows d"], shares: Array
     ) -> Leaders:
         errors = jnp.where(shares > 0, squared_error(residuals), -jnp.inf)
-        worst = Leaders.of(errors, jnp.arange(len(rows))[:, None], _CANDIDATES)
+        worst = Leaders.of(errors, jnp.arange(len(rows))[:, None], CANDIDATES)
         places = worst.rows[:, 0]
         return Leaders(worst.scores, jnp.stack([rows[places], residuals[places]], 1))
 
@@ -78,5 +78,5 @@ class Directions(AtomRule):
             residuals -= jnp.outer(residuals @ served, served)
             return atoms.at[index].set(atom), waiting.at[index].set(False), residuals
 
-        count = jnp.minimum(jnp.sum(dead), _CANDIDATES)
+        count = jnp.minimum(jnp.sum(dead), CANDIDATES)
         return lax.fori_loop(0, count, replace, (atoms, dead, residuals))[0], dead

@@ -44,7 +44,7 @@ from jaxcode.solvers._default import default_with_admm
 from jaxcode.solvers._reduction import centred_atoms
 from jaxcode.solvers._solver import Batch, BatchSpec, FirstMethod, Solution
 
-_SWEEPS = 3  # Over the atoms, for each unit of effort.
+SWEEPS = 3  # Over the atoms, for each unit of effort.
 _THOROUGH = 8  # A thorough round makes this many times the effort.
 _MOST_EFFORT = 32
 _LAGGING = 0.01  # A true risk this far under the last round's shows that its codes were poor.
@@ -117,12 +117,17 @@ class Factorisation(Alternating):
             self.codebook, Linear(atoms[:-1], atoms[-1]) if self.biased else Linear(atoms)
         )
 
+    def stages(self, data: Rows, k: int, random: np.random.Generator) -> list[Rows]:
+        """A sample for most of the rounds, if the rows are many; and then the rows."""
+        size = max(_SAMPLE_ROWS, 32 * k)
+        return [sample_with_far_rows(data, random, size), data] if 2 * size < data.count else [data]
+
     def effort(self, state: Factors) -> int:
         return int(state.effort) * int(state.boost)  # type: ignore[arg-type]
 
     def update_numbers(self, state: Factors) -> float:
         k = len(state.atoms)
-        return _SWEEPS * _THOROUGH * state.atoms.size * (k if self.masked else 1)
+        return SWEEPS * _THOROUGH * state.atoms.size * (k if self.masked else 1)
 
     def thorough(self, state: Factors) -> Factors:
         return state._replace(boost=np.int32(_THOROUGH))
@@ -190,7 +195,7 @@ class Factorisation(Alternating):
     ) -> tuple[Factors, Float[Array, ""], Float[Array, ""]]:
         sums, leaders = statistics
         problem = AtomProblem(sums, state.lead, state.atoms, state.held)
-        sweeps = jnp.minimum(_SWEEPS * state.effort * state.boost, state.rule.most_sweeps)
+        sweeps = jnp.minimum(SWEEPS * state.effort * state.boost, state.rule.most_sweeps)
         moves, rule = problem.improve(state.rule.absorb(leaders), sweeps)
         risk = remaining(sums.error, problem.gain(moves))
 
@@ -228,6 +233,7 @@ def factorise(
     rivals: Sequence[tuple[AtomRule, Float[np.ndarray, "k d"]]] = (),
     exact: bool = False,
     roomy: bool = False,
+    method: type[Factorisation] = Factorisation,
 ) -> Fit:
     """Learn a linear scheme from these atoms: most rounds on a sample, and the last on all rows.
 
@@ -236,9 +242,8 @@ def factorise(
     `roomy` is as for `Factorisation`.
     """
     require_room_for_masks(data, len(atoms))
-    learner = Factorisation(codebook, biased, data.mask is not None, roomy=roomy)
-    size = max(_SAMPLE_ROWS, 32 * len(atoms))
-    stages = [sample_with_far_rows(data, random, size), data] if 2 * size < data.count else [data]
+    learner = method(codebook, biased, data.mask is not None, roomy=roomy)
+    stages = learner.stages(data, len(atoms), random)
 
     def scheme(state: Factors) -> Scheme:
         return finish(learner.scheme(state).replace(row_shape=data.row_shape))

@@ -31,9 +31,11 @@ from jaxcode.sets import Basis
 _UPDATE_SWEEPS = 16  # About how often an update goes over the centres.
 
 
-class _Sums(NamedTuple):
+class HalfSums(NamedTuple):
+    """Weighted sums over the rows, for each half of each cluster."""
+
     error: Float[Array, ""]
-    masses: Float[Array, "k 2"]  # For each half of each cluster.
+    masses: Float[Array, "k 2"]
     residuals: Float[Array, "k 2 d"]
 
 
@@ -110,16 +112,16 @@ class Lloyd(Alternating):
     ) -> tuple[Int[Array, " rows"], None]:
         return nearest(plan, self._points(batch), batch.shares > 0), None
 
-    def statistics(self, state: Centres, batch: TrainingBatch) -> _Sums:
+    def statistics(self, state: Centres, batch: TrainingBatch) -> HalfSums:
         k, width = state.atoms.shape
 
-        def add(sums: _Sums, block: TrainingBatch) -> _Sums:
+        def add(sums: HalfSums, block: TrainingBatch) -> HalfSums:
             labels = block.codes
             # Sums of residuals, unlike sums of rows, lose no digits to an offset.
             residuals = self._points(block) - state.lead[labels]
             sides = (jnp.sum(residuals * state.normals[labels], 1) > 0).astype(labels.dtype)
             weighted = block.shares[:, None] * residuals
-            return _Sums(
+            return HalfSums(
                 sums.error + jnp.sum(weighted * residuals),
                 _add_by_half(sums.masses, labels, sides, block.shares),
                 _add_by_half(sums.residuals, labels, sides, weighted),
@@ -127,10 +129,10 @@ class Lloyd(Alternating):
 
         zeros = (jnp.zeros(shape, batch.rows.dtype) for shape in [(), (k, 2), (k, 2, width)])
         held = width if profile().scatter_adds else max(width, 2 * k)
-        return fold_blocks(add, _Sums(*zeros), batch, held)
+        return fold_blocks(add, HalfSums(*zeros), batch, held)
 
     def advance(
-        self, state: Centres, statistics: _Sums
+        self, state: Centres, statistics: HalfSums
     ) -> tuple[Centres, Float[Array, ""], Float[Array, ""]]:
         error, masses, residuals = statistics
         mass = masses.sum(1)

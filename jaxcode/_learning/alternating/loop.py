@@ -32,6 +32,20 @@ class Alternating(Learner):
         """Whether batches may run side by side, as `in_order` allows."""
         return False
 
+    def observer(self, state: PyTree, data: Rows) -> Callable[[Any], PyTree]:
+        """What takes a state's statistics, in a pass over these rows."""
+        passes = Passes(data, self.chunk_rows(state, data.width), threads=self.takes_threads)
+
+        def observe(state: PyTree) -> PyTree:
+            first_memory = functools.partial(self.first_memory, state)
+            return passes.run(_observe, (self, state, self.plan(state)), first_memory)
+
+        return observe
+
+    def strictness(self, data: Rows) -> float:
+        """The share of the run's tolerance that applies to rounds on these rows."""
+        return float(np.clip(data.count / _FULL_PRICE_ROWS, 0.1, 1))
+
     def plan(self, state: PyTree) -> PyTree:
         """The work that all batches of a round share. It runs outside any kernel."""
         return None
@@ -102,7 +116,7 @@ def alternate(
         run.converged = False
         if not run.stopped and len(run.history) < limit:
             stage = _Stage(learner, state, data)
-            tolerance = run.tolerance * float(np.clip(data.count / _FULL_PRICE_ROWS, 0.1, 1))
+            tolerance = run.tolerance * learner.strictness(data)
             rounds = _rounds(stage, tolerance, offset, late=bool(run.history))
             state = run.take(rounds, data, scheme, limit).best
     return state
@@ -126,21 +140,18 @@ class _Stage:
 
     def __init__(self, learner: Alternating, state: PyTree, data: Rows) -> None:
         self.learner, self.state = learner, state
-        most = learner.chunk_rows(state, data.width)
-        self._passes = Passes(data, most, threads=learner.takes_threads)
-        self._spent = 0
+        self._observe = learner.observer(state, data)
+        self._effort = 0
 
     def take(self, review: bool) -> tuple[float, float, bool]:
         """One round: its risk, the gain that is too small to see, and whether it was thorough."""
         learner = self.learner
         careful = learner.thorough(self.state)
         state = careful if review and careful is not None else self.state
-        self._spent += learner.effort(state)
-        is_long = self._spent > _LONG
+        self._effort += learner.effort(state)
+        is_long = self._effort > _LONG
         with small_job(is_small_job() and not is_long):
-            shared = learner, state, learner.plan(state)
-            first_memory = functools.partial(learner.first_memory, state)
-            statistics = self._passes.run(_observe, shared, first_memory)
+            statistics = self._observe(state)
             with small_job(is_brief(learner.update_numbers(state)) and not is_long):
                 self.state, risk, floor = _advance(learner, state, statistics)
         return float(risk), float(floor), review or careful is None

@@ -11,6 +11,7 @@ from jaxcode._arguments import generator
 from jaxcode._core import SAMPLE_NUMBERS, kernel, normalised, public
 from jaxcode._encoding import Encoding, encode, kept_codes, mean_error
 from jaxcode._learning.alternating.centre_swaps import swapped
+from jaxcode._learning.alternating.kmeans_plus_plus import greedy_kmeans_plus_plus
 from jaxcode._learning.alternating.lloyd import Centres, Lloyd
 from jaxcode._learning.alternating.loop import alternate
 from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
@@ -18,9 +19,19 @@ from jaxcode._learning.alternating.sketched_centres import centres_by_sketch, sk
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
-from jaxcode._learning.sparse.models import follows_nonzeros, sparse_kmeans
+from jaxcode._learning.sparse.models import follows_nonzeros
+from jaxcode._learning.sparse.statistics import SparseLloyd
 from jaxcode._learning.units import Units
-from jaxcode._rows import Rows, expect_atoms, for_training, map_rows, require_each
+from jaxcode._rows import (
+    Products,
+    Rows,
+    Sparse,
+    expect_atoms,
+    for_training,
+    map_rows,
+    require_each,
+    with_entries,
+)
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Basis
@@ -50,8 +61,8 @@ def kmeans(
 
     Unlike plain Lloyd rounds, these have momentum, and merge two clusters to split another where
     that pays. Once they level off, centres are tried at badly fitted rows. The result may still be
-    only a local minimum. The cosine metric gives spherical k-means. Sparse rows take plain
-    Lloyd rounds, at the cost of their nonzeros.
+    only a local minimum. The cosine metric gives spherical k-means. Sparse rows cost as much as
+    their nonzeros.
 
     Args:
         data: one row per entry of the first axis; or a re-iterable source of such batches.
@@ -106,10 +117,6 @@ def kmeans(
 
     scheme = functools.partial(_clustering, data=rows)
     spherical = metric == "cosine"
-    if follows_nonzeros(rows, k):
-        return units.result(
-            sparse_kmeans(rows, given, held, generator(key), run, spherical), held=held
-        )
     centres, encoding = learn_centres(rows, given, held, generator(key), run, scheme, spherical)
     return units.result(run.result(scheme(centres), rows, encoding=encoding), held=held)
 
@@ -129,6 +136,45 @@ def learn_centres(
         The centres, and the rows' encoding by them.
     """
     k = len(held)
+    points, method = data, Lloyd(spherical)
+    if follows_nonzeros(data, k):
+        points, method = _sparse_directions(data) if spherical else data, SparseLloyd(spherical)
+        chosen = greedy_kmeans_plus_plus(points.matrix, data.shares, given, k, random, rays=False)
+        atoms = np.vstack([given, points.matrix[chosen].toarray()], dtype=data.dtype)
+        stages = [points]
+    else:
+        atoms, stages = _dense_start(data, k, given, random, run, scheme, spherical)
+
+    def descend(atoms: Float[Array | np.ndarray, "k d"], stages: list[Rows]) -> _Clustering:
+        start = Centres.at(atoms, held, random).padded()
+        end = alternate(run, method, start, stages, lambda now: scheme(now.real))
+        return _Clustering.of(end.real, points, spherical and points is data)
+
+    best = descend(atoms, stages)
+    while run.converged and not run.stopped:
+        trial = swapped(best.centres, held, points, best.labels, best.errors, random, spherical)
+        if trial is None:
+            break
+        rounds = len(run.history)
+        other = descend(trial, [points])
+        if other.risk >= best.risk * (1 - run.tolerance):
+            run.converged &= len(run.history) > rounds
+            del run.history[rounds:]
+            break
+        best = other
+    return best.centres, best.encoding if points is data else encode(scheme(best.centres), data)
+
+
+def _dense_start(
+    data: Rows,
+    k: int,
+    given: Float[np.ndarray, "given d"],
+    random: np.random.Generator,
+    run: Run,
+    scheme: Callable[[Any], Scheme],
+    spherical: bool,
+) -> tuple[Float[np.ndarray, "k d"], list[Rows]]:
+    """The first centres, and the rows to train them on in turn."""
     wanted = max(_SAMPLE_ROWS, _ROWS_PER_CENTRE * k)
     sample = data.sample(random, max(4 * k, min(wanted, SAMPLE_NUMBERS // data.width)))
     if spherical:
@@ -136,30 +182,15 @@ def learn_centres(
             map_rows(_directions, None, [sample.values], data.dtype, data.width)
         )
     if not len(given) and sketch_pays(data, k):
-        atoms = centres_by_sketch(sample, k, random, run, scheme, spherical)
-        stages = [data]
-    else:
-        atoms = seed_atoms(sample, k, given, random)
-        stages = [sample, data] if 2 * len(sample) < data.count else [data]
+        return centres_by_sketch(sample, k, random, run, scheme, spherical), [data]
+    stages = [sample, data] if 2 * len(sample) < data.count else [data]
+    return seed_atoms(sample, k, given, random), stages
 
-    def descend(atoms: Float[Array | np.ndarray, "k d"], stages: list[Rows]) -> _Clustering:
-        start = Centres.at(atoms, held, random).padded()
-        end = alternate(run, Lloyd(spherical), start, stages, lambda now: scheme(now.real))
-        return _Clustering.of(end.real, data, spherical)
 
-    best = descend(atoms, stages)
-    while run.converged and not run.stopped:
-        trial = swapped(best.centres, held, data, best.labels, best.errors, random, spherical)
-        if trial is None:
-            break
-        rounds = len(run.history)
-        other = descend(trial, [data])
-        if other.risk >= best.risk * (1 - run.tolerance):
-            run.converged &= len(run.history) > rounds
-            del run.history[rounds:]
-            break
-        best = other
-    return best.centres, best.encoding
+def _sparse_directions(data: Rows) -> Rows:
+    matrix = data.matrix
+    lengths = np.repeat(np.sqrt(Products(matrix, float).squares), np.diff(matrix.indptr))
+    return data.holding(Sparse(with_entries(matrix, (matrix.data / lengths).astype(data.dtype))))
 
 
 def _clustering(centres: Float[Array | np.ndarray, "k d"], data: Rows) -> Scheme:

@@ -9,17 +9,20 @@ from jaxtyping import ArrayLike, Bool, Float, PRNGKeyArray
 from jaxcode._arguments import generator
 from jaxcode._core import public
 from jaxcode._learning.alternating.directional_atoms import Directions
-from jaxcode._learning.alternating.least_squares import factorise
+from jaxcode._learning.alternating.least_squares import Factorisation, factorise
 from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
 from jaxcode._learning.likely_entries import learn_regularised
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.radius import with_radius
 from jaxcode._learning.result import Fit
 from jaxcode._learning.run import Run
-from jaxcode._learning.sparse.models import follows_nonzeros, poisson_nmf, sparse_nmf
+from jaxcode._learning.sparse.models import follows_nonzeros, poisson_nmf
+from jaxcode._learning.sparse.nndsvd import first_atoms
+from jaxcode._learning.sparse.statistics import SparseNMF
 from jaxcode._learning.units import Units
 from jaxcode._rows import (
     ROOM,
+    Products,
     Rows,
     expect_atoms,
     for_training,
@@ -57,8 +60,8 @@ def nmf(
 
     Each round takes ADMM steps on the codes, then updates one atom at a time, as in hierarchical
     alternating least squares (HALS). Atoms are extrapolated between rounds, and dead ones are
-    replaced by rows. The result may be only a local minimum. Sparse rows take HALS on both sides,
-    at the cost of their nonzeros, unless there is a mask or a radius.
+    replaced by rows. The result may be only a local minimum. Sparse rows cost as much as their
+    nonzeros, unless there is a mask or a radius.
 
     Args:
         data: as for `kmeans`. Entries under 0, such as noise on a baseline, need no clipping. Only
@@ -107,8 +110,6 @@ def nmf(
         if radius is not None:
             raise ValueError("Poisson NMF takes no radius; the counts themselves bound its codes")
         return units.result(poisson_nmf(rows, given, held, random, run))
-    if radius is None and follows_nonzeros(rows, k):
-        return units.result(sparse_nmf(rows, given, held, random, run))
     learn = functools.partial(_learn, given=given, held=held, radius=radius, random=random, run=run)
     if not prior or rows.mask is None:
         return units.result(learn(rows))
@@ -125,7 +126,13 @@ def _learn(
 ) -> Fit:
     k = len(held)
     expect_atoms(rows, k)
-    atoms = np.maximum(seed_atoms(rows, k, given, random, rays=True), 0)
+    method = Factorisation
+    if radius is None and follows_nonzeros(rows, k):
+        method = SparseNMF
+        first = first_atoms(Products(rows.matrix, rows.dtype), rows, k, random)
+        atoms = np.vstack([given, first[len(given) :]], dtype=rows.dtype)
+    else:
+        atoms = np.maximum(seed_atoms(rows, k, given, random, rays=True), 0)
     lengths = np.linalg.norm(atoms.astype(float), axis=1)
     units = (atoms / np.where(lengths == 0, 1, lengths)[:, None]).astype(atoms.dtype)
     rule = Directions(nonnegative=True, bounded=radius is not None or rows.mask is not None)
@@ -141,4 +148,5 @@ def _learn(
         decoder = Linear(np.where(held[:, None], atoms, affine_parts(scheme)[0]))
         return with_radius(scheme.replace(codebook=codebook, decoder=decoder), None)
 
-    return factorise(rows, NonnegativeBall(k, room), rule, units, held, random, run, finish=restore)
+    trained = NonnegativeBall(k, room)
+    return factorise(rows, trained, rule, units, held, random, run, finish=restore, method=method)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 
 from jaxcode._learning.run import Round
-from jaxcode._learning.sparse.hals import first_atoms
+from jaxcode._learning.sparse.nndsvd import first_atoms
 from jaxcode._rows import Products, Rows, masks_of, row_sums, with_entries
 from jaxcode.solvers._poisson import Effort, Lines
 
