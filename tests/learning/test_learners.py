@@ -167,6 +167,18 @@ def test_archetypes_reach_every_vertex_of_a_flat_table():
 
 
 @pytest.mark.slow
+def test_archetypes_of_a_flat_table_judge_exchanges_by_finished_codes():
+    """ADMM's codes without the finish left some keys with six times the error."""
+    random = np.random.default_rng(0)
+    large = np.round(random.gamma(3, 2e4, (300, 2)))
+    rows = np.float32(np.c_[large, large.sum(1), 30 * random.random((300, 9))])
+    vertices = rows[ConvexHull(large).vertices]
+    enclosing = jc.risk(jc.Scheme(sets.Simplex(len(vertices)), Linear(vertices)), rows)
+    for key in range(4):
+        assert jc.archetypes(rows, len(vertices) + 2, key=key).risk <= enclosing
+
+
+@pytest.mark.slow
 def test_archetypes_take_an_exchange_that_pays_only_once_the_others_move():
     random = np.random.default_rng(3)
     parts = random.gamma(1, 1, (12, 12))[:6]

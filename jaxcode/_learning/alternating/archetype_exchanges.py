@@ -15,7 +15,6 @@ from jaxcode._rows import Rows
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
 from jaxcode.sets import Simplex
-from jaxcode.solvers._default import rough_default
 
 Atoms = Float[np.ndarray, "k d"]
 
@@ -45,8 +44,7 @@ def exchanged(
     shares = data.shares[counted]
 
     def measure(atoms: Atoms) -> _Measured:
-        scheme = Scheme(Simplex(len(atoms)), Linear(atoms))
-        encoding = encode(scheme, rows, solver=rough_default(scheme))
+        encoding = encode(Scheme(Simplex(len(atoms)), Linear(atoms)), rows)
         return _Measured(atoms, np.asarray(encoding.codes), shares * np.asarray(encoding.errors))
 
     def exchange(now: _Measured, row: int) -> tuple[Atoms, float]:
