@@ -13,7 +13,7 @@ from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.sets._set import has_support, nearest_to_zero
 from jaxcode.solvers._constraints import constraints_of
-from jaxcode.solvers._inexact_projection import make_feasible, project_inexactly
+from jaxcode.solvers._inexact_projection import make_feasible, outward_normal, project_inexactly
 from jaxcode.solvers._iterate import Method, iterate
 from jaxcode.solvers._reducing import ReducedRow, Reducing
 from jaxcode.solvers._reduction import (
@@ -159,8 +159,8 @@ class _Bursts(Method[ReducedRow, _State]):
         near = within_reach(codebook, atoms, row.target, code)
         lower = _dual_bound(near, code, residual, penalty * dual, penalty * push)
         if curved:
-            gap = _curvature_gap(near, atoms, code, residual, penalty * multiplier)
-            lower = jnp.maximum(lower, error - gap)
+            normal = penalty * outward_normal(codebook, point, projected, threshold)
+            lower = jnp.maximum(lower, error - _curvature_gap(near, atoms, code, residual, normal))
         lower = jnp.fmax(lower, state.lower)
 
         # With fewer steps left than a burst, the row ends as it was.

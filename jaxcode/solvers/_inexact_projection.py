@@ -43,6 +43,20 @@ def _newton_step(
     return level + (above - total) / jnp.maximum(count, 1)
 
 
+def outward_normal(
+    codebook: Set, x: Float[Array, " k"], projected: Float[Array, " k"], level: Float[Array, " 1"]
+) -> Float[Array, " k"]:
+    """The part of x that `project_inexactly` took off, without the rounding of a subtraction.
+
+    That rounding would hold a duality gap open, where an error is small beside the row.
+    """
+    form = structure(codebook)
+    if form.is_simplex:  # No move within a simplex has a part along (1, ..., 1).
+        clipped = jnp.minimum(x, level)
+        return clipped - jnp.mean(clipped)
+    return x - projected if form.l1_radius is None else jnp.clip(x, -level, level)
+
+
 def make_feasible(codebook: Set, x: Float[Array, " k"]) -> Float[Array, " k"]:
     """A member close to a result of `project_inexactly`."""
     form = structure(codebook)

@@ -12,6 +12,7 @@ from scipy.spatial.distance import cdist
 import jaxcode as jc
 from jaxcode import sets, solvers
 from jaxcode.decoders import Blockwise, Linear
+from jaxcode.solvers._solver import FirstMethod
 from tests.examples import CONVEX, least_squares, normal
 
 
@@ -88,6 +89,16 @@ def test_nonnegative_codes_against_nnls():
 def test_no_row_cycles_on_the_simplex():
     rows = jc.datasets.digits()[:500].reshape(-1, 4, 2, 4, 2).mean((2, 4)).reshape(-1, 16)
     assert jc.encode(jc.Scheme(sets.Simplex(5), Linear(rows[:5])), rows).steps.max() < 100
+
+
+def test_admm_proves_rows_near_a_corner_without_the_finish():
+    """Their errors are so small that the rounding of a multiplier once held the gap open."""
+    random = np.random.default_rng(0)
+    atoms = np.float32(random.random((3, 40)) * [[1], [0.1], [0.7]])
+    codes = random.dirichlet([0.05, 20, 0.3], 1000)
+    rows = np.float32(codes @ atoms + 0.002 * random.normal(size=(1000, 40)))
+    scheme = jc.Scheme(sets.Simplex(3), Linear(atoms))
+    assert jc.encode(scheme, rows, solver=FirstMethod(solvers.ADMM())).converged.all()
 
 
 def test_the_right_active_set():
