@@ -19,6 +19,12 @@ os.environ["MPLBACKEND"] = "agg"
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_collection_finish():
+    """Tracing makes many objects, and the collector would keep going over all that are imported."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     started = set()
