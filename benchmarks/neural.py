@@ -118,14 +118,11 @@ def training(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         return adam.train(train, WIDTHS, *setting, epochs)
 
     grid = list(itertools.product(["relu"], [250], [0.02, 0.04, 0.06], [0.015]))
-    result = learn(train)
-    goal, passes = EQUAL * error(result.scheme), each([8, 9, 10, 11, 12, 14, 17, 20, 24])
+    goal, passes = EQUAL * error(learn(train).scheme), each([8, 9, 10, 11, 12, 14, 17, 20, 24])
     setting, epochs = cheapest(lambda *a: error(run(*a)), each(grid), passes, goal)
     name = "Tuned Adam: {}, batches of {}, rates {} and {}, ".format(*setting) + f"{epochs} passes"
     peers = {name: lambda: run(setting, epochs)}
-    (row,) = race(f"Train on {len(train):,} images", lambda: learn(train).scheme, peers, error)
-    row.note += f" Reading Fit.risk then takes {timed(lambda: float(result.risk))[1]:.1f} s"
-    yield row
+    yield from race(f"Train on {len(train):,} images", lambda: learn(train).scheme, peers, error)
 
 
 def convolution(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:

@@ -15,7 +15,7 @@ from jaxcode.solvers import default
 from jaxcode.solvers._default import rough_default
 from jaxcode.solvers._solver import stopping_slack
 
-_FEW_ROWS = 2**14  # Searching so many afresh costs less than compiling another search.
+FEW_ROWS = 2**14  # Searching so many afresh costs less than compiling another search.
 _CHECKED_ROWS = 1024
 _MOST_STEPS = 8, 12, 16, 24  # Of the short searches that are tried.
 _AGREEMENT = 0.006
@@ -25,7 +25,7 @@ _BRACKET = 1e-3
 
 def risk_from_codes(scheme: Scheme, data: Rows, codes: np.ndarray) -> float | None:
     """The mean error after a few steps from training's codes: as many as a sample shows to do."""
-    if len(data) <= _FEW_ROWS or not _is_one_array(data):
+    if len(data) <= FEW_ROWS or not _is_one_array(data):
         return None
     if scheme.codebook.sizes or stopping_slack(default(scheme)) is None:
         return None

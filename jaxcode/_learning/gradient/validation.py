@@ -6,10 +6,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxcode._encoding import encode, kept_codes
+from jaxcode._learning.training_risk import FEW_ROWS
 from jaxcode._rows import Rows, squared_lengths
 from jaxcode._scheme import Scheme
 
-MOST_ROWS = 256
+_CHECKED_ROWS = 256
+# Of many rows, enough for a larger chunk: that of the search which then measures `Fit.risk`.
+_CHECKED_OF_MANY = 320
 _SHARE = 0.1  # Of the rows, if that is fewer.
 _LEAST_ROWS = 4
 _FAR_ROWS = 4
@@ -67,6 +70,11 @@ class Sample(NamedTuple):
         return Score(errors, self.shares / self.shares.sum()), np.asarray(kept_codes(found))
 
 
+def checked_rows(data: Rows) -> int:
+    """The most of these rows on which a scheme is judged in training."""
+    return _CHECKED_ROWS if len(data) <= FEW_ROWS else _CHECKED_OF_MANY
+
+
 def hold_out(
     data: Rows, random: np.random.Generator, centre: Float[np.ndarray, " d"] | None
 ) -> tuple[Rows, Sample | None]:
@@ -76,7 +84,7 @@ def hold_out(
     show how a scheme fares beyond its training rows, which decides the risk under heavy tails.
     """
     light = np.flatnonzero((data.shares > 0) & (data.shares <= _HEAVY / data.count))
-    count = min(MOST_ROWS, int(_SHARE * len(light)))
+    count = min(checked_rows(data), int(_SHARE * len(light)))
     if count < _LEAST_ROWS:
         return data, None
     far = light[:0]

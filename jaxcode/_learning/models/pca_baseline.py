@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxcode._encoding import encode
 from jaxcode._learning.alternating.least_squares import masks_fit
 from jaxcode._learning.gradient.affine_network import as_network
-from jaxcode._learning.gradient.validation import MOST_ROWS, Sample
+from jaxcode._learning.gradient.validation import Sample, checked_rows
 from jaxcode._learning.models.pca import principal_subspace
 from jaxcode._learning.run import Run
 from jaxcode._learning.starts import mean_starts, random_rows, rows_for_starts, start_count
@@ -86,8 +86,8 @@ class Baseline:
         """
         data = self._data
         leverage = np.where(data.shares > 0, np.sum(self._whitened**2, 1), -1)
-        far = np.sort(np.argsort(leverage)[-min(MOST_ROWS, data.count) :])
-        drawn = np.sort(data.draw(self._random, MOST_ROWS))
+        far = np.sort(np.argsort(leverage)[-min(checked_rows(data), data.count) :])
+        drawn = np.sort(data.draw(self._random, checked_rows(data)))
 
         def differences(numbers: np.ndarray) -> np.ndarray:
             sample = Sample.of(data, numbers)
