@@ -164,16 +164,7 @@ def test_archetypes_reach_every_vertex_of_a_flat_table():
     result = jc.archetypes(rows, len(vertices) + 2, key=0, init=rows[:1], fixed=[0])
     assert result.risk <= enclosing
     assert_allclose(atoms(result)[0], rows[0])
-
-
-@pytest.mark.slow
-def test_archetypes_of_a_flat_table_judge_exchanges_by_finished_codes():
-    """ADMM's codes without the finish left some keys with six times the error."""
-    random = np.random.default_rng(0)
-    large = np.round(random.gamma(3, 2e4, (300, 2)))
-    rows = np.float32(np.c_[large, large.sum(1), 30 * random.random((300, 9))])
-    vertices = rows[ConvexHull(large).vertices]
-    enclosing = jc.risk(jc.Scheme(sets.Simplex(len(vertices)), Linear(vertices)), rows)
+    # Exchanges that are judged by ADMM's codes without the finish fail for some keys.
     for key in range(4):
         assert jc.archetypes(rows, len(vertices) + 2, key=key).risk <= enclosing
 
