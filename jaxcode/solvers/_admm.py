@@ -17,6 +17,7 @@ from jaxcode.solvers._inexact_projection import make_feasible, outward_normal, p
 from jaxcode.solvers._iterate import Method, iterate
 from jaxcode.solvers._reducing import ReducedRow, Reducing
 from jaxcode.solvers._reduction import (
+    ROUNDINGS,
     Atoms,
     Reduction,
     holds_for_real_atoms,
@@ -96,7 +97,7 @@ class _State(NamedTuple):
     penalty: Float[Array, ""]
     best: Float[Array, " k"]
     best_error: Float[Array, ""]
-    lower: Float[Array, ""]  # The best lower bound so far.
+    lower: Float[Array, ""]  # The best dual bound so far.
     steps: Int[Array, ""]
     converged: Bool[Array, ""]
     stalled: Bool[Array, ""]  # Whether so little is left that rounding may hide the proof.
@@ -157,11 +158,13 @@ class _Bursts(Method[ReducedRow, _State]):
         error = squared_error(residual)
 
         near = within_reach(codebook, atoms, row.target, code)
-        lower = _dual_bound(near, code, residual, penalty * dual, penalty * push)
+        kept = _dual_bound(near, code, residual, penalty * dual, penalty * push)
+        lower = kept = jnp.fmax(kept, state.lower)
         if curved:
+            # This one is not kept. It is a difference, whose rounding a later error may be under.
             normal = penalty * outward_normal(codebook, point, projected, threshold)
-            lower = jnp.maximum(lower, error - _curvature_gap(near, atoms, code, residual, normal))
-        lower = jnp.fmax(lower, state.lower)
+            gap = _curvature_gap(near, atoms, code, residual, normal)
+            lower = jnp.fmax(lower, (1 - ROUNDINGS * epsilon(code)) * error - gap)
 
         # With fewer steps left than a burst, the row ends as it was.
         steps = jnp.minimum(state.steps + BURST, self.max_steps).astype(jnp.int32)
@@ -179,7 +182,7 @@ class _Bursts(Method[ReducedRow, _State]):
         changed = _next_penalty(penalty, jnp.where(moved > 0, pulled / moved, 1), steps)
         point = projected + multiplier * (penalty / changed)
         threshold = threshold * (penalty / changed)
-        return _State(point, threshold, changed, best, best_error, lower, steps, converged, stalled)
+        return _State(point, threshold, changed, best, best_error, kept, steps, converged, stalled)
 
 
 def _first_penalty(atoms: Atoms, *, warm: bool) -> Float[Array, ""]:

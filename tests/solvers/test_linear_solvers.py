@@ -101,6 +101,22 @@ def test_admm_proves_rows_near_a_corner_without_the_finish():
     assert jc.encode(scheme, rows, solver=FirstMethod(solvers.ADMM())).converged.all()
 
 
+def test_the_rounding_of_an_early_bound_never_proves_a_later_code():
+    """A far start makes the first errors millions of times the least one."""
+    random = np.random.default_rng(1)
+    atoms = np.float32(random.random((8, 30)) * np.logspace(0, -3, 8)[:, None])
+    codes = 0.9 * random.dirichlet(np.full(8, 0.1), 2000) * random.choice([-1, 1], (2000, 8))
+    rows = np.float32(codes @ atoms + 2e-5 * random.normal(size=(2000, 30)))
+    init = np.float32(random.dirichlet(np.ones(8), 2000))
+    found = jc.encode(jc.Scheme(sets.L1Ball(8), Linear(atoms)), rows, init=init)
+    best = np.linalg.lstsq(np.float64(atoms.T), np.float64(rows.T))[0].T
+    ours, least = (np.sum((np.float64(own) @ atoms - rows) ** 2, 1) for own in (found.codes, best))
+    inside = np.abs(best).sum(1) <= 1
+    assert inside.mean() > 0.5
+    assert found.converged.all()
+    assert np.max((ours / least)[inside]) < 1.01
+
+
 def test_the_right_active_set():
     scheme = jc.Scheme(sets.NonnegativeBall(2, 10), Linear([[1, 1], [0, 1]]))
     encoding = jc.encode(scheme, [[-1, 2]])
