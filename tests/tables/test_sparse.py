@@ -134,3 +134,32 @@ def test_advice_for_one_sparse_row_works():
     with pytest.raises(ValueError, match=r"pass data\.reshape\(1, -1\)"):
         jc.encode(scheme, row)
     assert_allclose(jc.risk(scheme, row.reshape(1, -1)), jc.risk(scheme, ROWS[:1]), rtol=1e-4)
+
+
+def clustered_counts():
+    random = np.random.default_rng(0)
+    topics = random.gamma(1, size=(4, 80)) * (random.random((4, 80)) < 0.2)
+    return np.float32(random.poisson(3 * topics[random.integers(4, size=300)]))
+
+
+def test_nmf_of_sparse_rows_with_an_offset_finds_every_part():
+    rows = clustered_counts() + np.eye(1, 80, dtype=np.float32) * 1000
+    assert jc.nmf(sparse.csr_array(rows), 4, key=0).risk < 1.02 * jc.nmf(rows, 4, key=0).risk
+
+
+@pytest.mark.parametrize("container", [sparse.csr_array, np.asarray])
+def test_a_very_heavy_row_is_never_merged_for_free(container):
+    rows, weights = container(clustered_counts()), np.ones(300)
+    totals = []
+    for weights[0] in 1e6, 1e10:
+        totals.append(jc.kmeans(rows, 4, key=1, weights=weights).risk * weights.sum())
+    assert totals[1] < 1.1 * totals[0]
+
+
+def test_nmf_finds_the_few_positive_rows():
+    rows = -clustered_counts()
+    rows[:10] *= -0.3
+    gains = [
+        np.sum(rows**2) / 300 - jc.nmf(own, 4, key=0).risk for own in (rows, sparse.csr_array(rows))
+    ]
+    assert min(gains) > 0.5 * np.sum(rows[:10] ** 2) / 300

@@ -96,7 +96,8 @@ def _merges(
     for own in np.array_split(np.arange(len(centres)), -(-(len(centres) ** 2) // BLOCK_NUMBERS)):
         together = np.maximum(masses[own, None] + masses, np.finfo(float).tiny)
         pulls = np.where(held, 0, masses[own, None] / together)
-        costs = masses[own, None] * (1 - pulls) * squared_distances(centres[own], centres)
+        rests = np.where(held, 1, masses / together)
+        costs = masses[own, None] * rests * squared_distances(centres[own], centres)
         costs[np.arange(len(own)), own] = np.inf
         best = np.arange(len(own)), np.argmin(costs, 1)
         merges.append((costs[best], best[1], pulls[best]))

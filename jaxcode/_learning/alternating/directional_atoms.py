@@ -43,7 +43,9 @@ class Directions(AtomRule):
     def scout(
         self, rows: Float[Array, "rows d"], residuals: Float[Array, "rows d"], shares: Array
     ) -> Leaders:
-        errors = jnp.where(shares > 0, squared_error(residuals), -jnp.inf)
+        # A row with no positive entry would make an atom of zeros.
+        usable = (shares > 0) & (jnp.any(rows > 0, 1) | (not self.nonnegative))
+        errors = jnp.where(usable, squared_error(residuals), -jnp.inf)
         worst = Leaders.of(errors, jnp.arange(len(rows))[:, None], CANDIDATES)
         places = worst.rows[:, 0]
         return Leaders(worst.scores, jnp.stack([rows[places], residuals[places]], 1))

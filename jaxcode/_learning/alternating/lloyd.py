@@ -202,7 +202,8 @@ def _exchange(
     partners = _cheapest_partners(centres, mass)
     # The share of the way that a partner moves towards the cluster that it absorbs.
     pull = jnp.where(held[partners], 0, divide(mass, mass + mass[partners]))
-    costs = _weighted_squares(mass * (1 - pull), centres - centres[partners])
+    rest = jnp.where(held[partners], 1, divide(mass[partners], mass + mass[partners]))
+    costs = _weighted_squares(mass * rest, centres - centres[partners])  # 1 - pull may round to 0.
     alone = partners == jnp.arange(len(mass))
     costs = jnp.where(held | (alone & (mass > 0)), jnp.inf, costs)
     # A held centre serves one half where it stands, and only the other half gains.

@@ -73,6 +73,16 @@ def seed_atoms(
     return np.vstack([given, normalised(chosen) if rays else chosen]).astype(data.dtype)
 
 
+def seed_sparse_atoms(
+    data: Rows, k: int, given: Float[np.ndarray, "given d"], random: np.random.Generator
+) -> Float[np.ndarray, "k d"]:
+    """`seed_atoms`, at the cost of the nonzeros."""
+    which = np.flatnonzero(data.shares)
+    matrix = data.matrix if len(which) == len(data) else data.matrix[which]
+    chosen = greedy_kmeans_plus_plus(matrix, data.shares[which], given, k, random, rays=False)
+    return np.vstack([given, matrix[chosen].toarray()], dtype=data.dtype)
+
+
 def extreme_atoms(
     data: Rows, k: int, given: Float[np.ndarray, "given d"], random: np.random.Generator
 ) -> Float[np.ndarray, "k d"]:

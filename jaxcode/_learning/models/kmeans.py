@@ -11,10 +11,14 @@ from jaxcode._arguments import generator
 from jaxcode._core import SAMPLE_NUMBERS, kernel, normalised, public
 from jaxcode._encoding import Encoding, encode, kept_codes, mean_error
 from jaxcode._learning.alternating.centre_swaps import swapped
-from jaxcode._learning.alternating.kmeans_plus_plus import greedy_kmeans_plus_plus
 from jaxcode._learning.alternating.lloyd import Centres, Lloyd
 from jaxcode._learning.alternating.loop import alternate
-from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
+from jaxcode._learning.alternating.seeding import (
+    atom_count,
+    held_atoms,
+    seed_atoms,
+    seed_sparse_atoms,
+)
 from jaxcode._learning.alternating.sketched_centres import centres_by_sketch, sketch_pays
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
@@ -137,16 +141,15 @@ def learn_centres(
     """
     k = len(held)
     points, method = data, Lloyd(spherical)
-    if follows_nonzeros(data, k):
+    if is_sparse := follows_nonzeros(data, k):
         points, method = _sparse_directions(data) if spherical else data, SparseLloyd(spherical)
-        chosen = greedy_kmeans_plus_plus(points.matrix, data.shares, given, k, random, rays=False)
-        atoms = np.vstack([given, points.matrix[chosen].toarray()], dtype=data.dtype)
-        stages = [points]
+        atoms, stages = seed_sparse_atoms(points, k, given, random), [points]
     else:
         atoms, stages = _dense_start(data, k, given, random, run, scheme, spherical)
 
     def descend(atoms: Float[Array | np.ndarray, "k d"], stages: list[Rows]) -> _Clustering:
-        start = Centres.at(atoms, held, random).padded()
+        start = Centres.at(atoms, held, random)
+        start = start if is_sparse else start.padded()  # Sparse rows may be very wide.
         end = alternate(run, method, start, stages, lambda now: scheme(now.real))
         return _Clustering.of(end.real, points, spherical and points is data)
 

@@ -7,10 +7,15 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
-from jaxcode._core import public
+from jaxcode._core import normalised, public
 from jaxcode._learning.alternating.directional_atoms import Directions
-from jaxcode._learning.alternating.least_squares import Factorisation, factorise
-from jaxcode._learning.alternating.seeding import atom_count, held_atoms, seed_atoms
+from jaxcode._learning.alternating.least_squares import factorise
+from jaxcode._learning.alternating.seeding import (
+    atom_count,
+    held_atoms,
+    seed_atoms,
+    seed_sparse_atoms,
+)
 from jaxcode._learning.likely_entries import learn_regularised
 from jaxcode._learning.progress import Callback
 from jaxcode._learning.radius import with_radius
@@ -126,11 +131,8 @@ def _learn(
 ) -> Fit:
     k = len(held)
     expect_atoms(rows, k)
-    method = Factorisation
-    if radius is None and follows_nonzeros(rows, k):
-        method = SparseNMF
-        first = first_atoms(Products(rows.matrix, rows.dtype), rows, k, random)
-        atoms = np.vstack([given, first[len(given) :]], dtype=rows.dtype)
+    if is_sparse := radius is None and follows_nonzeros(rows, k):
+        atoms = np.maximum(seed_sparse_atoms(rows, k, given, random), 0)
     else:
         atoms = np.maximum(seed_atoms(rows, k, given, random, rays=True), 0)
     lengths = np.linalg.norm(atoms.astype(float), axis=1)
@@ -148,5 +150,12 @@ def _learn(
         decoder = Linear(np.where(held[:, None], atoms, affine_parts(scheme)[0]))
         return with_radius(scheme.replace(codebook=codebook, decoder=decoder), None)
 
-    trained = NonnegativeBall(k, room)
-    return factorise(rows, trained, rule, units, held, random, run, finish=restore, method=method)
+    learn = functools.partial(
+        factorise, rows, NonnegativeBall(k, room), rule, units, held, random, run, finish=restore
+    )
+    if not is_sparse:
+        return learn()
+    # NNDSVD is the better start where rows are mostly noise, and a trap where they share an offset.
+    parts = first_atoms(Products(rows.matrix, float), rows, k, random)[len(given) :]
+    rival = np.vstack([units[: len(given)], normalised(parts)], dtype=rows.dtype)  # type: ignore[arg-type]
+    return learn(method=SparseNMF, rivals=[(rule, rival)])

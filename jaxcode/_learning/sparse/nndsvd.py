@@ -14,6 +14,7 @@ _START_PASSES = 4
 _TRACE = 0.01  # No entry of a starting atom is under about this share of its mean one.
 
 
+@np.errstate(all="ignore")
 def first_atoms(
     products: Products, data: Rows, k: int, random: np.random.Generator
 ) -> Float[np.ndarray, "k d"]:

@@ -20,7 +20,7 @@ from jaxcode._rows import Leaders, Products, Rows
 
 
 class SparseLloyd(Lloyd):
-    """Spherical centres need rows of norm 1."""
+    """Its state has no padding, and spherical centres need rows of norm 1."""
 
     def observer(self, state: Centres, data: Rows) -> Callable[[Centres], HalfSums]:
         return _ClusterPasses(data, len(state.atoms)).observe
@@ -50,7 +50,10 @@ class _Passes:
 
     def _lacks_digits(self, error: float) -> bool:
         """Whether the pass that found this error must be made again."""
-        if krylov.is_clear(error, self._products, self._data):
+        products = self._products
+        if products.matrix.dtype == float:
+            return False
+        if np.isfinite(error) and krylov.is_clear(error, products, self._data):
             return False
         self._products = Products(self._data.matrix, float)
         return True
@@ -62,16 +65,16 @@ class _Passes:
 class _ClusterPasses(_Passes):
     """Only the rows that change their half of a cluster are summed again."""
 
-    def __init__(self, data: Rows, padded: int) -> None:
+    def __init__(self, data: Rows, k: int) -> None:
         super().__init__(data)
-        self._sums = np.zeros((2 * padded, data.width))
-        self._halves = np.full(len(data), 2 * padded)  # At first, one that is thrown away.
+        self._sums = np.zeros((2 * k, data.width))
+        self._halves = np.full(len(data), 2 * k)  # At first, one that is thrown away.
 
     @np.errstate(all="ignore")
     def observe(self, state: Centres) -> HalfSums:
         shares, count = self._data.shares, len(self._sums)
-        lead, k = np.asarray(state.lead), int(state.k)
-        halves, errors = _nearest_halves(self._products, lead[:k], np.asarray(state.normals)[:k])
+        lead = np.asarray(state.lead)
+        halves, errors = _nearest_halves(self._products, lead, np.asarray(state.normals))
         error = shares @ np.where(shares > 0, errors, 0)
         if self._lacks_digits(error):
             return self.observe(state)
@@ -79,10 +82,13 @@ class _ClusterPasses(_Passes):
         places = np.r_[halves[moved], self._halves[moved]], np.tile(np.arange(len(moved)), 2)
         changes = np.r_[shares[moved], -shares[moved]]
         members = sparse.csr_array((changes, places), (count + 1, len(moved)))[:count]
-        self._sums += (members @ self._products.matrix[moved]).toarray()
+        change = (members @ self._products.matrix[moved]).tocoo()
+        self._sums[change.coords] += change.data
         self._halves = halves
         masses = np.bincount(halves, shares, count).reshape(-1, 2)
-        residuals = self._sums.reshape(len(lead), 2, -1) - masses[..., None] * lead[:, None]
+        residuals = np.empty((len(lead), 2, lead.shape[1]), lead.dtype)
+        for place, sums in enumerate(self._sums.reshape(residuals.shape)):
+            residuals[place] = sums - masses[place, :, None] * lead[place]
         return HalfSums(*self._cast(error, masses, residuals))
 
 
@@ -118,6 +124,9 @@ class _FactorPasses(_Passes):
         self._codes = codes = self._codes.astype(lead.dtype, copy=False)
         overlaps, inner = lead @ lead.T, np.ascontiguousarray(products.times(lead.T).T)
         inner[:, shares == 0] = 0
+        if not codes.any() and np.isfinite(overlaps).all():
+            # From 0, the first of some nearly parallel atoms would take all of every row.
+            np.maximum(np.linalg.pinv(overlaps, hermitian=True) @ inner, 0, out=codes)
         sweeps = SWEEPS * int(state.effort) * int(state.boost)  # type: ignore[arg-type]
         for place in np.tile(np.flatnonzero(np.diag(overlaps) > 0), sweeps):
             move = (inner[place] - overlaps[place] @ codes) / overlaps[place, place]
