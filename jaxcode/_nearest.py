@@ -25,6 +25,7 @@ from jaxcode._core import (
 from jaxcode._rows import in_blocks
 
 _FEWEST_POINTS = 16  # Past 64, padding adds at most a quarter.
+_WIDEST_PADDED = 2**14  # Going over the padding of wider points takes longer than compiling.
 _SHORT = 64
 _TRIMS = 4  # The most times that far points are left out of the centre.
 
@@ -40,15 +41,15 @@ class Table(NamedTuple):
     half_squares: Float[Array, " m"]
 
 
-def padded_count(count: int) -> int:
+def padded_count(count: int, width: int) -> int:
     """A number of points that nearby counts share, and with it their kernels."""
     step = max(_FEWEST_POINTS, 2 ** (count.bit_length() - 3))
-    return -(-count // step) * step
+    return -(-count // step) * step if width <= _WIDEST_PADDED else count
 
 
-def with_repeats(points: Shaped[np.ndarray, "m ..."]) -> Shaped[np.ndarray, "padded ..."]:
+def with_repeats(points: Shaped[np.ndarray, "m d"]) -> Shaped[np.ndarray, "padded d"]:
     """The points, and then the last again until their number is a `padded_count`."""
-    return points[np.minimum(np.arange(padded_count(len(points))), len(points) - 1)]
+    return points[np.minimum(np.arange(padded_count(*points.shape)), len(points) - 1)]
 
 
 def tabulate(points: Float[Array, "m d"]) -> Table:

@@ -85,10 +85,12 @@ def share(scheme: Scheme, solver: Solver, spec: BatchSpec) -> Shared:
     scheme = with_checked_encoder(scheme)
     k = scheme.codebook.dim
     centres = structure(scheme.codebook).is_one_hot and not scheme.codebook.convex
-    if centres and padded_count(k) > k and not spec.has_init and _is_for_host(scheme, solver):
+    is_padded = centres and padded_count(k, scheme.width) > k
+    if is_padded and not spec.has_init and _is_for_host(scheme, solver):
         atoms, bias = jax.device_get(affine_parts(scheme))
-        decoder = Linear(with_repeats(atoms), bias if bias.any() else None)
-        scheme = Scheme(Basis(padded_count(k)), decoder, row_shape=scheme.row_shape)
+        atoms = with_repeats(atoms)
+        decoder = Linear(atoms, bias if bias.any() else None)
+        scheme = Scheme(Basis(len(atoms)), decoder, row_shape=scheme.row_shape)
     return Shared(scheme, solver, prepare(scheme, solver, spec))
 
 
