@@ -75,9 +75,14 @@ class Lloyd(Alternating):
 
     Attributes:
         spherical: whether centres keep a norm of 1.
+        shrunk: whether means are drawn towards 0, as `shrinkage` has it. With few rows for each
+            centre, plain means would fit those rows' noise. Each row's share must then be 0 or 1.
+        least_half: the least mass of each half of a cluster that is split.
     """
 
     spherical: bool = static(default=False)
+    shrunk: bool = static(default=False)
+    least_half: int = static(default=0)
 
     @property
     def takes_threads(self) -> bool:
@@ -140,12 +145,18 @@ class Lloyd(Alternating):
         shifts = jnp.where(free, divide(residuals.sum(1), mass[:, None]), 0)
         means = state.lead + shifts
         halves = state.lead[:, None] + divide(residuals, masses[..., None])
+        if self.shrunk:
+            within = error - _weighted_squares(mass, shifts).sum()
+            between = _weighted_squares(mass, means).sum()
+            means *= shrinkage(mass, within, between)[:, None]
+            halves *= shrinkage(masses, within, between)[..., None]
         apart = halves[:, 1] - halves[:, 0]
         gains = _weighted_squares(divide(masses[:, 0] * masses[:, 1], mass), apart)
         # Any new plane will do for a cluster that its plane did not cut.
         turned = jnp.cos(100 * state.normals + jnp.arange(apart.shape[1], dtype=apart.dtype)[None])
         normals = jnp.where(gains[:, None] > 0, apart / magnitude(apart, 1), turned)
 
+        gains = jnp.where(masses.min(1) < self.least_half, 0, gains) if self.least_half else gains
         centres, saved = _exchange(state.held, means, mass, halves, masses, gains)
         steady = jnp.all(centres == means, 1, keepdims=True)
         if self.spherical:
@@ -162,6 +173,16 @@ class Lloyd(Alternating):
 
     def _points(self, batch: TrainingBatch) -> Float[Array, "rows d"]:
         return normalised(batch.rows) if self.spherical else batch.rows
+
+
+def shrinkage(
+    counts: Float[Array, " *k"], within: Float[Array, ""], between: Float[Array, ""]
+) -> Float[Array, " *k"]:
+    """The factor that turns the mean of so many rows into its empirical Bayes estimate.
+
+    The prior counts for as many rows as the ratio of the scatter within clusters to that between.
+    """
+    return divide(counts, counts + divide(jnp.maximum(within, 0), between))
 
 
 @kernel

@@ -1,17 +1,12 @@
-"""Lloyd's rounds for centres that must serve new rows.
-
-A quantizer has many centres with few rows each, and plain means would fit those rows' noise.
-"""
+"""A quantizer's centres: their start, and a fixed number of Lloyd's rounds within a kernel."""
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core import argmin, divide, segment_summer, steering
-from jaxcode._rows import in_blocks
-
-_FAR = 4  # A lone row keeps its centre if its square is so many times the mean.
-_PARTING = 0.05  # How far a moved centre goes from the one that it splits, towards a spare row.
+from jaxcode._core import argmin, divide, steering
+from jaxcode._learning.alternating.lloyd import Centres, Lloyd
+from jaxcode._rows import TrainingBatch, in_blocks
 
 
 def first_centres(
@@ -40,44 +35,23 @@ def nearest_centres(centres: Float[Array, "size d"], rows: Float[Array, "rows d"
         return in_blocks(lambda own: argmin(halves - own @ centres.T), rows, 4 * len(centres))
 
 
-def shrunk_means(
-    sums: Float[Array, "size d"], counts: Float[Array, " size"], total: Float[Array, ""]
-) -> Float[Array, "size d"]:
-    """The empirical Bayes estimate of each cluster's mean. `total` is the rows' sum of squares.
-
-    The prior counts for as many rows as the ratio of the scatter within clusters to that between.
-    """
-    between = jnp.sum(divide(jnp.sum(sums**2, 1), counts))
-    prior = divide(jnp.maximum(total - between, 0), between)
-    return divide(sums, counts[:, None] + prior)
-
-
-def lloyd(
+def after_lloyd(
     centres: Float[Array, "size d"],
     rows: Float[Array, "rows d"],
     weights: Float[Array, " rows"],
-    spares: Float[Array, "size d"],
+    normals: Float[Array, "size d"],
     rounds: Int[Array, ""],
-) -> tuple[Float[Array, "size d"], Int[Array, " rows"]]:
-    """The centres after so many rounds, and the labels that they are the means of.
+    least_half: int = 0,
+) -> Float[Array, "size d"]:
+    """The centres after so many rounds. Each cluster is first cut across its one of `normals`."""
+    lloyd = Lloyd(shrunk=True, least_half=least_half)
 
-    Until the last round, a centre with under two rows moves to split one of the worst clusters.
-    """
-    size = len(centres)
-    squares = weights * jnp.sum(rows**2, 1)
-    typical = squares.sum() / weights.sum()
+    def one_round(_: Array, state: Centres) -> Centres:
+        batch = TrainingBatch(rows, weights, None, nearest_centres(state.lead, rows))
+        following: Centres = lloyd.update(state, lloyd.statistics(state, batch))
+        return following
 
-    def one_round(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        labels = nearest_centres(state[0], rows)
-        summed = segment_summer(jnp.where(weights > 0, labels, size), size + 1)
-        sums, counts, totals = (summed(own)[:size] for own in (rows, weights, squares))
-        means = shrunk_means(sums, counts, squares.sum())
-        scatter = totals - divide(jnp.sum(sums**2, 1), counts)
-        idle = (counts < 2) & (totals <= _FAR * typical) & (number < rounds - 1)
-        # With few rows, lone ones are all that there is to split.
-        idle &= (counts == 0) | (weights.sum() >= 2 * size)
-        worst = jnp.argsort(-scatter)[jnp.maximum(jnp.cumsum(idle) - 1, 0)]
-        parted = means[worst] + _PARTING * (jnp.roll(spares, number, 0) - means[worst])
-        return jnp.where(idle[:, None], parted, means), labels
-
-    return lax.fori_loop(0, rounds, one_round, (centres, jnp.zeros(len(rows), jnp.int32)))
+    held, at_rest = jnp.zeros(len(centres), bool), jnp.zeros((), rows.dtype)
+    first = Centres(centres, held, normals, centres, at_rest, jnp.int32(len(centres)))
+    last: Centres = lax.fori_loop(0, rounds, one_round, first)
+    return last.atoms

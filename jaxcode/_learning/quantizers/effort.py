@@ -30,7 +30,7 @@ class Effort(NamedTuple):
 
 
 EFFORTS = {
-    "fast": Effort(2**14, 2, 6, 0, 1, 2, 2, 4, 500),
-    "balanced": Effort(2**16, 16, 10, 3, 4, 3, 4, 12, 3000),
+    "fast": Effort(2**14, 2, 4, 0, 1, 2, 2, 4, 500),
+    "balanced": Effort(2**16, 16, 6, 3, 4, 3, 4, 12, 3000),
     "thorough": Effort(2**18, 32, 20, 8, 16, 3, 12, 40, 12000),
 }

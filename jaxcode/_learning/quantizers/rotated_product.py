@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxcode._core import kernel, steering
 from jaxcode._learning.quantizers.allocation import dealt, picked
-from jaxcode._learning.quantizers.centres import first_centres, lloyd, nearest_centres
+from jaxcode._learning.quantizers.centres import after_lloyd, first_centres, nearest_centres
 from jaxcode._learning.quantizers.effort import Effort
 from jaxcode._learning.quantizers.sample import Sample
 from jaxcode._learning.quantizers.stages import LEVELLED
@@ -127,7 +127,7 @@ def _rounds(
 
     def block(own: tuple[Array, Array]) -> tuple[Array, Array]:
         centres, runs = own
-        centres, _ = lloyd(centres, runs, trained, runs[spares], rounds)  # type: ignore[arg-type]
+        centres = after_lloyd(centres, runs, trained, runs[spares], rounds)  # type: ignore[arg-type]
         return centres, centres[nearest_centres(centres, runs)]
 
     tables, decoded = lax.map(block, (tables, points.swapaxes(0, 1)))

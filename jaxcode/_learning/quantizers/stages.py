@@ -8,9 +8,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcode._core import kernel, segment_summer, static_kernel, steering
+from jaxcode._core import divide, kernel, segment_summer, static_kernel, steering
+from jaxcode._learning.alternating.lloyd import shrinkage
 from jaxcode._learning.quantizers.allocation import first_layer_bits, rates_at
-from jaxcode._learning.quantizers.centres import first_centres, lloyd, nearest_centres, shrunk_means
+from jaxcode._learning.quantizers.centres import after_lloyd, first_centres, nearest_centres
 from jaxcode._learning.quantizers.effort import Effort
 from jaxcode._learning.quantizers.sample import Sample, Spectrum
 from jaxcode.solvers._beam import beam_search
@@ -20,6 +21,9 @@ _ROWS_PER_CENTRE = 8  # With fewer for each of 256 centres, a stage has 16.
 # A trellis does about as well as an ideal code with this share of its bits.
 _TRELLIS_EFFICIENCY = 0.9
 _SHORT_TRELLIS = 12  # One with no more bits is a single table, which a stage would beat.
+# Far rows with centres of their own would leave no residuals, from which later stages could learn
+# to reach new far rows. So a split leaves at least so many rows on each side.
+_LEAST_HALF = 4
 _SWEEPS = 2
 _GREEDY_ROWS = 2**15
 _DEPTH = 3  # An axis matters if its variance is over the water level divided by this.
@@ -129,7 +133,7 @@ def _new_stage(
     rounds: Int[Array, ""],
 ) -> tuple[Float[Array, "size d"], Float[Array, "rows d"]]:
     start = first_centres(rows, weights, gumbel, len(spares), dimensions)
-    centres, _ = lloyd(start, rows, weights, rows[spares], rounds)
+    centres = after_lloyd(start, rows, weights, rows[spares], rounds, _LEAST_HALF)
     return centres, rows - centres[nearest_centres(centres, rows)]
 
 
@@ -158,7 +162,9 @@ def _backfit(
         sums = summed(residuals)[:size]
         counts = summed(weights)[:size, None]
         total = weights @ jnp.sum(residuals**2, 1) + jnp.sum(old * (2 * sums + counts * old))
-        new = jnp.where(counts > 0, shrunk_means(sums + counts * old, counts[:, 0], total), old)
+        means = old + divide(sums, counts)
+        between = jnp.sum(counts * means**2)
+        new = jnp.where(counts > 0, shrinkage(counts, total - between, between) * means, old)
         return residuals - (new - old)[own], new
 
     def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
