@@ -246,8 +246,8 @@ def _flat(rows: Rows, origin: Any) -> tuple[Float[Array, "rows d"], Mask]:
         rows.values if origin is None or is_late else less(Rows(rows.values), origin).whole().values
     )
     flat, given = (
-        None if own is None else jnp.asarray(own, rows.dtype).reshape(len(rows), -1)
-        for own in (values, repeated(rows.mask, len(rows)))
+        None if part is None else jnp.asarray(part, rows.dtype).reshape(len(rows), -1)
+        for part in (values, repeated(rows.mask, len(rows)))
     )
     return flat - origin[None] if is_late else flat, given  # type: ignore[return-value]
 

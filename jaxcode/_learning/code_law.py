@@ -31,7 +31,7 @@ def law_of_codes(scheme: Scheme, data: Rows, codes: Any, risk: float) -> Prior |
     if as_quantizer(scheme.decoder):
         return None
     factors = structure(codebook).factors or (codebook,)
-    if all(structure(own).is_one_hot for own in factors):
+    if all(structure(factor).is_one_hot for factor in factors):
         return _prior(data, risk / _freedom(data, 0), None, _frequencies(scheme, data, codes))
     which = np.flatnonzero(data.shares)
     shares = data.shares[which]
@@ -88,7 +88,7 @@ def calibrated(scheme: Scheme, data: Rows) -> Prior:
     prior = scheme.prior
     assert prior is not None and prior.whitening is not None and prior.mean is not None
     atoms, bias, whitening, mean = (
-        np.asarray(own, float) for own in (*affine_parts(scheme), prior.whitening, prior.mean)
+        np.asarray(part, float) for part in (*affine_parts(scheme), prior.whitening, prior.mean)
     )
     whitening = np.diag(whitening) if whitening.ndim == 1 else whitening
     size = int(np.clip(BLOCK_NUMBERS // atoms.size, 16, _CALIBRATING_ROWS))

@@ -134,8 +134,8 @@ def fit(
     units.rows.keep_on_device()
     options = Options(optimizer, steps, batch_size, units.callback(callback), progress)
 
-    def learn(own: Rows) -> Fit:
-        return _by_method(start, own, key, options, budget, learner)
+    def learn(training: Rows) -> Fit:
+        return _by_method(start, training, key, options, budget, learner)
 
     if prior and learner is None and family(loss) == "squared":
         result = learn_regularised(units.rows, start.codebook.dim, learn, start.domain, loss)

@@ -83,7 +83,7 @@ def _with_gaps_filled(
     weights = None
     if masks_of(data).each(lambda mask: ((mask != 0) & (mask != 1)).any(1)).any():
         usual = data.shares @ masks_of(data).each(lambda mask: mask.sum(1)) / (data.shares @ seen)
-        weights = rewritten(masks_of(data), lambda own, _: np.where(own > 0, own, usual)).values
+        weights = rewritten(masks_of(data), lambda mask, _: np.where(mask > 0, mask, usual)).values
     fit = learn(data.holding(rows, mask=weights))
     scheme = fit.scheme
     if (prior := scheme.prior) is not None:  # The values that were filled in had no noise.
@@ -99,6 +99,6 @@ def _is_determined(data: Rows, seen: Int[np.ndarray, " rows"], k: int) -> bool:
     shares = np.zeros(data.width)
     for start, block in data.blocks():
         observed = True if block.mask is None else block.mask.reshape(len(block), -1) > 0
-        own = data.shares[start : start + len(block)]
-        shares += own @ np.broadcast_to(observed, (len(block), data.width))
+        row_shares = data.shares[start : start + len(block)]
+        shares += row_shares @ np.broadcast_to(observed, (len(block), data.width))
     return bool(np.mean(data.count * data.source.total(shares) < enough) < _THIN)

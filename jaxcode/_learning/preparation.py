@@ -146,7 +146,7 @@ def with_encoder(
         decoded, *survey = _survey(scheme.replace(encoder=None), zero)
     regression = regress(np.asarray(decoded), rows, codes, random)
     with np.errstate(over="ignore"):
-        arrays = jax.device_put([np.nan_to_num(own.astype(rows.dtype)) for own in regression])
+        arrays = jax.device_put([np.nan_to_num(part.astype(rows.dtype)) for part in regression])
     return scheme.replace(encoder=Encoder(*arrays, *survey))
 
 

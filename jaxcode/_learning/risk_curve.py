@@ -109,7 +109,7 @@ def risk_curve(
             errors += np.asarray(losses)
     excess = table - table[np.argmin(table.mean(1))]
     found = table.mean(1), excess.std(1) / np.sqrt(max(count - 1, 1))
-    return RiskCurve(sizes, *jax.device_put([own.astype(working_type(test)) for own in found]))
+    return RiskCurve(sizes, *jax.device_put([part.astype(working_type(test)) for part in found]))
 
 
 def _split(data: Any, random: np.random.Generator) -> tuple[Any, Rows]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,10 +15,10 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxcode._core import (
     CACHE_NUMBERS,
     argmin,
-    choose,
     in_order,
     is_small_job,
     kernel,
+    namespace,
     profile,
     static_kernel,
 )
@@ -32,16 +33,16 @@ Observer: TypeAlias = Callable[[Any, TrainingBatch, Any], tuple[PyTree, PyTree]]
 
 
 class Leaders(NamedTuple):
-    """The row with the highest score in each of some contests. A pass sums all but these."""
+    """The row with the highest score in each of some groups of rows. A pass sums all but these."""
 
-    scores: Float[Array, " *contests"]
-    rows: Float[Array, "*contests d"]
+    scores: Float[Array, " *groups"]
+    rows: Float[Array, "*groups d"]
 
     @classmethod
     def of(
         cls, scores: Float[Array, "*kinds rows"], rows: Float[Array, "rows d"], groups: int
     ) -> "Leaders":
-        """Hold a contest for each kind of score in each of `groups` runs of the rows."""
+        """The best row by each kind of score, in each of so many groups of the rows."""
         padding = [(0, 0)] * (scores.ndim - 1) + [(0, -len(rows) % groups)]
         dealt = jnp.pad(scores, padding, constant_values=-jnp.inf)
         dealt = dealt.reshape(*scores.shape[:-1], -1, groups).swapaxes(-1, -2)
@@ -87,8 +88,7 @@ class Passes:
             return part
 
         chunks = enumerate(self._resident or training_chunks(self._data, self._most))
-        add = _merge_on_host if on_cpu else merge
-        return functools.reduce(add, in_order(visit, chunks, threads=self._threads))
+        return functools.reduce(merge, in_order(visit, chunks, threads=self._threads))
 
     def _run_on_shards(
         self, rows: Shards, observe: Observer, shared: PyTree, first: Callable[[int], PyTree]
@@ -113,7 +113,7 @@ class Passes:
             return self.run(observe, shared)
         with np.errstate(all="ignore"):
             parts = (observe(shared, batch, None)[0] for batch in weighted_blocks(data))
-            return functools.reduce(_merge_on_host, parts)
+            return functools.reduce(_merged, parts)
 
 
 @static_kernel("observe", light=True)
@@ -130,24 +130,18 @@ def _each(
     return jax.tree.map(apply, *trees, is_leaf=lambda node: isinstance(node, Leaders))
 
 
-@kernel
-def merge(first: PyTree, second: PyTree) -> PyTree:
+def _merged(first: PyTree, second: PyTree) -> PyTree:
     """The statistics of two sets of rows together."""
-    return _each(jnp.add, lambda a, b: choose(a.scores >= b.scores, a, b), first, second)
 
-
-def _merge_on_host(first: PyTree, second: PyTree) -> PyTree:
-    """`merge`, with nothing to compile."""
-
-    def better(a: Any, b: Any) -> Any:
-        wins = a.scores >= b.scores
+    def better(a: Leaders, b: Leaders) -> Leaders:
+        xp, wins = namespace(*a), a.scores >= b.scores
         along = wins.reshape(wins.shape + (1,) * (a.rows.ndim - wins.ndim))
-        return a._replace(
-            scores=np.where(wins, a.scores, b.scores), rows=np.where(along, a.rows, b.rows)
-        )
+        return Leaders(xp.where(wins, a.scores, b.scores), xp.where(along, a.rows, b.rows))
 
-    with np.errstate(all="ignore"):
-        return _each(np.add, better, *jax.tree.map(np.asarray, (first, second)))
+    return _each(operator.add, better, first, second)
+
+
+merge = kernel(_merged)
 
 
 @dataclasses.dataclass(frozen=True)

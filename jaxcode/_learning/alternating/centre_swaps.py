@@ -93,13 +93,13 @@ def _merges(
 ) -> tuple[Float[np.ndarray, " k"], Int[np.ndarray, " k"], Float[np.ndarray, " k"]]:
     """For each cluster: Ward's cost of its best merge, the partner, and how far that one moves."""
     merges = []
-    for own in np.array_split(np.arange(len(centres)), -(-(len(centres) ** 2) // BLOCK_NUMBERS)):
-        together = np.maximum(masses[own, None] + masses, np.finfo(float).tiny)
-        pulls = np.where(held, 0, masses[own, None] / together)
+    for block in np.array_split(np.arange(len(centres)), -(-(len(centres) ** 2) // BLOCK_NUMBERS)):
+        together = np.maximum(masses[block, None] + masses, np.finfo(float).tiny)
+        pulls = np.where(held, 0, masses[block, None] / together)
         rests = np.where(held, 1, masses / together)
-        costs = masses[own, None] * rests * squared_distances(centres[own], centres)
-        costs[np.arange(len(own)), own] = np.inf
-        best = np.arange(len(own)), np.argmin(costs, 1)
+        costs = masses[block, None] * rests * squared_distances(centres[block], centres)
+        costs[np.arange(len(block)), block] = np.inf
+        best = np.arange(len(block)), np.argmin(costs, 1)
         merges.append((costs[best], best[1], pulls[best]))
     costs, partners, pulls = map(np.concatenate, zip(*merges, strict=True))
     return costs, partners, pulls

@@ -186,7 +186,7 @@ class Factorisation(Alternating):
         grams = None
         if mask is not None:
             residuals = mask * residuals
-            grams = lax.map(lambda own: (weighted * own[None]) @ mask, full.T)
+            grams = lax.map(lambda entry: (weighted * entry[None]) @ mask, full.T)
         sums = Sums(error, weighted @ full, weighted @ residuals, grams)
         return sums, state.rule.scout(rows, residuals, shares)
 

@@ -58,7 +58,7 @@ class Centres(NamedTuple):
 
     def padded(self) -> Self:
         """A state that is `at` its atoms, in a size that shares its kernels with nearby k."""
-        atoms, normals = (with_repeats(np.asarray(own)) for own in (self.atoms, self.normals))
+        atoms, normals = (with_repeats(np.asarray(part)) for part in (self.atoms, self.normals))
         held = np.pad(self.held, (0, len(atoms) - len(self.held)), constant_values=True)
         return self._replace(atoms=atoms, held=held, normals=normals, lead=atoms)  # type: ignore[arg-type]
 
@@ -265,11 +265,11 @@ def _cheapest_partners(centres: Float[Array, "k d"], mass: Float[Array, " k"]) -
     everyone = jnp.arange(len(mass))
 
     def search(block: Array) -> Array:
-        own = block[:, 0]
-        distances = half_squares[own, None] + half_squares[None] - points[own] @ points.T
-        costs = divide(mass[None], mass[None] + mass[own, None]) * distances
+        which = block[:, 0]
+        distances = half_squares[which, None] + half_squares[None] - points[which] @ points.T
+        costs = divide(mass[None], mass[None] + mass[which, None]) * distances
         return argmin(
-            jnp.where((own[:, None] == everyone[None]) | (mass[None] == 0), jnp.inf, costs)
+            jnp.where((which[:, None] == everyone[None]) | (mass[None] == 0), jnp.inf, costs)
         )
 
     return in_blocks(search, everyone[:, None], len(mass))

@@ -50,12 +50,12 @@ class _Measured(Alternating):
         encoding = batch.codes
         codes = encoding.codes if encoding.indices is None else encoding.indices
         rounding = batch.shares @ squared_error(epsilon(batch.rows) * batch.rows, batch.mask)
-        own = self.learner.statistics(state.lead, batch._replace(codes=codes))
-        return own, mean_error(encoding.errors, batch.shares), rounding
+        sums = self.learner.statistics(state.lead, batch._replace(codes=codes))
+        return sums, mean_error(encoding.errors, batch.shares), rounding
 
     def advance(self, state: _State, statistics: PyTree) -> tuple[_State, Array, Array]:
-        own, risk, rounding = statistics
-        following = cast_floats(self.learner.update(state.lead, own), risk.dtype)
+        sums, risk, rounding = statistics
+        following = cast_floats(self.learner.update(state.lead, sums), risk.dtype)
         return _State(state.lead, following), risk, rounding
 
 

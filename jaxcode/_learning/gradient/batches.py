@@ -25,10 +25,10 @@ def host_round(
     padded = np.resize(which, min(batches.size, padded_size(data.count)))
     block = Batch(*data.fetch(padded), codes[padded])  # type: ignore[arg-type]
     block, places = jax.device_put((block, places.astype(np.int32)))
-    state, metric, own = _open_round(descent, state, block, places, codes[batches[0]])
+    state, metric, recoded = _open_round(descent, state, block, places, codes[batches[0]])
     with small_job(False):  # There are thousands of steps, whatever the number of rows.
         state, moved, estimate = _descend(
-            descent, state, metric, block._replace(codes=own), places, size=batches.shape[1]
+            descent, state, metric, block._replace(codes=recoded), places, size=batches.shape[1]
         )
     codes[which] = np.asarray(moved)[: len(which)]
     return state, estimate
@@ -79,8 +79,8 @@ def _on_each_device(
 
     def gathered(whole: Array) -> Array:
         # Padding must not read a real row: one with no weight may be large enough to overflow.
-        own = jnp.where(places[:, None] >= 0, whole[places].reshape(len(places), -1), 0)
-        return own.astype(descent.unit.dtype)
+        taken = jnp.where(places[:, None] >= 0, whole[places].reshape(len(places), -1), 0)
+        return taken.astype(descent.unit.dtype)
 
     block = Batch(gathered(rows), None if mask is None else gathered(mask), codes)
     state, metric, codes = open_round(descent, state, block, batches, probes)

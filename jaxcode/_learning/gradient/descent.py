@@ -100,7 +100,9 @@ class Descent(Pytree):
 
     @property
     def _search(self) -> Solver | None:
-        return next((own for own in (Beam(), Exhaustive()) if applies(own, self.scheme)), None)
+        return next(
+            (solver for solver in (Beam(), Exhaustive()) if applies(solver, self.scheme)), None
+        )
 
     def at(self, parameters: PyTree) -> Scheme:
         """The scheme with these parameters, in the working type."""
@@ -133,9 +135,9 @@ class Descent(Pytree):
             return block.codes
         table = tabulate(decode_rows(scheme, offered, self.unit.dtype))
         found = nearest(table, block.rows, True, mask)
-        own = decode_rows(scheme, block.codes, self.unit.dtype)
+        decoded = decode_rows(scheme, block.codes, self.unit.dtype)
         old, new = (
-            total_loss(scheme.loss, x, block.rows, mask) for x in (own, table.points[found])
+            total_loss(scheme.loss, x, block.rows, mask) for x in (decoded, table.points[found])
         )
         better = new < old
         return choose(better, offered[found], block.codes)
@@ -228,8 +230,10 @@ class Descent(Pytree):
             errors = _tamed(scheme.loss, outputs, batch) / self.unit**2
         if batch.shares is None:
             return jnp.mean(errors), errors
-        own = batch.shares @ errors
-        return lax.psum(lax.stop_gradient(own), self.axes) + (own - lax.stop_gradient(own)), errors
+        local = batch.shares @ errors
+        return lax.psum(lax.stop_gradient(local), self.axes) + (
+            local - lax.stop_gradient(local)
+        ), errors
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -239,7 +243,7 @@ def _shared(axes: tuple[str, ...], parameters: PyTree) -> Any:
 
 
 _shared.defvjp(
-    lambda axes, parameters: (parameters, None), lambda axes, _, own: (lax.psum(own, axes),)
+    lambda axes, parameters: (parameters, None), lambda axes, _, local: (lax.psum(local, axes),)
 )
 
 

@@ -39,7 +39,7 @@ def principal_placement(codebook: Set, summary: Summary, key: PRNGKeyArray) -> P
         axes, variances = rough_axes(summary, key, rank)
     else:
         found = leading_axes(summary, generator(key), rank)
-        axes, variances = (np.asarray(own, summary.mean.dtype) for own in found)  # type: ignore[assignment]
+        axes, variances = (np.asarray(part, summary.mean.dtype) for part in found)  # type: ignore[assignment]
     with small_job(is_brief(_MEMBERS * codebook.dim + axes.size)):
         return _placement(codebook, summary.mean, summary.spread, axes, variances, key)
 

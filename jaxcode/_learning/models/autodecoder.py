@@ -107,8 +107,8 @@ def autodecoder(
         optimizer, steps, batch_size, units.callback(callback), progress, units.loss is None
     )
 
-    def learn(own: Rows) -> Fit:
-        return _learn(own, widths, activation, inner, units.loss, key, options)
+    def learn(rows: Rows) -> Fit:
+        return _learn(rows, widths, activation, inner, units.loss, key, options)
 
     regularised = prior and units.loss is None
     fit = learn_regularised(units.rows, k, learn, inner) if regularised else learn(units.rows)

@@ -78,15 +78,15 @@ def product_quantizer(
 
     done: list[Run] = []
     for columns in runs(rows.width, blocks):
-        own = slice(int(columns[0]), int(columns[-1]) + 1)
+        span = slice(int(columns[0]), int(columns[-1]) + 1)
         run = Run(tolerance, max_steps, units.callback(callback), progress)
 
-        def with_block(centres: Float[Array | np.ndarray, "k d"], own: slice = own) -> Scheme:
-            atoms[:, own] = centres
+        def with_block(centres: Float[Array | np.ndarray, "k d"], span: slice = span) -> Scheme:
+            atoms[:, span] = centres
             return scheme(atoms)
 
-        part = columns_of(rows, own.start, own.stop)
-        atoms[:, own], _ = learn_centres(part, given[:, own], held, random, run, with_block)
+        part = columns_of(rows, span.start, span.stop)
+        atoms[:, span], _ = learn_centres(part, given[:, span], held, random, run, with_block)
         done.append(run)
         if rows.anywhere(run.stopped):
             break

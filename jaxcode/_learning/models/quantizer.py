@@ -193,11 +193,11 @@ def _learn(
                 product.absorb_held_rows(sample, effort.lloyd_rounds)
             none = np.zeros((0, 1, width), sample.rows.dtype)
             candidates.append(_Tables(none, [product.trellis], product.error, levelled))
-    return min(candidates, key=lambda own: own.error)
+    return min(candidates, key=lambda tables: tables.error)
 
 
 def _coded_axes(tables: _Tables) -> int:
-    return max((np.asarray(own.axes).any(1).sum() for own in tables.trellises), default=0)
+    return max((np.asarray(trellis.axes).any(1).sum() for trellis in tables.trellises), default=0)
 
 
 def _in_own_units(tables: _Tables, frame: Frame, beam: int) -> Quantizer:

@@ -27,8 +27,8 @@ def first_layer_bits(variances: Float[np.ndarray, " d"], bits: int) -> int:
     if layers <= 1:
         return bits
     coarse = np.maximum(rates - rates.max() * (1 - 1 / layers), 0).sum()
-    own = SYMBOL_BITS * max(2, math.ceil(coarse / SYMBOL_BITS))
-    return own if bits - own >= 2 * SYMBOL_BITS else bits
+    first = SYMBOL_BITS * max(2, math.ceil(coarse / SYMBOL_BITS))
+    return first if bits - first >= 2 * SYMBOL_BITS else bits
 
 
 def trellis_groups(rates: Float[np.ndarray, " d"], steps: int, span: int) -> Int[np.ndarray, "s r"]:

@@ -32,7 +32,7 @@ def nearest_centres(centres: Float[Array, "size d"], rows: Float[Array, "rows d"
     """Each row's, to rounding."""
     halves = jnp.sum(centres**2, 1)[None] / 2
     with steering():
-        return in_blocks(lambda own: argmin(halves - own @ centres.T), rows, 4 * len(centres))
+        return in_blocks(lambda block: argmin(halves - block @ centres.T), rows, 4 * len(centres))
 
 
 def after_lloyd(

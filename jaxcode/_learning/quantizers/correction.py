@@ -134,9 +134,9 @@ def _train(
     best, least = scheme, _held_error(scheme, coded, aside)
     moments = _fresh_moments(quantizer_of(scheme).network)
     on_device = jax.device_put(coded)
-    for burst, own in enumerate(percentages.reshape(bursts, _BURST).astype(coded.rows.dtype)):
+    for burst, progress in enumerate(percentages.reshape(bursts, _BURST).astype(coded.rows.dtype)):
         batches = random.integers(aside, count, (_BURST, _BATCH), np.int32)
-        network, moments = _burst(scheme, moments, on_device, batches, own, peak)
+        network, moments = _burst(scheme, moments, on_device, batches, progress, peak)
         scheme = scheme.replace(decoder=scheme.decoder.replace(network=network))
         is_checked = (bursts - 1 - burst) % -(-bursts // 8) == 0
         if is_checked and (error := _held_error(scheme, coded, aside)) < least:
@@ -145,7 +145,7 @@ def _train(
 
 
 def _held_error(scheme: Scheme, coded: _Coded, aside: int) -> float:
-    return float(_mean_error(scheme, _Coded(*(own[: aside or None] for own in coded))))
+    return float(_mean_error(scheme, _Coded(*(part[: aside or None] for part in coded))))
 
 
 def _outputs(scheme: Scheme, sums: Float[Array, "rows d"]) -> tuple[Array, Array]:
@@ -190,9 +190,9 @@ def _burst(
         rows, projected = _outputs(trial, coded.sums[batch])
         return jnp.mean(lax.stop_gradient(projected - coded.rows[batch]) / unit * (rows / unit))
 
-    def step(state: tuple[optax.Params, optax.OptState], own: tuple[Array, Array]) -> tuple:
+    def step(state: tuple[optax.Params, optax.OptState], inputs: tuple[Array, Array]) -> tuple:
         layers, moments = state
-        batch, rate = own
+        batch, rate = inputs
         moves, moments = _ADAM.update(jax.grad(surrogate)(layers, batch), moments)
         return (jax.tree.map(lambda x, move: x - rate * move, layers, moves), moments), None
 

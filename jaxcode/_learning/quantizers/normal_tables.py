@@ -25,11 +25,11 @@ def normal_table(span: int, run: int, random: np.random.Generator) -> Float[np.n
 def _stratified(middles: int, run: int, random: np.random.Generator) -> np.ndarray:
     """A Latin square of the 16 strata of each coordinate. No quantile is taken twice."""
     entries = np.empty((run, BRANCHES, middles, BRANCHES))
-    for own in entries:
+    for column in entries:
         oldest, newest = random.random((2, BRANCHES, middles)).argsort(1)
         strata = (oldest[..., None] + newest.T) % BRANCHES
         ranks = (strata + random.random(strata.shape)).argsort(None).argsort()
-        own[...] = ndtri((ranks + 0.5) / own.size).reshape(own.shape)
+        column[...] = ndtri((ranks + 0.5) / column.size).reshape(column.shape)
     return np.moveaxis(entries, 0, -1)
 
 

@@ -74,7 +74,7 @@ def trial_product(sample: Sample, blocks: int, random: np.random.Generator) -> B
     """The better of two rough starts: the rows' own columns, and balanced principal axes."""
     width = sample.rows.shape[1]
     run = -(-width // blocks)
-    own = np.array(
+    columns = np.array(
         [np.pad(x, (0, run - len(x)), constant_values=width) for x in runs(width, blocks)]
     )
     spectrum = sample.spectrum()
@@ -82,7 +82,10 @@ def trial_product(sample: Sample, blocks: int, random: np.random.Generator) -> B
     balanced, _ = dealt(logs - logs.min() + _LEAST_VARIANCE, np.zeros(blocks), run, width)
     few = sample.head(_TRIAL_ROWS)
     trials = []
-    for axes, groups in (np.eye(width, dtype=sample.rows.dtype), own), (spectrum.axes.T, balanced):
+    for axes, groups in (
+        (np.eye(width, dtype=sample.rows.dtype), columns),
+        (spectrum.axes.T, balanced),
+    ):
         trials.append(Blocks(picked(axes, groups).reshape(blocks, run, width), random))
         trials[-1].improve(few, _TRIAL_ROUNDS)
     return min(trials, key=lambda trial: trial.error)
@@ -111,7 +114,7 @@ def _first_tables(
     axes: Float[Array, "blocks run d"], sample: Sample, gumbel: Float[Array, " rows"]
 ) -> Float[Array, "blocks size run"]:
     rows, trained, _ = jax.tree.map(jnp.asarray, sample)
-    return lax.map(lambda own: first_centres(rows @ own.T, trained, gumbel, _SIZE, len(own)), axes)
+    return lax.map(lambda run: first_centres(rows @ run.T, trained, gumbel, _SIZE, len(run)), axes)
 
 
 @kernel
@@ -125,8 +128,8 @@ def _rounds(
     rows, trained, held = sample
     points = (rows @ axes.reshape(-1, rows.shape[1]).T).reshape(len(rows), *axes.shape[:2])
 
-    def block(own: tuple[Array, Array]) -> tuple[Array, Array]:
-        centres, runs = own
+    def block(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        centres, runs = inputs
         centres = after_lloyd(centres, runs, trained, runs[spares], rounds)  # type: ignore[arg-type]
         return centres, centres[nearest_centres(centres, runs)]
 

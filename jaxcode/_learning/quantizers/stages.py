@@ -157,21 +157,21 @@ def _backfit(
     size = centres.shape[1]
 
     def refit(residuals: Array, stage: tuple[Array, Array]) -> tuple[Array, Array]:
-        old, own = stage
-        summed = segment_summer(jnp.where(weights > 0, own, size), size + 1)
+        old, chosen = stage
+        summed = segment_summer(jnp.where(weights > 0, chosen, size), size + 1)
         sums = summed(residuals)[:size]
         counts = summed(weights)[:size, None]
         total = weights @ jnp.sum(residuals**2, 1) + jnp.sum(old * (2 * sums + counts * old))
         means = old + divide(sums, counts)
         between = jnp.sum(counts * means**2)
         new = jnp.where(counts > 0, shrinkage(counts, total - between, between) * means, old)
-        return residuals - (new - old)[own], new
+        return residuals - (new - old)[chosen], new
 
     def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         residuals, centres = state
         return lax.scan(refit, residuals, (centres, labels))
 
     residuals, _ = lax.scan(
-        lambda left, own: (left - own[0][own[1]], None), rows, (centres, labels)
+        lambda left, stage: (left - stage[0][stage[1]], None), rows, (centres, labels)
     )
     return lax.fori_loop(0, _SWEEPS, sweep, (residuals, centres))[::-1]

@@ -45,12 +45,12 @@ def learn_trellises(
     while bits:
         spectrum = sample.spectrum()
         is_last = len(trellises) == _MOST_LAYERS - 1
-        own = bits if is_last else first_layer_bits(spectrum.variances, bits)
-        trellis = _untrained(sample, spectrum, own, effort.span, random)
+        layer_bits = bits if is_last else first_layer_bits(spectrum.variances, bits)
+        trellis = _untrained(sample, spectrum, layer_bits, effort.span, random)
         if sample.training_count >= _ROWS_PER_ENTRY * trellis.tables.shape[1]:
             trellis, ended = _trained(trellis, sample, effort.table_rounds)
             levelled &= ended
-        bits -= own
+        bits -= layer_bits
         # After the last, only the rows set aside are of interest.
         sample = sample if bits else sample.head(0)
         sample = sample._replace(rows=_coded(trellis, sample.rows)[1])

@@ -59,7 +59,7 @@ class _Passes:
         return True
 
     def _cast(self, *sums: Any) -> list[Any]:
-        return [np.asarray(own, self._data.dtype) for own in sums]
+        return [np.asarray(part, self._data.dtype) for part in sums]
 
 
 class _ClusterPasses(_Passes):
@@ -100,11 +100,11 @@ def _nearest_halves(
     halves, least = np.zeros_like(rows), np.full(len(rows), np.inf)
     size = max(1, CACHE_NUMBERS // len(rows))
     for first in range(0, len(centres), size):
-        own, planes = centres[first : first + size], normals[first : first + size]
-        inner, heights = np.hsplit(products.times(np.vstack([own, planes]).T), 2)
-        scores = np.vecdot(own, own, dtype=float) - 2 * inner
+        block, planes = centres[first : first + size], normals[first : first + size]
+        inner, heights = np.hsplit(products.times(np.vstack([block, planes]).T), 2)
+        scores = np.vecdot(block, block, dtype=float) - 2 * inner
         best = scores.argmin(1)
-        sides = heights[rows, best] > np.vecdot(own, planes, dtype=float)[best]
+        sides = heights[rows, best] > np.vecdot(block, planes, dtype=float)[best]
         halves = np.where(scores[rows, best] < least, 2 * (first + best) + sides, halves)
         least = np.minimum(least, scores[rows, best])
     return halves, np.maximum(products.squares + least, 0)

@@ -106,7 +106,7 @@ def _encoded(plane: Plane, data: Rows, radius: float) -> Iterator[tuple[np.ndarr
     ):
         counted = shares > 0
         centred = np.asarray(rows)[counted] - plane.mean
-        shares, mask = (np.asarray(own)[counted].astype(float) for own in (shares, mask))
+        shares, mask = (np.asarray(part)[counted].astype(float) for part in (shares, mask))
         grams = mask @ squares
         pulls = (mask * centred) @ plane.axes.T
         codes = solutions(grams, pulls)

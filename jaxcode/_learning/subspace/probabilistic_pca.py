@@ -88,7 +88,7 @@ def grown(data: Rows, k: int) -> Model:
     random = np.random.default_rng(0)
     few = data.sample(random, max(sample_size(data.count, data.width), 2 * k))
     counted = np.flatnonzero(few.shares)
-    rows, mask = (np.asarray(own, float) for own in (few.read(counted), few.read_mask(counted)))
+    rows, mask = (np.asarray(part, float) for part in (few.read(counted), few.read_mask(counted)))
     shares = few.shares[counted]
     cap = np.median(mask[mask > 0]) if mask.any() else 0.0
     if is_capped := mask.max() > cap:
@@ -148,7 +148,7 @@ def _improved(model: Model, data: Rows) -> tuple[float, Model]:
     pulls = np.zeros((width, k + 1))
     for batch in training_chunks(data, model.rows_at_once):
         counted = np.asarray(batch.shares) > 0
-        rows, shares, mask = (np.asarray(own)[counted].astype(float) for own in batch[:3])
+        rows, shares, mask = (np.asarray(part)[counted].astype(float) for part in batch[:3])
         codes, covariances = model.posterior(rows, mask)
         residuals = rows - model.mean - codes @ model.loadings
         weights = shares[:, None] * mask

@@ -61,7 +61,7 @@ def rounds(data: Rows, k: int, delta: float | None, tolerance: float) -> Iterato
         squares = packed_squares(axes.T)
         for place, batch in enumerate(training_chunks(data, size)):
             counted = np.asarray(batch.shares) > 0
-            rows, shares = (np.asarray(own)[counted].astype(float) for own in batch[:2])
+            rows, shares = (np.asarray(part)[counted].astype(float) for part in batch[:2])
             mask = np.ones_like(rows) if batch.mask is None else np.asarray(batch.mask)[counted]
             codes = memory[place] if place in memory else (np.clip(rows, *limits) - mean) @ axes.T
             residuals = rows - mean - codes @ axes

@@ -226,8 +226,8 @@ def _squares(rows: Float[Array, "rows d"]) -> Float[Array, " rows"]:
 def _farthest(
     squares: Float[Array, " rows"], off_basis: Float[Array, " rows"], rows: Float[Array, "rows d"]
 ) -> Leaders:
-    contests = namespace(rows).stack([squares, off_basis])
-    return Leaders(contests.max(1), rows[contests.argmax(1)])
+    scores = namespace(rows).stack([squares, off_basis])
+    return Leaders(scores.max(1), rows[scores.argmax(1)])
 
 
 def _observe_scores(
