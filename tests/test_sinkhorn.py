@@ -1,5 +1,9 @@
 """`transport.sinkhorn`."""
 
+import functools
+import sys
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -113,3 +117,55 @@ def test_too_few_iterations_are_not_called_converged():
 def test_bad_settings(options, message):
     with pytest.raises(ValueError, match=message):
         sinkhorn(X, Y, **options)
+
+
+def exact_distance(x, y, p):
+    costs = distance.cdist(x, y) ** p
+    return costs[optimize.linear_sum_assignment(costs)].mean() ** (1 / p)
+
+
+def awkward_clouds(kind, width):
+    x, y = normal(120, width), normal(120, width, seed=1)
+    if kind == "far clusters":
+        x[:60, 0] += 3000
+        y[:60, 0] += 3000
+    elif kind == "a shared far row":
+        x[0] = y[0] = 9999
+    else:
+        y = x + 2e-5 * y
+    return x, y
+
+
+@pytest.mark.parametrize("width", [2, 8])
+@pytest.mark.parametrize("p", [2, 1])
+@pytest.mark.slow_after_first
+def test_the_default_follows_the_distance_and_not_the_spread(p, width):
+    for kind in ("far clusters", "a shared far row", "near"):
+        x, y = awkward_clouds(kind, width)
+        found = sinkhorn(x, y, p=p)
+        assert found.converged and found.estimate.dtype == found.plan.dtype == np.float32
+        assert_allclose(found.estimate, exact_distance(x, y, p), rtol=0.1)
+        assert np.abs(np.asarray(found.plan).sum(0) - 1 / 120).sum() < 0.02
+
+
+def test_an_estimate_that_rounding_hides_under_jit_is_not_called_converged():
+    found = jax.jit(sinkhorn)(*awkward_clouds("a shared far row", 8))
+    assert not found.converged and found.estimate > 0
+
+
+def test_near_clouds_have_the_gradient_of_their_distance():
+    x, y = awkward_clouds("near", 8)
+    slope = jax.grad(lambda x: sinkhorn(x, y).estimate)(x)
+    assert_allclose(slope, (x - y) / 120 / exact_distance(x, y, 2), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["sinkhorn", "wasserstein"])
+def test_returns_to_the_host_change_nothing(name, monkeypatch):
+    """They are where Ctrl-C is heard."""
+    module, function = sys.modules[f"jaxcode.transport._{name}"], getattr(jc.transport, name)
+    function = functools.partial(function, tolerance=1e-4) if name == "wasserstein" else function
+    whole = function(X, Y).estimate
+    inner = {"sinkhorn": "_advance", "wasserstein": "_refine"}[name]
+    monkeypatch.setattr(module, inner, spy := mock.Mock(wraps=getattr(module, inner)))
+    monkeypatch.setattr(module, "PAIRS_PER_CALL", 1)
+    assert function(X, Y).estimate == whole and spy.call_count > 1

@@ -257,3 +257,11 @@ def test_a_transport_certificate_covers_a_decoder_that_memorises(p):
         bound.certify(scheme)
     with pytest.raises(ValueError, match="of fresh lies outside"):
         jc.certify_transport(train, 2 * fresh, domain=sets.Box(1))
+
+
+def test_a_weight_that_float32_would_lose_still_counts():
+    x, y, weights = np.array([[0.0, 0.0], [1e30, 0.0]]), np.array([[0.0, 1.0]]), [1, 1e-50]
+    found = jc.transport.wasserstein(x, y, x_weights=weights)
+    assert found.lower <= 1e5 <= found.upper
+    traced = jax.jit(lambda x: jc.transport.wasserstein(x, y, x_weights=weights))(np.float32(x))
+    assert traced.lower <= 1e5 <= traced.upper and not traced.converged

@@ -19,7 +19,8 @@ ENTROPIC_POINTS = 96  # POT's iterations in the log domain are slow.
 FAR = 9999.0  # A common stand-in for a missing value.
 MOST_PIVOTS = 10**7
 MOST_ITERATIONS = 5000
-EPSILON = 0.01  # The default of `sinkhorn`.
+EPSILON = 0.01
+BLURRED = 1.1  # How far `sinkhorn`'s default may be from the exact distance.
 
 
 def against_exact(bracket: jc.Bracket, exact: float) -> Verdict:
@@ -77,8 +78,16 @@ def entropic_estimate(x: np.ndarray, y: np.ndarray, shares: Any, p: int, epsilon
 def _attempt_sinkhorn(manner: str, name: str, p: int) -> Verdict:
     x, y, shares, weights = _clouds(manner, name, ENTROPIC_POINTS)
     wanted = entropic_estimate(x, y, shares, p, EPSILON)
-    found = jc.transport.sinkhorn(np.float32(x), np.float32(y), p=p, **weights)
+    found = jc.transport.sinkhorn(np.float32(x), np.float32(y), p=p, epsilon=EPSILON, **weights)
     return Verdict(1 + abs(float(found.estimate) - wanted) / wanted, judge.CONVEX)
+
+
+def _attempt_default_sinkhorn(manner: str, name: str, p: int) -> Verdict:
+    x, y, shares, weights = _clouds(manner, name)
+    costs = distance.cdist(x, y) ** p
+    exact = require("ot").emd2(*shares, costs, numItermax=MOST_PIVOTS) ** (1 / p)
+    found = jc.transport.sinkhorn(np.float32(x), np.float32(y), p=p, **weights)
+    return Verdict(1 + abs(float(found.estimate) - exact) / exact, BLURRED)
 
 
 def problems() -> Iterator[Problem]:
@@ -92,6 +101,8 @@ def problems() -> Iterator[Problem]:
     for manner, name, p in cases:
         attempt = functools.partial(_attempt, manner, name, p)
         yield Problem("wasserstein", f"{manner}/{name}/p{p}", attempt)
+        attempt = functools.partial(_attempt_default_sinkhorn, manner, name, p)
+        yield Problem("sinkhorn-default", f"{manner}/{name}/p{p}", attempt)
     entropic = [
         *(("plain", name, p) for name in (*few, "offset") for p in (1, 2)),
         *((manner, "cancer-scaled", 2) for manner in ("weighted", "line")),

@@ -14,9 +14,14 @@ _FEW_COORDINATES = 4  # For so many, differences are as fast as a product, and d
 _ROUNDINGS = 8  # A squared distance within so many roundings of the squared lengths counts as 0.
 
 
+def cancels(points: Float[Array, "n d"]) -> bool:
+    """Whether the costs of such points come from products, and so round as their squares do."""
+    return points.shape[1] > _FEW_COORDINATES
+
+
 def costs(x: Float[Array, "n d"], y: Float[Array, "m d"], p: int) -> Float[Array, "n m"]:
     """Distances to the power p, for points near the origin. At 0 the derivative is 0."""
-    if x.shape[1] <= _FEW_COORDINATES:
+    if not cancels(x):
         squares = sum((u[:, None] - v[None]) ** 2 for u, v in zip(x.T, y.T, strict=True))
         apart = squares > jnp.finfo(x.dtype).tiny
     else:

@@ -8,6 +8,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import epsilon, profile
 
+PAIRS_PER_CALL = 2**29  # Visited between returns to the host, where Ctrl-C is heard.
+
 Orders: TypeAlias = tuple[Int[Array, " n"], Int[Array, " m"]]  # A permutation of each cloud.
 
 

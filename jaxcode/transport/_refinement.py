@@ -1,5 +1,6 @@
 """Narrow the bracket: sweep all pairs, iterate on the useful few, round, and repeat."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcode._core import choose, divide, epsilon, norm, pairwise_sum, profile
 from jaxcode._rows import in_blocks
+from jaxcode.transport._annealing import dense_potentials
 from jaxcode.transport._problem import (
     Cloud,
+    Orders,
     Outcome,
     Plan,
     power,
@@ -30,7 +33,7 @@ _BULK_REACH = 100  # A spread of more than this many typical costs is due to a f
 _SHARPER = 4  # Iterations over all the points can afford an epsilon this many times lower.
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     """The gap between the bounds is blur + patch + what the next sweep finds to be violated."""
 
     round: Int[Array, ""]
@@ -45,81 +48,34 @@ class _State(NamedTuple):
     best: Rounded
 
 
-def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps: Array) -> Outcome:
-    """Bracket W_p, for masses that are within the relative `slack` of the true ones."""
+class Setting(NamedTuple):
+    """What stays the same in every round."""
+
+    x: Cloud
+    y: Cloud
+    slack: Float[Array, ""]  # How far the masses may be from the true ones, relatively.
+    tolerance: Float[Array, ""]
+    order: Orders
+    finest: Float[Array, ""]  # An epsilon under this would be lost in the costs' rounding.
+    negligible: Float[Array, ""]  # A plan that costs no more cannot be told from one that is free.
+
+
+def begin(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array) -> tuple[Setting, State]:
+    """Before any round."""
     a, b = x.masses, y.masses
     order = nearby_order(x, y)
     spread = a @ power(x.squares, p) + b @ power(y.squares, p)
-    # An epsilon under this would be lost in the costs' rounding.
     finest = epsilon(a) * spread + math.sqrt(jnp.finfo(a.dtype).tiny)
-
-    def narrow(state: _State) -> Bool[Array, ""]:
-        # The aim is just inside the tolerance, since the ends are rounded outwards afterwards.
-        return state.lower >= state.best.upper * (1 - tolerance * 0.999) ** p
-
-    def settled(state: _State) -> Bool[Array, ""]:
-        # Margins for rounding may leave nothing that further rounds could gain.
-        spent = state.best.cost - state.lower <= 0.1 * (state.best.upper - state.best.cost)
-        return (state.round > 0) & (narrow(state) | spent) | jnp.isnan(spread)
-
-    def improve(state: _State, found: tuple[Partners, Partners], violated: Array) -> _State:
-        partners = [_merge(*both) for both in zip(state.kept, found, strict=True)]
-        indices, squares = (Pairs(*parts) for parts in zip(*partners, strict=True))
-        costs = jax.tree.map(lambda own: power(own, p), squares)
-
-        def reduced(f: Array, g: Array) -> Pairs:
-            return jax.tree.map(lambda cost, f, g: cost - f - g, costs, *indices.ends(f, g))
-
-        first, last, goal = _schedule(state, violated, p * tolerance * state.lower, finest)
-        moved, masses = balance(indices, reduced(*state.potentials), a, b, first, last, goal)
-        f, g = jax.tree.map(jnp.add, state.potentials, (moved.f, moved.g))
-        # A common shift changes nothing but the potentials' rounding.
-        shift = (a @ f - b @ g) / 2
-        f = f - shift
-        g = g + shift
-        # Two c-transforms, over the pairs in hand.
-        low_f = jnp.where(a > 0, least_by_row(indices, reduced(0 * f, g)), 0)
-        low_g = jnp.where(b > 0, least_by_row(indices.turned, reduced(low_f, 0 * g).turned), 0)
-
-        sources, targets = indices.ends(*(jnp.arange(len(own), dtype=jnp.int32) for own in (a, b)))
-        plan = Plan(sources.flat(), targets.flat(), masses.flat())
-        rounded, lengths = round_plan(x, y, plan, squares.flat(), order, p, slack)
-        plan = rounded.plan
-        patching, patched = jax.tree.map(lambda own: own[-len(a) - len(b) :], (plan, lengths))
-        kept = _stack(
-            tuple(map(_heaviest, partners, masses)), _as_partners(patching, patched, a, b)
-        )
-        excess = plan.masses * (power(lengths, p) - low_f[plan.sources] - low_g[plan.targets])
-        blur, patch = (jnp.sum(part) for part in jnp.split(excess, [len(excess) - len(a) - len(b)]))
-        return state._replace(
-            potentials=(f, g),
-            feasible=(low_f, low_g),
-            kept=kept,
-            epsilon=last,
-            error=moved.error,
-            blur=blur,
-            patch=patch,
-            best=choose(rounded.upper < state.best.upper, rounded, state.best),
-        )
-
-    def step(state: _State) -> _State:
-        f, g = state.feasible
-        (low_f, low_g), found = sweep(x, y, f, g, p, state.epsilon, state.round)
-        terms = jnp.concatenate([a * low_f, b * low_g])
-        margin = (slack + (len(terms).bit_length() + 4) * epsilon(a) / 2) * jnp.sum(jnp.abs(terms))
-        state = state._replace(lower=jnp.fmax(state.lower, pairwise_sum(terms) - margin))
-        violated = a @ (f - low_f) + b @ (g - low_g)
-        state = lax.cond(settled(state), lambda same, *_: same, improve, state, found, violated)
-        return state._replace(round=state.round + 1)
-
     samples = _sample(x, 0), _sample(y, 1)
+    # A few far points raise `finest`, and a distance is not 0 for being small beside theirs.
+    bulk = _BULK_REACH * epsilon(a) * _typical_cost(*samples, p)
     f, g, first = _first_potentials(x, y, *samples, p, finest)
     zero = jnp.zeros_like(spread)
     nobody = Partners.empty(_KEPT, a), Partners.empty(_KEPT, b)
     # Beside those found and those kept, a point has a pair from the last patch and from the new.
-    pairs = sum((min(GROUPS, len(other)) + _KEPT + 2) * len(own) for own, other in ((a, b), (b, a)))
+    pairs = sum((min(GROUPS, len(v)) + _KEPT + 2) * len(u) for u, v in ((a, b), (b, a)))
     plan = Plan(*(jnp.zeros(pairs, dtype) for dtype in (jnp.int32, jnp.int32, a.dtype)))
-    state = _State(
+    state = State(
         round=jnp.int32(0),
         potentials=(f, g),
         feasible=(f, g),
@@ -131,18 +87,95 @@ def refine(x: Cloud, y: Cloud, p: int, slack: Array, tolerance: Array, max_steps
         lower=_between_means(x, y, slack) ** p,
         best=Rounded(plan, cost=zero, upper=zero + jnp.inf, unplaced=zero),
     )
-    state = lax.while_loop(lambda now: ~settled(now) & (now.round < max_steps), step, state)
+    return Setting(x, y, slack, tolerance, order, finest, 8 * jnp.fmin(finest, bulk)), state
+
+
+def refine(setting: Setting, state: State, p: int, most: Array) -> tuple[State, Bool[Array, ""]]:
+    """Take rounds until there have been `most` in all. Say whether the search ended before."""
+    x, y = setting.x, setting.y
+    a, b = x.masses, y.masses
+
+    def is_settled(state: State) -> Bool[Array, ""]:
+        # Margins for rounding may leave nothing that further rounds could gain.
+        is_stuck = state.best.cost - state.lower <= 0.1 * (state.best.upper - state.best.cost)
+        is_over = (state.round > 0) & (_is_narrow(setting, state, p) | is_stuck)
+        return is_over | jnp.isnan(setting.finest)
+
+    def step(state: State) -> State:
+        f, g = state.feasible
+        (low_f, low_g), found = sweep(x, y, f, g, p, state.epsilon, state.round)
+        terms = jnp.concatenate([a * low_f, b * low_g])
+        rounding = setting.slack + (len(terms).bit_length() + 4) * epsilon(a) / 2
+        lower = pairwise_sum(terms) - rounding * jnp.sum(jnp.abs(terms))
+        state = state._replace(lower=jnp.fmax(state.lower, lower))
+        violated = a @ (f - low_f) + b @ (g - low_g)
+        improved = functools.partial(_improved, setting, p)
+        state = lax.cond(is_settled(state), lambda same, *_: same, improved, state, found, violated)
+        return state._replace(round=state.round + 1)
+
+    state = lax.while_loop(lambda now: ~is_settled(now) & (now.round < most), step, state)
+    return state, is_settled(state)
+
+
+def outcome(setting: Setting, state: State, p: int) -> Outcome:
+    """The bracket that the rounds so far have proved."""
     lower, upper = root(state.lower, p), root(state.best.upper, p)
     # A narrow bracket has its middle as the estimate. In a wide one the plan is the better guess.
     cost, again = lax.cond(
-        narrow(state) & (lower > 0),
+        _is_narrow(setting, state, p) & (lower > 0),
         lambda: ((state.lower + state.best.cost) / 2, upper),
-        lambda: remeasure(x, y, state.best, p),
+        lambda: remeasure(setting.x, setting.y, state.best, p),
     )
-    # A few far points raise `finest`, and a distance is not 0 for being small beside theirs.
-    bulk = _BULK_REACH * epsilon(a) * _typical_cost(*samples, p)
-    vanishes = cost <= 8 * jnp.fmin(finest, bulk)
+    vanishes = cost <= setting.negligible
     return Outcome(lower, jnp.minimum(upper, again), root(cost, p), state.best.plan, vanishes)
+
+
+def _is_narrow(setting: Setting, state: State, p: int) -> Bool[Array, ""]:
+    # The aim is just inside the tolerance, since the ends are rounded outwards afterwards.
+    return state.lower >= state.best.upper * (1 - setting.tolerance * 0.999) ** p
+
+
+def _improved(
+    setting: Setting, p: int, state: State, found: tuple[Partners, Partners], violated: Array
+) -> State:
+    x, y, slack, tolerance, order, finest, _ = setting
+    a, b = x.masses, y.masses
+    partners = [_merge(*both) for both in zip(state.kept, found, strict=True)]
+    indices, squares = (Pairs(*parts) for parts in zip(*partners, strict=True))
+    costs = jax.tree.map(lambda part: power(part, p), squares)
+
+    def reduced(f: Array, g: Array) -> Pairs:
+        return jax.tree.map(lambda cost, f, g: cost - f - g, costs, *indices.ends(f, g))
+
+    first, last, goal = _schedule(state, violated, p * tolerance * state.lower, finest)
+    moved, masses = balance(indices, reduced(*state.potentials), a, b, first, last, goal)
+    f, g = jax.tree.map(jnp.add, state.potentials, (moved.f, moved.g))
+    # A common shift changes nothing but the potentials' rounding.
+    shift = (a @ f - b @ g) / 2
+    f = f - shift
+    g = g + shift
+    # Two c-transforms, over the pairs in hand.
+    low_f = jnp.where(a > 0, least_by_row(indices, reduced(0 * f, g)), 0)
+    low_g = jnp.where(b > 0, least_by_row(indices.turned, reduced(low_f, 0 * g).turned), 0)
+
+    sources, targets = indices.ends(*(jnp.arange(len(side), dtype=jnp.int32) for side in (a, b)))
+    plan = Plan(sources.flat(), targets.flat(), masses.flat())
+    rounded, lengths = round_plan(x, y, plan, squares.flat(), order, p, slack)
+    plan = rounded.plan
+    patching, patched = jax.tree.map(lambda part: part[-len(a) - len(b) :], (plan, lengths))
+    kept = _stack(tuple(map(_heaviest, partners, masses)), _as_partners(patching, patched, a, b))
+    excess = plan.masses * (power(lengths, p) - low_f[plan.sources] - low_g[plan.targets])
+    blur, patch = (jnp.sum(part) for part in jnp.split(excess, [len(excess) - len(a) - len(b)]))
+    return state._replace(
+        potentials=(f, g),
+        feasible=(low_f, low_g),
+        kept=kept,
+        epsilon=last,
+        error=moved.error,
+        blur=blur,
+        patch=patch,
+        best=choose(rounded.upper < state.best.upper, rounded, state.best),
+    )
 
 
 def _typical_cost(u: Float[Array, "n d"], v: Float[Array, "m d"], p: int) -> Float[Array, ""]:
@@ -184,7 +217,7 @@ def _between_means(x: Cloud, y: Cloud, slack: Array) -> Float[Array, ""]:
     return jnp.maximum(distance - rounding * reach, 0)
 
 
-def _schedule(state: _State, violated: Array, allowed: Array, finest: Array) -> tuple[Array, ...]:
+def _schedule(state: State, violated: Array, allowed: Array, finest: Array) -> tuple[Array, ...]:
     """This round's first and last epsilon, and how much mass may stay out of place.
 
     The factors share the `allowed` gap among its three parts. They set the speed, and no bound
@@ -192,8 +225,8 @@ def _schedule(state: _State, violated: Array, allowed: Array, finest: Array) -> 
     """
     opening = state.round == 0
     # A lower epsilon slows the iterations, so it waits until blur is most of the gap.
-    blurred = state.blur > jnp.maximum(0.4 * allowed, jnp.maximum(violated / 2, 2 * state.patch))
-    factor = jnp.where(blurred, jnp.clip(divide(0.4 * allowed, state.blur), 1 / 3, 0.8), 1)
+    is_blurry = state.blur > jnp.maximum(0.4 * allowed, jnp.maximum(violated / 2, 2 * state.patch))
+    factor = jnp.where(is_blurry, jnp.clip(divide(0.4 * allowed, state.blur), 1 / 3, 0.8), 1)
     factor = jnp.where(opening, jnp.clip(0.3 * allowed / state.epsilon, 1 / 8, 1), factor)
     last = jnp.maximum(factor * state.epsilon, finest)
     first = jnp.clip(jnp.where(opening, 0, 0.3 * violated), state.epsilon, 1e4 * last)
@@ -231,8 +264,6 @@ def _first_potentials(
     spread = jnp.std(matrix - matrix.mean(0, keepdims=True) - matrix.mean(1, keepdims=True))
     scale = 0.1 * spread + 1e-3 * jnp.std(matrix) + 16 * finest
     if len(x.masses) * len(y.masses) <= profile().dense_pairs:
-        from jaxcode.transport._ott import dense_potentials  # ott takes seconds to import.
-
         scale = jnp.maximum(scale / _SHARPER, 16 * finest)
         return *dense_potentials(x, y, p, scale), scale
 

@@ -1,9 +1,12 @@
 """`sinkhorn`: its units, its gradient and its plan. The iterations are ott-jax's."""
 
+import contextlib
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
@@ -12,20 +15,26 @@ from jaxcode._core import (
     MOST_NUMBERS,
     Pytree,
     Scalar,
+    is_brief,
     is_traced,
+    is_tracing,
     kernel,
     magnitude,
     norm,
+    profile,
     public,
+    small_job,
     static,
     static_kernel,
 )
 from jaxcode._rows import as_array
+from jaxcode.transport._annealing import Annealing
 from jaxcode.transport._clouds import centred_on_host, checked_clouds
+from jaxcode.transport._divergence import MOST_ITERATIONS, Problem, Search, advance
 from jaxcode.transport._entropic import Targets, softened
-from jaxcode.transport._problem import Cloud
+from jaxcode.transport._problem import PAIRS_PER_CALL, Cloud
 
-_EPSILON = 0.01
+_EPSILON = 0.01  # The default's first value.
 _FAR = 1e6  # A point with no mass is brought within this many times the others' extent.
 
 
@@ -34,7 +43,8 @@ class SinkhornEstimate(Pytree):
 
     Attributes:
         estimate: of W_p itself, not its p-th power.
-        converged: whether all three of its plans have under 0.1% of their mass out of place.
+        converged: whether all three of its plans have under 0.1% of their mass out of place, and
+            the default epsilon became as low as it should.
         steps: the iterations that the plan between x and y took.
     """
 
@@ -54,7 +64,7 @@ class SinkhornEstimate(Pytree):
         pairs = self._sources.masses.size * self._targets.potential.shape[-1]
         if pairs > MOST_NUMBERS:
             raise ValueError(f"the plan has {pairs:,} entries, more than 2^28; use apply")
-        return _applied(self, None)
+        return self._times(None)
 
     def apply(self, values: Float[ArrayLike, "m c"]) -> Float[Array, "n c"]:
         """`plan @ values`, in memory that grows with n + m.
@@ -70,7 +80,12 @@ class SinkhornEstimate(Pytree):
         wanted = self._targets.potential.shape
         if array.shape[:-1] != wanted:
             raise ValueError(f"values must have shape {(*wanted, 'columns')}, not {array.shape}")
-        return _applied(self, array.astype(self.estimate.dtype))
+        return self._times(array.astype(self.estimate.dtype))
+
+    def _times(self, values: Any) -> Array:
+        is_wide = self._targets.points.dtype == np.float64  # As when float32 was too coarse.
+        with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+            return _applied(self, values)
 
 
 @kernel
@@ -83,7 +98,8 @@ def _applied(found: SinkhornEstimate, values: Array | None) -> Array:
         return shares if values is None else shares @ values
 
     points, masses = found._sources
-    return masses[:, None] * found._targets.over_tiles(moved, points, found._p)
+    product = masses[:, None] * found._targets.over_tiles(moved, points, found._p)
+    return product.astype(found.estimate.dtype)
 
 
 @public
@@ -96,22 +112,25 @@ def sinkhorn(
     x_weights: Float[ArrayLike, " n"] | None = None,
     y_weights: Float[ArrayLike, " m"] | None = None,
 ) -> SinkhornEstimate:
-    """Estimate W_p by ott-jax's debiased Sinkhorn divergence, as a loss to train with.
+    """Estimate W_p by the debiased Sinkhorn divergence on ott-jax's iterations, as a training loss.
 
     The estimate is the p-th root of OT(x, y) - OT(x, x) / 2 - OT(y, y) / 2, where OT is the least
     cost of a plan plus epsilon times its relative entropy. It is raised to the distance between
-    the means if it falls below that, since no W_p does. For a proved bracket, use `wasserstein`.
+    the means if it falls below that, since no W_p does. Where the clouds are so near that rounding
+    or epsilon hides the divergence, it is the cost of sending each x to its nearest y. For a proved
+    bracket, use `wasserstein`.
 
     It works under `jit`, `vmap` and `grad`, where bad values give NaN. Large clouds are taken in
     tiles, so memory grows with n + m, and each iteration's time with n m.
 
     Args:
         x, y, p, x_weights, y_weights: as for `wasserstein`.
-        epsilon: in units of s^p, and 0.01 by default. s is the points' root mean square distance
-            from their own cloud's mean; for p = 1, from the mean of both. A lower epsilon is
-            nearer to W_p, and takes more iterations, of which there are at most 2,000. Distances
-            under about s epsilon^(1/p) are blurred. So with a far point, or clusters far apart, the
-            estimate can be several times too low unless epsilon is lowered.
+        epsilon: in units of s^p. s is the points' root mean square distance from their own cloud's
+            mean; for p = 1, from the mean of both. Distances under about s epsilon^(1/p) are
+            blurred. A lower epsilon takes more iterations, of which there are at most 2,000. By
+            default it starts at 0.01, and is halved until it is under a quarter of the divergence,
+            or a twentieth for p = 1. Give a number for a smooth loss at a steady cost.
+
     Returns:
         A `SinkhornEstimate`. Its `estimate` has a gradient in the points and in the weights.
 
@@ -124,42 +143,78 @@ def sinkhorn(
     (5.0, [[0.0, 0.5], [0.5, 0.0]])
     """
     points, masses, dtype = checked_clouds(x, y, p, x_weights, y_weights)
+    adapts = epsilon is None
     epsilon = nonnegative("epsilon", _EPSILON if epsilon is None else epsilon)
     if not is_traced(epsilon) and epsilon == 0:
         raise ValueError("epsilon must be positive; for exact transport, use wasserstein")
-    # Centring before the cast keeps the digits of float64 and of large integers.
-    if any(own.dtype != dtype for own in points) and not is_traced((points, masses)):
-        points = centred_on_host(points, masses, dtype)
-    clouds = (
-        Cloud(*(own.astype(dtype) for own in pair)) for pair in zip(points, masses, strict=True)
-    )
-    return _estimate(*clouds, epsilon, int(p))
+    traced = is_traced((points, masses))
+    concrete = not (traced or is_traced(epsilon) or is_tracing())
+    stride = max(1, PAIRS_PER_CALL // sum(map(len, points)) ** 2) if concrete else MOST_ITERATIONS
+
+    def solve(inner: np.dtype) -> tuple[SinkhornEstimate, Bool[Array, ""]]:
+        # Centring before the cast keeps the digits of float64 and of large integers.
+        is_cast = not traced and any(cloud.dtype != inner for cloud in points)
+        moved: list[Any] = centred_on_host(points, masses, inner) if is_cast else points
+        x, y = (Cloud(u.astype(inner), a.astype(inner)) for u, a in zip(moved, masses, strict=True))
+        is_light = is_brief(len(x.masses) * len(y.masses))  # Of the kernels that run once.
+        with small_job(is_light):
+            problem, search = _start(x, y, epsilon, adapts, int(p))
+        for most in range(stride, MOST_ITERATIONS + stride, stride):
+            search = _advance(problem, search, int(p), np.int32(min(most, MOST_ITERATIONS)))
+            if not concrete or jax.device_get(search.is_over):
+                break
+        with small_job(is_light):
+            return _estimate(x, y, problem, search, int(p), dtype)
+
+    found, needs_digits = solve(dtype)
+    can_widen = concrete and adapts and dtype != np.float64 and profile().has_float64
+    if can_widen and jax.device_get(needs_digits):
+        with jax.enable_x64(True):
+            found, _ = solve(np.dtype(np.float64))
+        sources, targets = jax.device_get((found._sources, found._targets))
+        return found.replace(_sources=sources, _targets=targets)
+    return found
+
+
+_advance = static_kernel("p")(advance)
 
 
 @static_kernel("p")
-def _estimate(x: Cloud, y: Cloud, epsilon: Scalar, p: int) -> SinkhornEstimate:
-    from jaxcode.transport._ott import divergence  # ott takes seconds to import.
-
+def _start(x: Cloud, y: Cloud, epsilon: Scalar, adapts: Array, p: int) -> tuple[Problem, Search]:
     # The barrier keeps XLA from folding clouds that the caller's jit closed over.
-    x, y = lax.optimization_barrier((x, y))
-    epsilon = lax.stop_gradient(jnp.asarray(epsilon, x.masses.dtype))
-    x, y, extent = _bounded(x, y)
-    x, y, spread, shift = _standardised(x, y, p)
-    fixed_x, fixed_y = lax.stop_gradient((x, y))
-    found = divergence(fixed_x, fixed_y, p, epsilon)
+    x, y = lax.optimization_barrier(lax.stop_gradient((x, y)))
+    x, y, spread, shift = _standardised(*_bounded(x, y)[:2], p)
+    problem = Problem.of(x, y, (norm(shift) / jnp.where(spread > 0, spread, 1)) ** p, adapts)
+    return problem, Search.before(problem, lax.stop_gradient(jnp.asarray(epsilon, spread.dtype)))
 
-    between, within_x, within_y = found.potentials
-    dual = functools.partial(_semi_dual, p=p, epsilon=epsilon)
-    follower = dual(x, y, *between) - (dual(x, x, *within_x) + dual(y, y, *within_y)) / 2
-    value = found.value + (follower - lax.stop_gradient(follower))
+
+@static_kernel("p", "dtype")
+def _estimate(
+    x: Cloud, y: Cloud, problem: Problem, search: Search, p: int, dtype: np.dtype
+) -> tuple[SinkhornEstimate, Bool[Array, ""]]:
+    """The result with its gradient, and whether it is rounding that kept epsilon high."""
+    x, y, extent = _bounded(*lax.optimization_barrier((x, y)))
+    x, y, spread, shift = _standardised(x, y, p)
+    between, within_x, within_y = search.plans
+    dual = functools.partial(_semi_dual, p=p)
+    follower = dual(x, y, between) - (dual(x, x, within_x) + dual(y, y, within_y)) / 2
+    value = search.value + (follower - lax.stop_gradient(follower))
+
+    squares = jnp.sum((x.points - y.points[problem.partners]) ** 2, 1)
+    is_hidden = ~(search.is_clear & search.is_sharp)
+    by_partners = is_hidden & (problem.is_matched | (problem.adapts & ~search.is_clear))
+    value = jnp.where(by_partners, x.masses @ (squares if p == 2 else _root(squares)), value)
     if p == 2:  # Moving a cloud adds the square of the move to W2^2, and to the divergence too.
         estimate = norm(jnp.append(shift, spread * _root(value)))
     else:
         estimate = jnp.maximum(norm(shift), spread * value)
-    valid = jnp.isfinite(found.value + spread + jnp.sum(shift)) & (epsilon > 0)
-    estimate = extent * estimate + jnp.where(valid, 0, jnp.nan)
-    targets = Targets(fixed_y.points, between[1], epsilon)
-    return SinkhornEstimate(estimate, found.converged & valid, found.steps, fixed_x, targets, p)
+    valid = jnp.isfinite(search.value + spread + jnp.sum(shift)) & (search.target > 0)
+    estimate = (extent * estimate + jnp.where(valid, 0, jnp.nan)).astype(dtype)
+    is_blurred = ~(search.is_sharp | problem.is_matched)
+    converged = valid & search.is_balanced & ~is_blurred
+    targets = Targets(problem.y.points, between.g, between.epsilon)
+    found = SinkhornEstimate(estimate, converged, between.steps, problem.x, targets, p)
+    return found, valid & is_blurred & (between.steps < MOST_ITERATIONS)
 
 
 def _bounded(x: Cloud, y: Cloud) -> tuple[Cloud, Cloud, Float[Array, ""]]:
@@ -195,11 +250,12 @@ def _standardised(
     return x, y, spread, means[0] - means[1]
 
 
-def _semi_dual(x: Cloud, y: Cloud, f: Array, g: Array, p: int, epsilon: Array) -> Array:
+def _semi_dual(x: Cloud, y: Cloud, plan: Annealing, p: int) -> Array:
     """With the best potentials held fixed, this has the gradient of OT(x, y), by Danskin's theorem.
 
     Unlike ott-jax's own, that gradient is finite at a point with no mass.
     """
+    f, g, epsilon = plan.f, plan.g, plan.epsilon
     on_x = Targets(y.points, g, epsilon).soft_least(x.points, p)
     on_y = lax.stop_gradient(Targets(x.points, f, epsilon)).soft_least(
         lax.stop_gradient(y.points), p

@@ -1,6 +1,7 @@
 """`wasserstein`: its arguments, its units and its gradient."""
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxcode._core import (
     divide,
     epsilon,
     in_float64,
+    is_brief,
     is_traced,
     is_tracing,
     norm,
@@ -24,13 +26,14 @@ from jaxcode._core import (
     profile,
     public,
     rounded_outwards,
+    small_job,
     static_kernel,
 )
 from jaxcode._rows import Data
 from jaxcode.transport._clouds import centred_on_host, checked_clouds
 from jaxcode.transport._line import solve_line
-from jaxcode.transport._problem import Cloud, Plan, in_parts, product_rounding
-from jaxcode.transport._refinement import refine
+from jaxcode.transport._problem import PAIRS_PER_CALL, Cloud, Plan, in_parts, product_rounding, root
+from jaxcode.transport._refinement import Setting, State, begin, outcome, refine
 
 _FLOAT64 = np.dtype(np.float64)
 # Rounding is blamed for a bracket once its margin on the squares is this share of their width.
@@ -90,8 +93,22 @@ def wasserstein(
 
     def solve(inner: np.dtype, centred: bool) -> tuple[Bracket, Bool[Array, ""]]:
         moved = centred_on_host(points, masses, inner) if centred else points
-        arrays = [array.astype(inner, copy=False) for array in (*moved, *masses)]
-        return _bracket(*arrays, centred, is_traced(masses), tolerance, max_steps, int(p), uniform)
+        x, y = (cloud.astype(inner, copy=False) for cloud in moved)
+        a, b, added = _cast_masses(masses, inner)
+        is_light = is_brief(x.size + y.size)  # Of the kernels that run once.
+        with small_job(is_light):
+            scaled, search = _begin(x, y, a, b, centred, tolerance, is_traced(masses), int(p))
+        if search is not None:
+            setting, state = search
+            stride = max(1, PAIRS_PER_CALL // (len(x) * len(y)))
+            for end in range(stride, int(max_steps) + stride, stride) if concrete else [0]:
+                most = np.int32(min(end, max_steps)) if concrete else max_steps
+                state, is_over = _refine(setting, state, int(p), most)
+                if concrete and jax.device_get(is_over):
+                    break
+            search = setting, state
+        with small_job(is_light):
+            return _bracket(x, y, scaled, search, added, tolerance, int(p), uniform)
 
     if concrete and points[0].shape[1] == 1:
         with in_float64():  # On a line, the rounding of the running totals is all of the width.
@@ -116,20 +133,37 @@ def _narrowed(found: Bracket, dtype: np.dtype) -> Bracket:
     return rounded_outwards(found.lower, found.upper, found.estimate, converged, dtype)
 
 
-@static_kernel("summed", "p", "uniform")
-def _bracket(
+def _cast_masses(masses: list[Any], dtype: np.dtype) -> tuple[Any, Any, Any]:
+    """Both clouds' masses, with any that the type would lose raised; and how much that adds."""
+    least, added, cast = np.finfo(dtype).tiny, 0, []
+    for shares in masses:
+        if not is_traced(shares):
+            is_faint = (np.asarray(shares) > 0) & (np.asarray(shares) < least)
+            shares, added = np.where(is_faint, least, shares), added + is_faint.sum()
+        cast.append(shares.astype(dtype))
+    return cast[0], cast[1], dtype.type(added * least)
+
+
+class _Scaled(NamedTuple):
+    """Centred clouds in a unit near `largest`, which was their largest entry."""
+
+    x: Cloud
+    y: Cloud
+    largest: Float[Array, ""]
+
+
+@static_kernel("summed", "p")
+def _begin(
     x: Float[Array, "n d"],
     y: Float[Array, "m d"],
     a: Float[Array, " n"],
     b: Float[Array, " m"],
     centred: Array,
-    summed: bool,
     tolerance: Array,
-    max_steps: Array,
+    summed: bool,
     p: int,
-    uniform: bool,
-) -> tuple[Bracket, Bool[Array, ""]]:
-    """The bracket, and whether it is rounding that keeps it from being narrow."""
+) -> tuple[_Scaled, tuple[Setting, State] | None]:
+    """The clouds, and the start of their search. A line needs none."""
     # The barrier keeps XLA from folding clouds that the caller's jit closed over.
     u, v, a, b, tolerance = lax.optimization_barrier(lax.stop_gradient((x, y, a, b, tolerance)))
     slack = jnp.asarray(epsilon(a), a.dtype)
@@ -143,24 +177,46 @@ def _bracket(
     largest = jnp.maximum(jnp.max(jnp.abs(u)), jnp.max(jnp.abs(v)))
     unit = binary_magnitude(largest)
     clouds = Cloud(u / unit, a), Cloud(v / unit, b)
-    if x.shape[1] == 1:
-        found = solve_line(*clouds, p, uniform)
-    else:
-        found = refine(*clouds, p, slack, tolerance.astype(a.dtype), max_steps)
+    search = None if x.shape[1] == 1 else begin(*clouds, p, slack, tolerance.astype(a.dtype))
+    return _Scaled(*clouds, largest), search
 
+
+_refine = static_kernel("p")(refine)
+
+
+@static_kernel("p", "uniform")
+def _bracket(
+    x: Float[Array, "n d"],
+    y: Float[Array, "m d"],
+    scaled: _Scaled,
+    search: tuple[Setting, State] | None,
+    added: Float[Array, ""],
+    tolerance: Array,
+    p: int,
+    uniform: bool,
+) -> tuple[Bracket, Bool[Array, ""]]:
+    """The bracket, and whether it is rounding that keeps it from being narrow."""
+    clouds, largest = (scaled.x, scaled.y), scaled.largest
+    a, b = scaled.x.masses, scaled.y.masses
+    found = solve_line(*clouds, p, uniform) if search is None else outcome(*search, p)
+    # Mass that was added travels at most the clouds' diameter, on the way there or back.
+    diameter = 2 * jnp.sqrt(jnp.maximum(scaled.x.squares.max(), scaled.y.squares.max()))
+    doubt = 2 * root(added, p) * diameter
+
+    unit = binary_magnitude(largest)
     unit = jnp.where(
         largest == 0, 0, jnp.where(jnp.isfinite(largest + a.sum() + b.sum()), unit, jnp.nan)
     )
-    lower = unit * found.lower * (1 - epsilon(a))
-    upper = unit * found.upper * (1 + epsilon(a))
-    vanishes = (lower == 0) & found.vanishes
+    lower = unit * jnp.maximum(found.lower - doubt, 0) * (1 - epsilon(a))
+    upper = unit * (found.upper + doubt) * (1 + epsilon(a))
+    vanishes = (lower == 0) & found.vanishes & (added == 0)
     value = jnp.where(vanishes, 0, jnp.clip(unit * found.estimate, lower, upper))
     estimate = _following(p, value, x, y, clouds, found.plan)
     narrow = upper - lower <= tolerance * upper
     margin = product_rounding(x) * sum(cloud.masses @ cloud.squares for cloud in clouds)
     blamed = margin >= _BLAMED_SHARE * (found.upper**2 - found.lower**2)
     # Points too small for the type seem to coincide: a CPU flushes them to 0, a GPU their squares.
-    needs_digits = (~narrow & blamed) | (largest < jnp.finfo(a.dtype).tiny)
+    needs_digits = (~narrow & (blamed | (added > 0))) | (largest < jnp.finfo(a.dtype).tiny)
     return Bracket(lower, upper, estimate, narrow | vanishes), needs_digits
 
 
