@@ -16,8 +16,8 @@ from jaxcode import (
     transport,
 )
 from jaxcode._certificates.certificate import Certificate
-from jaxcode._certificates.covering_estimate import CoveringEstimate, estimate_covering
 from jaxcode._certificates.duality_gap import certify_encoding
+from jaxcode._certificates.excess import certify_excess
 from jaxcode._certificates.held_out.certify import certify
 from jaxcode._certificates.held_out.conformal_threshold import error_threshold
 from jaxcode._certificates.held_out.tail import certify_tail
@@ -53,6 +53,7 @@ from jaxcode._rows.shards import shard
 from jaxcode._scheme import Scheme
 from jaxcode._storage.files import load, save
 from jaxcode._storage.legacy import serve_released_modules as _serve_released_modules
+from jaxcode.bounds import CoveringEstimate, estimate_covering
 from jaxcode.pickles import name_classes as _name_classes
 from jaxcode.solvers._status import Status
 
@@ -76,6 +77,7 @@ __all__ = [
     "bounds",
     "certify",
     "certify_encoding",
+    "certify_excess",
     "certify_learning",
     "certify_tail",
     "certify_training",

@@ -8,6 +8,7 @@ from jaxcode._scheme import Scheme
 
 _LEAST_IN_DIGITS = 1e-6  # Nobody can count the nines that a smaller delta would print.
 _FOUR_DIGITS_UP = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
+_FOUR_DIGITS_DOWN = decimal.Context(prec=4, rounding=decimal.ROUND_FLOOR)
 
 GAPS = ", their gaps are like those to come, and only observed entries count"
 
@@ -29,6 +30,8 @@ class Certificate(Pytree):
         changed: whether `scheme` differs from the one that was passed in.
         tolerance: from `certify_tail`, whose `upper`, `empirical` and `trivial` are no errors, but
             shares of the rows with an error above this.
+        floor: from `certify_excess`, a lower confidence limit on the least risk in the scheme's
+            class. `upper` then bounds the scheme's risk less that least one.
     """
 
     upper: float
@@ -45,6 +48,8 @@ class Certificate(Pytree):
     tolerance: float | None = None
     _cause: str | None = static(default=None)  # Of the distance from `empirical` to `upper`.
     _counted: str = static(default="rows")  # What `rows_needed` counts.
+    floor: float | None = None
+    _rivals: str | None = static(default=None)  # The class that has that floor.
 
     @property
     def bits(self) -> int | None:
@@ -69,20 +74,31 @@ class Certificate(Pytree):
         shown: dict[str, Any] = {"upper": upper, "empirical": empirical, "delta": self.delta}
         baseline = None if self.baseline is None else float(f"{self.baseline:.4g}")
         shown |= {"tolerance": self.tolerance, "baseline": baseline, "trivial": trivial}
+        shown["floor"] = None if self.floor is None else float(rounded_down(self.floor))
         return shown | {"method": self.method, "changed": self.changed or None}
 
     def __str__(self) -> str:
-        what = "risk" if self.tolerance is None else f"P(error > {self.tolerance})"
         claim = (
-            f"{what} <= {rounded_up(self.upper)} with probability {confidence(self.delta)}, "
-            f"if {self.assumptions} ({self.method} bound; measured {self.empirical:.4g}; "
-            f"{rounded_up(self.trivial)} holds with no data)."
+            f"{self._subject()} <= {rounded_up(self.upper)} with probability "
+            f"{confidence(self.delta)}, if {self.assumptions} ({self.method} bound; measured "
+            f"{self.empirical:.4g}; {rounded_up(self.trivial)} holds with no data)."
         )
         change = "The bound is for this certificate's own scheme, which is not the one given."
         notes = ["This is vacuous."] * self.vacuous + self._verdict() + [change] * self.changed
         return " ".join([claim, *notes])
 
+    def _subject(self) -> str:
+        """What is bounded."""
+        if self.floor is not None:
+            return f"excess risk over the best of {self._rivals}"
+        what = "risk" if self.tolerance is None else f"P(error > {self.tolerance})"
+        if self.scheme.loss is not None:
+            what += f" under the loss {self.scheme.loss}"
+        return what + ", with each group counted equally," * self._counted.endswith("groups")
+
     def _verdict(self) -> list[str]:
+        if self.floor is not None:
+            return [f"With it, none of them has a risk under {rounded_down(self.floor)}."]
         if self.baseline is None:
             return []
         plain = f"Predicting the mean has an error of {self.baseline:.4g}"
@@ -106,3 +122,8 @@ def confidence(delta: float) -> str:
 def rounded_up(bound: float) -> str:
     """Four digits that are still a bound."""
     return f"{float(_FOUR_DIGITS_UP.create_decimal(float(bound))):.4g}"
+
+
+def rounded_down(bound: float) -> str:
+    """Four digits that are still a lower bound."""
+    return f"{float(_FOUR_DIGITS_DOWN.create_decimal(float(bound))):.4g}"

@@ -120,6 +120,8 @@ def certify_learning(
     scheme = merged([centre, *schemes], [0.0, *stops])
     scheme = scheme.replace(columns=scheme.columns or sample.rows.columns)
     parts = f"{scheme.codebook.dim:,} centres" if is_centres(scheme) else f"{len(levels) + 1} parts"
+    fitted = f", with the loss that the learner gave for the first {cuts[0]:,} {noun}"
+    fitted *= loss is not None
     sizes = {"empirical": empirical, "upper": bound, "worst": ceiling, "least": surprise}
     return Certificate(
         upper=bound,
@@ -130,7 +132,7 @@ def certify_learning(
         assumptions=(
             f"the {sample.count:,} {noun} are independent draws from a law on {sample.domain}, the "
             f"learner used only those that it was given, and the certificate's scheme of {parts} "
-            "is the one used" + GAPS * (sample.rows.mask is not None)
+            f"is the one used{fitted}" + GAPS * (sample.rows.mask is not None)
         ),
         scheme=scheme,
         baseline=baseline,

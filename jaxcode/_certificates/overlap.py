@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._rows import Hashes, Origin, Rows, Trained, gather_on_host, row_hashes
+from jaxcode._rows import Hashes, Origin, Rows, Trained, for_training, gather_on_host, row_hashes
 
 FALSE_ALARM = 1e-4  # The most often that independent rows are taken for training rows.
 UNSEEN_ROWS = (
@@ -36,6 +36,17 @@ def require_unseen(
                 f"{np.isin(own, sample).sum():,} of its {len(own):,} rows are among "
                 f"{len(sample):,} that were trained on, which is too many for chance. {advice}"
             )
+
+
+def require_apart(first: Rows, second: Rows) -> None:
+    """Raise if two arrays of rows share more than independent samples would."""
+    name = second.name
+    first, second = (for_training(x.holding(np.asarray(x.values))) for x in (first, second))
+    hashes = row_hashes(first, first.origin), row_hashes(second, first.origin)
+    is_copy = np.array_equal(*hashes) and np.array_equal(first.values, second.values)
+    if (is_copy and np.any(first.values != first.values[:1])) or is_reordering(*hashes):
+        raise ValueError(f"{name} holds the same rows as train, but must be independent of them")
+    require_unseen([Trained(hashes[0])], hashes[1:], name, UNSEEN_ROWS)
 
 
 def hashes_for(training: Sequence[Trained], rows: Rows) -> list[Hashes]:

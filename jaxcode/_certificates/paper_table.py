@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._arguments import probability
+from jaxcode._arguments import probability, whole
 from jaxcode._certificates.certificate import rounded_up
 from jaxcode._certificates.errors import measured_errors
 from jaxcode._certificates.inputs import checked_domain, checked_rows
@@ -33,6 +32,7 @@ _THEOREMS = {
     "conv_net": "4.3, 4.4",
     "bounded_net": "4.5",
 }
+_FROM_OLD_PICKLE = "this table was pickled without its class, so call paper_bounds again"
 
 
 class Verdict(NamedTuple):
@@ -58,6 +58,10 @@ class Verdict(NamedTuple):
         return self.gap is None or self.trivial is None or self.gap >= self.trivial
 
 
+# The delta that a theorem is given, and its other arguments for each class that holds the scheme.
+_Theorem: TypeAlias = tuple[float, list[dict[str, Any]]]
+
+
 class PaperBounds(Mapping[str, Verdict]):
     """A `Verdict` for each theorem of `jaxcode.bounds.paper`, by name. It prints as a table.
 
@@ -68,14 +72,60 @@ class PaperBounds(Mapping[str, Verdict]):
         empirical: the training risk. The true risk under exact encoding is at most this plus a
             gap. A local solver may do worse.
         n, delta: the number of training rows, and the chance allowed for each line.
+        diameter: that of the domain, or None without one.
     """
 
     empirical: float
     n: int
     delta: float
 
-    def __init__(self, lines: dict[str, Verdict], empirical: float, n: int, delta: float) -> None:
-        self._lines, self.empirical, self.n, self.delta = lines, empirical, n, delta
+    diameter: float | None = None
+    _theorems: Mapping[str, _Theorem | str] | None = None  # An older pickle has only the lines.
+    _covering: dict[str, Any] | None = None  # The arguments of `network_covering`.
+
+    def __init__(
+        self,
+        theorems: Mapping[str, _Theorem | str],
+        empirical: float,
+        n: int,
+        delta: float,
+        diameter: float | None,
+    ) -> None:
+        """Each theorem comes with its arguments, or with the objection to it."""
+        self._theorems, self.empirical, self.n, self.delta = theorems, empirical, n, delta
+        self.diameter = diameter
+        trivial = None if diameter is None else diameter**2
+        self._lines: dict[str, Verdict] = {}
+        for name, theorem in theorems.items():
+            if isinstance(theorem, str):
+                self._lines[name] = Verdict(_THEOREMS[name], None, trivial, None, theorem)
+                continue
+            level, choices = theorem
+            sample = {"n": n, "delta": level, "diameter": diameter}
+            with in_float64():
+                gaps = [_gap(name, sample, arguments) for arguments in choices]
+            self._lines[name] = Verdict(_THEOREMS[name], min(gaps), trivial, level, None)
+            if name == "chaining":
+                self._covering = choices[int(np.argmin(gaps))]
+
+    @property
+    def log_covering(self) -> Callable[[ArrayLike], Array]:
+        """From a radius to a bound on the log covering number of the class of Theorem 3.2's line.
+
+        `entropy_integral`, `chaining` and `uniform_gap` take it. Give them the table's `diameter`
+        and `table["chaining"].delta`, which has paid for norms that were read off the weights.
+        """
+        if self._covering is None:
+            reason = self["chaining"].objection or f"is missing: {_FROM_OLD_PICKLE}"
+            raise ValueError(f"the class's covering number {reason}")
+        return functools.partial(network_covering, **self._covering)
+
+    def at(self, *, n: int | float) -> "PaperBounds":
+        """The table for the same class, had there been n training rows. `empirical` is kept."""
+        if self._theorems is None:
+            raise ValueError(_FROM_OLD_PICKLE)
+        count = whole("n", int(n) if isinstance(n, float) and n.is_integer() else n)
+        return PaperBounds(self._theorems, self.empirical, count, self.delta, self.diameter)
 
     def __getitem__(self, name: str) -> Verdict:
         return self._lines[name]
@@ -94,12 +144,22 @@ class PaperBounds(Mapping[str, Verdict]):
         for name, line in self.items():
             gap, trivial = ("-" if x is None else rounded_up(x) for x in (line.gap, line.trivial))
             verdict = line.objection or ("vacuous" if line.vacuous else "informative")
+            if name == "chaining" and self._is_only_its_cap():
+                verdict += ": only the integral's cap, which any class has"
             lines.append(f"{line.theorem:9} {name:17} {gap:>11} {trivial:>9}  {verdict}")
         lines.append(
             "Gaps hold for exact encoding, if the architecture, the domain, any budget and the "
-            "codebook's shape were fixed before the rows were seen."
+            "codebook's shape were fixed before the rows were seen. So must a finite codebook's "
+            "members have been, and the codebook's radius if a budget limits the first layer."
         )
         return "\n".join(lines)
+
+    def _is_only_its_cap(self) -> bool:
+        """Whether the entropy integral's integrand is sqrt(n) / 6 at every radius."""
+        if self._covering is None or not self.diameter:
+            return False
+        with in_float64():
+            return bool(self.log_covering(self.diameter / 2) >= self.n / 36)
 
 
 @public
@@ -152,7 +212,7 @@ def paper_bounds(
         scheme if domain is None else scheme.replace(domain=domain_for(domain, rows, convex=True))
     )
     lines: dict[str, Any] = dict.fromkeys(_THEOREMS, "needs a declared domain; pass domain=")
-    trivial = None
+    diameter = None
     dtype = rows.dtype  # Before x64 is turned on.
     origin = None if scheme.domain is None else domain_origin(scheme.domain, rows)
     if scheme.domain is not None:
@@ -166,33 +226,24 @@ def paper_bounds(
         if wide.domain is not None:
             _, moment = reach_of(wide.domain, dtype)
             diameter, _ = reach_of(centred_domain(wide.domain, origin), dtype)
-            sample = {"n": len(rows), "delta": delta, "diameter": diameter}
-            trivial = diameter**2
             for name in _THEOREMS:
                 if name == "wasserstein_rate":
-                    lines[name] = _for_all_decoders(sample, wide.width, moment)
+                    lines[name] = _for_all_decoders(delta, wide.width, moment)
                 elif network is None:
                     lines[name] = "needs a built-in decoder, whose norms are known"
                 else:
-                    lines[name] = _objection(name, scheme, network) or _gap(name, sample, network)
-    verdicts = {
-        name: Verdict(_THEOREMS[name], None, trivial, None, line)
-        if isinstance(line, str)
-        else Verdict(_THEOREMS[name], line[0], trivial, line[1], None)
-        for name, line in lines.items()
-    }
+                    lines[name] = _objection(name, scheme, network) or _theorem(
+                        name, delta, network
+                    )
     empirical = measured_errors(scheme, rows, solver).empirical
-    return PaperBounds(verdicts, empirical, len(rows), delta)
+    return PaperBounds(lines, empirical, len(rows), delta, diameter)
 
 
-def _for_all_decoders(sample: dict[str, Any], dim: int, moment: float) -> Any:
+def _for_all_decoders(delta: float, dim: int, moment: float) -> _Theorem | str:
     if dim < 3:
         return "needs rows of at least 3 entries"
     # The domain bounds every moment alike, so the order with the least constant is free to take.
-    gaps = paper.wasserstein_rate(
-        **sample, dim=dim, q=2 + np.geomspace(1e-9, 4, 200), moment=moment
-    )
-    return float(gaps.min()), sample["delta"]
+    return delta, [{"dim": dim, "q": 2 + np.geomspace(1e-9, 4, 200), "moment": moment}]
 
 
 def _objection(name: str, scheme: Scheme, network: NetworkClass) -> str | None:
@@ -223,20 +274,18 @@ def _has_the_domains_units(scheme: Scheme) -> bool:
     return bool((np.asarray(shift) == low).all() and (np.asarray(scale) == high - low).all())
 
 
-def _gap(name: str, sample: dict[str, Any], network: NetworkClass) -> Any:
-    """A theorem's value, and the delta that it was given."""
+def _theorem(name: str, delta: float, network: NetworkClass) -> _Theorem | str:
     sparse = name in ("wide_net", "bounded_net")
     limits = network.limits("l1" if sparse else "filters" if name == "conv_net" else "spectral")
-    if (delta := sample["delta"] * limits.share) < LEAST_POSITIVE:
+    if (delta := delta * limits.share) < LEAST_POSITIVE:
         return "needs a budget: there are too many norms to pay for"
-    sample = sample | {"delta": delta}
     if name == "chaining":
         classes = [network.covering_arguments(limits, l1=False)]
         if network.dense and network.budgets("l1"):
             classes.append(network.covering_arguments(network.limits("l1"), l1=True))
-        return min(_by_chaining(sample, arguments) for arguments in classes), delta
+        return delta, classes
 
-    arguments = sample | {"code_norm": limits.code_norm, "norms": limits.norms}
+    arguments: dict[str, Any] = {"code_norm": limits.code_norm, "norms": limits.norms}
     arguments["lipschitz"] = network.gains
     if name == "conv_net":
         # The theorem uses the shapes only to count each layer's weights.
@@ -246,9 +295,15 @@ def _gap(name: str, sample: dict[str, Any], network: NetworkClass) -> Any:
         arguments["widths"] = network.widths
     if name == "bounded_net":
         arguments["output_norms"] = network.output_norms
-    return float(getattr(paper, name)(**arguments)), delta
+    return delta, [arguments]
+
+
+def _gap(name: str, sample: dict[str, Any], arguments: dict[str, Any]) -> float:
+    if name == "chaining":
+        return _by_chaining(sample, arguments)
+    return float(getattr(paper, name)(**sample, **arguments).min())
 
 
 def _by_chaining(sample: dict[str, Any], arguments: dict[str, Any]) -> float:
     covering = functools.partial(network_covering, **arguments)
-    return float(jax.jit(lambda: paper.chaining(**sample, log_covering=covering))())
+    return float(paper.chaining(**sample, log_covering=covering))

@@ -11,7 +11,7 @@ from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import Certificate, confidence, rounded_up
 from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
-from jaxcode._certificates.overlap import UNSEEN_ROWS, is_reordering, require_unseen
+from jaxcode._certificates.overlap import require_apart
 from jaxcode._certificates.usefulness import Baseline
 from jaxcode._core import (
     FLOAT32_MARGIN,
@@ -26,13 +26,11 @@ from jaxcode._rows import (
     Labels,
     Origin,
     Rows,
-    Trained,
     fingerprint,
     for_training,
     is_narrowed,
     places_of,
     require_shape,
-    row_hashes,
 )
 from jaxcode._scheme import Scheme, require_squared
 from jaxcode.sets import Set
@@ -194,11 +192,7 @@ def certify_transport(
     delta = probability("delta", delta)
     require_concrete("certify_transport", first, second)
     first, second = (for_training(own.holding(np.asarray(own.values))) for own in (first, second))
-    hashes = row_hashes(first, first.origin), row_hashes(second, first.origin)
-    is_copy = np.array_equal(*hashes) and np.array_equal(first.values, second.values)
-    if (is_copy and np.any(first.values != first.values[:1])) or is_reordering(*hashes):
-        raise ValueError("fresh holds the same rows as train, but must be independent of them")
-    require_unseen([Trained(hashes[0])], hashes[1:], "fresh", UNSEEN_ROWS)
+    require_apart(first, second)
     domain = checked_domain(domain, first)
     checked_domain(domain, second)
     measured = wasserstein(first, second, p=p, tolerance=tolerance)

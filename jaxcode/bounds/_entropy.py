@@ -1,4 +1,4 @@
-"""An upper sum for the entropy integral."""
+"""An upper sum for the entropy integral, and the checks on a covering number."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,13 +9,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core import widen
+from jaxcode._core import is_traced, widen
+from jaxcode.bounds._jumps import DIFFERENTIATED_OCTAVES, with_moving_jumps
 
 LogCovering: TypeAlias = Callable[[Float[Array, ""]], ArrayLike]
 
 _OCTAVES = 120  # Of the coarse grid. Its least radius, 2^-120, is still a normal float32.
 _CELLS = 2048  # Of the fine grid.
-_FAINT = 2.0**-30  # Radii under this share of the top add no gradient.
+_ROUNDING = 1e-3  # In nats: how far under 0 a formula may round.
+# A bound that is the best of a few formulas may rise a little with the radius, but not by this.
+_MOST_RISE = 1.5
 
 
 def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Array, "..."]:
@@ -49,12 +52,13 @@ def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Arra
             -np.log(2).item() * first - step * jnp.arange(1, _CELLS + 1, dtype=top.dtype)
         )
         # The 512 further terms are for the coarse cells and the rounding of the grid itself.
-        return widen(coarse + jnp.expm1(step) * jnp.sum(lefts * height(lefts)), _CELLS + 512)
+        total = widen(coarse + jnp.expm1(step) * jnp.sum(lefts * height(lefts)), _CELLS + 512)
+        return with_moving_jumps(total, log_covering, top, cap)
 
     # Sample sizes that share a diameter share its coarse grid.
     if top.ndim:
         top, cap = jnp.broadcast_arrays(top, cap)
-    return jnp.vectorize(mean)(top, cap)
+    return require_covering(jnp.vectorize(mean)(top, cap))
 
 
 def at_radii(
@@ -62,6 +66,7 @@ def at_radii(
 ) -> Float[Array, " radii"]:
     """`log_covering` at `top * places`, and infinity wherever the float type gives out.
 
+    The places fall. All results are NaN if any is negative, or if they rise with the radius.
     No derivative is taken at faint radii or at values from `most` up, where it may overflow.
     """
     if not callable(log_covering):
@@ -77,12 +82,26 @@ def at_radii(
         return jnp.asarray(logs, top.dtype)
 
     radii = top * places
-    faint = places < _FAINT
+    faint = places < 2.0**-DIFFERENTIATED_OCTAVES
     logs = lax.stop_gradient(evaluate(radii))
     lost = (radii < jnp.finfo(top.dtype).tiny) | jnp.isinf(radii) | (faint & jnp.isnan(logs))
     idle = lost | faint | (logs >= most) | (logs <= 0)
     again = evaluate(jnp.where(idle, jnp.where(top > 0, lax.stop_gradient(top), 1), radii))
-    return _with_tangent(jnp.where(lost, jnp.inf, jnp.maximum(logs, 0)), jnp.where(idle, 0, again))
+    logs = jnp.where(lost, jnp.inf, logs)
+    least = lax.cummin(jnp.maximum(logs, 0), reverse=True)
+    valid = jnp.all((logs >= -_ROUNDING) & (logs <= _MOST_RISE * least + _ROUNDING))
+    logs = jnp.where(valid, jnp.maximum(logs, 0), jnp.nan)
+    return _with_tangent(logs, jnp.where(idle, 0, again))
+
+
+def require_covering(bound: Array) -> Array:
+    """A bound from `at_radii`, which raises if that found fault with values that are not traced."""
+    if not is_traced(bound) and np.isnan(bound).any():
+        raise ValueError(
+            "log_covering must be a number of at least 0 at every radius, and must not rise with "
+            "the radius: it is the logarithm of the number of balls that cover the class"
+        )
+    return bound
 
 
 @jax.custom_jvp
@@ -90,4 +109,4 @@ def _with_tangent(value: Array, other: Array) -> Array:
     return value
 
 
-_with_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+_with_tangent.defjvp(lambda primals, tangents: (_with_tangent(*primals), tangents[1]))

@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxcode._core import choose, divide, epsilon, kernel, public, widen
+from jaxcode._core import choose, divide, epsilon, is_traced, kernel, public, widen
+from jaxcode._rows import as_array
 from jaxcode.bounds._logs import LIMIT, NONNEGATIVE, POSITIVE, PROBABILITY, Logs, Range, at_least
 
 _RANGES = {
@@ -118,17 +120,28 @@ def sample_values(n: ArrayLike, delta: ArrayLike, **others: ArrayLike) -> list[A
 
 
 def _checked(name: str, value: ArrayLike) -> Array:
-    """An argument as a float. One that is traced and outside its range becomes NaN."""
+    """An argument as a float, rounded the way that raises a bound.
+
+    One that is traced and outside its range becomes NaN.
+    """
     valid = ~jnp.isnan(Logs().of(name, value, _RANGES[name]))
-    return jnp.asarray(float(value) if type(value) is int else value, float) * jnp.where(
-        valid, 1, jnp.nan
-    )
+    array = as_array(float(value) if type(value) is int else value, name)
+    if is_traced(array):
+        return array.astype(float) * jnp.where(valid, 1, jnp.nan)
+    limits = np.finfo(jax.dtypes.canonicalize_dtype(float))
+    exact = np.asarray(array, np.float64)
+    if np.any((exact > float(limits.max)) & (exact < np.inf)):
+        raise ValueError(f"{name} is too large for {limits.dtype}; use other units, or turn on x64")
+    cast = np.where(exact > 0, np.maximum(exact, float(limits.tiny)), 0).astype(limits.dtype)
+    if name == "n":
+        return jnp.asarray(np.where(cast > exact, np.nextafter(cast, 0), cast))
+    with np.errstate(over="ignore"):
+        return jnp.asarray(np.where(cast < exact, np.nextafter(cast, np.inf), cast))
 
 
 def _risk(empirical: Array, worst: Array, c: Array) -> Array:
-    return jnp.minimum(
-        widen(worst * invert_kl(jnp.minimum(widen(empirical / worst), 1), widen(c))), worst
-    )
+    share = invert_kl(jnp.minimum(widen(empirical / worst), 1), widen(c))
+    return jnp.minimum(jnp.maximum(widen(worst * share), jnp.finfo(worst.dtype).tiny), worst)
 
 
 @jax.custom_jvp

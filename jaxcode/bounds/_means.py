@@ -1,13 +1,15 @@
-"""Upper confidence bounds on the mean of a law on [0, 1], in float64 on the host."""
+"""Confidence bounds on the mean of a bounded law, in float64 on the host."""
 
 import math
 
 import numpy as np
 from jaxtyping import Float
+from scipy.special import rel_entr
 
-from jaxcode._core import FLOAT32_MARGIN
+from jaxcode._core import FLOAT32_MARGIN, FLOAT64_MARGIN
 
 _STAKES = 16  # Their average wealth is within log(16) nats of that of the best of them.
+_BISECTIONS = 50
 _TERM_ROUNDING = 1e-12  # What each loss may add to the rounding of the log wealth.
 
 
@@ -50,3 +52,21 @@ def betting_bound(losses: Float[np.ndarray, " m"], surprise: float) -> float:
         else:
             low = middle
     return high
+
+
+def mean_floor(mean: float, count: int, worst: float, surprise: float) -> float:
+    """A lower bound on the expectation of errors in [0, worst], from the mean of so many.
+
+    It is the kl form of the Chernoff-Hoeffding bound, and fails with chance exp(-surprise). It
+    rises with the mean and falls with `worst`, so a lower mean or a higher `worst` may stand in.
+    """
+    if not (mean > 0 and worst < math.inf):
+        return 0.0
+    share = min(mean / worst, 1.0)
+    low, high = 0.0, share
+    for _ in range(_BISECTIONS):  # `low` is always on the safe side.
+        middle = (low + high) / 2
+        divergence = rel_entr(share, middle) + rel_entr(1 - share, 1 - middle)
+        is_refuted = divergence > surprise / count + _TERM_ROUNDING
+        low, high = (middle, high) if is_refuted else (low, middle)
+    return worst * low / FLOAT64_MARGIN

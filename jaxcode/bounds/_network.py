@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxcode._core import choose, epsilon, kernel, public, widen
-from jaxcode.bounds._covering import maurey
+from jaxcode._covering import maurey
 from jaxcode.bounds._logs import (
     LIMIT,
     LOG_NOTHING,
@@ -127,7 +127,6 @@ def _cover(blocks: Blocks, log_eps: Float[Array, "..."]) -> Float[Array, "..."]:
 
 def _splits(blocks: Blocks, ratios: Float[Array, " blocks"]) -> Float[Array, "splits blocks"]:
     """The logarithms of some ways to share out eps. Any way gives a bound."""
-    ratios = lax.stop_gradient(ratios)
     sizes = jnp.log(blocks.sizes)
     present = ratios > LOG_NOTHING
 
@@ -163,6 +162,6 @@ def _cost(
     absent = ratios <= LOG_NOTHING
     ratios = jnp.where(absent, 0, ratios - shares)
     dense = blocks.sizes * jnp.logaddexp(0, math.log(2) + ratios)
-    thin = maurey(2 * blocks.sizes, jnp.exp(lax.stop_gradient(ratios)), 1.0)
+    thin = maurey(2 * blocks.sizes, jnp.exp(ratios), 1.0)
     costs = jnp.where(blocks.sparse & (thin < dense), thin, dense)
     return widen(jnp.sum(jnp.where(ratios <= 0, 0, costs)), len(costs))

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._core import public, widen
-from jaxcode.bounds._entropy import LogCovering, at_radii
+from jaxcode.bounds._entropy import LogCovering, at_radii, require_covering
 from jaxcode.bounds._kl import invert_kl, sample_values
 from jaxcode.bounds._logs import NONNEGATIVE, Logs, at_least, log_sum, safe_log
 
@@ -66,7 +66,7 @@ def uniform_gap(
             jnp.minimum(jnp.min(4 * radii + jnp.minimum(chains, single)), 1), _ROUNDED_TERMS
         )
 
-    return jnp.vectorize(gap)(*sample_values(n, delta, diameter=diameter))
+    return require_covering(jnp.vectorize(gap)(*sample_values(n, delta, diameter=diameter)))
 
 
 @public
@@ -104,7 +104,8 @@ def one_step(
         roots = radii + jnp.sqrt(invert_kl(near, widen(jnp.minimum(logs / n, 1e3))))
         return _square(diameter) * widen(jnp.minimum(jnp.min(roots), 1) ** 2)
 
-    return jnp.vectorize(risk)(*sample_values(n, delta, diameter=diameter, empirical=empirical))
+    values = sample_values(n, delta, diameter=diameter, empirical=empirical)
+    return require_covering(jnp.vectorize(risk)(*values))
 
 
 @public

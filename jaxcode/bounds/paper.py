@@ -10,6 +10,7 @@ gives its natural logarithm instead, which also keeps a gradient. An argument ou
 raises a `ValueError`, or gives NaN if it is traced.
 """
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from jaxcode._rows import as_array
 from jaxcode.bounds._entropy import LogCovering, capped_mean
 from jaxcode.bounds._logs import (
     LIMIT,
+    LOG_ZERO,
     NONNEGATIVE,
     PROBABILITY,
     Logs,
@@ -34,6 +36,7 @@ from jaxcode.bounds._logs import (
     safe_log,
     whole_numbers,
 )
+from jaxcode.bounds._uniform import uniform_gap
 
 __all__ = [
     "bounded_net",
@@ -328,7 +331,8 @@ def excess_risk(
     delta / 2 plus Hoeffding's bound for the best decoder at delta / 2.
 
     Args:
-        theorem: one of this module's functions that take `delta`.
+        theorem: one of this module's functions that take `delta`; or `bounds.uniform_gap`, whose
+            gap has one side, and so gives only the second bound.
         n, delta, diameter, log: as for `wasserstein_rate`.
         suboptimality: how far the training risk may be above the least in the class.
         arguments: the theorem's other arguments.
@@ -349,10 +353,20 @@ def excess_risk(
     logs.of("delta", delta, PROBABILITY)
     level = as_array(delta, "delta")
     level = level if is_traced(level) else np.asarray(level, np.float64)
-    whole, half = (
-        theorem(n=n, delta=share, diameter=diameter, log=True, **arguments)
-        for share in (level, level / 2)
-    )
+    arguments |= {"n": n, "diameter": diameter}
+    if getattr(theorem, "func", theorem) is uniform_gap:
+        half = safe_log(theorem(delta=level / 2, **arguments))
+        logs.of("the gap", jnp.exp(jax.lax.stop_gradient(half)), LIMIT)  # For its rounding.
+        whole = jnp.full_like(half, -LOG_ZERO)
+    else:
+        try:
+            inspect.signature(theorem).bind(delta=level, log=True, **arguments)
+        except TypeError as error:
+            raise ValueError(
+                "theorem must be a bound on the gap from jaxcode.bounds.paper, or uniform_gap, "
+                f"with its own arguments; but for this one, {error}"
+            ) from error
+        whole, half = (theorem(delta=share, log=True, **arguments) for share in (level, level / 2))
     size, level, width, slack, whole, half = jnp.broadcast_arrays(
         *logs.sample(n, delta, diameter),
         logs.of("suboptimality", suboptimality, NONNEGATIVE),

@@ -29,6 +29,9 @@ from jaxcode.rate_distortion._spectrum import centred, principal
 from jaxcode.sets._set import affine_dim
 from jaxcode.solvers import Solver
 
+TOLERANCE = 0.05
+MAX_STEPS = 1000
+
 
 class Floor(NamedTuple):
     """No decoder of a class, on the scheme's codebook, has a risk under `value`.
@@ -80,8 +83,8 @@ def floors(
     lipschitz: float | None = None,
     weights: Float[ArrayLike, " rows"] | None = None,
     solver: Solver | None = None,
-    tolerance: float = 0.05,
-    max_steps: int = 1000,
+    tolerance: float = TOLERANCE,
+    max_steps: int = MAX_STEPS,
 ) -> Floors:
     """List the floors under a scheme's risk, which say how much a better decoder could gain.
 
@@ -131,14 +134,15 @@ def floors(
     elif has_layers(scheme.decoder):
         lipschitz = float(scheme.decoder.lipschitz)
     search = Search(source.dtype, generator(key), tolerance, max_steps)
-    result = Floors(_applying(scheme, source, search, entropy, lipschitz))
+    result = Floors(applying_floors(scheme, source, search, entropy, lipschitz))
     result.risk = float(risk(scheme, source, solver=solver))
     return result
 
 
-def _applying(
+def applying_floors(
     scheme: Scheme, source: Rows, search: Search, entropy: float | None, slope: float | None
 ) -> Iterator[Floor]:
+    """The floors on these rows. Without a `slope`, there is none for a Lipschitz class."""
     rows, shares = centred(source)
     variances = principal(rows, shares)[0]
     d = source.width

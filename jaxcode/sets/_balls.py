@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._core import Scalar, magnitude, norm, static, where, widen
-from jaxcode.bounds._covering import volumetric
+from jaxcode._covering import volumetric
 from jaxcode.sets._set import Points, Set
 from jaxcode.sets._structure import Structure
 

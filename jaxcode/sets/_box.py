@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import whole
 from jaxcode._core import Scalar, epsilon, is_traced, norm, static, widen
+from jaxcode._covering import volumetric
 from jaxcode._rows import Labels, as_array, by_label, in_columns
-from jaxcode.bounds._covering import volumetric
 from jaxcode.sets._set import Points, Set
 from jaxcode.sets._structure import Structure
 

@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxcode._core import Pytree, Scalar, definer, drop_stale_members, epsilon, norm, supplies
+from jaxcode._covering import volumetric
 from jaxcode._rows import Labels
-from jaxcode.bounds._covering import volumetric
 from jaxcode.sets import _adapters
 from jaxcode.sets._structure import Structure
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._arguments import whole
 from jaxcode._core import Scalar, divide, epsilon, norm, profile, repeat_while, static
-from jaxcode.bounds._covering import maurey, volumetric
+from jaxcode._covering import maurey, volumetric
 from jaxcode.sets._balls import Centred
 from jaxcode.sets._set import Points, Set
 from jaxcode.sets._structure import Structure

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import math
+import pickle
 from pathlib import Path
 
 import jax
@@ -156,7 +157,6 @@ def test_entropy_integrals_of_every_shape():
         assert 1 <= value / by_quadrature(n, plain, jumps) <= 1.005
     # The lower limit stays within the upper, so the result is never negative.
     assert 0 <= paper.entropy_integral(n=100, diameter=2.0, log_covering=lambda u: 0 * u) < 1e-30
-    assert jnp.isnan(paper.entropy_integral(n=100, diameter=2.0, log_covering=lambda u: u * np.nan))
 
 
 def test_excess_risk(x64):
@@ -300,3 +300,18 @@ def test_radii_past_the_float_type_spoil_neither_value_nor_gradient():
 
     assert 1 < paper.entropy_integral(n=1e6, diameter=2.0, log_covering=printed) < 200**0.5
     assert paper.entropy_integral(n=1e6, diameter=1e39, log_covering=ball(2, 1e38)) == np.inf
+
+
+def test_a_table_gives_its_class_and_other_sizes():
+    scheme = jc.Scheme(sets.Ball(2), MLP([2, 4, 3], key=0, bias=False), sets.Box(3))
+    table = pickle.loads(pickle.dumps(jc.paper_bounds(scheme, ROWS[:50])))
+    larger = table.at(n=len(ROWS))
+    assert dict(larger) == dict(jc.paper_bounds(scheme, ROWS)) and larger.n == len(ROWS)
+    huge = table.at(n=1e9)
+    line = huge["chaining"]
+    sample = {"n": 1e9, "delta": line.delta, "diameter": table.diameter}
+    assert_allclose(paper.chaining(**sample, log_covering=table.log_covering), line.gap, 1e-2)
+    assert jc.bounds.uniform_gap(**sample, log_covering=table.log_covering) < line.gap
+    assert "only the integral's cap" in repr(table) and "integral's cap" not in repr(huge)
+    with pytest.raises(ValueError, match="needs a declared domain"):
+        _ = jc.paper_bounds(scheme.replace(domain=None), ROWS).log_covering

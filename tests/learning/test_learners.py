@@ -13,6 +13,7 @@ from sklearn import cluster, datasets, decomposition
 
 import jaxcode as jc
 from jaxcode import sets
+from jaxcode._nearest import with_repeats
 from jaxcode.decoders import Linear
 from tests.examples import normal
 
@@ -264,3 +265,8 @@ def test_one_round_of_a_sparse_dictionary_learns():
     rows = parts_and_rows()[1]
     first = jc.dictionary(rows, 3, key=0, nonzeros=2, max_steps=1)
     assert first.risk < first.history[0]
+
+
+def test_very_wide_centres_get_no_padding():
+    assert with_repeats(np.zeros((2, 100))).shape == (16, 100)
+    assert with_repeats(np.zeros((2, 100_000))).shape == (2, 100_000)

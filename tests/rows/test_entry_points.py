@@ -197,6 +197,9 @@ ENTRIES = {
     "certify": Entry(
         lambda c: c.certified(jc.certify(c.line, c.fresh, domain=c.box, **c.mask)), True
     ),
+    "certify_excess": Entry(
+        lambda c: jc.certify_excess(c.line, c.fresh, key=0, domain=c.box, train=c.train).upper
+    ),
     "certify_tail": Entry(lambda c: jc.certify_tail(c.line, c.fresh, 0.2, **c.mask).upper, True),
     "error_threshold": Entry(
         lambda c: jc.error_threshold(c.line, c.fresh, coverage=0.9, **c.mask), True

@@ -82,4 +82,5 @@ def certify_tail(
         ),
         scheme=scheme,
         tolerance=tolerance,
+        _counted=f"held-out {units.noun}",
     )
