@@ -79,6 +79,19 @@ def floor(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     yield Row(f"Floors, {len(rows):,} images", None, seconds, floors.risk, note=note, holds=holds)
 
 
+def excess(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """How much better than PCA's and k-means's the best scheme of their class could be."""
+    learners: dict[str, Any] = {"PCA": jc.pca, "k-means": functools.partial(jc.kmeans, key=0)}
+    for name, learner in each(learners.items()):
+        scheme = learner(train, 16, progress=False).scheme
+        certify = functools.partial(jc.certify_excess, key=0, domain=BOX, train=train)
+        found, seconds = timed(functools.partial(certify, scheme, test))
+        share = found.upper / found.empirical
+        note = f"Floor {found.floor:.4g}; excess at most {found.upper:.4g}, or {share:.1%}"
+        holds = found.floor < found.empirical < found.floor + found.upper
+        yield Row(f"Excess risk of {name}", None, seconds, found.empirical, note=note, holds=holds)
+
+
 def uniform(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     """The paper's two-sided gap over jaxcode's, for the same class with norms of 4."""
     shared, paper = {"code_norm": 1.0, "norms": 4.0, "lipschitz": 1.0}, bounds.paper
@@ -132,4 +145,6 @@ def optimality(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         yield Row(job, error=float(found.upper.mean()), note=note, holds=holds)
 
 
-PARTS = {part.__name__: part for part in (ladder, floor, from_training, uniform, optimality)}
+PARTS = {
+    part.__name__: part for part in (ladder, floor, excess, from_training, uniform, optimality)
+}

@@ -13,7 +13,7 @@ from scipy.special import entr
 import jaxcode as jc
 from jaxcode import sets
 from jaxcode.rate_distortion import blahut_arimoto, distortion_rate, floors
-from jaxcode.rate_distortion._semidefinite import centres_floor
+from jaxcode.rate_distortion._semidefinite import _stratified, centres_floor
 from tests.examples import normal
 
 HAMMING = 1 - np.eye(2)
@@ -145,7 +145,11 @@ def test_the_semidefinite_floor_is_under_the_best_of_all_partitions(seed):
     masses, sums = members.sum(1), np.einsum("pnk,nd->pkd", members, rows)
     explained = np.sum(np.sum(sums**2, 2) / np.where(masses > 0, masses, 1), 1)
     best = shares @ np.sum(rows**2, 1) - explained.max()
-    assert 0.85 * best < centres_floor(rows, shares, k, random, 0.0, 200) <= best
+    assert (
+        0.85 * best
+        < centres_floor(rows, shares, np.eye(rows.shape[1]), k, random, 0.0, 200)
+        <= best
+    )
 
 
 def test_the_semidefinite_floor_proves_clear_clusters_optimal_in_blocks():
@@ -154,7 +158,8 @@ def test_the_semidefinite_floor_proves_clear_clusters_optimal_in_blocks():
     scheme = jc.Scheme(sets.Basis(3), jc.decoders.Linear(centres))
     listed = floors(scheme, rows, key=0, max_steps=40)
     assert listed[1].method == "semidefinite" and 0.97 * listed.risk < listed[1].value < listed.risk
-    assert centres_floor(rows[:3], np.full(3, 1 / 3), 3, np.random.default_rng(0), 0.05, 9) is None
+    axes, random = np.eye(rows.shape[1]), np.random.default_rng(0)
+    assert centres_floor(rows[:3], np.full(3, 1 / 3), axes, 3, random, 0.05, 9) is None
 
 
 @pytest.mark.slow
@@ -170,3 +175,12 @@ def test_floors_name_the_class_that_they_hold_for():
     assert [(floor.decoders, floor.value) for floor in clipped] == [("Lipschitz", 0)]
     own = jc.decoders.from_function(lambda _, h: h.repeat(2))
     assert floors(scheme.replace(decoder=own), rows, key=0) == ()
+
+
+def test_blocks_share_out_every_row_and_every_cluster():
+    random = np.random.default_rng(0)
+    labels = random.permutation(np.arange(403) % 4)
+    scores = 100.0 * np.eye(4)[labels] * [1, 2, 4, 8] + random.normal(size=(403, 4))
+    blocks = _stratified(scores, 10, random)
+    assert sorted(np.concatenate(blocks)) == list(range(403))
+    assert all(np.bincount(labels[block], minlength=4).min() >= 8 for block in blocks)

@@ -19,6 +19,7 @@ _CELLS = 2048  # Of the fine grid.
 _ROUNDING = 1e-3  # In nats: how far under 0 a formula may round.
 # A bound that is the best of a few formulas may rise a little with the radius, but not by this.
 _MOST_RISE = 1.5
+_CHECKED_RADII = 128  # The most of one grid that are compared for that.
 
 
 def capped_mean(log_covering: LogCovering, top: Array, cap: Array) -> Float[Array, "..."]:
@@ -88,8 +89,9 @@ def at_radii(
     idle = lost | faint | (logs >= most) | (logs <= 0)
     again = evaluate(jnp.where(idle, jnp.where(top > 0, lax.stop_gradient(top), 1), radii))
     logs = jnp.where(lost, jnp.inf, logs)
-    least = lax.cummin(jnp.maximum(logs, 0), reverse=True)
-    valid = jnp.all((logs >= -_ROUNDING) & (logs <= _MOST_RISE * least + _ROUNDING))
+    spaced = logs[:: -(-len(logs) // _CHECKED_RADII)]
+    least = lax.cummin(jnp.maximum(spaced, 0), reverse=True)
+    valid = jnp.all(logs >= -_ROUNDING) & jnp.all(spaced <= _MOST_RISE * least + _ROUNDING)
     logs = jnp.where(valid, jnp.maximum(logs, 0), jnp.nan)
     return _with_tangent(logs, jnp.where(idle, 0, again))
 

@@ -144,7 +144,7 @@ def applying_floors(
 ) -> Iterator[Floor]:
     """The floors on these rows. Without a `slope`, there is none for a Lipschitz class."""
     rows, shares = centred(source)
-    variances = principal(rows, shares)[0]
+    variances, axes = principal(rows, shares)
     d = source.width
     # A scheme may attain a floor, and its risk in the working type may round down.
     attained = 1 - 64 * epsilon(source.dtype)
@@ -166,7 +166,7 @@ def applying_floors(
         if entropy is not None:
             yield Floor(shannon(rate), "Shannon", "all", "law")
         effort = search.random, search.tolerance, search.max_steps
-        if (value := centres_floor(rows, shares, math.prod(choices), *effort)) is not None:
+        if (value := centres_floor(rows, shares, axes, math.prod(choices), *effort)) is not None:
             yield Floor(value * attained, "semidefinite", "all", "sample")
         yield Floor(tail(min(d, math.prod(choices) - 1)), "PCA tail", "all", "sample")
     elif slope is not None:

@@ -13,15 +13,17 @@ References:
 import math
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxcode._core import in_order, serial_blas
 
 Square = Float[np.ndarray, "s s"]
 
 # A step costs rows x block^2, so many rows are cut into smaller blocks, whose floor is lower.
-_LARGEST_BLOCK, _SMALLEST_BLOCK = 512, 64
-_STEP_COST = 2**30
+_LARGEST_BLOCK, _SMALLEST_BLOCK = 512, 128
+_STEP_COST = 2**33
+_STRATIFIED_AXES = 64
+_POWER_STEPS = 4
 _MOST_STEPS = 200
 _ROUND = 10  # Steps between two readings of the floor.
 _GAIN = 0.04  # The search ends when a round adds under this share of the tolerance to the floor.
@@ -33,6 +35,7 @@ _ROUNDING = 1e-15  # Of a float64 sum or eigenvalue, for each term and as a shar
 def centres_floor(
     rows: Float[np.ndarray, "n d"],
     shares: Float[np.ndarray, " n"],
+    axes: Float[np.ndarray, "d rank"],
     k: int,
     random: np.random.Generator,
     tolerance: float,
@@ -40,10 +43,11 @@ def centres_floor(
 ) -> float | None:
     """For centred float64 rows with positive shares; None if a block would have too few per centre.
 
-    Any k centres have at least each block's floor on that block, so the floors add up.
+    Any k centres have at least each block's floor on that block, so the floors add up. `axes` are
+    the rows' principal ones.
     """
     size = min(_LARGEST_BLOCK, max(_SMALLEST_BLOCK, math.isqrt(_STEP_COST // len(rows))))
-    blocks = np.array_split(random.permutation(len(rows)), -(-len(rows) // size))
+    blocks = _stratified(rows @ axes[:, :_STRATIFIED_AXES], -(-len(rows) // size), random)
     if len(blocks[-1]) < (k + 1 if len(blocks) == 1 else 2 * k):
         return None
 
@@ -52,6 +56,32 @@ def centres_floor(
 
     with serial_blas():
         return math.fsum(in_order(floor, blocks, threads=True))
+
+
+def _stratified(
+    scores: Float[np.ndarray, "n rank"], count: int, random: np.random.Generator
+) -> list[Int[np.ndarray, " s"]]:
+    """So many blocks, among which each set of so many near rows is dealt: an anticlustering.
+
+    Each block then resembles the whole, and gains less from having centres of its own.
+    """
+    scores = scores / (np.abs(scores).max() or 1)
+
+    def strata(which: Int[np.ndarray, " m"]) -> list[Int[np.ndarray, " few"]]:
+        if len(which) <= count:
+            return [random.permutation(which)]
+        points = scores[which] - scores[which].mean(0)
+        axis = random.normal(size=points.shape[1])
+        for _ in range(_POWER_STEPS):
+            axis = (points @ axis) @ points
+            axis /= np.abs(axis).max() or 1
+        half = max(1, len(which) // count // 2) * count
+        low, high = np.split(which[np.argsort(points @ axis)], [half])
+        return strata(low) + strata(high)
+
+    everyone = np.arange(len(scores))
+    order = everyone if count == 1 else np.concatenate(strata(everyone))
+    return [order[block::count] for block in range(count)]
 
 
 def _block_floor(

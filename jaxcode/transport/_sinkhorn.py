@@ -15,7 +15,6 @@ from jaxcode._core import (
     MOST_NUMBERS,
     Pytree,
     Scalar,
-    is_brief,
     is_traced,
     is_tracing,
     kernel,
@@ -23,7 +22,6 @@ from jaxcode._core import (
     norm,
     profile,
     public,
-    small_job,
     static,
     static_kernel,
 )
@@ -156,15 +154,12 @@ def sinkhorn(
         is_cast = not traced and any(cloud.dtype != inner for cloud in points)
         moved: list[Any] = centred_on_host(points, masses, inner) if is_cast else points
         x, y = (Cloud(u.astype(inner), a.astype(inner)) for u, a in zip(moved, masses, strict=True))
-        is_light = is_brief(len(x.masses) * len(y.masses))  # Of the kernels that run once.
-        with small_job(is_light):
-            problem, search = _start(x, y, epsilon, adapts, int(p))
+        problem, search = _start(x, y, epsilon, adapts, int(p))
         for most in range(stride, MOST_ITERATIONS + stride, stride):
             search = _advance(problem, search, int(p), np.int32(min(most, MOST_ITERATIONS)))
             if not concrete or jax.device_get(search.is_over):
                 break
-        with small_job(is_light):
-            return _estimate(x, y, problem, search, int(p), dtype)
+        return _estimate(x, y, problem, search, int(p), dtype)
 
     found, needs_digits = solve(dtype)
     can_widen = concrete and adapts and dtype != np.float64 and profile().has_float64
@@ -179,7 +174,7 @@ def sinkhorn(
 _advance = static_kernel("p")(advance)
 
 
-@static_kernel("p")
+@static_kernel("p", light=True)
 def _start(x: Cloud, y: Cloud, epsilon: Scalar, adapts: Array, p: int) -> tuple[Problem, Search]:
     # The barrier keeps XLA from folding clouds that the caller's jit closed over.
     x, y = lax.optimization_barrier(lax.stop_gradient((x, y)))
@@ -188,7 +183,7 @@ def _start(x: Cloud, y: Cloud, epsilon: Scalar, adapts: Array, p: int) -> tuple[
     return problem, Search.before(problem, lax.stop_gradient(jnp.asarray(epsilon, spread.dtype)))
 
 
-@static_kernel("p", "dtype")
+@static_kernel("p", "dtype", light=True)
 def _estimate(
     x: Cloud, y: Cloud, problem: Problem, search: Search, p: int, dtype: np.dtype
 ) -> tuple[SinkhornEstimate, Bool[Array, ""]]:

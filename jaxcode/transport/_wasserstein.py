@@ -18,7 +18,6 @@ from jaxcode._core import (
     divide,
     epsilon,
     in_float64,
-    is_brief,
     is_traced,
     is_tracing,
     norm,
@@ -26,7 +25,6 @@ from jaxcode._core import (
     profile,
     public,
     rounded_outwards,
-    small_job,
     static_kernel,
 )
 from jaxcode._rows import Data
@@ -95,9 +93,7 @@ def wasserstein(
         moved = centred_on_host(points, masses, inner) if centred else points
         x, y = (cloud.astype(inner, copy=False) for cloud in moved)
         a, b, added = _cast_masses(masses, inner)
-        is_light = is_brief(x.size + y.size)  # Of the kernels that run once.
-        with small_job(is_light):
-            scaled, search = _begin(x, y, a, b, centred, tolerance, is_traced(masses), int(p))
+        scaled, search = _begin(x, y, a, b, centred, tolerance, is_traced(masses), int(p))
         if search is not None:
             setting, state = search
             stride = max(1, PAIRS_PER_CALL // (len(x) * len(y)))
@@ -107,8 +103,7 @@ def wasserstein(
                 if concrete and jax.device_get(is_over):
                     break
             search = setting, state
-        with small_job(is_light):
-            return _bracket(x, y, scaled, search, added, tolerance, int(p), uniform)
+        return _bracket(x, y, scaled, search, added, tolerance, int(p), uniform)
 
     if concrete and points[0].shape[1] == 1:
         with in_float64():  # On a line, the rounding of the running totals is all of the width.
@@ -152,7 +147,7 @@ class _Scaled(NamedTuple):
     largest: Float[Array, ""]
 
 
-@static_kernel("summed", "p")
+@static_kernel("summed", "p", light=True)
 def _begin(
     x: Float[Array, "n d"],
     y: Float[Array, "m d"],
@@ -184,7 +179,7 @@ def _begin(
 _refine = static_kernel("p")(refine)
 
 
-@static_kernel("p", "uniform")
+@static_kernel("p", "uniform", light=True)
 def _bracket(
     x: Float[Array, "n d"],
     y: Float[Array, "m d"],
