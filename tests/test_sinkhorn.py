@@ -169,3 +169,14 @@ def test_returns_to_the_host_change_nothing(name, monkeypatch):
     monkeypatch.setattr(module, inner, spy := mock.Mock(wraps=getattr(module, inner)))
     monkeypatch.setattr(module, "PAIRS_PER_CALL", 1)
     assert function(X, Y).estimate == whole and spy.call_count > 1
+
+
+def test_a_little_mass_that_must_go_far_counts():
+    x = np.zeros((3000, 2), "f")
+    x[1500:, 0] = 1
+    y = np.r_[x[1:], x[-1:]]
+    assert_allclose(sinkhorn(x, y).estimate, 3000**-0.5, rtol=0.05)
+    near, weights = normal(40, 2), np.r_[np.ones(40), 1.6e-4]
+    further = np.r_[near, np.float32([[10, 0]])]
+    exact = jc.transport.wasserstein(near, further, y_weights=weights).estimate
+    assert_allclose(sinkhorn(near, further, y_weights=weights).estimate, exact, rtol=0.1)

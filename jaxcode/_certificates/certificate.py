@@ -78,9 +78,10 @@ class Certificate(Pytree):
         return shown | {"method": self.method, "changed": self.changed or None}
 
     def __str__(self) -> str:
+        measured = "measured" if self.floor is None else "measured risk"
         claim = (
             f"{self._subject()} <= {rounded_up(self.upper)} with probability "
-            f"{confidence(self.delta)}, if {self.assumptions} ({self.method} bound; measured "
+            f"{confidence(self.delta)}, if {self.assumptions} ({self.method} bound; {measured} "
             f"{self.empirical:.4g}; {rounded_up(self.trivial)} holds with no data)."
         )
         change = "The bound is for this certificate's own scheme, which is not the one given."

@@ -22,7 +22,7 @@ from jaxcode.decoders._decoder import has_layers
 from jaxcode.rate_distortion._floors import MAX_STEPS, TOLERANCE, applying_floors
 from jaxcode.rate_distortion._search import Search
 from jaxcode.sets import Set
-from jaxcode.sets._domain import centre_of, domain_slack, reach_of
+from jaxcode.sets._domain import centre_of, centred_domain, domain_origin, domain_slack
 from jaxcode.sets._set import affine_dim
 
 # The shares of delta: for the scheme's risk, for the floor, and for where the law's mean lies.
@@ -88,21 +88,22 @@ def certify_excess(
     rivals = _class_of(ordered)
     known = checked_domain(ordered.domain if domain is None else domain, held)
     samples = [held]
-    if train is not None and rivals.lipschitz is None:
+    if train is not None:
         like: Any = {"shape": held.row_shape, "columns": held.columns, "like": "held_out"}
         samples.append(Rows.of(train, "train", **like).whole())
         require_concrete("certify_excess", samples[1])
         require_finite(samples[1])
         checked_domain(known, samples[1])
         require_apart(samples[1], held)
+    if rivals.lipschitz is not None:
+        samples = [held]
     risk = certify(ordered, held, delta=_FOR_RISK * delta, domain=known)  # type: ignore[arg-type]
 
     pooled = np.concatenate([np.asarray(rows.values).reshape(len(rows), -1) for rows in samples])
     search = Search(held.dtype, random, TOLERANCE, MAX_STEPS)
     floors = applying_floors(ordered, Rows(pooled), search, None, rivals.lipschitz)
     best = max(floor for floor in floors if floor.decoders == rivals.decoders)  # By its value.
-    dtype = min((rows.dtype for rows in samples), key=lambda dtype: dtype.itemsize)
-    worst = _largest_error(rivals, known, pooled, dtype, -math.log(_FOR_MEAN * delta))
+    worst = _largest_error(rivals, known, samples, pooled, -math.log(_FOR_MEAN * delta))
     floor = float(mean_floor(best.value, len(pooled), worst, -math.log(_FOR_FLOOR * delta)))
 
     assumptions = risk.assumptions
@@ -136,23 +137,29 @@ def _class_of(scheme: Scheme) -> _Class:
         raise ValueError(
             "no floor is known for this scheme's class: with a continuous codebook, the floor of "
             "a decoder that is not affine needs its Lipschitz constant, and so its as_layers. "
-            "certify bounds the risk itself"
+            "Of a union, pass decoder.parts[-1]. certify bounds the risk itself"
         )
     slope = float(scheme.decoder.lipschitz)
     return _Class("Lipschitz", f"all {rounded_down(slope)}-Lipschitz decoders on {codebook}", slope)
 
 
 def _largest_error(
-    rivals: _Class, domain: Set, rows: Float[np.ndarray, "rows d"], dtype: np.dtype, surprise: float
+    rivals: _Class,
+    domain: Set,
+    samples: list[Rows],
+    rows: Float[np.ndarray, "rows d"],
+    surprise: float,
 ) -> float:
     """A bound on any row's error under the class's best scheme, but with chance exp(-surprise).
 
     The best subspace passes through the law's mean, and the best centres average to it.
     """
     centre, mean = centre_of(domain), rows.mean(0, dtype=float)
+    # Each sample was checked against the domain in its own type, and about its own origin.
+    checks = [(domain_origin(domain, sample), sample.dtype) for sample in samples]
     with in_float64(domain) as (domain,):
-        diameter, _ = reach_of(domain, dtype)
-        slack = float(domain_slack(domain, dtype))
+        slack = max(float(domain_slack(centred_domain(domain, at), kind)) for at, kind in checks)
+        diameter = float(domain.diameter) * FLOAT64_MARGIN + 2 * slack
         radius, from_mean = (float(domain.farthest(point)) + slack for point in (centre, mean))
     if rivals.decoders == "Lipschitz":
         return diameter**2

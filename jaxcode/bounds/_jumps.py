@@ -20,9 +20,10 @@ DIFFERENTIATED_OCTAVES = 30  # Radii that are further under the top add no gradi
 _EDGES = 0.5 ** np.linspace(0, DIFFERENTIATED_OCTAVES, 2049)  # Of the cells, as shares of the top.
 _BISECTIONS = 12
 _STEP = 0.02  # Of a difference, as a share of the parameter.
+_SHORTENINGS = 16.0 ** -np.arange(3)
 _UNEXPLAINED = 1e-3  # Jumps count if, times their radii, they add to this share of the mean.
 _BEND = 0.1  # A step is short enough if its two sides change the mean alike, to this share.
-_MOST_ENTRIES = 256  # Of a parameter. Each takes five quadratures; with more, the slopes are NaN.
+_MOST_ENTRIES = 256  # Of a parameter. Each takes nine quadratures; with more, the slopes are NaN.
 
 # From shares of the top and the parameters, to the integrand.
 Heights: TypeAlias = Callable[..., Float[Array, " cells"]]
@@ -116,8 +117,8 @@ def _quadrature(heights: Heights, dtype: np.dtype, *parameters: Array) -> Float[
 def _differences(function: Callable[[Array], Array], point: Array) -> Array:
     """The gradient. A difference is one-sided where the other side has no value.
 
-    An entry near 0 may be a logarithm or an offset. So it takes the step for a size of 1 if the
-    function is nearly straight over that, and otherwise a share of its own size.
+    An entry's size says little of its scale, since it may be a logarithm or have an offset. So it
+    takes the longest of a few steps over which the function is nearly straight.
     """
     if point.size > _MOST_ENTRIES:
         return jnp.full_like(point, jnp.nan)
@@ -125,12 +126,12 @@ def _differences(function: Callable[[Array], Array], point: Array) -> Array:
 
     def slope(entry: Array) -> Array:
         size = jnp.abs(flat[entry])
-        steps = _STEP * jnp.stack([jnp.maximum(size, 1), jnp.where(size > 0, size, _STEP)])
+        relative = jnp.where(size > 0, size, _STEP)
+        steps = _STEP * jnp.append(jnp.maximum(size, 1) * _SHORTENINGS.astype(size.dtype), relative)
         moves = jnp.concatenate([jnp.zeros(1, steps.dtype), steps, -steps])
         values = lax.map(lambda by: function(flat.at[entry].add(by).reshape(point.shape)), moves)
-        long, short = jnp.stack([values[1:3] - values[0], values[0] - values[3:]], 1)
-        is_straight = jnp.abs(long[0] - long[1]) <= _BEND * jnp.abs(jnp.mean(long))
-        sides = jnp.where(is_straight, long / steps[0], short / steps[1])
-        return jnp.nanmean(sides).astype(point.dtype)
+        sides = (values[1:] - values[0]).reshape(2, -1) / moves[1:].reshape(2, -1)
+        is_straight = jnp.abs(sides[0] - sides[1]) <= _BEND * jnp.abs(jnp.mean(sides, 0))
+        return jnp.nanmean(sides[:, jnp.argmax(is_straight.at[-1].set(True))]).astype(point.dtype)
 
     return lax.map(slope, jnp.arange(point.size)).reshape(point.shape)

@@ -17,7 +17,7 @@ MOST_ITERATIONS = 2000
 _BLUR = {1: 1 / 20, 2: 1 / 4}
 _MOST_HALVINGS = 3  # At once.
 _ROUNDINGS = 16  # In a cost or a potential.
-_MATCHED = 1e-5  # The mass by which a plan may miss, and still count as a coupling.
+_MATCHED = 0.01  # A plan counts as a coupling if completing it can add only this share to its cost.
 
 
 class Problem(NamedTuple):
@@ -38,10 +38,14 @@ class Problem(NamedTuple):
     is_matched: Bool[Array, ""]
 
     @classmethod
-    def of(cls, x: Cloud, y: Cloud, shift: Array, adapts: Array) -> Self:
+    def of(cls, x: Cloud, y: Cloud, p: int, shift: Array, adapts: Array) -> Self:
         partners = in_blocks(lambda tile: argmin(costs(tile, y.points, 2)), x.points, len(y.masses))
         received = segment_summer(partners, len(y.masses))(x.masses)
-        return cls(x, y, shift, adapts, partners, jnp.sum(jnp.abs(received - y.masses)) < _MATCHED)
+        unmatched = jnp.abs(received - y.masses) - _ROUNDINGS * epsilon(shift) * y.masses
+        reach = jnp.max(jnp.where(y.masses > 0, y.squares, 0))
+        cost = x.masses @ power(jnp.sum((x.points - y.points[partners]) ** 2, 1), p)
+        is_matched = jnp.sum(jnp.maximum(unmatched, 0)) * power(4 * reach, p) <= _MATCHED * cost
+        return cls(x, y, shift, adapts, partners, is_matched)
 
     @property
     def pairs(self) -> tuple[tuple[Cloud, Cloud], ...]:

@@ -20,6 +20,7 @@ from jaxcode._core import (
     kernel,
     magnitude,
     norm,
+    normalised,
     profile,
     public,
     static,
@@ -30,9 +31,11 @@ from jaxcode.transport._annealing import Annealing
 from jaxcode.transport._clouds import centred_on_host, checked_clouds
 from jaxcode.transport._divergence import MOST_ITERATIONS, Problem, Search, advance
 from jaxcode.transport._entropic import Targets, softened
+from jaxcode.transport._line import solve_line
 from jaxcode.transport._problem import PAIRS_PER_CALL, Cloud
 
 _EPSILON = 0.01  # The default's first value.
+_SHORT = 1.2  # A divergence this many times under a lower bound has missed something.
 _FAR = 1e6  # A point with no mass is brought within this many times the others' extent.
 
 
@@ -159,7 +162,7 @@ def sinkhorn(
             search = _advance(problem, search, int(p), np.int32(min(most, MOST_ITERATIONS)))
             if not concrete or jax.device_get(search.is_over):
                 break
-        return _estimate(x, y, problem, search, int(p), dtype)
+        return _estimate(x, y, problem, search, int(p), adapts, dtype)
 
     found, needs_digits = solve(dtype)
     can_widen = concrete and adapts and dtype != np.float64 and profile().has_float64
@@ -179,13 +182,13 @@ def _start(x: Cloud, y: Cloud, epsilon: Scalar, adapts: Array, p: int) -> tuple[
     # The barrier keeps XLA from folding clouds that the caller's jit closed over.
     x, y = lax.optimization_barrier(lax.stop_gradient((x, y)))
     x, y, spread, shift = _standardised(*_bounded(x, y)[:2], p)
-    problem = Problem.of(x, y, (norm(shift) / jnp.where(spread > 0, spread, 1)) ** p, adapts)
+    problem = Problem.of(x, y, p, (norm(shift) / jnp.where(spread > 0, spread, 1)) ** p, adapts)
     return problem, Search.before(problem, lax.stop_gradient(jnp.asarray(epsilon, spread.dtype)))
 
 
-@static_kernel("p", "dtype", light=True)
+@static_kernel("p", "adapts", "dtype", light=True)
 def _estimate(
-    x: Cloud, y: Cloud, problem: Problem, search: Search, p: int, dtype: np.dtype
+    x: Cloud, y: Cloud, problem: Problem, search: Search, p: int, adapts: bool, dtype: np.dtype
 ) -> tuple[SinkhornEstimate, Bool[Array, ""]]:
     """The result with its gradient, and whether it is rounding that kept epsilon high."""
     x, y, extent = _bounded(*lax.optimization_barrier((x, y)))
@@ -199,6 +202,12 @@ def _estimate(
     is_hidden = ~(search.is_clear & search.is_sharp)
     by_partners = is_hidden & (problem.is_matched | (problem.adapts & ~search.is_clear))
     value = jnp.where(by_partners, x.masses @ (squares if p == 2 else _root(squares)), value)
+    is_balanced = search.is_balanced
+    if adapts:
+        projected = _along_misplaced_mass(x, y, between, p)
+        is_short = projected > _SHORT * value
+        value = jnp.where(is_short, projected, value)
+        is_balanced &= ~(is_short & (projected > problem.shift))
     if p == 2:  # Moving a cloud adds the square of the move to W2^2, and to the divergence too.
         estimate = norm(jnp.append(shift, spread * _root(value)))
     else:
@@ -206,10 +215,25 @@ def _estimate(
     valid = jnp.isfinite(search.value + spread + jnp.sum(shift)) & (search.target > 0)
     estimate = (extent * estimate + jnp.where(valid, 0, jnp.nan)).astype(dtype)
     is_blurred = ~(search.is_sharp | problem.is_matched)
-    converged = valid & search.is_balanced & ~is_blurred
+    converged = valid & is_balanced & ~is_blurred
     targets = Targets(problem.y.points, between.g, between.epsilon)
     found = SinkhornEstimate(estimate, converged, between.steps, problem.x, targets, p)
     return found, valid & is_blurred & (between.steps < MOST_ITERATIONS)
+
+
+def _along_misplaced_mass(x: Cloud, y: Cloud, plan: Annealing, p: int) -> Float[Array, ""]:
+    """The cost between the clouds' shadows on a line, which is at most the true one.
+
+    Sinkhorn's iterations barely move a little mass that must go far. The line follows that mass.
+    """
+    (u, _), (v, b) = lax.stop_gradient((x, y))
+    balancing = Targets(u, plan.f, plan.epsilon).soft_least(v, p)
+    reached = jnp.exp(jnp.minimum((plan.g - balancing) / plan.epsilon, 0))
+    axis = normalised(jnp.where(b > 0, reached - b, 0) @ v)[:, None]
+    shadows = [cloud._replace(points=cloud.points @ axis) for cloud in (x, y)]
+    found = solve_line(*shadows, p, uniform=False)
+    cost = found.plan.masses @ jnp.abs(found.plan.gaps(*shadows)[:, 0]) ** p
+    return lax.stop_gradient(found.lower) ** p + (cost - lax.stop_gradient(cost))
 
 
 def _bounded(x: Cloud, y: Cloud) -> tuple[Cloud, Cloud, Float[Array, ""]]:

@@ -21,6 +21,7 @@ def test_a_jump_that_moves_has_its_derivative_and_no_second_one():
         return integral(lambda u: jnp.where(u < width, 9.0, 0.0))
 
     assert_allclose(jax.grad(area)(0.4), 3, rtol=2e-3)
+    assert_allclose(jax.grad(lambda offset: area(offset - 100))(100.4), 3, rtol=2e-3)
     assert np.isnan(jax.jit(jax.grad(jax.grad(area)))(0.4))
 
 

@@ -56,6 +56,8 @@ def test_a_network_has_a_lipschitz_class_and_a_function_has_none():
     found = jc.certify_excess(network, UNIFORM[:500], key=0, domain=SQUARE, train=UNIFORM[500:])
     assert "Lipschitz decoders" in str(found) and "training rows" not in str(found)
     assert 0 < found.floor < 1 / 6 and found.floor + found.upper > found.empirical
+    with pytest.raises(ValueError, match="the same rows as train"):
+        jc.certify_excess(network, UNIFORM[:500], key=0, domain=SQUARE, train=UNIFORM[:500])
     function = jc.Scheme(Ball(2), jc.decoders.from_function(lambda _, code: code**2))
     with pytest.raises(ValueError, match="needs its Lipschitz constant"):
         jc.certify_excess(function, UNIFORM[:50], key=0, domain=SQUARE)
@@ -79,3 +81,12 @@ def test_a_sentence_names_groups_and_the_loss():
         assert "with each group counted equally, <=" in str(found)
     robust = jc.certify(PAIR.replace(loss=jc.losses.Huber(1.0)), rows, domain=SQUARE)
     assert str(robust).startswith("risk under the loss Huber(delta=1.0) <=")
+
+
+def test_an_offset_costs_the_floor_nothing():
+    floors = []
+    for offset in (0, 1e9):
+        train, held_out = UNIFORM[:2000] + offset, UNIFORM[2000:4000] + offset
+        domain, scheme = Box(2, offset, offset + 1), jc.pca(train, 1).scheme
+        floors.append(jc.certify_excess(scheme, held_out, key=0, domain=domain, train=train).floor)
+    assert_allclose(*floors, rtol=1e-3)
