@@ -265,3 +265,11 @@ def test_a_weight_that_float32_would_lose_still_counts():
     assert found.lower <= 1e5 <= found.upper
     traced = jax.jit(lambda x: jc.transport.wasserstein(x, y, x_weights=weights))(np.float32(x))
     assert traced.lower <= 1e5 <= traced.upper and not traced.converged
+
+
+def test_nearby_numbers_of_points_compile_nothing(compilations):
+    x, y = np.random.default_rng(0).random((2, 128, 3), "f")
+    jc.transport.wasserstein(x, y)
+    with compilations() as compiled:
+        found = jc.transport.wasserstein(x[:65], y[:100])
+    assert found.converged and not compiled

@@ -141,6 +141,7 @@ def _improved(
     x, y, slack, tolerance, order, finest, _ = setting
     a, b = x.masses, y.masses
     partners = [_merge(*both) for both in zip(state.kept, found, strict=True)]
+    partners = [_spread_out(*both) for both in zip(partners, (len(b), len(a)), strict=True)]
     indices, squares = (Pairs(*parts) for parts in zip(*partners, strict=True))
     costs = jax.tree.map(lambda part: power(part, p), squares)
 
@@ -239,6 +240,12 @@ def _merge(kept: Partners, found: Partners) -> Partners:
     known = (found.indices[:, None] == kept.indices[None]) & (kept.squares[None] < FAR)
     fresh = found._replace(squares=jnp.where(known.any(1), FAR, found.squares))
     return _stack(kept, fresh)
+
+
+def _spread_out(partners: Partners, others: int) -> Partners:
+    """With empty slots pointing at different points. Adding to one again and again is slow."""
+    spread = jnp.arange(partners.indices.shape[1], dtype=jnp.int32)[None] % others
+    return partners._replace(indices=jnp.where(partners.squares < FAR, partners.indices, spread))
 
 
 def _stack(first: PyTree[Array], second: PyTree[Array]) -> PyTree[Array]:

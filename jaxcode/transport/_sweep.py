@@ -113,11 +113,15 @@ def sweep(
         return by_row, by_column.joined(_Found(least, best, Partners(row.indices[i], near)))
 
     def band(by_columns: _Found, row: _Side) -> tuple[_Found, _Found]:
-        by_row, by_columns = lax.scan(
-            lambda own, other: visit(row, own, *other),
-            _Found.nothing(row, wide),
-            (columns, by_columns),
-        )
+        def visit_or_skip(by_row: _Found, other: tuple[_Side, _Found]) -> tuple[_Found, _Found]:
+            column, by_column = other
+            has_mass = jnp.minimum(row.potential.max(), column.potential.max()) > -FAR
+            return lax.cond(
+                has_mass, lambda: visit(row, by_row, column, by_column), lambda: (by_row, by_column)
+            )
+
+        first = _Found.nothing(row, wide)
+        by_row, by_columns = lax.scan(visit_or_skip, first, (columns, by_columns))
         return by_columns, by_row
 
     start = jax.vmap(lambda column: _Found.nothing(column, deep))(columns)
@@ -143,7 +147,10 @@ def _deal(
     groups = min(GROUPS, count)
     size = math.ceil(count / tiles / groups) * groups
     everyone = jnp.arange(tiles * size, dtype=jnp.int32)
-    order = lax.sort_key_val(scramble(everyone, seed), everyone)[1]
+    # Points with no mass come last, so that their tiles can be skipped.
+    is_empty = jnp.pad(cloud.masses == 0, (0, len(everyone) - count), constant_values=True)
+    keys = scramble(everyone, seed) >> 1 | is_empty.astype(jnp.uint32) << 31
+    order = lax.sort_key_val(keys, everyone)[1]
     indices = jnp.minimum(order, count - 1)
     real = (order < count) & (cloud.masses[indices] > 0)
     squares = cloud.squares[indices] * (1 - product_rounding(cloud.points))

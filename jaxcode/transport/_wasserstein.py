@@ -20,6 +20,7 @@ from jaxcode._core import (
     in_float64,
     is_traced,
     is_tracing,
+    namespace,
     norm,
     pairwise_sum,
     profile,
@@ -86,13 +87,16 @@ def wasserstein(
     tolerance = nonnegative("tolerance", tolerance)
     max_steps = step_limit(max_steps if is_traced(max_steps) else whole("max_steps", max_steps))
     traced = is_traced((points, masses, tolerance, max_steps))
-    uniform = x_weights is y_weights is None
     concrete = not traced and not is_tracing()
+    uniform = x_weights is y_weights is None
+    is_line = points[0].shape[1] == 1
 
     def solve(inner: np.dtype, centred: bool) -> tuple[Bracket, Bool[Array, ""]]:
         moved = centred_on_host(points, masses, inner) if centred else points
         x, y = (cloud.astype(inner, copy=False) for cloud in moved)
         a, b, added = _cast_masses(masses, inner)
+        if concrete and not is_line:  # A line's equal masses add up without rounding.
+            x, y, a, b = map(_padded, (x, y, a, b))
         scaled, search = _begin(x, y, a, b, centred, tolerance, is_traced(masses), int(p))
         if search is not None:
             setting, state = search
@@ -105,7 +109,7 @@ def wasserstein(
             search = setting, state
         return _bracket(x, y, scaled, search, added, tolerance, int(p), uniform)
 
-    if concrete and points[0].shape[1] == 1:
+    if concrete and is_line:
         with in_float64():  # On a line, the rounding of the running totals is all of the width.
             return _narrowed(jax.device_get(solve(_FLOAT64, True)[0]), dtype)
 
@@ -126,6 +130,12 @@ def _narrowed(found: Bracket, dtype: np.dtype) -> Bracket:
     held = found.upper == 0 or float(limits.tiny) <= found.upper <= float(limits.max)
     converged = found.converged and held
     return rounded_outwards(found.lower, found.upper, found.estimate, converged, dtype)
+
+
+def _padded(array: Any) -> Any:
+    """With zeros up to a power of 2, so that nearby numbers of points share their kernels."""
+    extra = 2 ** (len(array) - 1).bit_length() - len(array)
+    return namespace(array).pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1))
 
 
 def _cast_masses(masses: list[Any], dtype: np.dtype) -> tuple[Any, Any, Any]:
