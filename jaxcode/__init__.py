@@ -53,7 +53,7 @@ from jaxcode._rows.shards import shard
 from jaxcode._scheme import Scheme
 from jaxcode._storage.files import load, save
 from jaxcode._storage.legacy import serve_released_modules as _serve_released_modules
-from jaxcode.bounds import CoveringEstimate, estimate_covering
+from jaxcode.bounds._estimate import CoveringEstimate, estimate_covering
 from jaxcode.pickles import name_classes as _name_classes
 from jaxcode.solvers._status import Status
 

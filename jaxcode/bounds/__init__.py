@@ -7,14 +7,13 @@ risk, R_n the training risk, and N(eps) the size of the least cover of radius ep
 
 from jaxcode.bounds import paper
 from jaxcode.bounds._covering import maurey_covering, volumetric_covering
-from jaxcode.bounds._estimate import CoveringEstimate, estimate_covering
+from jaxcode.bounds._estimate import estimate_covering
 from jaxcode.bounds._kl import description_length, kl_inverse, sample_compression
 from jaxcode.bounds._network import network_covering
 from jaxcode.bounds._planning import rows_needed
 from jaxcode.bounds._uniform import dictionary_gap, kmeans_gap, one_step, subspace_gap, uniform_gap
 
 __all__ = [
-    "CoveringEstimate",
     "description_length",
     "dictionary_gap",
     "estimate_covering",

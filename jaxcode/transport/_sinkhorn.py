@@ -231,7 +231,7 @@ def _along_misplaced_mass(x: Cloud, y: Cloud, plan: Annealing, p: int) -> Float[
     reached = jnp.exp(jnp.minimum((plan.g - balancing) / plan.epsilon, 0))
     axis = normalised(jnp.where(b > 0, reached - b, 0) @ v)[:, None]
     shadows = [cloud._replace(points=cloud.points @ axis) for cloud in (x, y)]
-    found = solve_line(*shadows, p, uniform=False)
+    found = solve_line(shadows[0], shadows[1], p, uniform=False)
     cost = found.plan.masses @ jnp.abs(found.plan.gaps(*shadows)[:, 0]) ** p
     return lax.stop_gradient(found.lower) ** p + (cost - lax.stop_gradient(cost))
 
