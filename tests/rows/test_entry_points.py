@@ -222,6 +222,7 @@ ENTRIES = {
     ),
     "paper_bounds": Entry(lambda c: jc.paper_bounds(c.line, c.shuffled_train).empirical),
     "estimate_covering": Entry(lambda c: jc.estimate_covering(c.fresh, [0.5, 1, 4]).covering),
+    "bounds.estimate_covering": None,  # The same function.
     "transport.wasserstein": Entry(
         lambda c: jc.transport.wasserstein(c.train, c.fresh).estimate, tolerance=0.02, is_slow=True
     ),
