@@ -142,8 +142,9 @@ def clustered_counts():
     return np.float32(random.poisson(3 * topics[random.integers(4, size=300)]))
 
 
-def test_nmf_of_sparse_rows_with_an_offset_finds_every_part():
-    rows = clustered_counts() + np.eye(1, 80, dtype=np.float32) * 1000
+@pytest.mark.parametrize("offset", [1e3, 1e5])
+def test_nmf_of_sparse_rows_with_an_offset_finds_every_part(offset):
+    rows = clustered_counts() + np.eye(1, 80, dtype=np.float32) * np.float32(offset)
     assert jc.nmf(sparse.csr_array(rows), 4, key=0).risk < 1.02 * jc.nmf(rows, 4, key=0).risk
 
 
@@ -163,3 +164,11 @@ def test_nmf_finds_the_few_positive_rows():
         np.sum(rows**2) / 300 - jc.nmf(own, 4, key=0).risk for own in (rows, sparse.csr_array(rows))
     ]
     assert min(gains) > 0.5 * np.sum(rows[:10] ** 2) / 300
+
+
+def test_atoms_have_norm_one_though_no_row_is_positive():
+    rows = -clustered_counts()
+    for own in rows, sparse.csr_array(rows):
+        fit = jc.nmf(own, 4, key=0)
+        assert_allclose(np.linalg.norm(fit.scheme.decoder.weight, axis=1), 1, rtol=1e-5)
+        assert_allclose(fit.risk, np.sum(rows**2) / 300, rtol=1e-4)

@@ -81,4 +81,7 @@ class Directions(AtomRule):
             return atoms.at[index].set(atom), waiting.at[index].set(False), residuals
 
         count = jnp.minimum(jnp.sum(dead), CANDIDATES)
-        return lax.fori_loop(0, count, replace, (atoms, dead, residuals))[0], dead
+        atoms = lax.fori_loop(0, count, replace, (atoms, dead, residuals))[0]
+        # An atom of zeros gets a direction even if no row is worth one.
+        is_empty = dead & ~jnp.any(atoms, 1)
+        return jnp.where(is_empty[:, None], atoms.shape[1] ** -0.5, atoms), dead

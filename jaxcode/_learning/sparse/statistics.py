@@ -11,12 +11,16 @@ from jaxtyping import Float, Int
 from scipy import sparse
 
 from jaxcode._core import CACHE_NUMBERS
+from jaxcode._encoding import encode
 from jaxcode._learning.alternating.atom_rule import Sums
 from jaxcode._learning.alternating.directional_atoms import CANDIDATES
 from jaxcode._learning.alternating.least_squares import SWEEPS, Factorisation, Factors
 from jaxcode._learning.alternating.lloyd import Centres, HalfSums, Lloyd
 from jaxcode._learning.sparse import krylov
 from jaxcode._rows import Leaders, Products, Rows
+
+# A squared sine. A sweep removes only about twice that share of such a pair's excess error.
+_PARALLEL = 0.01
 
 
 class SparseLloyd(Lloyd):
@@ -33,7 +37,7 @@ class SparseNMF(Factorisation):
     """Codes are nonnegative, and the radius is taken not to bind."""
 
     def observer(self, state: Factors, data: Rows) -> Callable[[Factors], tuple[Sums, Leaders]]:
-        return _FactorPasses(data, len(state.atoms)).observe
+        return _FactorPasses(data, len(state.atoms), self).observe
 
     def strictness(self, data: Rows) -> float:
         return 0.02  # As for `SparseLloyd`; and alternation gains less in each round.
@@ -111,10 +115,14 @@ def _nearest_halves(
 
 
 class _FactorPasses(_Passes):
-    """Each pass improves the last one's codes, by coordinate descent."""
+    """Each pass improves the last one's codes, by coordinate descent.
 
-    def __init__(self, data: Rows, k: int) -> None:
+    That stalls between nearly parallel atoms. So then, and in exact rounds, `encode` finds them.
+    """
+
+    def __init__(self, data: Rows, k: int, learner: SparseNMF) -> None:
         super().__init__(data)
+        self._learner = learner
         self._codes = np.zeros((k, len(data)), data.dtype)
 
     @np.errstate(all="ignore")
@@ -124,13 +132,13 @@ class _FactorPasses(_Passes):
         self._codes = codes = self._codes.astype(lead.dtype, copy=False)
         overlaps, inner = lead @ lead.T, np.ascontiguousarray(products.times(lead.T).T)
         inner[:, shares == 0] = 0
-        if not codes.any() and np.isfinite(overlaps).all():
-            # From 0, the first of some nearly parallel atoms would take all of every row.
-            np.maximum(np.linalg.pinv(overlaps, hermitian=True) @ inner, 0, out=codes)
-        sweeps = SWEEPS * int(state.effort) * int(state.boost)  # type: ignore[arg-type]
-        for place in np.tile(np.flatnonzero(np.diag(overlaps) > 0), sweeps):
-            move = (inner[place] - overlaps[place] @ codes) / overlaps[place, place]
-            np.maximum(codes[place] + move, 0, out=codes[place])
+        if np.isfinite(overlaps).all() and (self._learner.exact or _has_parallel_pair(overlaps)):
+            scheme = self._learner.scheme(state._replace(rated=state.lead))
+            found = encode(scheme.replace(row_shape=self._data.row_shape), self._data).codes
+            codes[:] = np.where(shares > 0, np.asarray(found).T, 0)
+        else:
+            sweeps = SWEEPS * int(state.effort) * int(state.boost)  # type: ignore[arg-type]
+            _descend(codes, overlaps, inner, sweeps)
         explained = np.sum(codes * (2 * inner - overlaps @ codes), 0, dtype=float)
         errors = np.where(shares > 0, np.maximum(products.squares - explained, 0), 0)
         if self._lacks_digits(shares @ errors):
@@ -145,3 +153,23 @@ class _FactorPasses(_Passes):
         pairs = np.stack([rows, rows - codes[:, worst].T @ lead], 1)
         sums = Sums(*self._cast(shares @ errors, gram, pull))
         return sums, Leaders(*self._cast(scores[worst], pairs))
+
+
+def _has_parallel_pair(overlaps: Float[np.ndarray, "k k"]) -> bool:
+    squares = np.diag(overlaps)
+    return bool(np.triu(overlaps**2 > (1 - _PARALLEL) * np.outer(squares, squares), 1).any())
+
+
+def _descend(
+    codes: Float[np.ndarray, "k rows"],
+    overlaps: Float[np.ndarray, "k k"],
+    inner: Float[np.ndarray, "k rows"],
+    sweeps: int,
+) -> None:
+    """Coordinate descent on nonnegative least squares, in place."""
+    if not codes.any() and np.isfinite(overlaps).all():
+        # From 0, the first of some similar atoms would take all of every row.
+        np.maximum(np.linalg.pinv(overlaps, hermitian=True) @ inner, 0, out=codes)
+    for place in np.tile(np.flatnonzero(np.diag(overlaps) > 0), sweeps):
+        move = (inner[place] - overlaps[place] @ codes) / overlaps[place, place]
+        np.maximum(codes[place] + move, 0, out=codes[place])
