@@ -34,12 +34,15 @@ from jaxcode._core.device import working_memory
 from jaxcode._encoding.decode import decode
 from jaxcode._encoding.encode import encode, risk
 from jaxcode._encoding.inference import anomaly_scores, impute
+from jaxcode._encoding.intervals import Posterior
+from jaxcode._encoding.posterior import posterior
 from jaxcode._encoding.result import Encoding
 from jaxcode._learning.fit import fit
 from jaxcode._learning.models.archetypes import archetypes
 from jaxcode._learning.models.autodecoder import autodecoder
 from jaxcode._learning.models.dictionary import dictionary
 from jaxcode._learning.models.kmeans import kmeans
+from jaxcode._learning.models.neural_field import neural_field
 from jaxcode._learning.models.nmf import nmf
 from jaxcode._learning.models.pca import pca
 from jaxcode._learning.models.product_quantizer import product_quantizer
@@ -65,6 +68,7 @@ __all__ = [
     "Fit",
     "Neighbours",
     "PaperBounds",
+    "Posterior",
     "Prior",
     "Progress",
     "RiskCurve",
@@ -99,10 +103,12 @@ __all__ = [
     "kmeans",
     "load",
     "losses",
+    "neural_field",
     "nmf",
     "paper_bounds",
     "pca",
     "plot",
+    "posterior",
     "prepare",
     "product_quantizer",
     "quantizer",

@@ -37,6 +37,8 @@ CLASSES: tuple[type[Pytree], ...] = (
     losses.Poisson,
     Tagged,
     Union,
+    losses.Bernoulli,
+    decoders.Field,
 )
 # Fields of a scheme that format 1 lacks, each with the first format to hold it. None is left out.
 LATER_FIELDS = {"encoder": 2, "loss": 4, "prior": 4, "columns": 4}

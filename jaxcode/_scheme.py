@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxcode._arguments import float_array, whole
 from jaxcode._core import (
@@ -30,21 +30,33 @@ from jaxcode._core import (
 from jaxcode._encoder import Encoder
 from jaxcode._prior import Prior
 from jaxcode._rows import (
+    Context,
     Data,
+    Form,
     Labels,
     Rows,
     Trained,
+    as_array,
     as_labels,
     expect_rows,
     in_blocks_of,
     require_shape,
 )
 from jaxcode.decoders import Decoder
+from jaxcode.decoders._context import (
+    InContext,
+    accepts_context,
+    as_context,
+    context_part,
+    given,
+    is_pointwise,
+    takes_context,
+)
 from jaxcode.decoders._decoder import decoding_cost, has_affine_form, is_block_diagonal, is_built_in
 from jaxcode.decoders._quantizer import Quantizer, as_quantizer
 from jaxcode.losses import Loss
 from jaxcode.losses._loss import column_weights, loss_in_columns, total_loss
-from jaxcode.losses._standard import as_loss
+from jaxcode.losses._standard import as_loss, takes_logits
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._domain import check_domain
@@ -52,6 +64,11 @@ from jaxcode.sets._set import domain_in_columns, nearest_to_zero
 
 _REMEMBERED_FITS = 4  # A scheme that is trained again and again keeps the hashes of so many fits.
 _OBJECTIVE_ARRAYS = 4  # Of a row's size: the row, its residual, and their counterparts going back.
+_NO_CONTEXT = (
+    "the scheme's decoder takes a context beside the code. Pass context=, with a leading axis of "
+    "rows, to encode, decode, risk, fit, training, impute, anomaly_scores, posterior or a held-out "
+    "certificate; other functions take no such scheme"
+)
 T = TypeVar("T")
 
 
@@ -60,8 +77,9 @@ class Scheme(Pytree):
 
     Attributes:
         codebook: the set H.
-        decoder: the function f of one code.
-        domain: a convex set in which flattened rows lie. Outputs are projected onto it.
+        decoder: the function f of one code, and perhaps of its row's context.
+        domain: a convex set in which flattened rows lie. Outputs are projected onto it, unless they
+            are logits.
         starts: codes from which searches begin; by default, a fixed sample of the codebook.
         row_shape: the shape of a decoded row; by default, that of the decoder's output.
         encoder: what `prepare` learned, or None. It is dropped with the starts, or if a size
@@ -100,32 +118,38 @@ class Scheme(Pytree):
                 f"the decoder takes codes of length {self.decoder.code_dim}, "
                 f"but the codebook has dim {dim}"
             )
-        width = math.prod(self._output_shape)
         if self.row_shape is not None:
             sizes = np.atleast_1d(self.row_shape)
             self._set(row_shape=tuple(whole("each size in row_shape", size) for size in sizes))
-            if math.prod(self.row_shape) != width:
-                raise ValueError(f"row_shape {self.row_shape} does not hold {width} outputs")
-        if self.domain is not None:
-            check_domain(self.domain, width, convex=True)
         if self.starts is not None:
             starts = float_array("starts", self.starts)
             if starts.ndim != 2 or starts.shape[1] != dim or len(starts) == 0:
                 raise ValueError(f"starts must have shape (starts, {dim}), not {starts.shape}")
             self._set(starts=starts)
-        if self.encoder is not None:
-            if not isinstance(self.encoder, Encoder):
-                raise ValueError(f"encoder must come from jaxcode.prepare, not {self.encoder!r}")
-            if self.starts is None or not self.encoder.fits(len(self.starts), dim, width):
-                self._set(encoder=None)
+        if self.encoder is not None and not isinstance(self.encoder, Encoder):
+            raise ValueError(f"encoder must come from jaxcode.prepare, not {self.encoder!r}")
         self._set(loss=as_loss(self.loss))
-        if (weights := column_weights(self.loss)) is not None and weights.shape != (width,):
-            raise ValueError(f"the loss has {weights.size} weights, but a row has {width} entries")
         if self.prior is not None:
             if not isinstance(self.prior, Prior):
                 raise ValueError(f"prior must be a jaxcode.Prior, not {self.prior!r}")
             if self.prior.dim not in (None, dim):
                 raise ValueError(f"the prior is for codes of length {self.prior.dim}, not {dim}")
+        if needs_context(self):  # The rest is checked once a context has set the row's length.
+            self._set(encoder=None)
+        else:
+            self._check_width(math.prod(self._output_shape or ()))
+
+    def _check_width(self, width: int) -> None:
+        if self.row_shape is not None and math.prod(self.row_shape) != width:
+            raise ValueError(f"row_shape {self.row_shape} does not hold {width} outputs")
+        if self.domain is not None:
+            check_domain(self.domain, width, convex=True)
+        if self.encoder is not None and (
+            self.starts is None or not self.encoder.fits(len(self.starts), self.codebook.dim, width)
+        ):
+            self._set(encoder=None)
+        if (weights := column_weights(self.loss)) is not None and weights.shape != (width,):
+            raise ValueError(f"the loss has {weights.size} weights, but a row has {width} entries")
         if self.columns is not None:
             if len(labels := as_labels(self.columns, "columns")) != width:
                 raise ValueError(f"columns must be {width} different labels, not {len(labels)}")
@@ -137,7 +161,8 @@ class Scheme(Pytree):
         if changes.keys() & {"codebook", "decoder"} and (self.prior or self.columns):
             plain = super().replace(**changes | {"prior": None, "columns": None})
             stale = {"prior": plain.codebook.dim != self.codebook.dim}
-            stale["columns"] = plain.width != self.width
+            has_widths = not (needs_context(plain) or needs_context(self))
+            stale["columns"] = has_widths and plain.width != self.width
             changes = {name: None for name in stale if stale[name]} | changes
         return super().replace(**changes)._remember(self._training_hashes)
 
@@ -155,11 +180,14 @@ class Scheme(Pytree):
         return self
 
     @functools.cached_property
-    def _output_shape(self) -> tuple[int, ...]:
+    def _output_shape(self) -> tuple[int, ...] | None:
+        """None if that depends on a context."""
         code = jax.ShapeDtypeStruct((self.codebook.dim,), jnp.float32)
         try:
             return _call.eval_shape(self.decoder, code).shape
         except TypeError as error:
+            if takes_context(self.decoder):
+                return None
             raise ValueError(
                 f"the decoder fails on a code of length {self.codebook.dim}: {error}\n"
                 "A decoder is written in JAX and returns one array. from_function calls "
@@ -170,6 +198,8 @@ class Scheme(Pytree):
     @property
     def decoded_shape(self) -> tuple[int, ...]:
         """The shape of a row: `row_shape`, or else that of the decoder's output."""
+        if self._output_shape is None:
+            raise ValueError(_NO_CONTEXT)
         return self._output_shape if self.row_shape is None else self.row_shape
 
     @property
@@ -190,7 +220,58 @@ class Scheme(Pytree):
 
     def _confine(self, output: Array, dtype: DTypeLike) -> Float[Array, " d"]:
         row = jnp.asarray(output, dtype).reshape(-1)
-        return row if self.domain is None else self.domain.project(row)
+        return row if (domain := output_domain(self)) is None else domain.project(row)
+
+
+def output_domain(scheme: Scheme) -> Set | None:
+    """The set onto which outputs are projected."""
+    return None if takes_logits(scheme.loss) else scheme.domain
+
+
+def needs_context(scheme: Scheme) -> bool:
+    """Whether the decoder takes a context, and has not been told its form."""
+    return scheme._output_shape is None
+
+
+def in_context(scheme: Scheme, form: Form | None) -> Scheme:
+    """The scheme for rows whose contexts have this form, if they have any. See `given`."""
+    part = context_part(scheme.decoder)
+    if form is None or (part is not None and part.form == form):
+        return scheme
+    decoder = scheme.decoder if part is None else part.decoder
+    if not accepts_context(decoder):
+        raise ValueError(
+            "context was given, but the decoder takes a code alone. One that takes a context is "
+            "called as fn(params, code, context), or as module(codes, context)"
+        )
+    code = jax.ShapeDtypeStruct((scheme.codebook.dim,), jnp.float32)
+    try:
+        _call.eval_shape(InContext(decoder, form), code)
+    except Exception as error:  # flax has classes of its own for arrays of the wrong shape.
+        raise ValueError(f"the decoder fails where a row's context is {form}: {error}") from error
+    try:
+        return scheme.replace(
+            decoder=InContext(decoder, form), encoder=None, columns=scheme.columns
+        )
+    except ValueError as error:
+        raise ValueError(f"where a row's context is {form}, {error}") from None
+
+
+def out_of_context(scheme: Scheme) -> Scheme:
+    """The scheme that the user knows, from one for a form of context."""
+    part = context_part(scheme.decoder)
+    return scheme if part is None else scheme.replace(decoder=part.decoder)
+
+
+def with_context(
+    scheme: Scheme, context: PyTree, data: Data = None
+) -> tuple[Scheme, Context | None]:
+    """The scheme for the user's context, or for the one that `Rows` carry; and the former."""
+    check_scheme(scheme)
+    if context is None:
+        return in_context(scheme, data.form if isinstance(data, Rows) else None), None
+    found = Context.of(as_context(out_of_context(scheme).decoder, context))
+    return in_context(scheme, found.form), found
 
 
 def objective(
@@ -265,11 +346,16 @@ def over_rows(scheme: Scheme, function: Callable[..., T], *arrays: Array | None)
     return in_blocks_of(lambda block: jax.vmap(function)(*block), arrays, most)
 
 
-def decode_rows(scheme: Scheme, codes: Codes, dtype: DTypeLike) -> Float[Array, "rows d"]:
+def decode_rows(
+    scheme: Scheme, codes: Codes, dtype: DTypeLike, context: Float[Array, "rows c"] | None = None
+) -> Float[Array, "rows d"]:
     """The flat rows for a chunk of codes, in either form."""
-    if not is_integer(codes):
-        return over_rows(scheme, scheme.row, codes)
-    return over_rows(scheme, lambda indices: member_row(scheme, indices, dtype), codes)
+
+    def decode(code: Array, context: Array | None) -> Array:
+        own = given(scheme, context)
+        return member_row(own, code, dtype) if is_integer(codes) else own.row(code)
+
+    return over_rows(scheme, decode, codes, context)
 
 
 def member_row(
@@ -292,10 +378,16 @@ def start_codes(scheme: Scheme, dtype: DTypeLike, least: int = 1) -> Float[Array
 
 
 def with_rows(
-    scheme: Scheme, data: Data, name: str = "data", **options: Any
+    scheme: Scheme, data: Data, name: str = "data", *, context: PyTree = None, **options: Any
 ) -> tuple[Scheme, Rows]:
-    """`Rows.of` for this scheme; and the scheme, whose domain and loss now follow their labels."""
-    check_scheme(scheme)
+    """`Rows.of` for this scheme; and the scheme, for their labels and their form of context."""
+    scheme, found = with_context(scheme, context, data)
+    if found is not None:
+        options |= {"context": found, "like": f"the decoder, where a context is {found.form},"}
+    if is_pointwise(scheme.decoder) and len(shape := scheme.decoded_shape) == 2:
+        mask = options.get("mask")
+        if getattr(mask, "shape", ())[1:] == shape[:1] and mask.shape != shape:  # type: ignore[union-attr]
+            options["mask"] = as_array(mask, "mask")[..., None]  # It serves for every channel.
     rows = Rows.of(data, name, shape=scheme.decoded_shape, columns=scheme.columns, **options)
     if rows.columns is None or scheme.columns is not None:
         return scheme, rows
@@ -359,6 +451,8 @@ def expect_job(scheme: Scheme, rows: Rows, *, once: bool = False) -> None:
         return expect_work(None, 0, linear=False)
     k = scheme.codebook.dim
     cost = max(decoding_cost(scheme.decoder), k * scheme.width)
+    if is_pointwise(scheme.decoder):  # Its weights serve again at every point.
+        cost, once = operations(scheme), False
     expect_rows(rows, cost, k, linear=is_affine(scheme), once=once and scheme.encoder is None)
 
 
@@ -366,4 +460,5 @@ def is_all_built_in(scheme: Scheme) -> bool:
     """Whether no code of the user's is in the decoder, the codebook, the domain or the loss."""
     decoder = scheme.decoder
     own = is_built_in(decoder) or (as_quantizer(decoder) and not has_users_part(decoder))
+    own = own or (context_part(decoder) is decoder and is_pointwise(decoder))
     return bool(own) and not has_users_part((scheme.codebook, scheme.domain, scheme.loss))

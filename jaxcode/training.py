@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import as_key, whole
 from jaxcode._core import (
@@ -25,7 +25,6 @@ from jaxcode._core import (
     Pytree,
     cast_floats,
     divide,
-    entries,
     is_integer,
     is_traced,
     is_tracing,
@@ -34,6 +33,7 @@ from jaxcode._core import (
     observed,
     public,
     static,
+    static_kernel,
 )
 from jaxcode._encoding import Problem
 from jaxcode._learning.gradient import descent
@@ -48,6 +48,7 @@ from jaxcode._learning.principal_axes import moments, sample_size
 from jaxcode._learning.starts import rows_for_starts, start_count
 from jaxcode._origin import uncentred
 from jaxcode._rows import (
+    Form,
     Glimpse,
     Labels,
     Rows,
@@ -58,8 +59,9 @@ from jaxcode._rows import (
     less,
     repeated,
     require_finite,
+    require_finite_context,
 )
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, in_context, out_of_context
 from jaxcode._union import require_single
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import limits_of
@@ -119,11 +121,12 @@ def init(
     optimizer: optax.GradientTransformation | None = None,
     budget: Norms | None = None,
     mask: ArrayLike | None = None,
+    context: PyTree = None,
 ) -> State:
     """Prepare to train a scheme by the gradient method of `fit`. It works under `vmap`.
 
     Args:
-        scheme, key, batch_size, optimizer, budget, mask: as for `fit`.
+        scheme, key, batch_size, optimizer, budget, mask, context: as for `fit`.
         data: all the training rows. They are moved to the device once, to lay out the first codes.
         steps: the default optimizer anneals to a standstill after so many, so give the number that
             you will take. Unlike `fit`, this holds no rows out and never doubles that number.
@@ -131,16 +134,17 @@ def init(
     Returns:
         The `State` before any step, with `codes` of shape (rows, k).
     """
-    scheme, checked = _checked(scheme, data, mask)
+    scheme, checked = _checked(scheme, data, mask, context)
     require_single(scheme, "training")
     origin = None
     if not (is_traced((scheme, checked)) or is_tracing()):
         require_finite(checked)
+        require_finite_context(checked)
         if is_narrowed(checked.values) and trains_anywhere(scheme, budget, optimizer):
             origin = Glimpse.of(checked.values, checked.mask).origin()
     parts = None if origin is None else jnp.asarray(in_two_parts(origin, checked.dtype))
     scheme = start_near(scheme, origin)
-    rows, given = _flat(checked, origin)
+    rows, given, contexts = _flat(checked, origin)
     count = len(rows)
     key = as_key(key)
     size = min(whole("batch_size", batch_size), count)
@@ -153,23 +157,17 @@ def init(
     order = jax.random.permutation(jax.random.fold_in(key, 1), count)
     sample = order[jnp.arange(sample_size(count, rows.shape[1])) % count]
     summary = moments(rows[sample])
-    trial = rows[sample[:TRIAL_ROWS]], entries(given, sample[:TRIAL_ROWS])
-    scheme, codes = open_training(
-        scheme,
-        Rows(rows).carrying(mask=given),
-        summary,
-        trial,
-        key,
-        limits,
-        rescale=optimizer is None,
-    )
+    flat = Rows(rows, form=checked.form).carrying(mask=given, context=contexts)
+    trial = jax.tree.map(lambda part: part[sample[:TRIAL_ROWS]], flat)
+    rescale = optimizer is None
+    scheme, codes = open_training(scheme, flat, summary, trial, key, limits, rescale=rescale)
     unit = jnp.where(summary.spread > 0, summary.spread, magnitude(summary.mean))
     fixed = cast_floats((scheme.replace(starts=None), limits), rows.dtype)
     plan = descent.Descent(*fixed, unit, jnp.int32(steps), optimizer)
     codes = as_vectors(scheme.codebook, codes, rows.dtype)
     state = State(
         codes,
-        plan,
+        plan.replace(scheme=out_of_context(plan.scheme)),
         descent.first_state(plan),
         order,
         jax.random.key_data(key),
@@ -187,6 +185,7 @@ def step(
     indices: Int[ArrayLike, " batch"],
     *,
     mask: ArrayLike | None = None,
+    context: PyTree = None,
 ) -> tuple[State, Float[Array, ""]]:
     """Move the decoder and the codes of these rows. Other rows' codes stay as they are.
 
@@ -199,6 +198,8 @@ def step(
         rows: `data[indices]`.
         indices: which training rows these are; `state.batch`, or any of your own.
         mask: `mask[indices]`, if there is a mask.
+        context: those rows' share of it. Its shapes may differ from those in `init`, so the rows
+            may be samples of a field's points.
 
     Returns:
         The new state, and the rows' mean error before the step.
@@ -207,8 +208,8 @@ def step(
         raise ValueError(
             f"state must come from jaxcode.training.init, not be a {type(state).__name__}"
         )
-    _, batch = _checked(state._descent.scheme, rows, mask, state._columns)
-    flat, given = _flat(batch, None if state._origin is None else _origin_of(state))
+    _, batch = _checked(state._descent.scheme, rows, mask, context, state._columns)
+    flat, given, contexts = _flat(batch, None if state._origin is None else _origin_of(state))
     which = gathered(as_array(indices, "indices"))
     if which.shape != (len(flat),) or not is_integer(which):
         raise ValueError(
@@ -218,14 +219,18 @@ def step(
         raise ValueError(
             f"indices must lie from 0 to {len(state.codes) - 1}, the last training row"
         )
-    return _step(state, flat, which, given)
+    return _step(state, flat, which, given, contexts, batch.form)
 
 
 def _checked(
-    scheme: Scheme, data: ArrayLike, mask: ArrayLike | None, columns: Labels | None = None
+    scheme: Scheme,
+    data: ArrayLike,
+    mask: ArrayLike | None,
+    context: PyTree,
+    columns: Labels | None = None,
 ) -> Problem:
     scheme = scheme.replace(columns=columns) if columns else scheme
-    scheme, rows = Problem.of(scheme, data, mask=mask)
+    scheme, rows = Problem.of(scheme, data, mask=mask, context=context)
     rows = rows.whole(gaps=True)
     if not len(rows):
         raise ValueError("jaxcode.training takes at least one row")
@@ -239,17 +244,19 @@ def _origin_of(state: State) -> Any:
     return parts.sum(0) if is_traced(parts) else np.asarray(parts, float).sum(0)
 
 
-def _flat(rows: Rows, origin: Any) -> tuple[Float[Array, "rows d"], Mask]:
-    """The rows less the origin, and their mask."""
+def _flat(
+    rows: Rows, origin: Any
+) -> tuple[Float[Array, "rows d"], Mask, Float[Array, "rows c"] | None]:
+    """The rows less the origin, their mask and their context."""
     is_late = is_traced(origin)
     values = (
         rows.values if origin is None or is_late else less(Rows(rows.values), origin).whole().values
     )
-    flat, given = (
+    flat, *beside = (
         None if part is None else jnp.asarray(part, rows.dtype).reshape(len(rows), -1)
-        for part in (values, repeated(rows.mask, len(rows)))
+        for part in (values, repeated(rows.mask, len(rows)), repeated(rows.context, len(rows)))
     )
-    return flat - origin[None] if is_late else flat, given  # type: ignore[return-value]
+    return flat - origin[None] if is_late else flat, *beside  # type: ignore[return-value]
 
 
 @kernel
@@ -263,13 +270,17 @@ def _batch(state: State) -> Int[Array, " batch_size"]:
     return state._order[(jnp.arange(size) * length + places) % count]
 
 
-@kernel
-def _step(state: State, rows: Array, which: Array, mask: Mask) -> tuple[State, Float[Array, ""]]:
+@static_kernel("form")
+def _step(
+    state: State, rows: Array, which: Array, mask: Mask, context: Array | None, form: Form | None
+) -> tuple[State, Float[Array, ""]]:
     plan, inner = state._descent, state._state
-    rows, mask = cast_floats((observed(rows, mask)[0], mask), state.codes.dtype)
-    batch = descent.Batch(rows, mask, state.codes[which])
+    plan = plan.replace(scheme=in_context(plan.scheme, form))
+    rows, mask, context = cast_floats((observed(rows, mask)[0], mask, context), state.codes.dtype)
+    batch = descent.Batch(rows, mask, state.codes[which], context)
     batch = batch._replace(codes=plan.recode(inner, batch, batch.codes))
     due = inner.step % descent.ROUND == 0
-    inner = lax.cond(due, lambda: plan.measure(inner, batch, batch.codes), lambda: inner)
+    probes = descent.Probes(batch.codes, context)
+    inner = lax.cond(due, lambda: plan.measure(inner, batch, probes), lambda: inner)
     inner, codes, error = plan.advance(inner, plan.metric(inner), batch)
     return state.replace(codes=state.codes.at[which].set(codes), state=inner), error * plan.unit**2

@@ -15,7 +15,7 @@ from jaxcode._encoding import decoding_width
 from jaxcode._prior import whitened
 from jaxcode._rows import Rows, map_rows
 from jaxcode._scheme import Scheme, decode_rows, start_codes
-from jaxcode.losses import Squared
+from jaxcode.losses import Loss, Squared
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, as_vectors, code_type
 from jaxcode.sets._domain import domain_slack
@@ -33,11 +33,12 @@ def losses_of_codes(scheme: Scheme, rows: Rows, codes: Codes) -> Float[np.ndarra
         block, seen = part.values, part.mask
         own = codes[start : start + len(block)]
         shared = scheme, np.zeros((), dtype)
-        found = jax.device_get(map_rows(_decoded, shared, [own], code_type(own, dtype), width))
+        arrays, types = [own, part.context], [code_type(own, dtype), dtype]
+        found = jax.device_get(map_rows(_decoded, shared, arrays, tuple(types), width))
         with in_float64(scheme) as (wide,):
-            arrays = [block, block.astype(dtype, copy=False), own, *found, seen]
-            types = float, float, code_type(own, float), float, float, float
-            parts.append(np.vstack(map_rows(_losses_chunk, wide, arrays, types, width)))
+            arrays = [block, block.astype(dtype, copy=False), own, *found, seen, part.context]
+            types = [float, float, code_type(own, float), float, float, float, float]
+            parts.append(np.vstack(map_rows(_losses_chunk, wide, arrays, tuple(types), width)))
     exact, measured, upper = np.hstack(parts)
     return np.stack([exact, measured, past_summation(upper, scheme.width + 1, dtype)])
 
@@ -53,17 +54,18 @@ def worst_loss(scheme: Scheme, domain: Set, dtype: np.dtype) -> float:
 def allowances(scheme: Scheme, rows: Rows, codes: Codes) -> np.ndarray:
     """What rounding may add to each row's error and penalty, in another batch shape."""
     dtype = rows.dtype
-    types = dtype, code_type(codes, dtype), dtype
+    arrays = [rows.values, codes, rows.mask, rows.context]
+    types = dtype, code_type(codes, dtype), dtype, dtype
     width = max(scheme.width, scheme.codebook.dim)
-    return np.asarray(
-        map_rows(_allowance_chunk, scheme, [rows.values, codes, rows.mask], types, width), float
-    )
+    return np.asarray(map_rows(_allowance_chunk, scheme, arrays, types, width), float)
 
 
 @kernel
-def _decoded(shared: tuple[Scheme, Array], count: Array, codes: Codes) -> tuple[Array, Array]:
+def _decoded(
+    shared: tuple[Scheme, Array], count: Array, codes: Codes, context: Array | None
+) -> tuple[Array, Array]:
     scheme, zero = shared
-    return _with_moves(scheme, codes, zero.dtype)
+    return _with_moves(scheme, codes, zero.dtype, context)
 
 
 @static_kernel("dtype")
@@ -72,8 +74,10 @@ def _decoded_starts(scheme: Scheme, dtype: np.dtype) -> tuple[Array, Array, Arra
     return codes, *_with_moves(scheme, codes, dtype)
 
 
-def _with_moves(scheme: Scheme, codes: Codes, dtype: DTypeLike) -> tuple[Array, Array]:
-    outputs, moves = decode_with_moves(scheme, codes, dtype)
+def _with_moves(
+    scheme: Scheme, codes: Codes, dtype: DTypeLike, context: Array | None = None
+) -> tuple[Array, Array]:
+    outputs, moves = decode_with_moves(scheme, codes, dtype, context)
     return outputs, jnp.abs(moves) + epsilon(dtype) * jnp.abs(outputs)
 
 
@@ -91,11 +95,12 @@ def _losses_chunk(
     working: Array,
     moves: Array,
     mask: Mask,
+    context: Array | None,
 ) -> tuple[Float[Array, " rows"], ...]:
     if scheme.codebook.sizes is None:
         codes = scheme.codebook.project(codes)
     loss = jax.vmap(scheme.loss or Squared())
-    exact = decode_rows(scheme, codes, rows.dtype)
+    exact = decode_rows(scheme, codes, rows.dtype, context)
     outputs = _nearby(exact, jnp.abs(working - exact) + moves)
     upper = jnp.max(jnp.stack([loss(own, row) for own in outputs for row in (rows, cast)]), 0)
 
@@ -110,11 +115,7 @@ def _losses_chunk(
 def _least_largest(
     scheme: Scheme, domain: Set, codes: Array, working: Array, moves: Array, dtype: np.dtype
 ) -> Float[Array, ""]:
-    form, reach = structure(domain), domain.max_norm
-    slack = domain_slack(domain, dtype)
-    low = jnp.maximum(-reach if form.low is None else form.low, -reach) - slack
-    high = jnp.minimum(reach if form.high is None else form.high, reach) + slack
-    low, high = (jnp.broadcast_to(end, (domain.dim,)) for end in (low, high))
+    low, high = _enclosing_box(domain, dtype)
     largest = jax.vmap(lambda output: (scheme.loss or Squared()).largest(output, low, high))
     exact = decode_rows(scheme, scheme.codebook.project(codes), codes.dtype)
     outputs = _nearby(exact, jnp.abs(working - exact) + moves)
@@ -122,11 +123,32 @@ def _least_largest(
     return jnp.min(jnp.where(jnp.isnan(totals), jnp.inf, totals))
 
 
+def largest_between(loss: Loss, outputs: Set, rows: Set, dtype: np.dtype) -> float:
+    """A bound on the loss of any output in one set against any row in another.
+
+    A loss never falls as an output moves away from its best value, so it is largest at an end.
+    """
+    with in_float64(loss, outputs, rows) as (loss, outputs, rows):
+        box = _enclosing_box(rows, dtype)
+        ends = (loss.largest(end, *box) for end in _enclosing_box(outputs, dtype))
+        return past_summation(float(jnp.maximum(*ends).sum()), rows.dim + 1, dtype)
+
+
+def _enclosing_box(domain: Set, dtype: np.dtype) -> list[Float[Array, " d"]]:
+    form, reach = structure(domain), domain.max_norm
+    slack = domain_slack(domain, dtype)
+    low = jnp.maximum(-reach if form.low is None else form.low, -reach) - slack
+    high = jnp.minimum(reach if form.high is None else form.high, reach) + slack
+    return [jnp.broadcast_to(end, (domain.dim,)) for end in (low, high)]
+
+
 @kernel
-def _allowance_chunk(scheme: Scheme, count: Array, rows: Array, codes: Codes, mask: Mask) -> Array:
+def _allowance_chunk(
+    scheme: Scheme, count: Array, rows: Array, codes: Codes, mask: Mask, context: Array | None
+) -> Array:
     scheme = cast_floats(scheme, rows.dtype)
     rows = rows if mask is None else jnp.where(mask > 0, rows, 0)
-    outputs, moves = _with_moves(scheme, codes, rows.dtype)
+    outputs, moves = _with_moves(scheme, codes, rows.dtype, context)
     loss = jax.vmap(scheme.loss or Squared())
     losses = [loss(own, rows) for own in _nearby(outputs, moves + epsilon(rows) * jnp.abs(rows))]
     rises = jnp.max(jnp.stack(losses), 0) - losses[0]

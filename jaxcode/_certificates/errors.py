@@ -1,7 +1,7 @@
 """Errors for certificates to rest on, which cover both float64 and the working precision."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxcode._certificates.any_loss import losses_of_codes, worst_loss
+from jaxcode._certificates.any_loss import largest_between, losses_of_codes, worst_loss
 from jaxcode._certificates.rounding_allowance import decode_with_drift, past_summation
 from jaxcode._core import (
     Mask,
@@ -21,14 +21,14 @@ from jaxcode._core import (
     norm,
     static_kernel,
 )
-from jaxcode._encoding import Encoding, Problem, decode, decoding_width, encode, kept_codes
+from jaxcode._encoding import Encoding, Problem, decode_kept, decoding_width, encode, kept_codes
 from jaxcode._origin import centred, origin_of
 from jaxcode._rows import Origin, Rows, map_rows
 from jaxcode._scheme import Scheme, decode_rows, over_rows, start_codes, unannotated
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, code_type
-from jaxcode.sets._domain import centred_domain, domain_slack
+from jaxcode.sets._domain import centre_of, centred_domain, domain_slack
 from jaxcode.solvers import Solver
 
 # A custom decoder's float32 and float64 outputs may differ by this share of their spread,
@@ -65,14 +65,16 @@ class Errors(NamedTuple):
         return (math.sqrt(bound) + float(np.max(np.sqrt(self.upper) - np.sqrt(self.exact)))) ** 2
 
 
-def require_same_in_float64(scheme: Scheme) -> None:
+def require_same_in_float64(
+    scheme: Scheme, context: Float[np.ndarray, "1 c"] | None = None
+) -> None:
     """Raise if the decoder is another function once x64 is on, as when it draws random numbers."""
-    codes = np.asarray(_probes(scheme))
-    single = np.asarray(decode(scheme, codes))
+    codes: Any = np.asarray(_probes(scheme))
+    single = np.asarray(decode_kept(scheme, codes, np.float32, context))
     advice = "certificates recompute errors in float64, so keep the decoder's arrays in its params"
     try:
         with in_float64(scheme) as (scheme,):
-            double = np.asarray(decode(scheme, codes.astype(np.float64)))
+            double = np.asarray(decode_kept(scheme, codes, np.float64, context))
     except (TypeError, ValueError) as error:
         raise ValueError(f"the decoder fails in float64 ({error}); {advice}") from error
     both = np.isfinite(single) & np.isfinite(double)
@@ -111,6 +113,18 @@ def worst_error(
     return past_summation(reach * reach, scheme.width, dtype)
 
 
+def worst_in_any_context(scheme: Scheme, domain: Set, dtype: DTypeLike) -> float:
+    """`worst_error`, from the scheme's own domain, which holds the outputs whatever the context."""
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    assert scheme.domain is not None
+    if scheme.loss is not None:
+        return largest_between(scheme.loss, scheme.domain, domain, dtype)
+    centre = centre_of(domain)
+    with in_float64(scheme.domain, domain) as both:
+        reach = sum(float(own.farthest(centre) + domain_slack(own, dtype)) for own in both)
+    return past_summation(reach * reach, scheme.width, dtype)
+
+
 @static_kernel("dtype")
 def _decoded_starts(scheme: Scheme, dtype: np.dtype) -> tuple[Array, Array, Array]:
     scheme = cast_floats(scheme, dtype)
@@ -140,7 +154,7 @@ def measured_errors(scheme: Scheme, rows: Rows, solver: Solver | None) -> Errors
 def finite_errors(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
     """`errors_of_codes`, for a decoder that must work."""
     if not rows.first and not is_built_in(scheme.decoder) and rows.dtype != np.float64:
-        require_same_in_float64(scheme)
+        require_same_in_float64(scheme, None if rows.context is None else rows.context[:1])
     errors = errors_of_codes(scheme, rows, encoding)
     if not (finite := np.isfinite(errors.upper) & np.isfinite(encoding.errors)).all():
         bad = rows.first + int(np.argmin(finite))
@@ -163,12 +177,14 @@ def errors_of_codes(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
         block, seen = part.values, part.mask
         own = codes[start : start + len(block)]
         shared = bare, np.zeros((), dtype)
-        found = map_rows(_working_chunk, shared, [own, seen], (code_type(own, dtype), dtype), width)
-        working, drift = jax.device_get(found)
+        arrays, types = [own, seen, part.context], [code_type(own, dtype), dtype, dtype]
+        working, drift = jax.device_get(
+            map_rows(_working_chunk, shared, arrays, tuple(types), width)
+        )
         with in_float64(bare) as (wide,):
-            arrays = [block, block.astype(dtype, copy=False), own, working, seen]
-            types = float, float, code_type(own, float), float, float
-            distances = map_rows(_distances_chunk, wide, arrays, types, width)
+            arrays = [block, block.astype(dtype, copy=False), own, working, seen, part.context]
+            types = [float, float, code_type(own, float), float, float, float]
+            distances = map_rows(_distances_chunk, wide, arrays, tuple(types), width)
             parts.append(np.vstack([*distances, drift]))
     exact, decoded, cast, rounding, drift = np.hstack(parts)
     upper = past_summation((np.maximum(exact, cast) + rounding + drift) ** 2, scheme.width, dtype)
@@ -177,10 +193,10 @@ def errors_of_codes(scheme: Scheme, rows: Rows, encoding: Encoding) -> Errors:
 
 @kernel
 def _working_chunk(
-    shared: tuple[Scheme, Array], count: Array, codes: Codes, mask: Mask
+    shared: tuple[Scheme, Array], count: Array, codes: Codes, mask: Mask, context: Array | None
 ) -> tuple[Array, Array]:
     scheme, zero = shared
-    return decode_with_drift(scheme, codes, zero.dtype, mask)
+    return decode_with_drift(scheme, codes, zero.dtype, mask, context)
 
 
 @kernel
@@ -192,10 +208,11 @@ def _distances_chunk(
     codes: Codes,
     working: Float[Array, "rows d"],
     mask: Mask,
+    context: Array | None,
 ) -> tuple[Float[Array, " rows"], ...]:
     """Between the rows, as given and as cast, and the outputs, in float64 and as decoded."""
     if scheme.codebook.sizes is None:
         codes = scheme.codebook.project(codes)
-    exact = decode_rows(scheme, codes, rows.dtype)
+    exact = decode_rows(scheme, codes, rows.dtype, context)
     pairs = (rows, exact), (rows, working), (cast, exact), (working, exact)
     return tuple(jnp.linalg.norm(masked(first - second, mask), axis=1) for first, second in pairs)

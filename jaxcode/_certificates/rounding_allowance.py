@@ -29,21 +29,21 @@ _SUM_ROUNDINGS = 8  # Times the root of a sum's length, since its roundings most
 
 
 def decode_with_drift(
-    scheme: Scheme, codes: Codes, dtype: DTypeLike, mask: Mask = None
+    scheme: Scheme, codes: Codes, dtype: DTypeLike, mask: Mask = None, context: Array | None = None
 ) -> tuple[Float[Array, "rows d"], Float[Array, " rows"]]:
     """The flat rows, and how far another order of the decoder's sums may move each."""
-    rows, moves = decode_with_moves(scheme, codes, dtype)
+    rows, moves = decode_with_moves(scheme, codes, dtype, context)
     if is_lookup(scheme):  # XLA would take the norms of these zeros while it compiles, slowly.
         return rows, jnp.zeros(len(rows), rows.dtype)
     return rows, norm(masked(moves, mask))
 
 
 def decode_with_moves(
-    scheme: Scheme, codes: Codes, dtype: DTypeLike
+    scheme: Scheme, codes: Codes, dtype: DTypeLike, context: Array | None = None
 ) -> tuple[Float[Array, "rows d"], Float[Array, "rows d"]]:
     """The same, entry by entry."""
     scheme = cast_floats(scheme, dtype)
-    rows = decode_rows(scheme, codes, dtype)
+    rows = decode_rows(scheme, codes, dtype, context)
     if is_lookup(scheme):
         return rows, jnp.zeros_like(rows)
     if parts := parts_of(scheme):
@@ -62,7 +62,8 @@ def decode_with_moves(
         )
     else:
         factors = _shrinking((1, scheme.codebook.dim), dtype)
-        nudged = decode_rows(scheme, as_vectors(scheme.codebook, codes, dtype) * factors, dtype)
+        vectors = as_vectors(scheme.codebook, codes, dtype)
+        nudged = decode_rows(scheme, vectors * factors, dtype, context)
     moves = nudged - rows
     # A nudged code may have left the codebook, and the decoder need not work there.
     return rows, jnp.where(jnp.isfinite(moves), moves, 0) * (_DECODER_ROUNDINGS / _NUDGE)

@@ -14,6 +14,7 @@ from jaxcode._origin import can_move, uncentred
 from jaxcode._rows import Rows, is_narrowed
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import Linear
+from jaxcode.losses._standard import outputs_for
 from jaxcode.sets import Basis
 
 
@@ -24,7 +25,7 @@ def one_point(
 
     If `exact`, it keeps the point as its origin, where the loss allows that.
     """
-    decoder = Linear(point[None].astype(dtype))
+    decoder = Linear(outputs_for(like.loss, point)[None].astype(dtype))
     scheme = Scheme(Basis(1), decoder, row_shape=like.decoded_shape or None, loss=like.loss)
     if not (exact and can_move(scheme)):
         return scheme
@@ -53,7 +54,7 @@ class Baseline:
             self._mean = sums / np.where(masses > 0, masses, 1)
         if self._scheme.loss is not None:
             mean = one_point(self._mean, self._scheme, rows.dtype, exact=is_narrowed(rows.values))
-            return np.asarray(encode(mean, rows).errors, float)
+            return np.asarray(encode(mean, rows.carrying(context=None)).errors, float)
         flat = _flat_blocks(rows)
         return np.concatenate([squared_error(block - self._mean, seen) for _, block, seen in flat])
 

@@ -102,7 +102,9 @@ class _PackingKernel:
 
     packing: Packing
 
-    def __call__(self, shared: Shared, count: Array, rows: Array, init: None, mask: Mask) -> Chunk:
+    def __call__(
+        self, shared: Shared, count: Array, rows: Array, init: None, mask: Mask, context: None
+    ) -> Chunk:
         return _compress_chunk(shared, count, rows, mask, self.packing)
 
 
@@ -115,7 +117,7 @@ def _compress_chunk(
 ) -> Chunk:
     """Bytes in place of a solution, and 1 or NaN in place of errors, so that nothing is decoded."""
     rows = lax.stop_gradient(rows)
-    indices = encode_chunk(shared, count, rows, None, mask, solve=_search).solution.codes
+    indices = encode_chunk(shared, count, rows, None, mask, None, solve=_search).solution.codes
     rows = masked(rows, mask)
     flags = jnp.where(jnp.isfinite(jnp.sum(rows**2, 1)), jnp.ones(len(rows), rows.dtype), jnp.nan)
     return Chunk(packing.pack(indices.reshape(len(rows), -1)), flags, jnp.zeros(len(rows), bool))

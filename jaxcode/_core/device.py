@@ -39,6 +39,7 @@ class Profile:
         tangents: the columns of Jacobians that Gauss-Newton steps hold together.
         doubtful_rows: the rows whose nearest point is settled by exact distances together.
         tile_points: the points in one tile of a transport sweep.
+        field_points: the points of one row at which a field is evaluated together.
         lone_tableau: a row whose active-set tableau has this many numbers is solved alone, since
             it loses by waiting for others; None for never.
         unrolled_taps: a convolution with at most this many taps is a sum of shifted products.
@@ -62,6 +63,7 @@ class Profile:
     tangents: Budget
     doubtful_rows: Budget
     tile_points: int
+    field_points: int
     lone_tableau: int | None
     unrolled_taps: int
     skips_optimiser: bool
@@ -106,6 +108,7 @@ CPU = Profile(
     tangents=Budget(1024, 2**22),
     doubtful_rows=Budget(8, 2**20),
     tile_points=1024,
+    field_points=1024,
     lone_tableau=2**13,
     unrolled_taps=27,
     skips_optimiser=True,
@@ -128,6 +131,7 @@ GPU = Profile(
     tangents=Budget(2**14, 2**27),
     doubtful_rows=Budget(256, 2**27),
     tile_points=4096,
+    field_points=2**15,
     lone_tableau=None,
     unrolled_taps=0,
     skips_optimiser=False,

@@ -35,8 +35,17 @@ def _total(cost: Callable[[Any], int], jaxpr: Any, varying: Sequence[bool]) -> i
             # A scan's carry may come to depend on any of its inputs.
             is_call = len(inner.invars) == len(flags) and "length" not in equation.params
             inside += _total(cost, inner, flags if is_call else [True] * len(inner.invars))
-        total += max(cost(equation), equation.params.get("length", 1) * inside)
+        if cost is _entries and _is_recomputed(equation):
+            total += cost(equation) + inside
+        else:
+            total += max(cost(equation), equation.params.get("length", 1) * inside)
     return total
+
+
+def _is_recomputed(equation: Any) -> bool:
+    """Whether it is a loop over checkpoints, of which reverse mode holds one at a time."""
+    names = {inner.primitive.name for called in inner_programs(equation) for inner in called.eqns}
+    return "length" in equation.params and names in ({"checkpoint"}, {"remat2"})
 
 
 def _entries(equation: Any) -> int:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, Shaped
 
@@ -207,3 +208,19 @@ def while_loop(xp: Any, going: Callable[[T], Any], step: Callable[[T], T], state
     while going(state):
         state = step(state)
     return state
+
+
+def moving_jvp(
+    function: Callable[..., Array], primals: PyTree, tangents: PyTree
+) -> tuple[Array, Array]:
+    """`jax.jvp`, which spends nothing on the leaves whose tangent is a symbolic zero."""
+    leaves, tree = jax.tree.flatten(primals)
+    pairs = enumerate(jax.tree.leaves(tangents))
+    moving = {place: leaf for place, leaf in pairs if not isinstance(leaf, SymbolicZero)}
+
+    def of_moving(values: dict[int, Any]) -> Array:
+        return function(
+            *jax.tree.unflatten(tree, [values.get(*pair) for pair in enumerate(leaves)])
+        )
+
+    return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))

@@ -18,6 +18,7 @@ from jaxcode._encoding.encode import (
     solver_for,
 )
 from jaxcode._encoding.inference import scores_of
+from jaxcode._encoding.intervals import Posterior
 from jaxcode._encoding.least_squares_form import extended_rows, least_squares_form
 from jaxcode._encoding.one_by_one import encode_one_by_one
 from jaxcode._encoding.operators import Operator
@@ -30,6 +31,7 @@ __all__ = [
     "Chunk",
     "Encoding",
     "Operator",
+    "Posterior",
     "Problem",
     "Shared",
     "about_origin",

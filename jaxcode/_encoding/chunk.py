@@ -122,7 +122,7 @@ def _prepare(scheme: Scheme, solver: Solver, spec: BatchSpec) -> PyTree:
 def encode_chunk(
     shared: Shared, count: Array, *arrays: Array | None, solve: Callable[..., Chunk] | None = None
 ) -> Chunk:
-    """Solve for the rows, `init` and mask, and finish if any row needs that."""
+    """Solve for the rows, `init`, mask and context, and finish if any row needs that."""
     solve = solve or solve_chunk
     scheme, solver = shared[:2]
     if not has_finish(solver, shared.restated or scheme):
@@ -149,6 +149,7 @@ def _solve_chunk(
     rows: Float[Array, "rows d"],
     init: Codes | None,
     mask: Mask,
+    context: Float[Array, "rows c"] | None,
     found: Solution | None,
     finishes: bool = False,
     measures: bool = True,
@@ -169,12 +170,13 @@ def _solve_chunk(
         fault = where(is_code, fault, int(Status.NONFINITE_INIT))
         init = _feasible(codebook, init if is_integer(init) else choose(fault == 0, init, origin))
     rows, mask, usable = observed(rows, mask)
+    usable = usable if context is None else usable & finite_rows(context)
     fault = where(usable, fault, int(Status.NONFINITE_ROW))
     wanted = (fault == 0) & (jnp.arange(len(rows)) < count)
     targets, weights = extended_rows(scheme, rows, mask)
     # A prior that the solver itself adds would not be rescaled with the mask.
     batch = lax.stop_gradient(
-        Batch(targets, wanted, init, weights if fixed.prior else relative(weights))
+        Batch(targets, wanted, init, weights if fixed.prior else relative(weights), context)
     )
 
     if found is None:
@@ -189,7 +191,7 @@ def _solve_chunk(
     codes = choose(wanted, compact(codebook, codes), compact(codebook, origin))
     codes = checkpoint_name(codes, "solution")
 
-    errors = errors_at(*usable_inputs(scheme, rows, mask, wanted, codes))
+    errors = errors_at(*usable_inputs(scheme, rows, mask, context, wanted, codes))
     status = where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
     is_lost = wanted & (status == int(Status.NONFINITE_ERROR))  # Now, or before it was finished.
     errors = where(is_lost & jnp.isfinite(errors), jnp.nan, errors)
@@ -209,10 +211,11 @@ _finish_linear = static_kernel("finishes", light=True)(_solve_chunk)
 
 @kernel
 def derivative_chunk(
-    scheme: Scheme, count: Array, rows: Array, codes: Array, mask: Mask
+    scheme: Scheme, count: Array, rows: Array, codes: Array, mask: Mask, context: Array | None
 ) -> Float[Array, "rows k"]:
     """The codes with their derivative. This is a separate pass, so `risk` never pays for it."""
-    return with_derivative(cast_floats(scheme, rows.dtype), rows, mask, lax.stop_gradient(codes))
+    scheme = cast_floats(scheme, rows.dtype)
+    return with_derivative(scheme, rows, mask, context, lax.stop_gradient(codes))
 
 
 def _well_formed(solver: Solver, found: Solution, rows: int) -> Solution:

@@ -1,5 +1,6 @@
 """`decode`: rows from codes, or from a finite codebook's indices."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,13 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from jaxcode._core import cast_floats, choose, finite_rows, is_integer, is_traced, kernel, public
+from jaxcode._core import cast_floats, finite_rows, is_integer, is_traced, kernel, public
+from jaxcode._encoding.derivative import borrowing
 from jaxcode._encoding.result import Encoding
 from jaxcode._origin import centred, origin_of
-from jaxcode._rows import as_array, map_rows, on_host, working_type
-from jaxcode._scheme import Scheme, check_scheme, decode_rows, unannotated
+from jaxcode._rows import Rows, Stored, as_array, map_rows, on_host, working_type
+from jaxcode._scheme import (
+    Scheme,
+    check_scheme,
+    decode_rows,
+    output_domain,
+    unannotated,
+    with_context,
+)
 from jaxcode.decoders._blockwise import picks_one_atom_per_block
 from jaxcode.decoders._decoder import has_affine_form, is_built_in
 from jaxcode.sets import Set
@@ -27,6 +36,7 @@ def decode(
     codes: Float[ArrayLike, "*batch k"] | Encoding | None = None,
     *,
     indices: Int[ArrayLike, "..."] | None = None,
+    context: PyTree = None,
 ) -> Float[Array, "..."]:
     """The row f(h) for each code h on the last axis, projected onto the scheme's domain.
 
@@ -36,6 +46,8 @@ def decode(
             in which a row with no code gives a row of NaN.
         indices: in place of `codes`, members of a finite codebook as `Encoding.indices` names
             them. No one-hot code is built. Under `jit`, an index out of range gives a row of NaN.
+        context: as for `encode`. Its rows go with the first axis of the codes. Beside a single
+            code, it has no axis of rows.
 
     Returns:
         An array of shape (*batch, *row_shape). If the scheme keeps an origin, then outside `jit`
@@ -53,15 +65,31 @@ def decode(
     if (codes is None) == (indices is None):
         raise ValueError("decode takes either codes or indices")
     dtype = output_type(scheme)
+    read_as: DTypeLike
     if is_encoding := isinstance(codes, Encoding):
         dtype = working_type(codes.errors)
         indices = codes.indices
         codes = codes.codes if indices is None else None
     if codes is not None:
         array = _as_codes(scheme.codebook, codes)
-        return _decode(scheme, array, working_type(array), working_type(array))
-    named = as_indices(scheme.codebook, indices, "indices", may_lack=is_encoding)
-    return decode_kept(scheme, named, dtype)
+        read_as = dtype = working_type(array)
+    else:
+        array = as_indices(scheme.codebook, indices, "indices", may_lack=is_encoding)
+        read_as = code_type(array, dtype)
+    scheme, context = for_each_code(scheme, array, context)
+    return _decode(scheme, array, read_as, dtype, context)
+
+
+def for_each_code(scheme: Scheme, codes: Codes, context: PyTree) -> tuple[Scheme, Stored]:
+    """The scheme for this context, and a flat one for each code or for all."""
+    if context is None:
+        return scheme, None
+    if codes.ndim == 1:
+        codes, context = codes[None], jax.tree.map(lambda x: as_array(x, "context")[None], context)
+    scheme, found = with_context(scheme, context)
+    flat: Any = Rows.of(codes, "codes", empty=True, context=found).context
+    copies = math.prod(codes.shape[1:-1])
+    return scheme, flat if copies == 1 or flat.shape[0] == 1 else flat.repeat(copies, 0)
 
 
 def output_type(scheme: Scheme) -> np.dtype:
@@ -70,19 +98,25 @@ def output_type(scheme: Scheme) -> np.dtype:
     return np.result_type(np.float32, *(working_type(x) for x in leaves if hasattr(x, "dtype")))
 
 
-def decode_kept(scheme: Scheme, codes: Codes, dtype: DTypeLike) -> Float[Array, "..."]:
-    """`decode`, for codes as they are kept."""
-    return _decode(scheme, codes, code_type(codes, dtype), dtype)
+def decode_kept(
+    scheme: Scheme, codes: Codes, dtype: DTypeLike, context: Stored | None = None
+) -> Float[Array, "..."]:
+    """`decode`, for codes as they are kept, and flat contexts."""
+    return _decode(scheme, codes, code_type(codes, dtype), dtype, context)
 
 
-def _decode(scheme: Scheme, codes: Codes, read_as: DTypeLike, dtype: DTypeLike) -> Array:
+def _decode(
+    scheme: Scheme, codes: Codes, read_as: DTypeLike, dtype: DTypeLike, context: Stored | None
+) -> Array:
     def outputs(near: Scheme) -> Array:
         shared = near, np.zeros((), dtype)
-        flat = codes.reshape(-1, codes.shape[-1])
-        rows = map_rows(_decode_chunk, shared, [flat], read_as, decoding_width(scheme, read_as))
+        arrays = [codes.reshape(-1, codes.shape[-1]), context]
+        width = decoding_width(scheme, read_as)
+        rows = map_rows(_decode_chunk, shared, arrays, (read_as, dtype), width)
         return rows.reshape(codes.shape[:-1] + scheme.decoded_shape)
 
-    return about_origin(outputs, unannotated(scheme).replace(starts=None, loss=None), dtype)
+    plain = unannotated(scheme).replace(starts=None, loss=None, domain=output_domain(scheme))
+    return about_origin(outputs, plain, dtype)
 
 
 def about_origin(outputs: Callable[[Scheme], Array], scheme: Scheme, dtype: DTypeLike) -> Any:
@@ -123,10 +157,12 @@ def _as_codes(codebook: Set, codes: ArrayLike) -> Float[Array, "*batch k"]:
 
 
 @kernel
-def _decode_chunk(shared: tuple[Scheme, Array], count: Array, codes: Codes) -> Array:
+def _decode_chunk(
+    shared: tuple[Scheme, Array], count: Array, codes: Codes, context: Array | None
+) -> Array:
     scheme, zero = shared
     is_code = in_range(scheme.codebook.sizes, codes) if is_integer(codes) else finite_rows(codes)
     # A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN.
-    codes = choose(is_code, codes, jnp.nan_to_num(codes[jnp.argmax(is_code)])[None])
-    rows = decode_rows(cast_floats(scheme, zero.dtype), codes, zero.dtype)
+    codes, context = borrowing(is_code, (codes, context))
+    rows = decode_rows(cast_floats(scheme, zero.dtype), codes, zero.dtype, context)
     return jnp.where(is_code[:, None], rows, jnp.nan).reshape(len(codes), *scheme.decoded_shape)

@@ -7,7 +7,7 @@ codes that follow their problem. So differentiating a rule gives the next order.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ from jaxcode._core import (
     epsilon,
     finite_rows,
     magnitude,
+    moving_jvp,
     norm,
     observed,
     profile,
@@ -33,6 +34,7 @@ from jaxcode._core import (
 from jaxcode._encoding.least_squares_form import extended_rows, least_squares_form
 from jaxcode._rows import in_blocks_of
 from jaxcode._scheme import Scheme, activations, decode_rows, is_linear, objective, over_rows
+from jaxcode.decoders._context import given
 from jaxcode.losses._loss import total_loss
 from jaxcode.sets._codes import Codes
 from jaxcode.sets._set import nearest_to_zero, structure
@@ -50,16 +52,32 @@ class Inputs(NamedTuple):
     scheme: Scheme
     rows: Float[Array, "rows d"]
     mask: Mask
+    context: Float[Array, "rows c"] | None
     wanted: Bool[Array, " rows"]
 
 
 def usable_inputs(
-    scheme: Scheme, rows: Array, mask: Mask, wanted: Bool[Array, " rows"], codes: Codes
+    scheme: Scheme,
+    rows: Array,
+    mask: Mask,
+    context: Array | None,
+    wanted: Bool[Array, " rows"],
+    codes: Codes,
 ) -> tuple[Inputs, Codes]:
     """A row with no code borrows one that works, so that its gradient is 0 and not 0 * NaN."""
-    borrowed = lax.dynamic_index_in_dim(codes, jnp.argmax(wanted), allow_negative_indices=False)
-    inputs = Inputs(scheme.replace(starts=None), where(wanted[:, None], rows, 0), mask, wanted)
-    return inputs, choose(wanted, codes, borrowed)
+    codes, context = borrowing(wanted, (codes, context))
+    rows = where(wanted[:, None], rows, 0)
+    return Inputs(scheme.replace(starts=None), rows, mask, context, wanted), codes
+
+
+def borrowing(wanted: Bool[Array, " rows"], arrays: PyTree) -> PyTree:
+    """The arrays, with the first wanted row's entries in place of each unwanted row's."""
+
+    def first(array: Array) -> Array:
+        found = lax.dynamic_index_in_dim(array, jnp.argmax(wanted), allow_negative_indices=False)
+        return where(jnp.isfinite(found), found, 0)
+
+    return choose(wanted, arrays, jax.tree.map(first, arrays))
 
 
 def errors_at(inputs: Inputs, codes: Codes) -> Float[Array, " rows"]:
@@ -73,7 +91,7 @@ def errors_at(inputs: Inputs, codes: Codes) -> Float[Array, " rows"]:
 
 @jax.custom_jvp
 def with_derivative(
-    scheme: Scheme, rows: Float[Array, "rows d"], mask: Mask, codes: Float[Array, "rows k"]
+    scheme: Scheme, rows: Array, mask: Mask, context: Array | None, codes: Float[Array, "rows k"]
 ) -> Float[Array, "rows k"]:
     """The best codes, with their implicit derivative. Unless that is taken, this adds no work."""
     return codes
@@ -81,21 +99,20 @@ def with_derivative(
 
 @functools.partial(with_derivative.defjvp, symbolic_zeros=True)
 def _for_usable_rows(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
-    def follow(scheme: Scheme, rows: Array, mask: Mask, codes: Array) -> Array:
+    def follow(scheme: Scheme, rows: Array, mask: Mask, context: Any, codes: Array) -> Array:
         rows, mask, _ = observed(rows, mask)
         found = finite_rows(codes)
         members = choose(found, codes, nearest_to_zero(scheme.codebook, rows.dtype)[None])
-        return choose(
-            found, _following(False, *usable_inputs(scheme, rows, mask, found, members)), codes
-        )
+        usable = usable_inputs(scheme, rows, mask, context, found, members)
+        return choose(found, _following(False, *usable), codes)
 
     with _kernel_modes():
-        return _jvp(follow, primals, tangents)
+        return moving_jvp(follow, primals, tangents)
 
 
 def _errors(inputs: Inputs, codes: Codes) -> Float[Array, " rows"]:
-    scheme, rows, mask, wanted = inputs
-    decoded = where(wanted[:, None], decode_rows(scheme, codes, rows.dtype), 0)
+    scheme, rows, mask, context, wanted = inputs
+    decoded = where(wanted[:, None], decode_rows(scheme, codes, rows.dtype, context), 0)
     return total_loss(scheme.loss, decoded, rows, mask)
 
 
@@ -115,8 +132,8 @@ def _envelope(primals: tuple[Inputs, Array], tangents: PyTree) -> tuple[Array, A
             beyond = _downhill(
                 codes, gradients, lax.stop_gradient(_SHORT * sizes / magnitude(gradients, 1))
             )
-            _, shift = _jvp(lambda codebook: codebook.project(beyond), (codebook,), (moved,))
-        return _jvp(_errors, (inputs, codes), (tangents[0], shift))
+            _, shift = moving_jvp(lambda codebook: codebook.project(beyond), (codebook,), (moved,))
+        return moving_jvp(_errors, (inputs, codes), (tangents[0], shift))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -141,9 +158,9 @@ def _implicit(exact: bool, primals: tuple[Inputs, Array], tangents: PyTree) -> t
     with _kernel_modes():
         best = _following(True, inputs, codes if exact else _polished(lax.stop_gradient(primals)))
         linearise = jax.vmap(functools.partial(_linearise, scheme))
-        system = in_blocks_of(lambda part: linearise(*part), (best, *inputs[1:3]), block)
+        system = in_blocks_of(lambda part: linearise(*part), (best, *inputs[1:4]), block)
         inverse = choose(inputs.wanted, system.inverse, jnp.zeros((), best.dtype))
-        _, push = _jvp(stepped, (inputs,), (tangents[0],))
+        _, push = moving_jvp(stepped, (inputs,), (tangents[0],))
         move = lax.custom_linear_solve(
             lambda v: jnp.einsum("rij,rj->ri", system.matrix, v),
             where(inputs.wanted[:, None], push, 0),
@@ -154,9 +171,13 @@ def _implicit(exact: bool, primals: tuple[Inputs, Array], tangents: PyTree) -> t
 
 
 def _gradients(inputs: Inputs, codes: Float[Array, "rows k"]) -> Float[Array, "rows k"]:
-    scheme, rows, mask, wanted = inputs
-    gradient = functools.partial(jax.grad(objective, 1), scheme)
-    return where(wanted[:, None], over_rows(scheme, gradient, codes, rows, mask), 0)
+    scheme, rows, mask, context, wanted = inputs
+    gradient = functools.partial(_gradient, scheme)
+    return where(wanted[:, None], over_rows(scheme, gradient, codes, rows, mask, context), 0)
+
+
+def _gradient(scheme: Scheme, code: Array, row: Array, mask: Mask, context: Array | None) -> Array:
+    return jax.grad(objective, 1)(given(scheme, context), code, row, mask)
 
 
 def _downhill(codes: Array, gradients: Array, step: Array) -> Array:
@@ -167,7 +188,7 @@ def _downhill(codes: Array, gradients: Array, step: Array) -> Array:
 
 def _polished(primals: tuple[Inputs, Array]) -> Float[Array, "rows k"]:
     """Exact codes in place of ADMM's. Those have nearly the least error, on any face at all."""
-    (scheme, rows, mask, wanted), codes = primals
+    (scheme, rows, mask, _, wanted), codes = primals
     solver = ADMM()
     if not is_linear(scheme) or structure(scheme.codebook).has_only("radius"):
         return codes
@@ -187,10 +208,12 @@ class _System(NamedTuple):
     inverse: Float[Array, "*rows k k"]
 
 
-def _linearise(scheme: Scheme, code: Array, row: Array, mask: Mask) -> _System:
+def _linearise(
+    scheme: Scheme, code: Array, row: Array, mask: Mask, context: Array | None
+) -> _System:
     codebook = scheme.codebook
     identity = jnp.eye(len(code), dtype=code.dtype)
-    gradient, pullback = jax.vjp(lambda code: jax.grad(objective, 1)(scheme, code, row, mask), code)
+    gradient, pullback = jax.vjp(lambda code: _gradient(scheme, code, row, mask, context), code)
     (hessian,) = jax.vmap(pullback)(identity)
     lipschitz = jnp.max(jnp.sum(jnp.abs(hessian), 1))
     lipschitz = jnp.maximum(lipschitz, divide(norm(gradient), codebook.max_norm))
@@ -245,20 +268,6 @@ def _eigh(matrix: Float[Array, "k k"]) -> tuple[Array, Array]:
         return values, vectors
 
     return (sequential_vmap(decompose) if profile().serial_steps else decompose)(matrix)
-
-
-def _jvp(function: Callable[..., Array], primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
-    """`jax.jvp`, which spends nothing on the leaves whose tangent is a symbolic zero."""
-    leaves, tree = jax.tree.flatten(primals)
-    pairs = enumerate(jax.tree.leaves(tangents))
-    moving = {place: leaf for place, leaf in pairs if not isinstance(leaf, SymbolicZero)}
-
-    def of_moving(values: dict[int, Any]) -> Array:
-        return function(
-            *jax.tree.unflatten(tree, [values.get(*pair) for pair in enumerate(leaves)])
-        )
-
-    return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))
 
 
 @contextlib.contextmanager

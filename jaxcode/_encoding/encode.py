@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from jaxcode._core import (
     is_integer,
@@ -47,6 +47,7 @@ from jaxcode._scheme import (
     training_hashes,
 )
 from jaxcode._union import first_searched, is_centres, parts_of
+from jaxcode.decoders._context import is_pointwise
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._codes import as_indices, code_type
 from jaxcode.sets._set import structure
@@ -67,6 +68,7 @@ def encode(
     mask: ArrayLike | None = None,
     operator: Operator | None = None,
     prior: bool = False,
+    context: PyTree = None,
 ) -> Encoding:
     """For each row z, search the codebook for the code h with the least |z - f(h)|^2, or loss.
 
@@ -88,6 +90,9 @@ def encode(
             `f(h) @ operator` or `operator(f(h))`.
         prior: whether to add the penalty of `scheme.prior`, which gives the likeliest code. The
             errors leave the penalty out.
+        context: a pytree of arrays with a leading axis of rows, of length 1 in an array that serves
+            for all. The decoder is called with a code and its row's share. A row whose context is
+            not finite has no code, unless that is only at points which the mask leaves out.
 
     Returns:
         An `Encoding`, with `codes` of shape (rows, k), and `errors`, `status` and `steps` of shape
@@ -101,7 +106,8 @@ def encode(
     """
     if not isinstance(prior, bool | np.bool_):
         raise ValueError("prior must be True or False; a Prior goes in scheme.replace(prior=...)")
-    problem = Problem.of(scheme, data, operator=operator, prior=prior, mask=mask, init=init)
+    beside = {"mask": mask, "init": init, "context": context}
+    problem = Problem.of(scheme, data, operator=operator, prior=prior, **beside)
     encoding = encoding_of(_with_checked_init(problem), solver)
     warn_of_small_radius(scheme, encoding)
     return encoding
@@ -115,7 +121,8 @@ def encoding_of(problem: Problem, solver: Solver | None = None) -> Encoding:
 def warn_of_small_radius(scheme: Scheme, encoding: Encoding) -> None:
     """Tell a user whose own decoder has most of its codes on the boundary of a ball."""
     ball = structure(scheme.codebook).has_only("radius")
-    given = not (is_built_in(scheme.decoder) or is_linear(scheme) or training_hashes(scheme))
+    built_in = is_built_in(scheme.decoder) or is_pointwise(scheme.decoder)
+    given = not (built_in or is_linear(scheme) or training_hashes(scheme))
     if not (is_users_call() and ball and given) or is_traced(encoding):
         return
     if len(encoding.errors) < _TELLING_ROWS or not encoding.errors.is_fully_addressable:
@@ -141,7 +148,7 @@ def encoding_from(problem: Problem, solution: Solution, errors: Float[Array, " r
     if is_traced(problem):
         scheme, rows = problem.centred()
         width = max(codebook.dim * codebook.dim, scheme.width)
-        arrays = [rows.values, codes, rows.mask]
+        arrays = [rows.values, codes, rows.mask, rows.context]
         codes = map_rows(derivative_chunk, scheme.replace(starts=None), arrays, rows.dtype, width)
     return Encoding(errors, solution.status, solution.steps, None, codes)
 
@@ -155,6 +162,7 @@ def risk(
     mask: ArrayLike | None = None,
     operator: Operator | None = None,
     solver: Solver | None = None,
+    context: PyTree = None,
 ) -> Float[Array, ""]:
     """The mean error of `encode`.
 
@@ -163,7 +171,7 @@ def risk(
     row that is not finite makes the risk NaN, unless its weight is 0, and adds no gradient.
 
     Args:
-        scheme, data, mask, operator, solver: as for `encode`.
+        scheme, data, mask, operator, solver, context: as for `encode`.
         weights: a weight per row, for a weighted mean.
 
     Returns:
@@ -178,7 +186,9 @@ def risk(
     >>> jax.grad(loss)(jnp.ones((1, 1))).tolist()
     [[-8.0]]
     """
-    problem = Problem.of(scheme, data, operator=operator, mask=mask, weights=weights)
+    problem = Problem.of(
+        scheme, data, operator=operator, mask=mask, weights=weights, context=context
+    )
     rows = problem.rows
     if not isinstance(rows.source.own_count, int | None):
         raise ValueError("risk needs a known number of rows; export the errors of encode instead")
@@ -233,17 +243,18 @@ def _run_block(
         return by_nonzero_counts(problem, lambda part: run_solver(encode_chunk, part, None))
     if is_reducible(problem):
         return by_reduction(problem, lambda part: run_solver(chunk_kernel, part, solver))
-    spec = BatchSpec(rows.dtype, init is not None, rows.mask is not None)
+    spec = BatchSpec(rows.dtype, init is not None, rows.mask is not None, rows.form is not None)
     solver = solver_for(scheme, solver, spec.dtype)
     expect_job(scheme, whole, once=True)
     if spec not in shared:
         shared[spec] = share(scheme, solver, spec)
-    types = spec.dtype, spec.dtype if init is None else code_type(init, spec.dtype), spec.dtype
-    width = solver.numbers_per_row(scheme)
+    dtype = spec.dtype
+    types = dtype, dtype if init is None else code_type(init, dtype), dtype, dtype
+    width = max(solver.numbers_per_row(scheme), rows.form.width if rows.form else 0)
     threads = is_own(type(solver)) and is_all_built_in(scheme)
 
     def run(kernel: Callable[..., Chunk], prepared: Any, block: Rows) -> Chunk:
-        arrays = [block.values, block.extras.get("init"), block.mask]
+        arrays = [block.values, block.extras.get("init"), block.mask, block.context]
         return map_rows(kernel, prepared, arrays, types, width, threads=threads)
 
     solution, errors, near_rounding = run(chunk_kernel, shared[spec], rows)

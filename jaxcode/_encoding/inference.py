@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxcode._core import cast_floats, is_integer, is_traced, is_tracing, kernel, namespace, public
 from jaxcode._encoding.decode import decode
@@ -12,6 +12,7 @@ from jaxcode._encoding.encode import encoding_of
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding, kept_codes
 from jaxcode._rows import (
+    Rows,
     Table,
     gathered,
     is_array,
@@ -22,23 +23,29 @@ from jaxcode._rows import (
     working_type,
 )
 from jaxcode._scheme import Scheme
+from jaxcode.losses._standard import rows_for
 from jaxcode.sets._codes import Codes, as_vectors, code_type
 
 
 @public
 def impute(
-    scheme: Scheme, data: Float[ArrayLike, "rows ..."], *, mask: ArrayLike | None = None
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    mask: ArrayLike | None = None,
+    context: PyTree = None,
 ) -> Any:
     """Keep the observed entries, and fill the others from each row's likeliest code.
 
     The prior pulls a code towards the usual one wherever the observed entries say little of it. So
-    a row with no observed entry gets about the training rows' mean.
+    a row with no observed entry gets about the training rows' mean. Under `losses.Bernoulli`, a gap
+    gets the chance of a 1.
 
     Args:
         scheme: one with a `prior`, as the learners give.
         data: an array or a table, with gaps as for `encode`. In an array with no mask, NaN is a gap
             too. Under `jit`, a row with an observed entry that is not finite is filled with NaN.
-        mask: as for `encode`.
+        mask, context: as for `encode`.
 
     Returns:
         The rows, in their own shape: NumPy's for NumPy's, with the observed entries exactly as they
@@ -50,17 +57,16 @@ def impute(
     >>> jc.impute(line, [[3.0, np.nan], [np.nan, np.nan]]).round(2).tolist()
     [[3.0, 6.0], [1.0, 2.0]]
     """
-    searched, rows = Problem.of(scheme, data, prior=True, mask=mask)
+    searched, rows = Problem.of(scheme, data, prior=True, mask=mask, context=context)
     if not (is_array(rows.values) or rows.matrix is not None):
         raise ValueError("impute takes one array or table; call it on each batch, before any shard")
-    values = rows.whole(gaps=True).values if rows.matrix is not None else rows.values
-    xp = namespace(values)
-    if mask is None:
-        known = ~xp.isnan(values)
-        rows = rows.holding(values, mask=known if rows.mask is None else known & rows.mask)
+    context = rows.context_in_order(context)
+    rows = rows.whole(gaps=True) if rows.matrix is not None else rows
+    rows = with_nan_as_gaps(rows, always=True) if mask is None else rows
+    values = rows.values
     encoding = encoding_of(Problem(searched, rows))
     seen = repeated(rows.mask, values.shape[0]).reshape(values.shape) > 0
-    decoded = decode(scheme, encoding).reshape(values.shape)
+    decoded = rows_for(scheme.loss, decode(scheme, encoding, context=context)).reshape(values.shape)
     if is_traced((decoded, seen)) or is_tracing():
         return jnp.where(seen, values, decoded.astype(rows.dtype))
     if not (finite := np.isfinite(encoding.errors)).all():
@@ -74,9 +80,23 @@ def impute(
     return with_fills(values, namespace(values).asarray(seen), decoded)
 
 
+def with_nan_as_gaps(rows: Rows, *, always: bool = False) -> Rows:
+    """One array of rows, whose mask leaves NaN out. Unless `always`, one with no NaN gains none."""
+    known = ~namespace(rows.values).isnan(rows.values)
+    if not (always or is_traced(known)) and known.all():
+        return rows
+    return rows.carrying(
+        mask=known if rows.mask is None else known & rows.mask
+    ).with_finite_padding()
+
+
 @public
 def anomaly_scores(
-    scheme: Scheme, data: Float[ArrayLike, "rows ..."], *, mask: ArrayLike | None = None
+    scheme: Scheme,
+    data: Float[ArrayLike, "rows ..."],
+    *,
+    mask: ArrayLike | None = None,
+    context: PyTree = None,
 ) -> Float[Array | np.ndarray, " rows"]:
     """How strange each row is: the least, over codes, of its error / noise + the code's surprise.
 
@@ -86,7 +106,7 @@ def anomaly_scores(
 
     Args:
         scheme: one with a `prior`, as the learners give.
-        data, mask: as for `encode`.
+        data, mask, context: as for `encode`.
 
     Returns:
         A number for each row; higher is stranger. It is NaN for a row that is not finite. A frame
@@ -97,7 +117,7 @@ def anomaly_scores(
     >>> (jc.anomaly_scores(line, [[1.5, 1.5], [1.0, 2.0], [9.0, 9.0]]) > 10).tolist()
     [False, True, True]
     """
-    problem = Problem.of(scheme, data, prior=True, mask=mask)
+    problem = Problem.of(scheme, data, prior=True, mask=mask, context=context)
     scores = scores_of(problem.scheme, encoding_of(problem))
     return np.asarray(scores) if is_table(data) and not is_traced(scores) else scores
 

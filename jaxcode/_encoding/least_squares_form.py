@@ -16,6 +16,7 @@ from jaxcode._core import Mask, cast_floats, is_traced, is_tracing
 from jaxcode._prior import whitened
 from jaxcode._scheme import Scheme, affine_parts, is_affine, is_linear
 from jaxcode.decoders import Decoder, Linear
+from jaxcode.decoders._context import context_part
 from jaxcode.losses._loss import column_weights, family
 
 
@@ -24,6 +25,9 @@ class _Extended(Decoder):
 
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, " extended"]:
         return _extended(self.scheme, self.scheme.row(code), code)
+
+    def _context_part(self) -> Any:
+        return context_part(self.scheme.decoder)
 
 
 def is_restated(scheme: Scheme) -> bool:

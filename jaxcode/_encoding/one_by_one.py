@@ -39,6 +39,7 @@ def _solve_each(
     rows: Float[Array, "rows d"],
     init: None,
     mask: Mask,
+    context: None,
     found: Solution | None,
     finishes: bool = False,
 ) -> Chunk:
@@ -48,7 +49,7 @@ def _solve_each(
         return jax.tree.map(lambda x: x[0], chunk)
 
     wanted = (jnp.arange(len(rows)) < count).astype(jnp.int32)
-    chunk = lax.map(solve, (wanted, rows, init, mask, found))
+    chunk = lax.map(solve, (wanted, rows, init, mask, context, found))
     if found is None:
         return chunk
     # Whether a chunk is finished depends on all its rows, so the others keep every bit.

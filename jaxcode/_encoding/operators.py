@@ -17,6 +17,7 @@ from jaxcode._scheme import Scheme, is_affine, member_row
 from jaxcode._union import parts_of, union
 from jaxcode.decoders import Decoder, Linear
 from jaxcode.decoders._blockwise import split_runs
+from jaxcode.decoders._context import context_part
 from jaxcode.decoders._decoder import diagonal_blocks
 from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.losses._loss import column_weights
@@ -89,6 +90,9 @@ class _Measured(Decoder):
         self, codebook: Set, indices: Int[Array, " factors"], dtype: DTypeLike
     ) -> Array:
         return self._measure(member_row(self.scheme, indices, dtype))
+
+    def _context_part(self) -> Any:
+        return context_part(self.scheme.decoder)
 
     def _measure(self, row: Float[Array, " d"]) -> Array:
         if callable(self.operator):

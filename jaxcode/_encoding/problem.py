@@ -23,12 +23,12 @@ from jaxcode._rows import (
     is_table,
     less,
     places_of,
-    require_nonnegative,
     require_shape,
 )
-from jaxcode._scheme import Scheme, check_scheme, unannotated, with_rows
+from jaxcode._scheme import Scheme, check_scheme, unannotated, with_context, with_rows
 from jaxcode._union import require_single
 from jaxcode.decoders._quantizer import as_quantizer
+from jaxcode.losses._standard import require_defined
 
 
 class Problem(NamedTuple):
@@ -48,7 +48,7 @@ class Problem(NamedTuple):
         prior: bool = False,
         **beside: Any,
     ) -> "Problem":
-        """`prior` says whether to use the scheme's. What goes `beside` is as for `Rows.of`."""
+        """`prior` says whether to use the scheme's. What goes `beside` is as for `with_rows`."""
         check_scheme(scheme)
         law = _required_prior(scheme) if prior else None
         if operator is None:
@@ -68,9 +68,8 @@ class Problem(NamedTuple):
 
     def require_valid(self) -> None:
         """Raise if the loss is not defined for a row. Batches are checked a block at a time."""
-        loss = self.scheme.loss
-        if loss and loss.nonnegative and not is_traced(self.rows):
-            require_nonnegative(self.rows, f"the {type(loss).__name__} loss")
+        if self.scheme.loss and not is_traced(self.rows):
+            require_defined(self.scheme.loss, self.rows)
 
     def less(self, origin: Origin | None, dtype: DTypeLike = np.float32) -> "Problem":
         """The same problem about another origin, which changes no code and no error.
@@ -112,6 +111,7 @@ def _measurements(
 ) -> tuple[Scheme, Rows]:
     """The scheme whose outputs are the measurements, and those. A table may be the operator."""
     columns, origin = None, None
+    scheme, beside["context"] = with_context(scheme, beside.get("context"), data)
     if is_table(operator):
         index = index_of(operator)
         places = places_of(

@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxcode._core import squared_error
-from jaxcode._encoding.decode import decode
+from jaxcode._encoding.decode import decode_kept
 from jaxcode._encoding.problem import Problem
-from jaxcode._encoding.result import Encoding
+from jaxcode._encoding.result import Encoding, kept_codes
 from jaxcode._origin import can_move
 from jaxcode._rows import (
     UNAVOIDABLE,
@@ -63,7 +63,8 @@ def remeasure(
         found = encode(near := part.less(medians(few) if can_move(scheme) else None))
         merges |= are_merged(glimpse(near.rows.values, near.mask))
         given: Any = read(part.rows.values, slice(None), np.float64)
-        gaps = given - np.asarray(decode(scheme, found)).reshape(given.shape)
+        decoded = decode_kept(scheme, kept_codes(found), rows.dtype, part.rows.context)
+        gaps = given - np.asarray(decoded).reshape(given.shape)
         true[which] = squared_error(scales * gaps, part.rows.read_mask(slice(None)))  # type: ignore[arg-type]
         noise += lost(near.rows) / len(rows)
         if solution is not None:

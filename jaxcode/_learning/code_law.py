@@ -12,6 +12,7 @@ from jaxcode._rows import Rows, masks_of
 from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.losses._loss import column_weights
+from jaxcode.losses._standard import takes_logits
 from jaxcode.sets._codes import as_vectors
 from jaxcode.sets._set import structure
 
@@ -22,14 +23,20 @@ _LEAST_SIGNAL = 1e-3  # Of a principal axis, as a share of the noise.
 _CALIBRATING_ROWS = 1024
 _MORE_NOISE = 2.0 ** np.arange(8)
 _OVERCOMPLETE = 3  # With more atoms for each entry, the correlations would dwarf them.
+_LIKELIHOOD = 0.5  # The noise with which a negative log-likelihood gives the likeliest code.
 _TINY = 1e-30
 
 
 def law_of_codes(scheme: Scheme, data: Rows, codes: Any, risk: float) -> Prior | None:
     """From every row's code as it is kept, and the mean error. A quantizer has none."""
-    codebook = scheme.codebook
     if as_quantizer(scheme.decoder):
         return None
+    law = _law_of_codes(scheme, data, codes, risk)
+    return law.replace(noise=_LIKELIHOOD) if takes_logits(scheme.loss) else law
+
+
+def _law_of_codes(scheme: Scheme, data: Rows, codes: Any, risk: float) -> Prior:
+    codebook = scheme.codebook
     factors = structure(codebook).factors or (codebook,)
     if all(structure(factor).is_one_hot for factor in factors):
         return _prior(data, risk / _freedom(data, 0), None, _frequencies(scheme, data, codes))

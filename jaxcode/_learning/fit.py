@@ -4,7 +4,7 @@ from typing import cast
 
 import jax
 import optax
-from jaxtyping import ArrayLike, Float, PRNGKeyArray
+from jaxtyping import ArrayLike, Float, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import as_key, generator, whole
 from jaxcode._code_radius import is_on_ball, narrowed
@@ -16,6 +16,7 @@ from jaxcode._learning.gradient.initialisation import (
     start_near,
     trains_anywhere,
 )
+from jaxcode._learning.gradient.point_samples import sampler_for
 from jaxcode._learning.gradient.trainer import Options, Trainer, require_in_domain
 from jaxcode._learning.learner import Learner
 from jaxcode._learning.likely_entries import learn_regularised
@@ -64,6 +65,7 @@ def fit(
     standardize: bool = False,
     loss: Loss | str | None = None,
     prior: bool = True,
+    context: PyTree = None,
 ) -> Fit:
     """Train a scheme's decoder from its present weights, to lower the risk on `data`.
 
@@ -98,6 +100,8 @@ def fit(
         loss: any of `jaxcode.losses` or your own, in place of the scheme's. Alternating least
             squares takes squared error alone, so any other is trained by gradients.
         prior: as for `nmf`. Your own learner always gets the mask as it is.
+        context: as for `encode`. Your own learner takes none. A `Field` is trained on a sample of
+            each row's points, if the rows are one array and the scheme has no domain or weights.
 
     Returns:
         A `Fit` with a new scheme. After gradient training, its `starts` are means of codes,
@@ -109,7 +113,7 @@ def fit(
     """
     check_scheme(scheme)
     require_single(scheme, "fit")
-    scheme, given = with_rows(scheme, data, mask=mask, weights=weights)
+    scheme, given = with_rows(scheme, data, mask=mask, weights=weights, context=context)
     if scheme.row_shape and is_array(given.values):  # An explicit shape outlives flat rows.
         shape = -1, *scheme.row_shape
         values, seen = jax.tree.map(lambda x: x.reshape(shape), (given.values, given.mask))
@@ -120,6 +124,8 @@ def fit(
         )
     if learner is not None and (optimizer is not None or budget is not None):
         raise ValueError("a learner makes its own updates, so it takes no optimizer and no budget")
+    if learner is not None and context is not None:
+        raise ValueError("a learner's batches hold no context; leave learner out")
     rows = for_training(given, gaps=True)
     key = as_key(key)
     if loss is None and standardize and column_weights(scheme.loss) is not None:
@@ -133,11 +139,12 @@ def fit(
     expect_job(start, units.rows)
     units.rows.keep_on_device()
     options = Options(optimizer, steps, batch_size, units.callback(callback), progress)
+    options = options._replace(sampler=sampler_for(start, given, generator(key)))
 
     def learn(training: Rows) -> Fit:
         return _by_method(start, training, key, options, budget, learner)
 
-    if prior and learner is None and family(loss) == "squared":
+    if prior and learner is None and context is None and family(loss) == "squared":
         result = learn_regularised(units.rows, start.codebook.dim, learn, start.domain, loss)
     else:
         result = learn(units.rows)
@@ -193,7 +200,7 @@ def fit_by_gradients(
     random = generator(key)
     trainer = Trainer(rows, random, options)
     sample = rows.draw(random, TRIAL_ROWS)
-    trial = rows.fetch(sample)
+    trial = rows.subset(sample, rows.shares[sample]).carrying(weights=None)
     rescale = options.optimizer is None
     scheme, codes = open_training(
         scheme, rows, trainer.summary, trial, key, limits, rescale=rescale

@@ -8,16 +8,20 @@ from jaxtyping import Array, Float, Int
 
 from jaxcode._core import is_traced, magnitude, namespace
 from jaxcode._rows import Rows
-from jaxcode._scheme import Scheme, usual_starts
+from jaxcode._scheme import Scheme, needs_context, usual_starts
+from jaxcode.decoders._context import context_part
 from jaxcode.sets import Set
 
 LEAST_GROUP = 4
+_IN_CONTEXT = 255  # Starts for a decoder whose rows have no one width.
 _POWER_ITERATIONS = 2
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples spread evenly modulo 1.
 
 
 def start_count(scheme: Scheme) -> int:
     """The most starts to keep. A search adds the code nearest to 0."""
+    if needs_context(scheme) or context_part(scheme.decoder):
+        return _IN_CONTEXT
     return usual_starts(scheme.width + scheme.codebook.dim) - 1
 
 

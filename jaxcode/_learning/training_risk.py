@@ -4,41 +4,74 @@ Each goes over every row, and gives None where it might be 1% off `jaxcode.risk`
 """
 
 import numpy as np
+from jaxtyping import Array, Float
 
-from jaxcode._core import BLOCK_NUMBERS
-from jaxcode._encoding import encode, risk
+from jaxcode._core import BLOCK_NUMBERS, Mask, cast_floats, kernel
+from jaxcode._encoding import encode
 from jaxcode._learning.result import is_clear_of_rounding
 from jaxcode._learning.subspace.normal_equations import packed, packed_squares, solutions
-from jaxcode._rows import Rows, sample_with_far_rows, training_chunks
-from jaxcode._scheme import Scheme, affine_parts
-from jaxcode.solvers import default
-from jaxcode.solvers._default import rough_default
-from jaxcode.solvers._solver import stopping_slack
+from jaxcode._rows import Rows, map_rows, training_chunks
+from jaxcode._scheme import Scheme, affine_parts, decode_rows, in_context, unannotated
+from jaxcode.decoders._context import is_pointwise
+from jaxcode.losses._loss import total_loss
 
-FEW_ROWS = 2**14  # Searching so many afresh costs less than compiling another search.
-_CHECKED_ROWS = 1024
-_MOST_STEPS = 8, 12, 16, 24  # Of the short searches that are tried.
-_AGREEMENT = 0.006
-_DOUBT = 0.01  # The most that a sample's disagreement and two of its standard errors may add to.
+FEW_ROWS = 2**14  # So many are all searched afresh,
+_SAMPLE_ROWS = 1024  # and of more, so many at a time.
+# The same for a field, whose search costs as much for a point as others do for a row.
+_FEW_POINTS, _SAMPLE_POINTS = 2**18, 2**16
+_LEAST_ROWS = 16
+_TOLERANCE, _STANDARD_ERRORS = 0.01, 2.5
+_EVEN = 0.1  # The part of a row's chance of being searched that does not follow its error.
 _BRACKET = 1e-3
 
 
 def risk_from_codes(scheme: Scheme, data: Rows, codes: np.ndarray) -> float | None:
-    """The mean error after a few steps from training's codes: as many as a sample shows to do."""
-    if len(data) <= FEW_ROWS or not _is_one_array(data):
+    """The mean error of training's codes, times what a fresh search leaves of it in a sample.
+
+    This is the ratio estimator, with Ohlsson's sequential Poisson sampling: a row's chance follows
+    its error, so a far row is sure to be searched. The sample grows until the estimate is precise.
+    """
+    scheme = in_context(unannotated(scheme), data.form)
+    few, size = FEW_ROWS, _SAMPLE_ROWS
+    if is_pointwise(scheme.decoder):
+        few, size = (rows_of_points(data, points) for points in (_FEW_POINTS, _SAMPLE_POINTS))
+    if len(data) <= few or data.source.axes or scheme.codebook.sizes:
         return None
-    if scheme.codebook.sizes or stopping_slack(default(scheme)) is None:
+    arrays = [data.values, codes, data.mask, data.context]
+    errors = map_rows(_errors_chunk, scheme.replace(starts=None), arrays, data.dtype, scheme.width)
+    counted = np.flatnonzero(data.shares)
+    shares = data.shares[counted]
+    stored = shares * np.asarray(errors, float)[counted]
+    if not 0 < stored.sum() < np.inf:
         return None
-    data = data.carrying(init=codes)
-    sample = sample_with_far_rows(data, np.random.default_rng(0), _CHECKED_ROWS)
-    fresh = sample.shares * np.asarray(encode(scheme, sample.carrying(init=None)).errors, float)
-    for steps in _MOST_STEPS:
-        solver = rough_default(scheme, max_steps=steps)
-        changes = sample.shares * np.asarray(encode(scheme, sample, solver=solver).errors) - fresh
-        shift, deviation = abs(changes.sum()), np.linalg.norm(changes)
-        if shift <= _AGREEMENT * fresh.sum() and shift + 2 * deviation <= _DOUBT * fresh.sum():
-            return float(risk(scheme, data, solver=solver))
-    return None
+    sizes = (1 - _EVEN) * stored / stored.sum() + _EVEN * shares
+    ranks = np.random.default_rng(0).random(len(sizes)) / sizes
+    order, fresh = np.argsort(ranks), np.zeros(0)
+    for end in range(size, len(order), size):
+        taken, new = order[:end], order[end - size : end]
+        found = encode(scheme, data.subset(counted[new], shares[new]))
+        fresh = np.r_[fresh, shares[new] * np.asarray(found.errors, float)]
+        chances = np.minimum(ranks[order[end]] * sizes[taken], 1)
+        ratio = np.sum(fresh / chances) / np.sum(stored[taken] / chances)
+        variance = (1 - chances) @ ((fresh - ratio * stored[taken]) / chances) ** 2
+        if _STANDARD_ERRORS * variance**0.5 <= _TOLERANCE * ratio * stored.sum():
+            return float(ratio * stored.sum())
+    rest = order[len(fresh) :]
+    found = encode(scheme, data.subset(counted[rest], shares[rest]))
+    return float(fresh.sum() + shares[rest] @ np.asarray(found.errors, float))
+
+
+def rows_of_points(data: Rows, points: int) -> int:
+    """How many of a field's rows hold so many points; but enough to average over."""
+    return max(_LEAST_ROWS, points // data.row_shape[0])
+
+
+@kernel
+def _errors_chunk(
+    scheme: Scheme, count: Array, rows: Array, codes: Array, mask: Mask, context: Array | None
+) -> Float[Array, " rows"]:
+    scheme = cast_floats(scheme, rows.dtype)
+    return total_loss(scheme.loss, decode_rows(scheme, codes, rows.dtype, context), rows, mask)
 
 
 def risk_of_masked_plane(scheme: Scheme, data: Rows) -> float | None:
@@ -66,7 +99,3 @@ def risk_of_masked_plane(scheme: Scheme, data: Rows) -> float | None:
             codes[out] = solutions(grams[out] + ridges * identity, pulls[out])
         upper += shares @ np.sum(mask * (rows - codes @ axes) ** 2, 1)
     return upper if upper <= (1 + _BRACKET) * lower and is_clear_of_rounding(upper, data) else None
-
-
-def _is_one_array(data: Rows) -> bool:
-    return data.source.random_access and not data.source.axes

@@ -18,7 +18,6 @@ from jaxcode._rows import (
     read,
     require_cast_harmless,
     require_finite,
-    require_nonnegative,
     sample_hashes,
     stored,
     times,
@@ -28,7 +27,7 @@ from jaxcode.decoders import Linear
 from jaxcode.decoders._decoder import offset_fields
 from jaxcode.losses import Loss, Squared
 from jaxcode.losses._loss import column_weights, family, loss_in_columns
-from jaxcode.losses._standard import as_loss
+from jaxcode.losses._standard import as_loss, require_defined
 from jaxcode.sets import Box, Set
 from jaxcode.sets._domain import centred_domain
 from jaxcode.sets._set import structure
@@ -153,8 +152,7 @@ class Units:
 def weighted_loss(data: Rows, standardize: bool, loss: Loss | str | None) -> Loss | None:
     """The loss, checked against the rows, and if asked weighted by their columns' spread."""
     loss = loss_in_columns(as_loss(loss), data.columns)
-    if loss is not None and loss.nonnegative:
-        require_nonnegative(data, f"the {type(loss).__name__} loss")
+    require_defined(loss, data)
     if not standardize:
         return loss
     if family(loss) not in ("squared", "huber") or column_weights(loss) is not None:

@@ -1,7 +1,13 @@
 """The one door for data: `Rows.of` checks any container, and the rest runs kernels over rows."""
 
 from jaxcode._rows.arrays import Data, Stored, as_array, repeated
-from jaxcode._rows.checks import GAP_HINTS, require_each, require_finite, require_nonnegative
+from jaxcode._rows.checks import (
+    GAP_HINTS,
+    require_each,
+    require_finite,
+    require_finite_context,
+    require_nonnegative,
+)
 from jaxcode._rows.chunks import (
     bucket,
     chunk_rows,
@@ -13,6 +19,7 @@ from jaxcode._rows.chunks import (
     read,
 )
 from jaxcode._rows.containers import in_own_container
+from jaxcode._rows.context import Context, Form
 from jaxcode._rows.hashes import Hashes, Trained, row_hashes, sample_hashes
 from jaxcode._rows.labels import (
     Labels,
@@ -64,7 +71,9 @@ __all__ = [
     "GAP_HINTS",
     "ROOM",
     "UNAVOIDABLE",
+    "Context",
     "Data",
+    "Form",
     "Glimpse",
     "Hashes",
     "Labels",
@@ -129,6 +138,7 @@ __all__ = [
     "require_cast_harmless",
     "require_each",
     "require_finite",
+    "require_finite_context",
     "require_no_underflow",
     "require_nonnegative",
     "require_resolved",

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxcode._core import require_concrete
+from jaxcode._rows.layout import on_host
 from jaxcode._rows.rows import Rows
+from jaxcode._rows.source import is_array
 from jaxcode._rows.views import rewritten
 
 GAP_HINTS = {  # By the name of the argument.
@@ -25,6 +27,13 @@ def require_finite(rows: Rows) -> None:
         raise not_finite(rows, bad, hint)
 
 
+def require_finite_context(rows: Rows) -> None:
+    """Raise unless every row's context is finite, if rows have one."""
+    if rows.context is not None and is_array(rows.context):
+        with rows.source.together():
+            require_finite(Rows(on_host(rows.context), name="context"))
+
+
 def _observed(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
     return values if mask is None else np.where(mask > 0, values, 0)
 
@@ -37,19 +46,22 @@ def not_finite(rows: Rows, row: int, hint: str = "") -> ValueError:
     )
 
 
-def require_nonnegative(rows: Rows, by: str) -> None:
-    """Raise if an observed entry is negative."""
-    if rows.matrix is not None and not (rows.matrix.data < 0).any():
+def require_nonnegative(rows: Rows, by: str, most: float = np.inf) -> None:
+    """Raise if an observed entry is negative, or is above the most."""
+    if rows.matrix is not None and ((entries := rows.matrix.data).clip(0, most) == entries).all():
         return
     with rows.source.together():
         for _, block in rows.blocks():
-            negative = block.values < 0
+            outside = block.values < 0
+            if most < np.inf:
+                outside |= block.values > most
             if block.mask is not None:
-                negative &= block.mask > 0
-            if negative.any():
+                outside &= block.mask > 0
+            if outside.any():
+                what = "a negative entry" if most == np.inf else f"an entry outside [0, {most}]"
                 raise ValueError(
-                    f"row {block.first + np.argmax(negative) // rows.width} of {rows.name} has a "
-                    f"negative entry, which {by} cannot take"
+                    f"row {block.first + np.argmax(outside) // rows.width} of {rows.name} has "
+                    f"{what}, which {by} cannot take"
                 )
 
 

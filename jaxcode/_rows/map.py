@@ -138,8 +138,8 @@ def gather_on_host(
     `function` is given one array of rows at a time.
     """
     if (shards := as_shards(rows.values)) is not None:
-        mask = None if rows.mask is None else on_host(repeated(rows.mask, len(rows)))
-        rows = rows.holding(shards, mask=None if mask is None else shards.own_entries(mask))
+        extras = {key: on_host(repeated(own, len(rows))) for key, own in rows.extras.items()}
+        rows = rows.holding(shards, **jax.tree.map(shards.own_entries, extras))
     parts = [np.zeros((0, columns))]
     with rows.source.together():
         for _, block in [(0, rows.whole(gaps=True))] if is_array(rows.values) else rows.blocks():

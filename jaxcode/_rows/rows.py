@@ -12,8 +12,17 @@ from jaxtyping import Array, Float, Int
 
 from jaxcode._core import MOST_NUMBERS, is_traced
 from jaxcode._rows import sampling
-from jaxcode._rows.arrays import Contents, Data, Stored, in_column_order, repeated, row_shape
+from jaxcode._rows.arrays import (
+    Contents,
+    Data,
+    Stored,
+    as_array,
+    in_column_order,
+    repeated,
+    row_shape,
+)
 from jaxcode._rows.chunks import read
+from jaxcode._rows.context import Context, Form, with_finite_padding
 from jaxcode._rows.labels import Labels, is_numbering, places_of
 from jaxcode._rows.layout import gathered
 from jaxcode._rows.masks import mask_beside, require_weights
@@ -36,13 +45,14 @@ class Rows:
     Attributes:
         values: an array or a `Source`, in the user's own type and shape.
         extras: by name, each array that has an entry for each of this process's rows. Whatever
-            cuts, picks or moves the rows does the same to these. A mask may have one row, which
-            serves for all, and may be a `Source` in the values' own form.
+            cuts, picks or moves the rows does the same to these. A mask or a flat context may have
+            one row, which serves for all, and may be a `Source` in the values' own form.
         columns: the label of each entry of a row, if they have any.
         name, first: for messages, the argument's name and the number of row 0 in it.
         epsilon: the relative spacing of the numbers as they were given, or that of each column.
         index: pandas's labels of the rows, if they have any.
         glimpse: a few of the rows, if `for_training` found that the cast could round them.
+        form: that of a row's context, if the extras hold one.
     """
 
     values: Stored
@@ -53,6 +63,7 @@ class Rows:
     epsilon: float | Float[np.ndarray, " d"] = 0.0
     index: Any = None
     glimpse: Glimpse | None = None
+    form: Form | None = None
 
     @classmethod
     def of(
@@ -65,6 +76,7 @@ class Rows:
         like: str | None = None,
         empty: bool = False,
         mask: Any = None,
+        context: Context | None = None,
         weights_name: str = "weights",
         **per_row: Any,
     ) -> "Rows":
@@ -78,12 +90,13 @@ class Rows:
             per_row: other arrays with an entry per row, or None. `weights` are scaled to sum to 1.
         """
         per_row = {key: value for key, value in per_row.items() if value is not None}
+        is_joined = per_row or mask is not None or context is not None
         if not isinstance(data, Rows):
-            found, extras = read_data(data, name, shape, columns, empty=empty), {}
-        elif mask is None and not per_row and places_of(columns, data.columns, data.name) is None:
+            found, extras, form = read_data(data, name, shape, columns, empty=empty), {}, None
+        elif not is_joined and places_of(columns, data.columns, data.name) is None:
             return data
         else:
-            name, extras = data.name, dict(data.extras)
+            name, extras, form = data.name, dict(data.extras), data.form
             found = Contents(data.values, data.mask, data.epsilon, data.columns, index=data.index)
             found = in_column_order(found, columns, name)
         values = found.values
@@ -96,8 +109,10 @@ class Rows:
             extras[key] = read_per_row(value, weights_name if key == "weights" else key, found)
         if "weights" in per_row:
             extras["weights"] = as_own_shares(extras["weights"], weights_name, values)
-        rows = cls(values, {}, found.columns, name, 0, found.epsilon, found.index)
-        rows = rows.carrying(**extras)
+        if context is not None:
+            extras["context"], form = context.beside(found), context.form
+        rows = cls(values, {}, found.columns, name, 0, found.epsilon, found.index, form=form)
+        rows = rows.carrying(**extras).with_finite_padding()
         if isinstance(values, Stream):
             by_place = (key for key, own in rows.extras.items() if is_array(own) and len(own) > 1)
             values.fixed_order = next(by_place, None)
@@ -107,10 +122,25 @@ class Rows:
         """Something else that has an entry for each row, such as their groups, in their order."""
         return in_order_of(value, name, self.values, self.index)
 
+    def context_in_order(self, context: Any) -> Any:
+        """The user's own context as arrays, in the order of the rows."""
+        if context is None:
+            return None
+        leaves, form = Context.of(context)
+        return form.tree.unflatten(as_array(self.in_order(x, "context"), "context") for x in leaves)
+
+    def with_finite_padding(self) -> "Rows":
+        """The rows with a finite context at each point that the mask leaves out."""
+        mask, context = self.mask, self.context
+        if self.form is None or mask is None or not (is_array(mask) and is_array(context)):
+            return self
+        return self.carrying(context=with_finite_padding(context, self.form, mask))
+
     def carrying(self, **extras: Any) -> "Rows":
         """The same rows with these extras, and without those that are given as None."""
         merged = {key: own for key, own in {**self.extras, **extras}.items() if own is not None}
-        return dataclasses.replace(self, extras=merged)
+        form = self.form if "context" in merged else None
+        return dataclasses.replace(self, extras=merged, form=form)
 
     def holding(self, values: Stored, **extras: Any) -> "Rows":
         """Other values for the same rows."""
@@ -127,6 +157,11 @@ class Rows:
     def mask(self) -> Stored | None:
         """Of batches, only `blocks` and `take` give the mask with the gaps in it."""
         return self.extras.get("mask")
+
+    @property
+    def context(self) -> Stored | None:
+        """Each row's, flat."""
+        return self.extras.get("context")
 
     @property
     def dtype(self) -> np.dtype:
@@ -247,10 +282,15 @@ class Rows:
         mask = None if mask is None else fetch(mask, which, self.dtype, size)
         return fetch(self.values, which, self.dtype, size), mask
 
+    def fetch_context(self, which: Which) -> Float[Array | np.ndarray, "few c"] | None:
+        """The flat contexts of some rows, if they have any."""
+        context = repeated(self.context, len(self))
+        return None if context is None else fetch(context, which, self.dtype)
+
     def keep_on_device(self) -> None:
         """Before several passes: give an accelerator a copy of what fits there."""
         if self.matrix is None and self.source.random_access:
-            for own in self.values, self.mask, self.shares:
+            for own in self.values, self.mask, self.context, self.shares:
                 keep_on_device(own)
 
     def each(self, function: Callable[[Any], Any]) -> np.ndarray:
@@ -275,8 +315,9 @@ class Rows:
     def subset(self, which: Which, shares: Float[np.ndarray, " few"]) -> "Rows":
         """Some flat rows in the working type, with these shares."""
         values, mask = self.fetch(which)
-        init = self.extras["init"][which] if "init" in self.extras else None
-        return Rows(values).carrying(mask=mask, weights=shares, init=init)
+        return Rows(values, form=self.form).carrying(
+            mask=mask, weights=shares, context=self.fetch_context(which)
+        )
 
     def _part(self, values: Stored, extras: dict[str, Any], first: int) -> "Rows":
         return dataclasses.replace(
@@ -335,7 +376,7 @@ def require_no_gaps(rows: Rows) -> None:
 
 
 def _serves_all(key: str, array: Stored) -> bool:
-    return key == "mask" and is_array(array) and len(array) == 1
+    return key in ("mask", "context") and is_array(array) and len(array) == 1
 
 
 def _entries(key: str, array: Stored, which: Which, count: int) -> np.ndarray:
@@ -349,10 +390,12 @@ def _entries(key: str, array: Stored, which: Which, count: int) -> np.ndarray:
 def _next_block(
     key: str, reader: Iterator[tuple[int, np.ndarray]], first: int, values: np.ndarray
 ) -> np.ndarray:
-    """That of a mask in batches or shards, whose blocks have the same size as the values'."""
+    """That of an extra in batches or shards, whose blocks have the same size as the values'."""
     _, part = next(reader, (0, np.zeros(0)))
     if len(part) != len(values):
         raise _miscounted(key)
+    if key != "mask":
+        return part
     require_weights(part, first)
     return part.reshape(values.shape)
 

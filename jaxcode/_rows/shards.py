@@ -195,7 +195,7 @@ def _columns(places: Array, rows: Array) -> tuple[None, Array]:
 
 
 def sharded_array(values: Stored | None) -> Array | None:
-    """The padded array of a mask that is sharded as its rows are, if there is a mask."""
+    """The padded array of a mask or a context that is sharded as its rows are, if there is one."""
     return None if values is None else cast(Shards, values).array
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxcode._core import Mask, expect_work, is_traced, kernel, namespace
 from jaxcode._rows import sampling
 from jaxcode._rows.arrays import repeated
-from jaxcode._rows.checks import GAP_HINTS, not_finite, require_finite
+from jaxcode._rows.checks import GAP_HINTS, not_finite, require_finite, require_finite_context
 from jaxcode._rows.chunks import chunks, read
 from jaxcode._rows.layout import on_host
 from jaxcode._rows.numbers import is_narrowed
@@ -59,6 +59,7 @@ def for_training(rows: Rows, *, gaps: bool = False) -> Rows:
     for own in rows.values, rows.mask:
         if isinstance(own, Stream):
             own.require_passes()
+    require_finite_context(rows)
     rows = _laid_out(rows)
     if not gaps:
         require_no_gaps(rows)
@@ -75,20 +76,21 @@ def for_training(rows: Rows, *, gaps: bool = False) -> Rows:
 
 
 def _laid_out(rows: Rows) -> Rows:
-    """An array that is cut over a mesh as shards, and a mask with an entry for each row there."""
+    """An array that is cut over a mesh as shards, with a mask and a context laid out alike."""
     extras: dict[str, Any] = {
         key: on_host(own) for key, own in rows.extras.items() if is_array(own)
     }
-    if "mask" in extras and rows.source.random_access:
-        extras["mask"] = repeated(extras["mask"], rows.source.own_count)  # type: ignore[arg-type]
+    wide = extras.keys() & {"mask", "context"}
+    for key in wide if rows.source.random_access else ():
+        extras[key] = repeated(extras[key], rows.source.own_count)  # type: ignore[arg-type]
     if (shards := as_shards(rows.values)) is not None:
         # Such an array has one mask for all processes, as it has one array of weights.
         extras = {key: shards.own_entries(own) for key, own in extras.items()}
         rows = rows.holding(shards)
     elif isinstance(rows.values, jax.Array) and len(rows.values.devices()) > 1:
         rows = rows.holding(on_host(rows.values))
-    if isinstance(rows.values, Shards) and "mask" in extras:
-        extras["mask"] = rows.values.holding(rows.values.alike(extras["mask"]))
+    if isinstance(shards := rows.values, Shards):
+        extras |= {key: shards.holding(shards.alike(extras[key])) for key in sorted(wide)}
     return rows.carrying(**extras)
 
 
@@ -130,6 +132,8 @@ def _survey(
     sums, masses = rows.source.total(totals)
     if not masses.any():
         raise ValueError("mask leaves no entry observed")
+    if rows.context is not None:  # A column is then no one quantity, and may be all padding.
+        return np.full(rows.width, sums.sum() / masses.sum()), few
     if unseen := np.flatnonzero(masses == 0).tolist():
         raise ValueError(
             f"column {rows.columns[unseen[0]] if rows.columns else unseen[0]!r} of {rows.name} has "

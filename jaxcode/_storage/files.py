@@ -22,7 +22,7 @@ from jaxcode._storage.writing import write_files
 
 FORMAT_VERSION = 5
 # The first format to hold a class or a field. A file gets the oldest that will do.
-_SINCE = {"Grid": 3, "Quantizer": 3, "Union": 4, **LATER_FIELDS}
+_SINCE = {"Grid": 3, "Quantizer": 3, "Union": 4, "Bernoulli": 5, "Field": 5, **LATER_FIELDS}
 _LABELS_SINCE = 5  # Labels other than text, and those of a box or a loss.
 
 

@@ -5,6 +5,7 @@ from jaxcode.decoders._blockwise import Blockwise
 from jaxcode.decoders._conv import Conv
 from jaxcode.decoders._conv_layer import ConvLayer
 from jaxcode.decoders._decoder import Decoder
+from jaxcode.decoders._field import Field
 from jaxcode.decoders._flax import from_flax
 from jaxcode.decoders._function import from_function
 from jaxcode.decoders._linear import Linear
@@ -20,6 +21,7 @@ __all__ = [
     "Conv",
     "ConvLayer",
     "Decoder",
+    "Field",
     "Linear",
     "Norms",
     "Quantizer",

@@ -1,7 +1,8 @@
 """The protocol of a decoder."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
@@ -19,14 +20,14 @@ class Decoder(Pytree, ABC):
     A subclass declares its fields as a dataclass does, and supplies `__call__`. Its float fields
     are trained. The other members are optional, and `extend.check_decoder` tests each against
     `__call__`. Overriding a decoder's `__call__` drops its affine form and its layers.
+    If rows have a context, `__call__` takes one row's share of it after the code.
     """
 
     def __init_subclass__(cls) -> None:
         derived = "code_dim", "affine_form", "as_layers", "decode_member", "rescaled"
         super().__init_subclass__()
-        drop_stale_members(
-            cls, Decoder, "__call__", (*derived, "_blocks", "_quantizer", "_offsets")
-        )
+        private = "_blocks", "_quantizer", "_offsets", "_is_pointwise"
+        drop_stale_members(cls, Decoder, "__call__", (*derived, *private))
 
     @abstractmethod
     def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
@@ -108,9 +109,29 @@ class Decoder(Pytree, ABC):
     def _quantizer(self) -> Any:
         return None
 
+    def _later_parameters(self) -> list[inspect.Parameter]:
+        """Those that the decoding function takes by position after the code."""
+        return positional_parameters(self.__call__)[1:]
+
+    def _as_context(self, context: PyTree) -> PyTree:
+        return context
+
+    def _context_part(self) -> Any:
+        return None
+
+    def _is_pointwise(self) -> bool:
+        return False
+
     @property
     def _weight_count(self) -> int:
         return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self.trainable_weights()))
+
+
+def positional_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those that can be given by position. One that gathers the rest stands for three."""
+    found = inspect.signature(function).parameters.values()
+    named = [own for own in found if own.kind < own.VAR_POSITIONAL]
+    return named + 3 * [own for own in found if own.kind == own.VAR_POSITIONAL]
 
 
 def has_layers(decoder: Decoder) -> bool:

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxcode._core import Fixed, public, static
-from jaxcode.decoders._decoder import Decoder
+from jaxcode.decoders._decoder import Decoder, positional_parameters
 
 # The arguments by which modules are usually told that they are not being trained.
 _EVALUATING = {"deterministic": True, "use_running_average": True}
@@ -29,21 +29,32 @@ class _Flax(Decoder):
     _structure: Any = static()
     method: str = static()
 
-    def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
+    def __call__(self, code: Float[Array, " k"], *context: PyTree) -> Float[Array, "..."]:
         # Modules expect a batch axis.
-        row = self._apply(jnp.asarray(code)[None])
+        row = self._apply(jnp.asarray(code)[None], *jax.tree.map(lambda x: x[None], context))
         if not isinstance(row, jax.Array):
             raise ValueError(f"the module must return one array, not a {type(row).__name__}")
         return row[0] if row.ndim > 1 and len(row) == 1 else row
 
     @abstractmethod
-    def _apply(self, codes: Float[Array, "1 k"]) -> Any:
+    def _apply(self, codes: Float[Array, "1 k"], *context: PyTree) -> Any:
         """What the module returns."""
 
-    def _switches(self, module: Any) -> dict[str, bool]:
+    @abstractmethod
+    def _module(self) -> Any:
+        """The module, for its methods and its settings."""
+
+    def _function(self, module: Any) -> Callable[..., Any]:
         if not callable(function := getattr(type(module), self.method, None)):
             raise ValueError(f"{type(module).__name__} has no method {self.method!r}")
-        names = inspect.signature(function).parameters
+        return function
+
+    def _later_parameters(self) -> list[inspect.Parameter]:
+        after = positional_parameters(self._function(self._module()))[2:]
+        return [] if after and after[0].name in _EVALUATING else after
+
+    def _switches(self, module: Any) -> dict[str, bool]:
+        names = inspect.signature(self._function(module)).parameters
         # A switch that is a field already may not be given twice.
         free = (name for name in _EVALUATING if getattr(module, name, None) not in (True, False))
         return {name: _EVALUATING[name] for name in free if name in names}
@@ -66,11 +77,15 @@ class LinenDecoder(_Flax):
         """All collections, for the module's own `apply`."""
         return {"params": self.params, **self.state}
 
-    def _apply(self, codes: Float[Array, "1 k"]) -> Any:
-        module = self._structure.value
+    def _apply(self, codes: Float[Array, "1 k"], *context: PyTree) -> Any:
+        module = self._module()
         variables = {"params": self.params, **lax.stop_gradient(self.state)}
         with linen.intercept_methods(_frozen):
-            return module.apply(variables, codes, method=self.method, **self._switches(module))
+            switches = self._switches(module)
+            return module.apply(variables, codes, *context, method=self.method, **switches)
+
+    def _module(self) -> Any:
+        return self._structure.value
 
 
 def _frozen(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -107,10 +122,13 @@ class NnxDecoder(_Flax):
         parts = jax.tree.map(lambda leaf: leaf, (self.params, self._structure.streams, state))
         return nnx.merge(self._structure.definition, *parts)
 
-    def _apply(self, codes: Float[Array, "1 k"]) -> Any:
+    def _apply(self, codes: Float[Array, "1 k"], *context: PyTree) -> Any:
         module = self._merged(lax.stop_gradient(self.state))
         switches = self._switches(module)
-        return getattr(module, self.method)(codes, **switches)
+        return getattr(module, self.method)(codes, *context, **switches)
+
+    def _module(self) -> Any:
+        return self.module
 
 
 @public
@@ -120,7 +138,7 @@ def from_flax(
     """The decoder that a flax module computes on a batch of codes, frozen as for evaluation.
 
     Dropout is off, and batch normalisation uses its running statistics, which training leaves
-    alone.
+    alone. With `context=`, the method's second argument is the context of that batch.
 
     Args:
         module: an nnx or a linen module.

@@ -1,5 +1,6 @@
 """A decoder around the user's own function."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,13 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxcode._core import Fixed, Pytree, is_float, public, static
-from jaxcode.decoders._decoder import Decoder
+from jaxcode.decoders._decoder import Decoder, positional_parameters
 
 
 class Function(Decoder):
-    """f(h) = fn(params, h)."""
+    """f(h) = fn(params, h), or fn(params, h, context)."""
 
-    fn: Callable[[Any, Array], Array] = static()
+    fn: Callable[..., Array] = static()
     _params: PyTree = None  # With each leaf that is not an array or a float held in a `Fixed`.
 
     def __post_init__(self) -> None:
@@ -28,8 +29,11 @@ class Function(Decoder):
         """The parameters, in the form in which they were given."""
         return jax.tree.map(lambda x: x.value if _is_held(x) else x, self._params, is_leaf=_is_held)
 
-    def __call__(self, code: Float[Array, " k"]) -> Float[Array, "..."]:
-        return self.fn(self.params, code)
+    def __call__(self, code: Float[Array, " k"], *context: PyTree) -> Float[Array, "..."]:
+        return self.fn(self.params, code, *context)
+
+    def _later_parameters(self) -> list[inspect.Parameter]:
+        return positional_parameters(self.fn)[2:]
 
     def trainable_weights(self) -> PyTree:
         return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, self, is_leaf=_is_held)
@@ -83,12 +87,13 @@ def _stored(params: PyTree) -> Any:
 
 
 @public
-def from_function(fn: Callable[[Any, Array], Array], params: PyTree = None) -> Decoder:
+def from_function(fn: Callable[..., Array], params: PyTree = None) -> Decoder:
     """The decoder h -> fn(params, h).
 
     Args:
-        fn: maps `params` and one code of shape (k,) to a row. Whatever it closes over is a
-            constant, and each new function object compiles anew.
+        fn: maps `params` and one code of shape (k,) to a row. With `context=`, that row's share of
+            it is a third argument. Whatever `fn` closes over is a constant, and each new function
+            object compiles anew.
         params: any pytree. Put weights here, where they can be trained and changed without
             compiling again. Leaves other than arrays and floats are settings, so an equinox model
             can be `params`. It is put in inference mode.

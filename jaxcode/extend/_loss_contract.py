@@ -18,6 +18,7 @@ from jaxcode.extend._contract import (
     require_instance,
 )
 from jaxcode.losses import Loss
+from jaxcode.losses._standard import takes_logits
 
 _WIDTH = 4
 _SHARES = 0.25, 0.5, 0.75
@@ -32,7 +33,7 @@ def check_loss(loss: Loss, data: Float[ArrayLike, "rows ..."] | None = None) -> 
     Args:
         loss: an instance of a subclass of `losses.Loss`.
         data: rows like those to come, which serve as outputs too; by default, four columns of
-            numbers from 0.1 to 5.
+            numbers from 0.1 to 5, or to 1 for `losses.Bernoulli`.
 
     Raises:
         AssertionError: names the first member that is wrong.
@@ -43,9 +44,8 @@ def check_loss(loss: Loss, data: Float[ArrayLike, "rows ..."] | None = None) -> 
     require_instance(loss, Loss)
     holds = functools.partial(require, owner=loss)
     random = np.random.default_rng(0)
-    given = (
-        random.uniform(0.1, 5, (PROBES, _WIDTH)) if data is None else Rows.of(data).whole().values
-    )
+    usual = random.uniform(0.1, 1 if takes_logits(loss) else 5, (PROBES, _WIDTH))
+    given = usual if data is None else Rows.of(data).whole().values
     rows: Any = np.asarray(given[:PROBES], np.float32).reshape(min(len(given), PROBES), -1)
     outputs: Any = random.permutation(rows)
     loss = cast_floats(loss, np.float32)

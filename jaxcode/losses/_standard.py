@@ -1,17 +1,21 @@
 """The built-in losses."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from scipy.special import expit
 
 from jaxcode._arguments import float_array, nonnegative
-from jaxcode._core import Scalar, is_traced, static
-from jaxcode._rows import Labels, by_label, in_columns
+from jaxcode._core import Scalar, is_traced, namespace, static
+from jaxcode._rows import Labels, Rows, by_label, in_columns, require_nonnegative
 from jaxcode.losses._loss import Loss, column_weights, family
 
 LEAST_RATE = 1e-7  # As a share of the count. Under it, Poisson's loss follows its tangent.
+_LEAST_CHANCE = 1e-4  # A chance that is nearer to 0 or 1 gets the logit of this one.
 
 
 class _Weighted(Loss):
@@ -157,10 +161,73 @@ class Poisson(Loss):
         return "poisson"
 
 
+class Bernoulli(Loss):
+    """-log(p) for an entry of 1 and -log(1 - p) for a 0, where the output is the logit of p.
+
+    This is the logistic loss, for occupancies and binary tables. For an entry between 0 and 1 it is
+    the KL divergence, which is 0 where p is the entry, and for any other it is NaN. `decode` gives
+    logits, which are not projected onto the scheme's domain, and `impute` gives chances.
+
+    >>> Bernoulli()(jnp.array([-20.0, 200.0]), jnp.ones(2)).tolist()
+    [20.0, 0.0]
+    """
+
+    def __call__(self, output: Float[Array, " d"], row: Float[Array, " d"]) -> Float[Array, " d"]:
+        output, row = jnp.asarray(output), jnp.asarray(row)
+
+        def term(share: Array, logit: Array) -> Array:
+            return share * (jnp.log(jnp.where(share > 0, share, 1)) + jax.nn.softplus(-logit))
+
+        loss = term(row, output) + term(1 - row, -output)
+        # Rounding may leave it under 0. Clipping that must not take away the slope.
+        loss -= jax.lax.stop_gradient(jnp.minimum(loss, 0))
+        return jnp.where((row >= 0) & (row <= 1), loss, jnp.nan)
+
+    def curvature(self, output: Float[Array, " d"], row: Float[Array, " d"]) -> Float[Array, " d"]:
+        return jax.nn.sigmoid(output) * jax.nn.sigmoid(-output)
+
+    def largest(
+        self, output: Float[Array, " d"], low: Float[Array, " d"], high: Float[Array, " d"]
+    ) -> Float[Array, " d"]:
+        # It is convex in the entry too.
+        return jnp.maximum(self(output, jnp.clip(low, 0, 1)), self(output, jnp.clip(high, 0, 1)))
+
+    def _family(self) -> str:
+        return "bernoulli"
+
+
+def takes_logits(loss: Loss | None) -> bool:
+    """Whether the outputs are logits, and so no rows themselves."""
+    return family(loss) == "bernoulli"
+
+
+def rows_for(loss: Loss | None, outputs: Float[Any, "..."]) -> Float[Any, "..."]:
+    """The rows that these outputs fit best."""
+    if not takes_logits(loss):
+        return outputs
+    return expit(outputs) if namespace(outputs) is np else jax.nn.sigmoid(outputs)
+
+
+def outputs_for(loss: Loss | None, rows: Float[Any, "..."]) -> Float[Any, "..."]:
+    """Finite outputs that fit these rows about as well as any."""
+    if not takes_logits(loss):
+        return rows
+    xp = namespace(rows)
+    chances = xp.clip(rows, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
+    return xp.log(chances) - xp.log1p(-chances)
+
+
+def require_defined(loss: Loss | None, rows: Rows) -> None:
+    """Raise if the loss is not defined for an observed entry."""
+    if loss is not None and (loss.nonnegative or takes_logits(loss)):
+        most = 1 if takes_logits(loss) else np.inf
+        require_nonnegative(rows, f"the {type(loss).__name__} loss", most)
+
+
 def as_loss(loss: Loss | str | None) -> Loss | None:
     """The loss of this name, or this one; None for plain squared error."""
-    named: dict[str, Loss] = {"squared": Squared(), "poisson": Poisson(), "huber": Huber()}
-    loss = named.get(loss, loss) if isinstance(loss, str) else loss
+    named = {kind.__name__.lower(): kind for kind in (Squared, Poisson, Huber, Bernoulli)}
+    loss = named[loss]() if isinstance(loss, str) and loss in named else loss
     if loss is not None and not isinstance(loss, Loss):
         raise ValueError(f"loss must be one of {list(named)} or of jaxcode.losses, not {loss!r}")
     return None if family(loss) == "squared" and column_weights(loss) is None else loss

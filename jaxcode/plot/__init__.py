@@ -13,6 +13,7 @@ from jaxcode.plot._charts import (
     rate_distortion,
     risk_curve,
 )
+from jaxcode.plot._fields import field
 from jaxcode.plot._pictures import atoms, gallery, interpolations, latent_map, reconstructions
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "bounds",
     "error_against_bytes",
     "errors",
+    "field",
     "gallery",
     "history",
     "interpolations",

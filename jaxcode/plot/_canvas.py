@@ -76,6 +76,12 @@ def wrapped(
     return np.concatenate([rows, spare]).reshape(-1, columns, *rows.shape[1:])
 
 
+def sheet(rows: np.ndarray) -> Float[np.ndarray, "lines columns ..."]:
+    """The rows in a grid that is wider than it is tall."""
+    lines = max(1, round(math.sqrt(len(rows) / 4)))
+    return wrapped(rows, -(-len(rows) // lines))
+
+
 def draw_grid(
     ax: Axes | None,
     cells: Float[np.ndarray, "lines columns ..."],

@@ -1,6 +1,5 @@
 """Rows to look at: reconstructions, atoms, and what lies between codes."""
 
-import math
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -15,7 +14,17 @@ from jaxcode._rows import Data, Rows, in_row_order, index_of
 from jaxcode._scheme import Scheme, check_scheme, start_codes, with_rows
 from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
 from jaxcode.decoders._quantizer import as_quantizer
-from jaxcode.plot._canvas import Axes, Shape, axes_for, draw_grid, draw_legend, drawable, wrapped
+from jaxcode.losses._standard import rows_for
+from jaxcode.plot._canvas import (
+    Axes,
+    Shape,
+    axes_for,
+    draw_grid,
+    draw_legend,
+    drawable,
+    sheet,
+    wrapped,
+)
 from jaxcode.sets import Set
 from jaxcode.sets._set import structure
 from jaxcode.solvers import Solver
@@ -44,7 +53,7 @@ def gallery(
     count = (10 if lined else 64) if count is None else whole("count", count)
     if not isinstance(rows, Mapping):
         return draw_grid(
-            ax, _sheet(drawable(_shown(_first(Rows.of(rows, "rows"), count)), row_shape))
+            ax, sheet(drawable(_shown(_first(Rows.of(rows, "rows"), count)), row_shape))
         )
     lines, columns = [], None
     for name, data in rows.items():
@@ -82,7 +91,7 @@ def reconstructions(
     """
     scheme, rows = with_rows(scheme, data, mask=mask)
     rows = _first(rows, whole("count", count))
-    given, decoded = _shown(rows), decode(scheme, _codes(scheme, rows, solver))
+    given, decoded = _shown(rows), _decoded(scheme, _codes(scheme, rows, solver))
     lines = [drawable(own, _shape(scheme, rows, row_shape)) for own in (given, decoded)]
     return draw_grid(ax, np.stack(lines), labels=["original", "decoded"], echo=True)
 
@@ -127,10 +136,10 @@ def atoms(
         return ax
     form = structure(scheme.codebook)
     if form.factors or form.total is not None or (quantizer and len(quantizer.centres)):
-        return draw_grid(ax, _sheet(rows))
+        return draw_grid(ax, sheet(rows))
     sizes = np.abs(rows).max(tuple(range(1, rows.ndim)), keepdims=True)
     rows = rows / np.where(sizes > 0, sizes, 1)
-    return draw_grid(ax, _sheet(rows), signed=min(-rows.min(), rows.max()) > 0.05 * np.ptp(rows))
+    return draw_grid(ax, sheet(rows), signed=min(-rows.min(), rows.max()) > 0.05 * np.ptp(rows))
 
 
 @public
@@ -185,7 +194,7 @@ def latent_map(
     grid[..., pair[0]], grid[..., pair[1]] = across[None], up[::-1, None]
     wanted = grid.reshape(-1, dim)
     members = np.asarray(_holding(scheme.codebook, wanted, np.isin(np.arange(dim), pair)[None]))
-    cells = drawable(decode(scheme, members), _shape(scheme, rows, row_shape))
+    cells = drawable(_decoded(scheme, members), _shape(scheme, rows, row_shape))
     cells[(np.abs(members - wanted)[:, pair] > half / 2).any(1)] = np.nan
     cells = wrapped(cells, count)
     right, top = low + 2 * count * half
@@ -234,7 +243,7 @@ def interpolations(
         raise ValueError(f"first has {len(ends[0])} rows, but last has {len(ends[1])}")
     start, end = (_codes(scheme, own, solver) for own in ends)
     line = np.linspace(start, end, count, axis=1).reshape(-1, scheme.codebook.dim)
-    decoded = decode(scheme, scheme.codebook.project(line))
+    decoded = _decoded(scheme, scheme.codebook.project(line))
     return draw_grid(ax, wrapped(drawable(decoded, _shape(scheme, ends[0], row_shape)), count))
 
 
@@ -242,6 +251,10 @@ def interpolations(
 def _holding(codebook: Set, codes: Float[Array, "codes k"], held: Array) -> Float[Array, "codes k"]:
     """Members that come as near as they can to the held coordinates, by alternating projections."""
     return lax.fori_loop(0, 64, lambda _, h: codebook.project(jnp.where(held, codes, h)), codes)
+
+
+def _decoded(scheme: Scheme, codes: ArrayLike) -> Float[np.ndarray, "rows ..."]:
+    return rows_for(scheme.loss, np.asarray(decode(scheme, codes)))
 
 
 def _rows(scheme: Scheme, data: Data, name: str) -> Rows:
@@ -284,9 +297,3 @@ def _shape(scheme: Scheme, rows: Rows | None, row_shape: Shape) -> Shape:
     """The shape that was asked for, or else whichever of the rows' and the scheme's is not flat."""
     own = () if rows is None else rows.row_shape
     return max(scheme.decoded_shape, own, key=len) if row_shape is None else row_shape
-
-
-def _sheet(rows: np.ndarray) -> Float[np.ndarray, "lines columns ..."]:
-    """The rows in a grid that is wider than it is tall."""
-    lines = max(1, round(math.sqrt(len(rows) / 4)))
-    return wrapped(rows, -(-len(rows) // lines))

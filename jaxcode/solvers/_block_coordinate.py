@@ -57,7 +57,7 @@ class BlockByBlock(Iterative):
         return jax.vmap(tabulate)(jnp.stack(list(map(padded_points, factors, sizes, parts))))
 
     def solve(self, scheme: Scheme, prepared: Table, batch: Batch) -> Solution:
-        rows, wanted, init, mask = batch
+        rows, wanted, init, mask, _ = batch
         if is_block_diagonal(scheme.decoder):
             runs = jax.tree.map(lambda x: split_runs(x, len(prepared.points)), (rows, mask))
             found = lax.map(lambda run: nearest(run[0], run[1], wanted, run[2]), (prepared, *runs))

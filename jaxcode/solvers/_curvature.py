@@ -13,6 +13,8 @@ from jaxtyping import Array, Float
 from jaxcode._core import BLOCK_NUMBERS, profile, where
 from jaxcode._rows import in_blocks_of
 from jaxcode._scheme import Scheme, activations
+from jaxcode.decoders._context import given
+from jaxcode.losses._standard import takes_logits
 from jaxcode.solvers._factorisations import cholesky, safe_shift
 
 # Past this length of code, a k x k matrix per row costs more than the steps that it saves.
@@ -59,25 +61,30 @@ def linearise(
 
 
 def gauss_newton(
-    scheme: Scheme, codes: Float[Array, "probes k"], unit: Array
+    scheme: Scheme,
+    codes: Float[Array, "probes k"],
+    unit: Array,
+    contexts: Float[Array, "probes c"] | None = None,
 ) -> Float[Array, "k k"]:
     """2 J'J for the decoder's Jacobian J in units of `unit`, averaged over some codes."""
 
-    def square(code: Array) -> Array:
-        output, jacobian = linearise(scheme, code)
+    def square(probe: tuple[Array, Array | None]) -> Array:
+        output, jacobian = linearise(given(scheme, probe[1]), probe[0])
         jacobian = jacobian * (loss_stiffness(scheme, output[None], unit) / unit)
         gram = 2 * jacobian @ jacobian.T
         return where(jnp.isfinite(gram), gram, 0)
 
     size = max(1, BLOCK_NUMBERS // (codes.shape[1] * scheme.width))
     size = profile().fitting(codes.shape[1] * activations(scheme), size)
-    return jnp.mean(in_blocks_of(jax.vmap(square), codes, size), 0)
+    return jnp.mean(in_blocks_of(jax.vmap(square), (codes, contexts), size), 0)
 
 
 def loss_stiffness(scheme: Scheme, outputs: Float[Array, "rows d"], spread: Array) -> Array | float:
     """What to multiply small moves of each output by, for their squares to stand for the loss."""
     if (loss := scheme.loss) is None:
         return 1.0
+    if takes_logits(loss):
+        return jnp.sqrt(jax.vmap(loss.curvature)(outputs, outputs) / 2)
     rows = jnp.maximum(outputs, 0) if loss.nonnegative else outputs
     nudge = _NUDGE * spread / scheme.width**0.5
     values, pullback = jax.vjp(lambda outputs: jax.vmap(loss)(outputs, rows), rows)

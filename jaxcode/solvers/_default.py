@@ -3,6 +3,7 @@
 from jaxcode._core import Scalar, public
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode._union import first_searched
+from jaxcode.decoders._context import is_pointwise
 from jaxcode.decoders._decoder import has_layers, is_block_diagonal
 from jaxcode.solvers._admm import ADMM
 from jaxcode.solvers._beam import Beam
@@ -26,6 +27,7 @@ _ADMM, _OVERCOMPLETE_ADMM = ADMM(), ADMM(tolerance=1e-2)
 _NEWTON = Newton()
 # Near a saddle, which curves often have, the model promises little for a while.
 _CURVE_FIT = Newton(max_steps=500, tolerance=2e-6)
+_FIELD_FIT = Newton(tolerance=1e-3)
 _LOCAL = QuasiNewton(), ProjectedGradient()
 
 
@@ -44,7 +46,7 @@ def default(scheme: Scheme) -> Solver:
            tolerance is 0.01, since its duality gap then closes slowly.
         3. `Newton`, for a loss that is not squared error, to which only it and `Exhaustive` apply.
            It is also for a convex codebook with a decoder of your own that takes at most 64
-           operations for each output, such as a fitted curve.
+           operations for each output, such as a fitted curve, or with a `Field`.
         4. `QuasiNewton` for codes of at most 64 entries, and `ProjectedGradient` for longer ones.
 
     >>> import jaxcode as jc
@@ -71,6 +73,8 @@ def default_with_admm(scheme: Scheme, **settings: Scalar) -> Solver:
         return special
     if not applies(descent := _LOCAL[dim > WIDEST_FOR_MATRICES], scheme):
         return _NEWTON
+    if is_pointwise(scheme.decoder) and scheme.codebook.convex and dim <= WIDEST_FOR_MATRICES:
+        return _FIELD_FIT
     # A network's curvature is much alike from code to code, so its average serves a descent well.
     curve = scheme.codebook.convex and not has_layers(scheme.decoder) and has_cheap_jacobian(scheme)
     return _CURVE_FIT if curve else descent

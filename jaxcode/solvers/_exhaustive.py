@@ -22,7 +22,7 @@ class Exhaustive(Solver):
     """Decode every member of a finite codebook once, and find each row's nearest, exactly.
 
     This is brute-force nearest-neighbour search. It works with any decoder and loss, if all the
-    decoded members together have at most 2^28 entries.
+    decoded members together have at most 2^28 entries. With a context, each row decodes them.
     """
 
     def objection(self, scheme: Scheme) -> str | None:
@@ -39,7 +39,12 @@ class Exhaustive(Solver):
     def _takes_any_loss(self) -> bool:
         return True
 
+    def _takes_context(self) -> bool:
+        return True
+
     def prepare(self, scheme: Scheme, spec: BatchSpec) -> Any:
+        if spec.has_context:
+            return None
         if scheme.loss is not None:
             return decode_members(scheme, spec.dtype)
         if self._prepares_in_numpy(scheme):
@@ -52,25 +57,26 @@ class Exhaustive(Solver):
         return built_in and is_linear(scheme) and structure(scheme.codebook).is_one_hot
 
     def solve(self, scheme: Scheme, prepared: Any, batch: Batch) -> Solution:
-        if scheme.loss is None:
+        if scheme.loss is None and batch.context is None:
             found = nearest(prepared, batch.rows, batch.wanted, batch.mask)
         else:
-            members = _indices(scheme, jnp.arange(len(prepared), dtype=jnp.int32))
-            codes = scheme.codebook.members(members, prepared.dtype) if scheme.prior else None
-            found = nearest_starts(scheme, codes, prepared, batch.rows, batch.mask)[:, 0]
+            codes = None
+            if scheme.prior or prepared is None:
+                codes = scheme.codebook.members(_all_indices(scheme), batch.rows.dtype)
+            found = nearest_starts(scheme, codes, prepared, batch)[:, 0]
         return Solution.of(_indices(scheme, found), converged=True, steps=1)
 
 
 def decode_members(scheme: Scheme, dtype: DTypeLike) -> Float[Array, "members d"]:
     """The flat row for every member of a finite codebook."""
-    members = jnp.arange(math.prod(scheme.codebook.sizes or ()), dtype=jnp.int32)
+    members = _all_indices(scheme)
     size = min(len(members), chunk_rows(max(scheme.codebook.dim, scheme.width)))
     size = profile().fitting(activations(scheme), size)
-    return lax.map(
-        lambda indices: member_row(scheme, indices, dtype),
-        _indices(scheme, members),
-        batch_size=size,
-    )
+    return lax.map(lambda indices: member_row(scheme, indices, dtype), members, batch_size=size)
+
+
+def _all_indices(scheme: Scheme) -> Int[Array, "members factors"]:
+    return _indices(scheme, jnp.arange(math.prod(scheme.codebook.sizes or ()), dtype=jnp.int32))
 
 
 def _indices(scheme: Scheme, members: Int[Array, " rows"]) -> Int[Array, "rows factors"]:

@@ -20,6 +20,7 @@ from jaxcode._core import (
     where,
 )
 from jaxcode._scheme import Scheme, activations, is_affine, objective
+from jaxcode.decoders._context import given, is_pointwise
 from jaxcode.sets._codes import as_vectors
 from jaxcode.sets._set import nearest_to_zero
 from jaxcode.solvers._constrained_step import needs_active_set
@@ -46,6 +47,7 @@ _MOST_DAMPING = 1e30
 _NEARLY = 10  # A damped step that promises under so many tolerances is followed by a test.
 _STUCK = 0.01  # An undamped step along the face that gains so few tolerances is the last.
 _ESTIMATED = 10  # Where steps converge slowly, so many tolerances may be left at the end.
+_HELD_PER_POINT = 128  # Of a field. Its chunks are then few rows, and several threads share them.
 
 
 class Newton(Multistart):
@@ -80,6 +82,10 @@ class Newton(Multistart):
 
     def _stopping_slack(self) -> Scalar:
         return _ESTIMATED * self.tolerance
+
+    def numbers_per_row(self, scheme: Scheme) -> int:
+        usual = super().numbers_per_row(scheme)
+        return usual * _HELD_PER_POINT if is_pointwise(scheme.decoder) else usual
 
     def prepare(self, scheme: Scheme, spec: BatchSpec) -> Starts | None:
         convex = is_affine(scheme) and scheme.codebook.convex and not self.restarts
@@ -166,6 +172,9 @@ class GaussNewton(Descent[_State]):
         """How many rows take a step together."""
         scheme = self.scheme
         k = scheme.codebook.dim
+        if is_pointwise(scheme.decoder):  # Its Jacobian costs about as much as a gradient.
+            most = max(1, profile().field_points // scheme.width)
+            return profile().fitting((len(_LENGTHS) + 2) * activations(scheme), most)
         tangents = profile().fitting(activations(scheme), profile().tangents.count(scheme.width))
         columns = k if k <= WIDEST_FOR_MATRICES else HUTCHINSON_PROBES
         return max(1, tangents // (columns + len(_LENGTHS)))
@@ -186,7 +195,7 @@ class GaussNewton(Descent[_State]):
         return end.error <= (rounding if self.scheme.loss is None else 0)
 
     def step(self, row: Start, state: _State) -> _State:
-        scheme, control = self.scheme, state.control
+        scheme, control = given(self.scheme, row.context), state.control
         code, _, _, steps = state.end
         damping = control.damping._replace(level=where(control.testing, 0, control.damping.level))
         model = model_at(

@@ -40,7 +40,7 @@ def refine(
     A pass solves for the change of code, so its rounding is in proportion to that change. After a
     long move, iterative refinement runs another from the new residual.
     """
-    rows, wanted, _, mask = batch
+    rows, wanted, _, mask, _ = batch
     weight, bias = affine_parts(scheme)
     shared = orthonormalise(weight) if mask is None else None
 

@@ -8,10 +8,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxcode._core import Scalar, branch, choose, epsilon, profile, squared_error, where
+from jaxcode._core import (
+    Mask,
+    Scalar,
+    branch,
+    choose,
+    epsilon,
+    magnitude,
+    masked,
+    profile,
+    squared_error,
+    where,
+)
 from jaxcode._encoder import Encoder
 from jaxcode._nearest import unit_of
+from jaxcode._rows import in_blocks_of
 from jaxcode._scheme import Scheme, activations, over_rows
+from jaxcode.decoders._context import given
 from jaxcode.sets import Set
 from jaxcode.solvers._curvature import WIDEST_FOR_MATRICES
 from jaxcode.solvers._gauss_newton import finish_by_gauss_newton
@@ -27,10 +40,14 @@ _ESTIMATED = 2  # A descent only estimates how far above the minimum it stops: s
 _MATRICES = 8  # About how many of k x k a step holds for each row.
 
 
+class _Study(NamedTuple):
+    unit: Float[Array, ""]  # Residuals are measured in it, so that no product overflows.
+    findings: PyTree
+
+
 class _Prepared(NamedTuple):
     starts: Starts
-    unit: Float[Array, ""]  # Residuals are measured in it, so that no product overflows.
-    study: PyTree
+    study: _Study | None  # None if each row has its own, in its context.
 
 
 class LocalSearch(Multistart):
@@ -59,7 +76,8 @@ class LocalSearch(Multistart):
     ) -> PyTree:
         """What all searches should know of the decoder, from a few typical codes; by default, None.
 
-        Residuals are divided by `unit` before they are squared.
+        Residuals are divided by `unit` before they are squared. If rows have a context, it is
+        called for each row, with that row's start.
         """
         return None
 
@@ -84,7 +102,7 @@ class LocalSearch(Multistart):
         return self.study(scheme, some_starts(scheme, PROBES), encoder.unit)
 
     def prepare(self, scheme: Scheme, spec: BatchSpec) -> _Prepared:
-        def probe(starts: Starts) -> tuple[Array, PyTree]:
+        def probe(starts: Starts) -> _Study:
             assert starts.codes is not None
             some = slice(0, len(starts.codes) // PROBES * PROBES, len(starts.codes) // PROBES)
             probes = starts.codes[some]
@@ -92,25 +110,36 @@ class LocalSearch(Multistart):
                 unit = unit_of(over_rows(scheme, scheme.row, probes))
             else:
                 unit = unit_of(starts.outputs[some])
-            return unit, self.study(scheme, probes, unit)
+            return _Study(unit, self.study(scheme, probes, unit))
 
         starts, encoder = self._prepare_starts(scheme, spec), scheme.encoder
         if starts.codes is not None or encoder is None:
-            return _Prepared(starts, *probe(starts))
-        unit, study = branch(
+            return _Prepared(starts, None if spec.has_context else probe(starts))
+        study = branch(
             True if starts.current is None else starts.current,
-            lambda: (encoder.unit, self._recall(scheme, encoder)),
+            lambda: _Study(encoder.unit, self._recall(scheme, encoder)),
             lambda: probe(self._decode_starts(scheme, spec._replace(has_init=True))),
         )
-        return _Prepared(starts, unit, study)
+        return _Prepared(starts, study)
+
+    def _study_each(self, scheme: Scheme, batch: Batch, codes: Float[Array, "rows k"]) -> _Study:
+        def study(code: Array, row: Array, mask: Mask, context: Array) -> _Study:
+            own = given(scheme, context)
+            unit = magnitude(jnp.nan_to_num(masked(own.row(code) - row, mask), posinf=0, neginf=0))
+            return _Study(unit, self.study(own, code[None], unit))
+
+        block = profile().fitting(codes.shape[1] * activations(scheme), profile().search_rows)
+        arrays = codes, batch.rows, batch.mask, batch.context
+        return in_blocks_of(lambda part: jax.vmap(study)(*part), arrays, block)
 
     def solve(self, scheme: Scheme, prepared: _Prepared, batch: Batch) -> Solution:
         k = scheme.codebook.dim
         held = activations(scheme) + _MATRICES * min(k, WIDEST_FOR_MATRICES) * k
         block = profile().fitting(held, profile().search_rows)
         starts = self._first_codes(scheme, prepared.starts, batch)
-        descent = _Steps(self, scheme, prepared)
-        end = descend(descent, batch, starts, first_share(self.max_steps), block)
+        studies = None if prepared.study else self._study_each(scheme, batch, starts[:, 0])
+        descent = _Steps(self, scheme, prepared.study)
+        end = descend(descent, batch, starts, first_share(self.max_steps), block, studies)
         if scheme.codebook.sizes is not None:  # There is no curvature to check it in.
             ended = end.status == int(Status.CONVERGED)
             return Solution(end.code, where(ended, int(Status.APPROXIMATE), end.status), end.steps)
@@ -138,24 +167,29 @@ class _Steps(Descent[_State]):
 
     solver: LocalSearch
     scheme: Scheme
-    prepared: _Prepared
+    shared: _Study | None
+
+    def _study(self, row: Start) -> _Study:
+        return self.shared or row.study
 
     def init(self, row: Start) -> _State:
         code = row.code
         point = Point(code, jnp.array(jnp.inf, code.dtype), code)
-        memory = self.solver.start(self.prepared.study, code)
+        memory = self.solver.start(self._study(row).findings, code)
         return _State(code, point, memory, jnp.int32(0), jnp.int32(RUNNING))
 
     def end(self, state: _State) -> End:
         return End(state.point.code, state.point.error, state.status, state.trials - 1)
 
     def is_exact(self, start: Start, end: End) -> Bool[Array, ""]:
-        rounding = epsilon(start.row) * start.row / self.prepared.unit
+        rounding = epsilon(start.row) * start.row / self._study(start).unit
         return end.error <= squared_error(rounding, start.mask)
 
     def step(self, row: Start, state: _State) -> _State:
+        scheme, unit = given(self.scheme, row.context), self._study(row).unit
+
         def error(code: Array) -> Array:
-            return squared_error((self.scheme.row(code) - row.row) / self.prepared.unit, row.mask)
+            return squared_error((scheme.row(code) - row.row) / unit, row.mask)
 
         value, gradient = jax.value_and_grad(error)(state.trial)
         finite = jnp.isfinite(value + jnp.sum(0 * gradient))

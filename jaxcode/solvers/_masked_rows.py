@@ -132,7 +132,7 @@ def masked_problems(
     Args:
         accuracy: the share of the atoms' least gain by which a Gram matrix may change them.
     """
-    rows, wanted, _, mask = batch
+    rows, wanted, _, mask, _ = batch
     assert mask is not None
     atoms = centred_atoms(scheme.codebook, affine_parts(scheme)[0])[0] / shared.unit
     rows = (rows - shared.origin[None]) / shared.unit

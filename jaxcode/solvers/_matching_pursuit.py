@@ -112,7 +112,7 @@ class MatchingPursuit(Iterative):
         return True
 
     def solve(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
-        rows, wanted, init, mask = batch
+        rows, wanted, init, mask, _ = batch
         codebook = scheme.codebook
         weight, bias = affine_parts(scheme)
         centred = (rows - bias[None]) / prepared.unit

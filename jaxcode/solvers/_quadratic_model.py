@@ -12,6 +12,7 @@ from jaxcode._core import Mask, Scalar, divide, epsilon, magnitude, where
 from jaxcode._prior import whitened
 from jaxcode._scheme import Scheme, is_affine, operations
 from jaxcode.losses._loss import total_loss
+from jaxcode.losses._standard import rows_for
 from jaxcode.solvers._constrained_step import constrained_step, step_along_face
 from jaxcode.solvers._curvature import (
     WIDEST_FOR_MATRICES,
@@ -171,7 +172,7 @@ def _loss_terms(
     if scheme.loss is None:
         return value, slopes, jnp.full_like(row, 2) if mask is None else 2 * mask
     curvature = jnp.maximum(scheme.loss.curvature(output, row), 0)
-    distances = jnp.abs(output - row)
+    distances = jnp.abs(rows_for(scheme.loss, output) - row)
     if mask is not None:
         curvature = where(mask > 0, mask * curvature, 0)
         distances = where(mask > 0, distances, 0)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcode._core import Mask, choose, where
 from jaxcode.solvers._iterate import Method, iterate
@@ -27,6 +27,8 @@ class Start(NamedTuple):
     code: Float[Array, " k"]
     number: Int[Array, ""]  # Among the row's searches.
     max_steps: Int[Array, ""]
+    context: Float[Array, " c"] | None
+    study: PyTree  # What the descent has learned of the decoder in that context.
 
 
 class End(NamedTuple):
@@ -59,11 +61,13 @@ def descend(
     starts: Float[Array, "rows searches k"],
     max_steps: Int[Array, "#rows"],
     block: int,
+    studies: PyTree = None,
 ) -> End:
     """For each wanted row, the best end of its searches, with the steps of them all."""
     count = len(starts)
     limits = jnp.broadcast_to(max_steps, count).astype(jnp.int32)
-    rows = Start(batch.rows, batch.mask, starts, jnp.zeros(count, jnp.int32), limits)
+    numbers = jnp.zeros(count, jnp.int32)
+    rows = Start(batch.rows, batch.mask, starts, numbers, limits, batch.context, studies)
     if starts.shape[1] > 1:
         return iterate(_Restarts(descent), rows, batch.wanted, block).best
     states = iterate(descent, rows._replace(code=starts[:, 0]), batch.wanted, block)

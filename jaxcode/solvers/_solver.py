@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from jaxcode._arguments import nonnegative, step_limit
 from jaxcode._core import Mask, Pytree, Scalar, is_integer, is_own, profile, supplies
 from jaxcode._scheme import Scheme
+from jaxcode.decoders._context import context_part
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.losses._loss import family
 from jaxcode.sets._codes import Codes
@@ -23,12 +24,13 @@ class BatchSpec(NamedTuple):
 
     Attributes:
         dtype: the type of their floats.
-        has_init, has_mask: whether they have an `init`, and a `mask`.
+        has_init, has_mask, has_context: whether they have an `init`, a `mask` and a `context`.
     """
 
     dtype: np.dtype
     has_init: bool = False
     has_mask: bool = False
+    has_context: bool = False
 
 
 class Batch(NamedTuple):
@@ -40,17 +42,20 @@ class Batch(NamedTuple):
             steps, since their results are thrown away.
         init: None, or a member of the codebook for each row; for a finite one, its indices.
         mask: None, or a weight for each entry. Each row of it has the mean 1, or is all 0.
+        context: None for a `Solver` of your own. For others, each row's context as one flat row.
     """
 
     rows: Float[Array, "rows d"]
     wanted: Bool[Array, " rows"]
     init: Codes | None = None
     mask: Mask = None
+    context: Float[Array, "rows c"] | None = None
 
     @property
     def spec(self) -> BatchSpec:
         """What `prepare` is told of batches like this one."""
-        return BatchSpec(self.rows.dtype, self.init is not None, self.mask is not None)
+        parts = self.init, self.mask, self.context
+        return BatchSpec(self.rows.dtype, *(part is not None for part in parts))
 
 
 class Solution(NamedTuple):
@@ -119,6 +124,10 @@ class Solver(Pytree, ABC):
         """Whether it heeds a scheme's loss and prior. Others get least squares in their place."""
         return False
 
+    def _takes_context(self) -> bool:
+        """Whether it decodes each row in that row's context."""
+        return False
+
     def _stopping_slack(self) -> Scalar | None:
         return None
 
@@ -158,6 +167,9 @@ class FirstMethod(Solver):
     def _takes_any_loss(self) -> bool:
         return self.solver._takes_any_loss()
 
+    def _takes_context(self) -> bool:
+        return self.solver._takes_context()
+
 
 def applies(solver: Solver, scheme: Scheme) -> bool:
     """Whether there is no objection to the solver for this scheme."""
@@ -166,6 +178,11 @@ def applies(solver: Solver, scheme: Scheme) -> bool:
 
 def objection_to(solver: Solver, scheme: Scheme) -> str | None:
     """Why the solver does not apply to the scheme or to its loss, if it does not."""
+    if context_part(scheme.decoder) and not solver._takes_context():
+        return (
+            f"{type(solver).__name__} takes no context; Newton, Exhaustive and any LocalSearch, "
+            "such as QuasiNewton, do"
+        )
     if family(scheme.loss) == "squared" or solver._takes_any_loss():
         return solver.objection(scheme)
     return (

@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Float, PyTree
 
 from jaxcode._arguments import probability
 from jaxcode._certificates.certificate import GAPS, Certificate, rounded_up
-from jaxcode._certificates.errors import measured_errors, worst_error
+from jaxcode._certificates.errors import measured_errors, worst_error, worst_in_any_context
 from jaxcode._certificates.fallback import WORTHWHILE, centre_scheme
 from jaxcode._certificates.groups import Groups
 from jaxcode._certificates.inputs import require_observed_inside, required_domain
@@ -19,9 +19,10 @@ from jaxcode._core import public, require_concrete
 from jaxcode._encoding import solver_for
 from jaxcode._origin import origin_of
 from jaxcode._rows import Rows
-from jaxcode._scheme import Scheme, training_hashes, unannotated, with_rows
+from jaxcode._scheme import Scheme, out_of_context, training_hashes, unannotated, with_rows
 from jaxcode._union import merged
 from jaxcode.bounds._means import risk_bound
+from jaxcode.losses._standard import takes_logits
 from jaxcode.sets import Set
 from jaxcode.sets._domain import domain_origin
 from jaxcode.solvers import Solver
@@ -38,6 +39,7 @@ def certify(
     groups: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     fallback: bool = False,
+    context: PyTree = None,
 ) -> Certificate:
     """Bound the risk on new rows, E min_h |z - f(h)|^2, from held-out rows.
 
@@ -62,6 +64,9 @@ def certify(
         fallback: whether to add the domain's centre as a codeword, if that lowers the largest
             possible error. It helps most with few rows. The bound is then for the result's
             `scheme`, and its `changed` is true.
+        context: as for `encode`. A row and its context are drawn together. Only projection limits
+            the outputs in a rare context, so a scheme that has no domain is given this one, and
+            the bound is for the result's `scheme`.
 
     Returns:
         A `Certificate`. With probability at least 1 - delta over the held-out rows, the risk is at
@@ -76,7 +81,7 @@ def certify(
     >>> 1 / 48 < jc.certify(scheme, rows, domain=jc.sets.Box(1)).upper < 0.022
     True
     """
-    scheme, rows = with_rows(scheme, held_out, "held_out", mask=mask)
+    scheme, rows = with_rows(scheme, held_out, "held_out", mask=mask, context=context)
     require_concrete("certify", scheme, rows, delta)
     delta = probability("delta", delta)
     if not isinstance(fallback, bool | np.bool_):
@@ -86,8 +91,12 @@ def certify(
     # The check on the domain is loosest for the narrowest block, and a stream's only widen.
     narrowest = Rows(np.zeros((0, rows.width), rows.values.dtype))
     dtype = narrowest.dtype
-    worst = worst_error(scheme, known, dtype, domain_origin(known, narrowest))
-    certified = scheme
+    if rows.context is None:
+        certified = scheme
+        worst = worst_error(scheme, known, dtype, domain_origin(known, narrowest))
+    else:
+        certified = _confined(scheme, known, fallback=fallback)
+        worst = worst_in_any_context(certified, known, dtype)
     if fallback:
         centre, capped = centre_scheme(known, scheme, narrowest)
         if capped < WORTHWHILE * worst:
@@ -120,7 +129,7 @@ def certify(
     empirical = float(measured.mean())
     count = len(measured)
     cause = f"a rare row of the domain could have an error of {rounded_up(worst)}"
-    if upper >= plain.mean() and not fallback:
+    if upper >= plain.mean() and not fallback and rows.context is None:
         _, capped = centre_scheme(known, scheme, narrowest)
         cause += f" ({rounded_up(capped)} with fallback=True)" * (capped < WORTHWHILE * worst)
     sizes = {"empirical": empirical, "upper": upper, "worst": worst, "least": -math.log(delta)}
@@ -134,10 +143,22 @@ def certify(
             f"the {count:,} held-out {units.noun} are independent draws from a law on {known}, "
             "unseen when the scheme was chosen" + GAPS * has_gaps
         ),
-        scheme=certified,
+        scheme=out_of_context(certified),
         baseline=float(plain.mean()),
         rows_needed=rows_by_entropy(float(plain.mean()), count=count, **sizes),
         changed=certified is not scheme,
         _cause=f"{cause}, which {count:,} {units.noun} cannot rule out",
         _counted=f"held-out {units.noun}",
     )
+
+
+def _confined(scheme: Scheme, domain: Set, *, fallback: bool) -> Scheme:
+    """A scheme for rows with a context, whose outputs are projected onto some domain."""
+    if fallback:
+        raise ValueError("fallback=True takes no context")
+    if takes_logits(scheme.loss):
+        raise ValueError(
+            "in a rare context a logit could be of any size, so the risk has no bound; "
+            "certify_tail and error_threshold need none"
+        )
+    return scheme.replace(domain=domain) if scheme.domain is None else scheme

@@ -5,7 +5,7 @@ import fractions
 import math
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Float, PyTree
 from scipy.special import bdtrc
 
 from jaxcode._arguments import probability
@@ -30,6 +30,7 @@ def error_threshold(
     prior: bool = False,
     delta: float | None = None,
     groups: ArrayLike | None = None,
+    context: PyTree = None,
 ) -> float:
     """A threshold on the error of a new row, by split conformal prediction.
 
@@ -45,7 +46,7 @@ def error_threshold(
         held_out: given as for `certify`. It needs coverage / (1 - coverage) rows or groups, or with
             `delta`, log(delta) / log(coverage).
         coverage: strictly between 0 and 1.
-        scheme, solver, mask, operator: as for `encode`.
+        scheme, solver, mask, operator, context: as for `encode`.
         prior: whether the threshold is for `anomaly_scores`, in place of errors.
         delta: if given, the chance allowed for this sample's threshold to cover too little. It is
             then a higher one of the errors, by the binomial law.
@@ -67,7 +68,8 @@ def error_threshold(
     >>> jc.error_threshold(origin, np.arange(1.0, 10.0), coverage=0.8)
     64.0
     """
-    problem = Problem.of(scheme, held_out, "held_out", operator=operator, prior=prior, mask=mask)
+    beside = {"mask": mask, "context": context}
+    problem = Problem.of(scheme, held_out, "held_out", operator=operator, prior=prior, **beside)
     require_concrete("error_threshold", problem, coverage, delta)
     share = fractions.Fraction(str(probability("coverage", coverage)))
     delta = None if delta is None else probability("delta", delta)

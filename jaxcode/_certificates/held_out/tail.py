@@ -2,7 +2,7 @@
 
 import math
 
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Float, PyTree
 from scipy.special import betainccinv
 
 from jaxcode._arguments import nonnegative, probability
@@ -27,6 +27,7 @@ def certify_tail(
     groups: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     operator: Operator | None = None,
+    context: PyTree = None,
 ) -> Certificate:
     """Bound the share of new rows whose error is above a tolerance. It needs no domain.
 
@@ -38,7 +39,7 @@ def certify_tail(
         tolerance: an error, in the data's units squared. Fix it before you look at the held-out
             errors; to read one off them, use `error_threshold` with `delta`.
         delta, groups: as for `certify`.
-        scheme, solver, mask, operator: as for `encode`.
+        scheme, solver, mask, operator, context: as for `encode`.
 
     Returns:
         A `Certificate` whose `upper` is the bound on the share, and `empirical` the measured one.
@@ -53,7 +54,9 @@ def certify_tail(
     >>> found.empirical, round(found.upper, 4)
     (0.0, 0.01)
     """
-    problem = Problem.of(scheme, held_out, "held_out", operator=operator, mask=mask)
+    problem = Problem.of(
+        scheme, held_out, "held_out", operator=operator, mask=mask, context=context
+    )
     require_concrete("certify_tail", problem, tolerance, delta)
     tolerance = float(nonnegative("tolerance", tolerance))
     delta = probability("delta", delta)

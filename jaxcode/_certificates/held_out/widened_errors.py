@@ -70,10 +70,8 @@ def _widened(
     if not is_lookup(scheme):
         codes = kept_codes(encoding)
         shared = (scheme, np.zeros((), dtype))
-        types = code_type(codes, dtype), dtype
-        moves = map_rows(
-            _moves_chunk, shared, [codes, rows.mask], types, decoding_width(scheme, types[0])
-        )
+        arrays, types = [codes, rows.mask, rows.context], (code_type(codes, dtype), dtype, dtype)
+        moves = map_rows(_moves_chunk, shared, arrays, types, decoding_width(scheme, types[0]))
         last_digit, drift = (np.asarray(move, np.float64) for move in moves)
         errors = (np.sqrt(errors) + last_digit + drift) ** 2
     if is_narrowed(rows.values):
@@ -97,9 +95,9 @@ def _cast_distances(rows: Rows) -> Float[np.ndarray, " rows"]:
 
 @kernel
 def _moves_chunk(
-    shared: tuple[Scheme, Array], count: Array, codes: Codes, mask: Mask
+    shared: tuple[Scheme, Array], count: Array, codes: Codes, mask: Mask, context: Array | None
 ) -> tuple[Float[Array, " rows"], Float[Array, " rows"]]:
     """How far the output moves if each entry's last digit does, and if its sums are reordered."""
     scheme, zero = shared
-    rows, drift = decode_with_drift(scheme, codes, zero.dtype, mask)
+    rows, drift = decode_with_drift(scheme, codes, zero.dtype, mask, context)
     return epsilon(rows) * norm(masked(rows, mask)), drift

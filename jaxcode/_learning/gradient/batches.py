@@ -1,31 +1,45 @@
 """Bring the rows of a round of gradient steps to the device, or find them there."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxcode._core import kernel, small_job, static_kernel
-from jaxcode._learning.gradient.descent import Batch, Descent, State, descend, open_round
+from jaxcode._core import entries, kernel, small_job, static_kernel
+from jaxcode._learning.gradient.descent import Batch, Descent, Probes, State, descend, open_round
+from jaxcode._learning.gradient.point_samples import PointSampler
 from jaxcode._rows import Rows, Shards, on_host, padded_size, sharded_array
 from jaxcode.sets._codes import Codes
 
 _open_round = kernel(open_round)
-_descend = static_kernel("size", light=True)(descend)
+_descend = static_kernel("size")(descend)
 
 
 def host_round(
-    descent: Descent, state: State, data: Rows, codes: np.ndarray, batches: np.ndarray
+    descent: Descent,
+    state: State,
+    data: Rows,
+    codes: np.ndarray,
+    batches: np.ndarray,
+    sampler: PointSampler | None,
 ) -> tuple[State, Array]:
     """Take a step for each batch of row numbers, and update those rows' codes in place."""
     which, places = np.unique(batches, return_inverse=True)
     padded = np.resize(which, min(batches.size, padded_size(data.count)))
-    block = Batch(*data.fetch(padded), codes[padded])  # type: ignore[arg-type]
-    block, places = jax.device_put((block, places.astype(np.int32)))
-    state, metric, recoded = _open_round(descent, state, block, places, codes[batches[0]])
+    places = places.astype(np.int32)
+    arrays: Any
+    if sampler is None:
+        arrays = *data.fetch(padded), codes[padded], data.fetch_context(padded)
+    else:
+        values, mask, points = sampler.draw(batches.ravel())
+        arrays = values, mask, codes[padded], points, None, places.ravel()
+        places = np.arange(batches.size, dtype=np.int32).reshape(batches.shape)
+    probes = Probes(codes[batches[0]], entries(arrays[3], places[0]))
+    block, places = jax.device_put((Batch(*arrays), places))
+    state, metric, recoded = _open_round(descent, state, block, places, probes)
     with small_job(False):  # There are thousands of steps, whatever the number of rows.
         state, moved, estimate = _descend(
             descent, state, metric, block._replace(codes=recoded), places, size=batches.shape[1]
@@ -57,20 +71,23 @@ def sharded_round(
     cut = (
         rows.array,
         sharded_array(data.mask),
+        sharded_array(data.context),
         places.astype(np.int32),
         codes[numbers],
         local.reshape(-1, room).astype(np.int32),
     )
-    shared = descent, jax.tree.map(rows.layout.copy, state), codes[batches[0]]
+    probes: Any = codes[batches[0]], data.fetch_context(batches[0])
+    shared = descent, jax.tree.map(rows.layout.copy, state), Probes(*probes)
     (state, estimate), moved = rows.layout.apply(_on_each_device, shared, *cut)
     codes[numbers[numbers >= 0]] = on_host(moved)[numbers >= 0]
     return state, estimate
 
 
 def _on_each_device(
-    shared: tuple[Descent, State, Codes],
+    shared: tuple[Descent, State, Probes],
     rows: Array,
     mask: Array | None,
+    context: Array | None,
     places: Array,
     codes: Codes,
     batches: Array,
@@ -82,8 +99,10 @@ def _on_each_device(
         taken = jnp.where(places[:, None] >= 0, whole[places].reshape(len(places), -1), 0)
         return taken.astype(descent.unit.dtype)
 
-    block = Batch(gathered(rows), None if mask is None else gathered(mask), codes)
+    if context is not None:  # Padding needs one in which the decoder is finite.
+        context = jnp.where(places[:, None] >= 0, gathered(context), probes.context[:1])  # type: ignore[index]
+    block = Batch(gathered(rows), None if mask is None else gathered(mask), codes, context)
     state, metric, codes = open_round(descent, state, block, batches, probes)
     block = block._replace(codes=codes)
-    state, codes, estimate = descend(descent, state, metric, block, batches, len(probes))
+    state, codes, estimate = descend(descent, state, metric, block, batches, len(probes.codes))
     return (state, estimate), codes

@@ -30,8 +30,9 @@ from jaxcode._core import (
 from jaxcode._learning.gradient import relative_adam
 from jaxcode._learning.starts import mean_starts
 from jaxcode._nearest import nearest, tabulate
-from jaxcode._scheme import Scheme, decode_rows
+from jaxcode._scheme import Scheme, decode_rows, output_domain
 from jaxcode.decoders._budget import Limits, confine, project
+from jaxcode.decoders._context import given
 from jaxcode.losses import Loss
 from jaxcode.losses._loss import total_loss
 from jaxcode.sets import Set
@@ -65,12 +66,26 @@ class State(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Some rows and their codes."""
+    """Some rows and their codes.
+
+    Attributes:
+        shares: of the whole batch, if devices divide it.
+        owners: if the rows are samples of longer ones, which of the codes each sample has.
+    """
 
     rows: Float[Array, "batch d"]
     mask: Mask
     codes: Codes
-    shares: Float[Array, " batch"] | None = None  # Of the whole batch, if devices divide it.
+    context: Float[Array, "batch c"] | None = None
+    shares: Float[Array, " batch"] | None = None
+    owners: Int[Array, " batch"] | None = None
+
+
+class Probes(NamedTuple):
+    """Some typical codes, and their rows' contexts."""
+
+    codes: Codes
+    context: Float[Array, "probes c"] | None
 
 
 class Descent(Pytree):
@@ -128,10 +143,12 @@ class Descent(Pytree):
         scheme = self.at(state.parameters)
         mask = relative(block.mask)
         if (search := self._search) is not None:
-            rows = SolverBatch(block.rows, jnp.ones(len(block.rows), bool), None, mask)
+            rows = SolverBatch(
+                block.rows, jnp.ones(len(block.rows), bool), None, mask, block.context
+            )
             best = search.solve(scheme, search.prepare(scheme, rows.spec), rows)
             return self._like(block.codes, best.codes)
-        if scheme.codebook.convex:
+        if scheme.codebook.convex or block.context is not None:  # Rows then share no outputs.
             return block.codes
         table = tabulate(decode_rows(scheme, offered, self.unit.dtype))
         found = nearest(table, block.rows, True, mask)
@@ -142,12 +159,12 @@ class Descent(Pytree):
         better = new < old
         return choose(better, offered[found], block.codes)
 
-    def measure(self, state: State, batch: Batch, probes: Codes) -> State:
+    def measure(self, state: State, batch: Batch, probes: Probes) -> State:
         """Refresh the curvature and the optimizer's step sizes, at some typical codes."""
         scheme = self.at(state.parameters)
-        probes = self._vectors(probes)
+        codes, context = self._vectors(probes.codes), probes.context
         if not self.exact:
-            curvature = gauss_newton(scheme, probes[:8], self.unit)
+            curvature = gauss_newton(scheme, codes[:8], self.unit, entries(context, slice(8)))
             curvature = jnp.where(state.step == 0, curvature, (curvature + state.curvature) / 2)
             state = state._replace(curvature=curvature)
         if self.optimizer is not None:
@@ -155,12 +172,14 @@ class Descent(Pytree):
         error, _ = self._loss(
             state.parameters, batch.codes, batch._replace(mask=relative(batch.mask))
         )
-        stiffness = loss_stiffness(scheme, _outputs(scheme, probes), self.unit)
+        stiffness = loss_stiffness(scheme, _outputs(scheme, codes, context), self.unit)
         calibrated = relative_adam.calibrate(
             state.optimizer,
-            lambda parameters: stiffness * _outputs(self.at(parameters), probes) / self.unit,
+            lambda parameters: (
+                stiffness * _outputs(self.at(parameters), codes, context) / self.unit
+            ),
             state.parameters,
-            jnp.sqrt(len(probes) * error),
+            jnp.sqrt(len(codes) * error),
             jax.random.key(state.step),
         )
         return state._replace(optimizer=calibrated)
@@ -223,7 +242,7 @@ class Descent(Pytree):
     def _loss(self, parameters: PyTree, codes: Array, batch: Batch) -> tuple[Array, Array]:
         parameters = _shared(self.axes, parameters) if self.axes else parameters
         scheme = self.at(parameters)
-        outputs = _outputs(scheme, self._vectors(codes))
+        outputs = _outputs(scheme, self._vectors(codes), batch.context)
         if scheme.loss is None:
             errors = squared_error((outputs - batch.rows) / self.unit, batch.mask)
         else:
@@ -259,11 +278,11 @@ def first_state(descent: Descent) -> State:
 
 
 def open_round(
-    descent: Descent, state: State, block: Batch, batches: Int[Array, "round batch"], probes: Codes
+    descent: Descent, state: State, block: Batch, batches: Int[Array, "round batch"], probes: Probes
 ) -> tuple[State, Metric | None, Codes]:
     """Before a round's steps: the state as measured, its metric, and the block's new codes."""
-    block = block._replace(codes=descent.recode(state, block, probes))
-    state = descent.measure(state, _batch(descent, block, batches[0], len(probes)), probes)
+    block = block._replace(codes=descent.recode(state, block, probes.codes))
+    state = descent.measure(state, _batch(descent, block, batches[0], len(probes.codes)), probes)
     return state, descent.metric(state), block.codes
 
 
@@ -288,7 +307,9 @@ def descend(
         index, state, codes, total = carry
         batch = _batch(descent, block._replace(codes=codes), batches[index], size)
         state, moved, value = descent.advance(state, metric, batch)
-        codes = codes.at[batches[index]].set(moved, mode="drop", wrap_negative_indices=False)
+        codes = codes.at[_owners(block, batches[index])].set(
+            moved, mode="drop", wrap_negative_indices=False
+        )
         return index + 1, state, codes, total if steers_fast() else total + value
 
     count = jnp.minimum(len(batches), descent.steps - state.step)
@@ -308,7 +329,12 @@ def descend(
 
 def _batch(descent: Descent, block: Batch, which: Int[Array, " batch"], size: int) -> Batch:
     shares = (which >= 0).astype(descent.unit.dtype) / size if descent.axes else None
-    return Batch(block.rows[which], entries(block.mask, which), block.codes[which], shares)
+    rows, mask, context = (entries(x, which) for x in (block.rows, block.mask, block.context))
+    return Batch(rows, mask, block.codes[_owners(block, which)], context, shares)
+
+
+def _owners(block: Batch, which: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    return which if block.owners is None else block.owners[which]
 
 
 def _tamed(loss: Loss, outputs: Float[Array, "batch d"], batch: Batch) -> Float[Array, " batch"]:
@@ -329,17 +355,20 @@ def _tamed(loss: Loss, outputs: Float[Array, "batch d"], batch: Batch) -> Float[
     return errors + jnp.sum(slopes * (outputs - fixed), 1)
 
 
-def _outputs(scheme: Scheme, codes: Float[Array, "batch k"]) -> Float[Array, "batch d"]:
+def _outputs(
+    scheme: Scheme, codes: Float[Array, "batch k"], context: Array | None
+) -> Float[Array, "batch d"]:
     """The decoded rows, with a derivative that passes straight through the domain's projection P.
 
     An output y that P clips would otherwise never return. The error's gradient becomes that of
     |y - z|^2 - |y - P y|^2, which is convex in y, at least the error, and 0 where that is.
     """
-    free = jax.vmap(scheme.replace(domain=None).row)(codes)
-    if scheme.domain is None:
+    unconfined = scheme.replace(domain=None)
+    free = jax.vmap(lambda code, context: given(unconfined, context).row(code))(codes, context)
+    if (domain := output_domain(scheme)) is None:
         return free
     fixed = lax.stop_gradient(free)
-    return scheme.domain.project(fixed) + (free - fixed)
+    return domain.project(fixed) + (free - fixed)
 
 
 def _step_codes(

@@ -1,6 +1,6 @@
 """Where gradient training begins: the first codes, and a decoder in the data's units."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,16 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxcode._core import Mask, cast_floats, divide, is_traced, kernel
 from jaxcode._encoding import decode, encode, kept_codes
-from jaxcode._learning.gradient.principal_codes import principal_placement
+from jaxcode._learning.gradient.principal_codes import principal_placement, scattered_codes
 from jaxcode._learning.principal_axes import Summary, moments
 from jaxcode._origin import can_move, centred
-from jaxcode._rows import Origin, Rows, Stored
+from jaxcode._rows import Origin, Rows
 from jaxcode._scheme import Scheme, is_linear
 from jaxcode.decoders import Decoder
 from jaxcode.decoders._budget import Limits, confine
 from jaxcode.losses import Loss
 from jaxcode.losses._loss import total_loss
+from jaxcode.losses._standard import outputs_for
 from jaxcode.sets import Set
 from jaxcode.sets._codes import Codes, as_vectors
 from jaxcode.sets._domain import centred_domain
@@ -56,13 +57,13 @@ def open_training(
     scheme: Scheme,
     rows: Rows,
     summary: Summary,
-    trial: tuple[Stored, Stored | None],
+    trial: Rows,
     key: PRNGKeyArray,
     limits: Limits | None,
     *,
     rescale: bool,
 ) -> tuple[Scheme, Codes]:
-    """The scheme to train from, and a code for each row. `trial` is a few rows and their mask.
+    """The scheme to train from, and a code for each row. `trial` is a few of them, flat.
 
     A decoder that has learned something keeps its own codes. For one that has not, they would be
     arbitrary, and principal scores are a far better layout to train towards.
@@ -74,17 +75,19 @@ def open_training(
         return decoder, kept_codes(encode(scheme, rows, solver=solver))
 
     def lay_out() -> tuple[Decoder, Array]:
+        if rows.context is not None:
+            count = cast(int, rows.source.own_count)
+            return decoder, scattered_codes(scheme.codebook, key, count, rows.dtype)
         placement = principal_placement(scheme.codebook, summary, key)
-        few = as_vectors(scheme.codebook, placement.codes(trial[0]), summary.mean.dtype)
-        return _in_units(decoder, summary, few) if rescale else decoder, placement.codes(
-            rows.values
-        )
+        few = as_vectors(scheme.codebook, placement.codes(trial.values), summary.mean.dtype)
+        fitted = _in_units(decoder, summary, few, scheme.loss) if rescale else decoder
+        return fitted, placement.codes(rows.values)
 
     learned: Any = scheme.starts is not None
     if not learned:
-        found = encode(scheme, trial[0], solver=solver, mask=trial[1])
+        found = encode(scheme, trial, solver=solver)
         spread = summary.spread if scheme.loss is None else _spread_under(scheme.loss, summary)
-        learned = _has_learned(found.errors, found.codes, trial[1], spread, scheme.codebook)
+        learned = _has_learned(found.errors, found.codes, trial.mask, spread, scheme.codebook)
     if is_traced(learned):
         decoder, codes = lax.cond(learned, keep, lay_out)
     else:
@@ -94,17 +97,21 @@ def open_training(
 
 
 @kernel
-def _in_units(decoder: Decoder, data: Summary, codes: Float[Array, "sample k"]) -> Decoder:
+def _in_units(
+    decoder: Decoder, data: Summary, codes: Float[Array, "sample k"], loss: Loss | None
+) -> Decoder:
     """Bring an untrained decoder's outputs to the data's mean and a fifth of their spread."""
     outputs = moments(jax.vmap(decoder)(codes).reshape(len(codes), -1).astype(codes.dtype))
     gain = jnp.where(outputs.spread > 0, divide(data.spread, 5 * outputs.spread), 1)
-    return decoder.rescaled(gain, data.mean - gain * outputs.mean)
+    return decoder.rescaled(gain, outputs_for(loss, data.mean) - gain * outputs.mean)
 
 
 @kernel
 def _spread_under(loss: Loss, summary: Summary) -> Float[Array, ""]:
     """The root of the risk of the mean row."""
-    return jnp.sqrt(jnp.mean(total_loss(loss, summary.mean[None], summary.rows, None)))
+    return jnp.sqrt(
+        jnp.mean(total_loss(loss, outputs_for(loss, summary.mean[None]), summary.rows, None))
+    )
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Codes for a decoder that has not been trained yet: whitened principal scores."""
+"""Codes for a decoder that has not been trained yet: whitened principal scores, or random ones."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
-from jaxcode._core import divide, is_brief, is_traced, kernel, small_job
+from jaxcode._core import divide, is_brief, is_traced, kernel, small_job, static_kernel
 from jaxcode._learning.principal_axes import Summary, leading_axes, rough_axes
 from jaxcode._rows import Stored, map_rows
 from jaxcode.sets import Set
@@ -16,6 +16,8 @@ from jaxcode.sets._codes import Codes, compact
 
 # In spreads. A row with no weight is not in the summary, and may be large enough to overflow.
 _FAR = 1e6
+
+_SCATTER = 0.03  # As a share of the codebook's size.
 _MEMBERS = 1024  # So many show where the codebook lies, and how wide it is.
 
 
@@ -42,6 +44,20 @@ def principal_placement(codebook: Set, summary: Summary, key: PRNGKeyArray) -> P
         axes, variances = (np.asarray(part, summary.mean.dtype) for part in found)  # type: ignore[assignment]
     with small_job(is_brief(_MEMBERS * codebook.dim + axes.size)):
         return _placement(codebook, summary.mean, summary.spread, axes, variances, key)
+
+
+def scattered_codes(codebook: Set, key: PRNGKeyArray, count: int, dtype: np.dtype) -> Codes:
+    """Random codes near the codebook's middle, for rows whose entries cannot be compared."""
+    with small_job(is_brief(count * codebook.dim)):
+        return _scattered(codebook, key, count, dtype)
+
+
+@static_kernel("count", "dtype")
+def _scattered(codebook: Set, key: PRNGKeyArray, count: int, dtype: np.dtype) -> Codes:
+    members = codebook.sample(key, max(count, _MEMBERS)).astype(dtype)
+    centre = jnp.mean(members, 0, keepdims=True)
+    points = centre + _SCATTER * (members[:count] - centre)
+    return codebook.project(points) if codebook.sizes is None else compact(codebook, points)
 
 
 @kernel

@@ -7,6 +7,7 @@ plan is doubled, which raises the rate again. Otherwise the held-out rows join t
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,7 +22,14 @@ from jaxcode._encoding import decode
 from jaxcode._learning.code_law import law_of_codes
 from jaxcode._learning.gradient.batches import host_round, sharded_round
 from jaxcode._learning.gradient.descent import ROUND, Descent, State, first_state
-from jaxcode._learning.gradient.validation import WORTHWHILE_GAIN, Sample, Score, hold_out
+from jaxcode._learning.gradient.point_samples import PointSampler
+from jaxcode._learning.gradient.validation import (
+    WORTHWHILE_GAIN,
+    Sample,
+    Score,
+    checked_rows,
+    hold_out,
+)
 from jaxcode._learning.preparation import sample_rows, with_encoder
 from jaxcode._learning.principal_axes import summarise
 from jaxcode._learning.progress import Callback, Report, reporting
@@ -29,7 +37,7 @@ from jaxcode._learning.result import Fit, fit_of
 from jaxcode._learning.starts import random_rows, rows_for_starts, start_count
 from jaxcode._learning.training_risk import risk_from_codes
 from jaxcode._rows import Rows, bucket, chunk_rows, padded_size, shuffled_passes
-from jaxcode._scheme import Scheme
+from jaxcode._scheme import Scheme, in_context, out_of_context
 from jaxcode.decoders._budget import Limits
 from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.sets import Set
@@ -38,7 +46,7 @@ from jaxcode.sets._set import structure
 
 _PASSES = 5
 _LEAST_STEPS = 1500
-_LONGEST_PLAN = 16  # In usual numbers of steps.
+_LONGEST_PLAN = 16
 _CHECK_AT = 0.8  # The share of a plan after which it is checked.
 _OUTPUT_ROUNDING = 4  # The roundings in a decoder's output, which no training removes.
 
@@ -53,6 +61,8 @@ class Options(NamedTuple):
     progress: bool | None = None
     prepared: bool = False  # Whether the result gets an encoder, as from `prepare`.
     measured: bool = True  # If not, `Fit.risk` is the last round's estimate, and not for users.
+    sampler: PointSampler | None = None  # If a step takes only some of each row's points.
+    longest: int = _LONGEST_PLAN  # In usual numbers of steps.
 
 
 def require_in_domain(domain: Set, data: Rows) -> None:
@@ -112,7 +122,9 @@ class Trainer:
         data.keep_on_device()
         self.summary = summarise(data, random)
         self._batch = min(whole("batch_size", options.batch_size), bucket(data.count))
-        self._round = max(1, min(ROUND, 16 * chunk_rows(data.width) // self._batch))
+        form = options.sampler.form if options.sampler else data.form
+        width = max(1 if options.sampler else data.width, form.width if form else 1)
+        self._form, self._round = form, max(1, min(ROUND, 16 * chunk_rows(width) // self._batch))
         self.exact = options.steps is not None
         self._steps = planned_steps(options.steps, data.count, self._batch)
         mean, spread = (np.asarray(x).astype(float) for x in self.summary[1:])
@@ -134,10 +146,11 @@ class Trainer:
         """
         if validate and self._check_step(self._steps) > 0:
             centre = np.asarray(self.summary.mean) if far else None
-            self.rest, self.held = hold_out(self.data, self._random, centre)
+            most = checked_rows(self.data, pointwise=self._options.sampler is not None)
+            self.rest, self.held = hold_out(self.data, self._random, centre, most)
         self._orders = shuffled_passes(self.rest.shares, self._random, self._round * self._batch)
         # Besides the longest plan, a second candidate may be trained as far as its first check.
-        most = self._steps if self.exact else (_LONGEST_PLAN + 1) * self._steps
+        most = self._steps if self.exact else (self._options.longest + 1) * self._steps
         watchers = self._options.callback, self._options.progress
         with reporting(most, *watchers, planned=self._steps) as report:
             self._report: Report = report
@@ -152,7 +165,8 @@ class Trainer:
             self._kept = random_rows(data, np.random.default_rng(0), rows_for_starts(scheme))
             held = () if self.held is None else self.held.numbers
             self._starts = self._kept[~np.isin(self._kept, held)]
-        bare = scheme.replace(starts=None, row_shape=data.row_shape)
+        bare = in_context(scheme.replace(starts=None), self._form)
+        bare = bare if self._form else bare.replace(row_shape=data.row_shape)
         unit, steps = jax.device_put((data.dtype.type(self._unit), np.int32(self._steps)))
         descent = Descent(bare, limits, unit, steps, self._options.optimizer, data.source.axes)
         with small_job(is_brief(decoding_cost(scheme.decoder))):
@@ -163,7 +177,7 @@ class Trainer:
 
     def prolong(self, candidate: Candidate) -> Candidate:
         """Double the plan for as long as that pays."""
-        longest = self._steps if self.exact else _LONGEST_PLAN * self._steps
+        longest = self._steps if self.exact else self._options.longest * self._steps
         while candidate.improving and candidate.planned < longest and not self.stopped:
             planned = 2 * candidate.planned
             descent = candidate.descent.replace(steps=jax.device_put(np.int32(planned)))
@@ -194,8 +208,7 @@ class Trainer:
         # A network fits its own rows better than it will fit new ones.
         checked = self.held is not None and math.isfinite(candidate.score.mean)
         risk = candidate.score.mean if checked else candidate.recent_risk()
-        prior = law_of_codes(scheme, self.data, candidate.codes, risk)
-        scheme = scheme.replace(prior=prior)
+        scheme = scheme.replace(prior=law_of_codes(scheme, self.data, candidate.codes, risk))
         if not self._options.measured:
             return self.result(scheme, settled, candidate.recent_risk())
         return self.result(scheme, settled, risk_from_codes(scheme, self.data, candidate.codes))
@@ -215,7 +228,7 @@ class Trainer:
             parameters = jax.device_put(jax.device_get(parameters))
         # With one count, the checks and data sets of other lengths share their programs.
         count = min(start_count(descent.scheme), padded_size(self.data.count))
-        return descent.trained(parameters, candidate.codes[self._starts], count)
+        return out_of_context(descent.trained(parameters, candidate.codes[self._starts], count))
 
     def _ready(self, candidate: Candidate, data: Rows) -> Scheme:
         """The candidate's scheme as the user will get it, having learned from `data` alone."""
@@ -243,7 +256,8 @@ class Trainer:
         candidate.improving = self.data.anywhere(gained)
 
     def _train(self, candidate: Candidate, until: int) -> None:
-        take_round = sharded_round if candidate.descent.axes else host_round
+        on_host = functools.partial(host_round, sampler=self._options.sampler)
+        take_round = sharded_round if candidate.descent.axes else on_host
         while candidate.step < until and not self.stopped:
             batches = next(self._orders).reshape(self._round, self._batch)
             candidate.state, estimate = take_round(

@@ -6,13 +6,16 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxcode._encoding import encode, kept_codes
-from jaxcode._learning.training_risk import FEW_ROWS
+from jaxcode._learning.training_risk import FEW_ROWS, rows_of_points
 from jaxcode._rows import Rows, squared_lengths
 from jaxcode._scheme import Scheme
 
 _CHECKED_ROWS = 256
-# Of many rows, enough for a larger chunk: that of the search which then measures `Fit.risk`.
+# Of many rows, enough for a larger chunk: that of the searches which then measure `Fit.risk`.
 _CHECKED_OF_MANY = 320
+_CHECKED_POINTS = (
+    2**14
+)  # Of a field, whose search costs as much for a point as others do for a row.
 _SHARE = 0.1  # Of the rows, if that is fewer.
 _LEAST_ROWS = 4
 _FAR_ROWS = 4
@@ -52,31 +55,30 @@ class Sample(NamedTuple):
     """A few of the training rows, in memory."""
 
     numbers: Int[np.ndarray, " rows"]
-    rows: Float[np.ndarray, "rows d"]
-    mask: Float[np.ndarray, "rows d"] | None
+    rows: Rows
     shares: Float[np.ndarray, " rows"]
 
     @classmethod
     def of(cls, data: Rows, numbers: Int[np.ndarray, " rows"]) -> Self:
         shares = data.shares[numbers]
-        return cls(numbers, np.asarray(data.read(numbers)), data.read_mask(numbers), shares)
+        return cls(numbers, data.subset(numbers, shares).carrying(weights=None), shares)
 
     def score(self, scheme: Scheme) -> tuple[Score, Float[np.ndarray, "rows k"]]:
         """The errors and codes of a fresh encoding."""
-        shape = len(self.rows), *scheme.decoded_shape
-        mask = None if self.mask is None else self.mask.reshape(shape)
-        found = encode(scheme, self.rows.reshape(shape), mask=mask)
+        found = encode(scheme, self.rows)
         errors = np.asarray(found.errors).astype(float)
         return Score(errors, self.shares / self.shares.sum()), np.asarray(kept_codes(found))
 
 
-def checked_rows(data: Rows) -> int:
+def checked_rows(data: Rows, *, pointwise: bool = False) -> int:
     """The most of these rows on which a scheme is judged in training."""
+    if pointwise:
+        return min(_CHECKED_ROWS, rows_of_points(data, _CHECKED_POINTS))
     return _CHECKED_ROWS if len(data) <= FEW_ROWS else _CHECKED_OF_MANY
 
 
 def hold_out(
-    data: Rows, random: np.random.Generator, centre: Float[np.ndarray, " d"] | None
+    data: Rows, random: np.random.Generator, centre: Float[np.ndarray, " d"] | None, most: int
 ) -> tuple[Rows, Sample | None]:
     """The rows with no weight on a few, and those few. There are none if rows are too scarce.
 
@@ -84,7 +86,7 @@ def hold_out(
     show how a scheme fares beyond its training rows, which decides the risk under heavy tails.
     """
     light = np.flatnonzero((data.shares > 0) & (data.shares <= _HEAVY / data.count))
-    count = min(checked_rows(data), int(_SHARE * len(light)))
+    count = min(most, int(_SHARE * len(light)))
     if count < _LEAST_ROWS:
         return data, None
     far = light[:0]

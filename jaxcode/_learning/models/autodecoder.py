@@ -29,6 +29,7 @@ from jaxcode._rows import Rows, expect_rows, for_training, spooled
 from jaxcode._scheme import Scheme
 from jaxcode.decoders import MLP
 from jaxcode.losses import Loss
+from jaxcode.losses._standard import outputs_for, takes_logits
 from jaxcode.sets import Ball, Set
 from jaxcode.sets._domain import domain_for
 from jaxcode.sets._set import structure
@@ -134,10 +135,11 @@ def _learn(
     # In a box far wider than the rows nothing is clipped, and a sigmoid would waste digits.
     is_box = domain is not None and structure(domain).is_box
     box = domain if domain and is_box and domain.diameter < 100 * summary.spread else None
+    box = None if takes_logits(loss) else box
     last = "sigmoid" if box else "softplus" if loss and loss.nonnegative else None
     network = MLP(widths, key=key, activation=activation, final_activation=last)
     with small_job(is_brief(size)):
-        network, code_key = _adapt(network, box, summary, key)
+        network, code_key = _adapt(network, box, summary, key, loss)
     scheme = Scheme(Ball(k), network, domain, loss=loss)
     placement = principal_placement(scheme.codebook, summary, code_key)
     codes = rows.source.everyones(placement.codes(rows.values))
@@ -192,7 +194,7 @@ def _better_than_pca(
 
 @kernel
 def _adapt(
-    network: MLP, box: Set | None, summary: Summary, key: PRNGKeyArray
+    network: MLP, box: Set | None, summary: Summary, key: PRNGKeyArray, loss: Loss | None
 ) -> tuple[MLP, PRNGKeyArray]:
     """Give a new network the data's units, and make it start out near their mean.
 
@@ -210,8 +212,8 @@ def _adapt(
         bias = jnp.full(width, math.log(math.e - 1), dtype)  # Where the softplus is 1.
         gain = jnp.ones((), dtype)
     elif box is None:
-        shift = summary.mean
-        scale = jnp.full(width, typical)
+        shift = outputs_for(loss, summary.mean)
+        scale = jnp.full(width, 1 if takes_logits(loss) else typical, dtype)
         bias = jnp.zeros(width, dtype)
         gain = jnp.ones((), dtype)
     else:
