@@ -14,6 +14,7 @@ from benchmarks import (
     coverage,
     curves,
     data,
+    fields,
     first_calls,
     harness,
     learning_coverage,
@@ -33,6 +34,7 @@ from benchmarks.gauntlet import report
 # A part takes the training and test images, and yields rows.
 MODULES = (
     neural,
+    fields,
     classical,
     compression,
     first_calls,

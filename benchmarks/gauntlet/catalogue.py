@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks.gauntlet import (
+    contexts,
     curve_fits,
     gaps_and_losses,
     learners,
@@ -23,7 +24,7 @@ SLICE_SEED = 0
 def problems() -> list[Problem]:
     """Every problem, a family at a time. Neighbours share compilations."""
     modules = linear, curve_fits, networks, transport, learners, quantizers, gaps_and_losses
-    listed = [problem for module in (*modules, planted) for problem in module.problems()]
+    listed = [problem for module in (*modules, planted, contexts) for problem in module.problems()]
     return list(itertools.chain(*families(listed)))
 
 

@@ -135,15 +135,15 @@ def _logistic(logits: Rows, rows: Rows) -> tuple[Rows, Rows]:
     return np.logaddexp(0, logits) - rows * logits, special.expit(logits) - rows
 
 
-def _logits(kind: str, size: float) -> Verdict:
-    """A user's loss that is not least where the output is the row."""
+def _logits(kind: str, size: float, loss: jc.losses.Loss) -> Verdict:
+    """A loss that is not least where the output is the row."""
     rng = generator(f"{kind} logits")
     atoms = judge.representable(_parts(kind, 8, 200) * rng.choice([-1, 1], 200))
     logits = rng.gamma(0.5, size=(ENCODED_ROWS, 8)) / np.linalg.norm(atoms, axis=1) @ atoms
     rows = float64(rng.random(logits.shape) < special.expit(size * logits / logits.std()))
     decoder = jc.decoders.Linear(np.float32(atoms))
     found = jc.encode(
-        jc.Scheme(jc.sets.NonnegativeBall(8, 1e8), decoder, loss=_Logistic()), np.float32(rows)
+        jc.Scheme(jc.sets.NonnegativeBall(8, 1e8), decoder, loss=loss), np.float32(rows)
     )
     codes = float64(found.codes)
     ours = _logistic(codes @ atoms, rows)[0].sum(1)
@@ -199,10 +199,10 @@ def problems() -> Iterator[Problem]:
     for name, kind, mean in itertools.product(names, kinds, (0.1, 100)):
         attempt = functools.partial(_encoding, name, kind, mean)
         yield Problem("any-loss", f"{name}/{kind}/mean-{mean}", attempt)
-    for kind, size in itertools.product(kinds, (1, 5)):
-        yield Problem(
-            "any-loss", f"logistic/{kind}/size-{size}", functools.partial(_logits, kind, size)
-        )
+    losses = {"logistic": _Logistic(), "bernoulli": jc.losses.Bernoulli()}
+    for name, kind, size in itertools.product(losses, kinds, (1, 5)):
+        attempt = functools.partial(_logits, kind, size, losses[name])
+        yield Problem("any-loss", f"{name}/{kind}/size-{size}", attempt)
     for name, k in itertools.product(("plain", "parallel", "disjoint", "digits-raw"), (4, 12)):
         yield Problem("nmf-poisson", f"{name}/k{k}", functools.partial(_poisson_nmf, name, k))
     for case in (10, 0, 0), (10, 0.1, 0), (1e4, 0.1, 0), (30, 0.1, 1e3):

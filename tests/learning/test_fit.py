@@ -150,6 +150,7 @@ def test_bad_input(call, message):
 def test_a_fit_of_many_rows_is_measured_from_its_codes_and_holds_none_of_them(monkeypatch):
     monkeypatch.setattr("jaxcode._learning.training_risk.FEW_ROWS", 2000)
     rows = np.float32(np.random.default_rng(0).normal(size=(3000, 2)) * [1, 0.3])
+    rows[:3] *= 30  # A sample must not miss these.
     with monkeypatch.context() as patch:
         patch.setattr("jaxcode._learning.result.risk", None)
         fits = [jc.fit(untrained(), rows, key=key, steps=100) for key in (0, 1)]

@@ -47,6 +47,16 @@ def main(port=None, rank=0):
         alone, together = learn(rows, weights=weights), learn(uneven, weights=weights[mine])
         assert_allclose(together.history, alone.history, rtol=1e-3)
         assert_allclose(together.risk, alone.risk, rtol=1e-3)
+    shifted = jc.decoders.from_function(lambda f, code, own: f(code) + own["shift"], scheme.decoder)
+    shifted, shifts = scheme.replace(decoder=shifted), random.normal(size=(203, 1))
+    moved = jc.shard((rows + shifts)[mine])
+    found = jc.encode(shifted, moved, context={"shift": shifts[mine]})
+    assert_allclose(found.errors, errors[mine], rtol=0.01)
+    together, alone = (
+        jc.fit(shifted, data, key=0, steps=40, context={"shift": own}).risk
+        for data, own in ((moved, shifts[mine]), (rows + shifts, shifts))
+    )
+    assert_allclose(together, alone, rtol=0.05)
     positive, seen = rows + 1, random.random(rows.shape) < 0.8
     gappy = jc.shard(np.where(seen, positive, np.nan)[mine])
     for learn, given in [

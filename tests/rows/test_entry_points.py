@@ -164,6 +164,9 @@ ENTRIES = {
         lambda c: c.numbers(jc.impute(c.line, c.fresh, **c.mask)), True, needs_whole=True
     ),
     "anomaly_scores": Entry(lambda c: jc.anomaly_scores(c.line, c.fresh, **c.mask), True),
+    "posterior": Entry(
+        lambda c: jc.posterior(c.line, c.fresh, key=0, draws=2, **c.mask).codes, True
+    ),
     "compress": Entry(
         lambda c: jc.decompress(c.centres, jc.compress(c.centres, c.masked)) - c.offset[None], True
     ),
