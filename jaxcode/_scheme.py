@@ -386,8 +386,10 @@ def with_rows(
         options |= {"context": found, "like": f"the decoder, where a context is {found.form},"}
     if is_pointwise(scheme.decoder) and len(shape := scheme.decoded_shape) == 2:
         mask = options.get("mask")
-        if getattr(mask, "shape", ())[1:] == shape[:1] and mask.shape != shape:  # type: ignore[union-attr]
-            options["mask"] = as_array(mask, "mask")[..., None]  # It serves for every channel.
+        if isinstance(mask, list) or hasattr(mask, "__array__"):
+            mask = as_array(mask, "mask")
+            is_by_point = mask.shape[1:] == shape[:1]  # It then serves for every channel.
+            options["mask"] = mask[..., None] if is_by_point else options["mask"]
     rows = Rows.of(data, name, shape=scheme.decoded_shape, columns=scheme.columns, **options)
     if rows.columns is None or scheme.columns is not None:
         return scheme, rows

@@ -16,7 +16,7 @@ from jaxcode._origin import keeping_digits
 from jaxcode._rows import Labels, Rows, Sparse, is_array, is_table, places_of
 from jaxcode._scheme import trained_on, training_hashes
 from jaxcode.losses._loss import family
-from jaxcode.losses._standard import as_loss
+from jaxcode.losses._standard import as_loss, rows_for
 
 try:
     from sklearn.base import (
@@ -248,7 +248,8 @@ class SchemeTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Sche
         check_is_fitted(self)
         codes = check_array(X, dtype=[np.float64, np.float32])
         with _precision(dtype := self._type_for(codes)):
-            rows = np.array(jc.decode(self.scheme_, codes.astype(dtype)), codes.dtype)
+            outputs = jc.decode(self.scheme_, codes.astype(dtype))
+            rows = np.array(rows_for(self.scheme_.loss, outputs), codes.dtype)
         order = slice(None) if self._places is None else np.argsort(self._places)
         return rows.reshape(len(codes), -1)[:, order]
 

@@ -14,7 +14,7 @@ from jaxcode._core import cast_floats, finite_rows, is_integer, is_traced, kerne
 from jaxcode._encoding.derivative import borrowing
 from jaxcode._encoding.result import Encoding
 from jaxcode._origin import centred, origin_of
-from jaxcode._rows import Rows, Stored, as_array, map_rows, on_host, working_type
+from jaxcode._rows import Rows, Stored, as_array, context_arrays, map_rows, on_host, working_type
 from jaxcode._scheme import (
     Scheme,
     check_scheme,
@@ -85,7 +85,7 @@ def for_each_code(scheme: Scheme, codes: Codes, context: PyTree) -> tuple[Scheme
     if context is None:
         return scheme, None
     if codes.ndim == 1:
-        codes, context = codes[None], jax.tree.map(lambda x: as_array(x, "context")[None], context)
+        codes, context = codes[None], jax.tree.map(lambda x: x[None], context_arrays(context))
     scheme, found = with_context(scheme, context)
     flat: Any = Rows.of(codes, "codes", empty=True, context=found).context
     copies = math.prod(codes.shape[1:-1])

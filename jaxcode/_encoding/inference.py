@@ -14,6 +14,7 @@ from jaxcode._encoding.result import Encoding, kept_codes
 from jaxcode._rows import (
     Rows,
     Table,
+    context_arrays,
     gathered,
     is_array,
     is_table,
@@ -60,7 +61,7 @@ def impute(
     searched, rows = Problem.of(scheme, data, prior=True, mask=mask, context=context)
     if not (is_array(rows.values) or rows.matrix is not None):
         raise ValueError("impute takes one array or table; call it on each batch, before any shard")
-    context = rows.context_in_order(context)
+    context = context_arrays(context, rows.index)
     rows = rows.whole(gaps=True) if rows.matrix is not None else rows
     rows = with_nan_as_gaps(rows, always=True) if mask is None else rows
     values = rows.values

@@ -13,17 +13,17 @@ from scipy.special import stdtrit
 from jaxcode._arguments import nonnegative, probability
 from jaxcode._core import (
     FLOAT32_MARGIN,
+    Fixed,
     Pytree,
     Scalar,
     cast_floats,
-    is_traced,
     kernel,
     namespace,
     require_concrete,
 )
 from jaxcode._encoding.decode import about_origin, for_each_code
 from jaxcode._encoding.inference import with_nan_as_gaps
-from jaxcode._rows import Rows, map_rows, require_finite, working_type
+from jaxcode._rows import Rows, context_arrays, in_row_order, map_rows, require_finite, working_type
 from jaxcode._scheme import Scheme, decode_rows, unannotated
 from jaxcode.losses._loss import column_weights
 from jaxcode.sets._set import structure
@@ -43,6 +43,7 @@ class Posterior(Pytree):
     scheme: Scheme
     _context: PyTree
     _hidden: Bool[Array | np.ndarray, "#rows ..."] | None  # Unless all entries were measured alike.
+    _index: Fixed | None = None  # pandas's labels of the rows.
 
     def interval(
         self, coverage: float = 0.9, *, context: PyTree = None, scale: Scalar = 1
@@ -58,21 +59,15 @@ class Posterior(Pytree):
             scale: what multiplies the widths, as `calibrate` gives it.
 
         Returns:
-            The low ends and the high ends, each as `decode` would give the rows.
+            The low ends and the high ends, each as `decode` would give the rows: so a table's
+            columns are in the scheme's order.
         """
         scheme, centres, reaches = self._centres_and_reaches(coverage, context)
         reaches = nonnegative("scale", scale) * reaches
         ends = centres - reaches, centres + reaches
-        if scheme.domain is None or not structure(scheme.domain).is_box:
+        if (box := _box_of(scheme)) is None:
             return ends
-        limits = (
-            jnp.broadcast_to(end, (scheme.width,)).reshape(1, *scheme.decoded_shape)
-            if is_traced(end)
-            else np.broadcast_to(end, (scheme.width,)).reshape(1, *scheme.decoded_shape)
-            for end in structure(scheme.domain)[:2]
-        )
-        low, high = limits
-        return ends[0].clip(low, high), ends[1].clip(low, high)
+        return ends[0].clip(*box), ends[1].clip(*box)
 
     def calibrate(
         self, truth: Float[ArrayLike, "rows ..."], coverage: float = 0.9, *, context: PyTree = None
@@ -85,8 +80,8 @@ class Posterior(Pytree):
         are, so it takes coverage / (1 - coverage) of them.
 
         Args:
-            truth: what these rows really are. Its gaps do not count. Nor do the entries that a mask
-                marked as measured, unless `context` is given.
+            truth: what these rows really are. Its gaps do not count, so mark padding as NaN. If
+                some entries were hidden, and `context` is not given, only those count.
             coverage, context: as for `interval`.
 
         Returns:
@@ -98,6 +93,7 @@ class Posterior(Pytree):
         require_concrete("calibrate", self, truth, context)
         share = fractions.Fraction(str(probability("coverage", coverage)))
         scheme, *parts = self._centres_and_reaches(coverage, context)
+        truth = in_row_order(truth, self._labels, "truth")
         rows = Rows.of(truth, "truth", shape=scheme.decoded_shape, columns=scheme.columns)
         rows = with_nan_as_gaps(rows.whole(gaps=True))
         if len(rows) != len(self.codes):
@@ -109,7 +105,7 @@ class Posterior(Pytree):
         counted = np.ones(values.shape, bool)
         if rows.mask is not None:
             counted &= np.asarray(rows.mask).reshape(-1, rows.width) > 0
-        if self._hidden is not None and context is None:
+        if self._hidden is not None and context is None and self._hidden.any():
             counted &= np.asarray(self._hidden).reshape(-1, rows.width)
         if (is_lost := counted & np.isnan(centres + reaches)).any():
             raise ValueError(
@@ -117,16 +113,30 @@ class Posterior(Pytree):
                 "its measurements or its context are not finite"
             )
         # The ends are rounded, and must not pass an entry that lies exactly on one.
-        slack = 2 * np.finfo(parts[0].dtype).eps * (abs(centres) + abs(values))
+        roundings = [2 * np.finfo(part.dtype).eps for part in parts]
+        distances = abs(values - centres) + roundings[0] * (abs(centres) + abs(values))
         with np.errstate(invalid="ignore"):
-            return _least_scale((abs(values - centres) + slack) / reaches, counted, share)
+            scores = distances * (1 + roundings[1]) / reaches
+        if (box := _box_of(scheme)) is not None:
+            low, high = (np.asarray(end, float).reshape(1, -1) for end in box)
+            scores[(values < low) | (values > high)] = np.inf
+        if (scale := _least_scale(scores, counted, share)) == np.inf:
+            raise ValueError(
+                f"too many entries of truth lie outside the scheme's domain, {scheme.domain}, "
+                "which no interval leaves"
+            )
+        return scale
+
+    @property
+    def _labels(self) -> Any:
+        return self._index and self._index.value
 
     def _centres_and_reaches(self, coverage: float, context: PyTree) -> tuple[Scheme, Any, Any]:
         """The scheme in this context, and each interval's middle and half of its width."""
         rows, draws, _ = self.codes.shape
         # Student's law allows for a mean and a variance that come from few draws.
         factor = float(stdtrit(draws - 1, (1 + probability("coverage", coverage)) / 2))
-        context = self._context if context is None else context
+        context = self._context if context is None else context_arrays(context, self._labels)
         scheme, flat = for_each_code(self.scheme, self.codes[:, 0], context)
         dtype = working_type(self.codes)
         weights = column_weights(scheme.loss)
@@ -149,6 +159,15 @@ class Posterior(Pytree):
             return super().__repr__()
         rows, draws, k = self.codes.shape
         return f"Posterior({rows:,} rows, {draws:,} draws of {k} entries each)"
+
+
+def _box_of(scheme: Scheme) -> list[Float[Any, "1 ..."]] | None:
+    """The ends of a domain that is a box."""
+    if scheme.domain is None or not structure(scheme.domain).is_box:
+        return None
+    ends = structure(scheme.domain)[:2]
+    shape = 1, *scheme.decoded_shape
+    return [namespace(end).broadcast_to(end, (scheme.width,)).reshape(shape) for end in ends]
 
 
 @kernel

@@ -11,6 +11,7 @@ from jaxcode._arguments import as_key, whole
 from jaxcode._core import (
     BLOCK_NUMBERS,
     MOST_NUMBERS,
+    Fixed,
     Mask,
     cast_floats,
     is_traced,
@@ -25,7 +26,7 @@ from jaxcode._encoding.least_squares_form import extended_rows, least_squares_fo
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem
 from jaxcode._encoding.result import Encoding
-from jaxcode._rows import Rows, map_rows, repeated
+from jaxcode._rows import Rows, context_arrays, map_rows, repeated
 from jaxcode._scheme import Scheme
 from jaxcode.losses._loss import family
 
@@ -81,7 +82,8 @@ def posterior(
             "a codebook that is not finite"
         )
     searched, rows = problem
-    context = rows.context_in_order(context)
+    context = context_arrays(context, rows.index)
+    index = None if rows.index is None else Fixed(rows.index)
     rows = rows.whole(gaps=True)
     if not 0 < len(rows) * draws * scheme.codebook.dim <= MOST_NUMBERS:
         raise ValueError(
@@ -95,7 +97,7 @@ def posterior(
     found = _draws(Problem(searched, rows).centred(), key, draws)
     codes, status = (x.reshape(len(rows), draws, *x.shape[1:]) for x in (found.codes, found.status))
     hidden = None if rows.mask is None or operator is not None else rows.mask == 0
-    return Posterior(codes, status, scheme, context, hidden)
+    return Posterior(codes, status, scheme, context, hidden, index)
 
 
 def _draws(problem: Problem, key: PRNGKeyArray, draws: int) -> Encoding:

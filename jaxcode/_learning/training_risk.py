@@ -19,7 +19,7 @@ FEW_ROWS = 2**14  # So many are all searched afresh,
 _SAMPLE_ROWS = 1024  # and of more, so many at a time.
 # The same for a field, whose search costs as much for a point as others do for a row.
 _FEW_POINTS, _SAMPLE_POINTS = 2**18, 2**16
-_LEAST_ROWS = 16
+_LEAST_ROWS = 64  # Fewer say too little of their own variance.
 _TOLERANCE, _STANDARD_ERRORS = 0.01, 2.5
 _EVEN = 0.1  # The part of a row's chance of being searched that does not follow its error.
 _BRACKET = 1e-3
@@ -34,7 +34,9 @@ def risk_from_codes(scheme: Scheme, data: Rows, codes: np.ndarray) -> float | No
     scheme = in_context(unannotated(scheme), data.form)
     few, size = FEW_ROWS, _SAMPLE_ROWS
     if is_pointwise(scheme.decoder):
-        few, size = (rows_of_points(data, points) for points in (_FEW_POINTS, _SAMPLE_POINTS))
+        few, size = (
+            max(_LEAST_ROWS, n // data.row_shape[0]) for n in (_FEW_POINTS, _SAMPLE_POINTS)
+        )
     if len(data) <= few or data.source.axes or scheme.codebook.sizes:
         return None
     arrays = [data.values, codes, data.mask, data.context]
@@ -59,11 +61,6 @@ def risk_from_codes(scheme: Scheme, data: Rows, codes: np.ndarray) -> float | No
     rest = order[len(fresh) :]
     found = encode(scheme, data.subset(counted[rest], shares[rest]))
     return float(fresh.sum() + shares[rest] @ np.asarray(found.errors, float))
-
-
-def rows_of_points(data: Rows, points: int) -> int:
-    """How many of a field's rows hold so many points; but enough to average over."""
-    return max(_LEAST_ROWS, points // data.row_shape[0])
 
 
 @kernel

@@ -19,7 +19,7 @@ from jaxcode._rows.chunks import (
     read,
 )
 from jaxcode._rows.containers import in_own_container
-from jaxcode._rows.context import Context, Form
+from jaxcode._rows.context import Context, Form, context_arrays
 from jaxcode._rows.hashes import Hashes, Trained, row_hashes, sample_hashes
 from jaxcode._rows.labels import (
     Labels,
@@ -99,6 +99,7 @@ __all__ = [
     "chunk_rows",
     "chunks",
     "columns_of",
+    "context_arrays",
     "expect_atoms",
     "expect_rows",
     "far_origin",

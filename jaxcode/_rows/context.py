@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxcode._core import is_float, is_traced, namespace
+from jaxcode._core import BLOCK_NUMBERS, is_float, is_traced, namespace
 from jaxcode._rows.arrays import Contents, as_array, repeated
+from jaxcode._rows.labels import in_row_order, index_of
 from jaxcode._rows.layout import on_host
-from jaxcode._rows.numbers import is_narrowed
+from jaxcode._rows.numbers import working_type
 from jaxcode._rows.precision import are_merged
 from jaxcode._rows.reading import read_per_row
 from jaxcode._rows.shards import Shards
@@ -80,15 +81,16 @@ class Context(NamedTuple):
     def of(cls, context: PyTree) -> Self:
         """Check the arrays. Each has a leading axis of rows, of length 1 if it serves for all."""
         leaves, tree = jax.tree.flatten(context, _is_list_of_numbers)
-        leaves = [leaf.on_host() if isinstance(leaf, Shards) else leaf for leaf in leaves]
-        arrays = [as_array(leaf, "context") for leaf in leaves]
+        arrays = jax.tree.leaves(context_arrays(context))
+        leaves = [
+            array if index_of(leaf) is None else leaf
+            for leaf, array in zip(leaves, arrays, strict=True)
+        ]
         if not arrays or any(array.ndim == 0 or 0 in array.shape[1:] for array in arrays):
             raise ValueError(
                 "context must be arrays that have a leading axis of rows, and entries for each, "
                 f"but its shapes are {[array.shape for array in arrays]}"
             )
-        for array in arrays:
-            _require_held(array)
         types = [None if is_float(x) else jax.dtypes.canonicalize_dtype(x.dtype) for x in arrays]
         return cls(leaves, Form(tree, tuple(array.shape[1:] for array in arrays), tuple(types)))
 
@@ -100,6 +102,8 @@ class Context(NamedTuple):
             else read_per_row(leaf, "context", data)
             for leaf in self.leaves
         ]
+        for array in arrays:
+            _require_held(array, working_type(data.values))
         if len(counts := {array.shape[0] for array in arrays} - {1}) > 1:
             raise ValueError(f"the arrays of context have unlike numbers of rows: {sorted(counts)}")
         if len(arrays) > 1 and not is_traced(arrays):
@@ -109,6 +113,16 @@ class Context(NamedTuple):
             return parts[0]
         count = next(iter(counts), 1)
         return namespace(*parts).concatenate([repeated(part, count) for part in parts], 1)
+
+
+def context_arrays(context: PyTree, index: Any = None) -> PyTree:
+    """The user's context with arrays as its leaves, in the order of the rows' labels."""
+
+    def convert(leaf: Any) -> Any:
+        own = leaf.on_host() if isinstance(leaf, Shards) else in_row_order(leaf, index, "context")
+        return as_array(own, "context")
+
+    return jax.tree.map(convert, context, is_leaf=_is_list_of_numbers)
 
 
 def with_finite_padding(
@@ -151,18 +165,20 @@ def _flat_floats(array: Any) -> Float[Any, "rows c"]:
     return halves.astype(np.float32).reshape(flat.shape[0], 2 * flat.shape[1])
 
 
-def _require_held(array: Any) -> None:
-    """Raise if 32 bits cannot tell the values apart, as for timestamps."""
-    if not isinstance(array, np.ndarray) or not array.size or array.itemsize <= 4:
+def _require_held(array: Any, dtype: np.dtype) -> None:
+    """Raise if 32 bits cannot tell the values apart, as for timestamps. `dtype` is the rows'."""
+    if is_traced(array) or not array.size or array.itemsize <= 4:
         return
     if is_float(array):
-        columns = array.shape[-1] if array.ndim > 2 else 1
-        few = array.flat[: _GLIMPSE * columns].reshape(-1, columns)
-        is_lost = is_narrowed(array) and are_merged(few)
+        # The last axis may hold different quantities, or one quantity at a row's several points.
+        flat, columns = on_host(array).flat, array.shape[-1] if array.ndim > 1 else 1
+        by_column = flat[: min(_GLIMPSE, 1 + BLOCK_NUMBERS // columns) * columns]
+        glimpses = by_column.reshape(-1, columns), flat[:_GLIMPSE][:, None]
+        is_lost = dtype == np.float32 and any(map(are_merged, glimpses))
     else:
         is_lost = max(-int(array.min()), int(array.max())) >= 2**31
     if is_lost:
         raise ValueError(
-            f"context holds {array.dtype} values that 32 bits cannot tell apart, such as "
-            f"{array.flat[0]}; subtract their offset first"
+            f"context holds {array.dtype} values that 32 bits cannot tell apart, up to "
+            f"{abs(array).max()}; subtract their offset first"
         )

@@ -16,7 +16,6 @@ from jaxcode._rows.arrays import (
     Contents,
     Data,
     Stored,
-    as_array,
     in_column_order,
     repeated,
     row_shape,
@@ -121,13 +120,6 @@ class Rows:
     def in_order(self, value: Any, name: str) -> Any:
         """Something else that has an entry for each row, such as their groups, in their order."""
         return in_order_of(value, name, self.values, self.index)
-
-    def context_in_order(self, context: Any) -> Any:
-        """The user's own context as arrays, in the order of the rows."""
-        if context is None:
-            return None
-        leaves, form = Context.of(context)
-        return form.tree.unflatten(as_array(self.in_order(x, "context"), "context") for x in leaves)
 
     def with_finite_padding(self) -> "Rows":
         """The rows with a finite context at each point that the mask leaves out."""

@@ -69,7 +69,9 @@ def test_a_context_goes_with_the_first_axis_of_the_codes(random):
     codes = np.float32(random.normal(size=(ROWS, 3, 2)))
     wanted = codes[..., :1] + codes[..., 1:] * TIMES[:, None]
     assert_allclose(jc.decode(LINES, codes, context=TIMES), wanted, atol=1e-6)
-    assert_allclose(jc.decode(LINES, codes[5, 0], context=TIMES[5]), wanted[5, 0], atol=1e-6)
+    assert_allclose(
+        jc.decode(LINES, codes[5, 0], context=TIMES[5].tolist()), wanted[5, 0], atol=1e-6
+    )
     assert_allclose(jc.decode(LINES, codes, context=TIMES[:1])[0], wanted[0], atol=1e-6)
 
 
@@ -196,10 +198,20 @@ PLAIN = jc.Scheme(jc.sets.Ball(2), jc.decoders.Linear(np.ones((2, POINTS))))
         (lambda: jc.encode(LINES, VALUES, context={"t": TIMES}), r"context is \{t: float\[6\]"),
         (lambda: jc.encode(LINES, VALUES, context=3.0), "leading axis of rows"),
         (lambda: jc.encode(LINES, VALUES, context=1.7e9 + np.float64(TIMES)), "offset"),
-        (lambda: jc.encode(LINES, VALUES, context=np.full(ROWS, 2**40)), "offset"),
+        (
+            lambda: jc.encode(LINES, VALUES, context=np.c_[1.7e9 + np.arange(ROWS), TIMES[:, 1:]]),
+            "offset",
+        ),
+        (lambda: jc.encode(LINES, VALUES, context=np.full(TIMES.shape, 2**40)), "offset"),
         (lambda: jc.encode(LINES, VALUES, context=TIMES, solver=OwnSolver()), "takes no context"),
     ],
 )
 def test_a_missing_or_misshapen_context_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.usefixtures("x64")
+def test_float32_rows_do_not_round_a_float64_context_unnoticed():
+    with pytest.raises(ValueError, match="offset"):
+        jc.encode(LINES, VALUES, context=1.7e9 + np.float64(TIMES))

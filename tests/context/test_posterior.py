@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
@@ -101,6 +102,17 @@ def test_rows_are_the_unit_of_the_guarantee():
     assert 19 <= reach(19, 0.95) < 19.001 and 37 <= reach(39, 0.91) < 37.001
     with pytest.raises(ValueError, match=r"at least 19 rows.*not 18"):
         reach(18, 0.95)
+
+
+def test_calibration_matches_labels_and_knows_what_a_box_cuts_off(random):
+    rows = pd.DataFrame(draw_rows(random, 200))
+    found = jc.posterior(LINEAR, rows, key=0, mask=SEEN, draws=8)
+    assert found.calibrate(rows.iloc[::-1]) == found.calibrate(rows)
+    boxed = found.replace(scheme=LINEAR.replace(domain=jc.sets.Box(5, -1, 1)))
+    with pytest.raises(ValueError, match="outside the scheme's domain"):
+        boxed.calibrate(rows)
+    weighted = jc.posterior(LINEAR, rows, key=0, mask=np.full(5, 1.0), draws=8)
+    assert 0.5 < weighted.calibrate(rows) < 1
 
 
 def test_intervals_keep_an_origin_and_stay_in_a_box(random):

@@ -7,6 +7,7 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 
 import jaxcode as jc
+from jaxcode.sklearn import SchemeTransformer
 
 RANDOM = np.random.default_rng(0)
 ATOMS = 2 * RANDOM.normal(size=(2, 40))
@@ -48,3 +49,12 @@ def test_a_network_learns_the_chances_and_its_domain_leaves_the_logits_alone(tmp
     assert learned < 2 * least < CHANCES.var() / 3
     found = jc.certify(scheme, ROWS[300:])
     assert found.empirical < found.upper < found.baseline < 40 * np.log(2)
+
+
+@pytest.mark.slow
+def test_an_estimator_turns_codes_back_into_chances():
+    options = {"loss": "bernoulli", "hidden": (16,), "steps": 20}
+    model = SchemeTransformer("autodecoder", 2, options=options, random_state=0).fit(ROWS[:300])
+    codes = np.float32([[0.5, -0.5]])
+    wanted = special.expit(jc.decode(model.scheme_, codes))
+    assert_allclose(model.inverse_transform(codes), wanted, rtol=1e-4)

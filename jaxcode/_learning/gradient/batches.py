@@ -27,9 +27,9 @@ def host_round(
     sampler: PointSampler | None,
 ) -> tuple[State, Array]:
     """Take a step for each batch of row numbers, and update those rows' codes in place."""
-    which, places = np.unique(batches, return_inverse=True)
+    which, inverse = np.unique(batches, return_inverse=True)
     padded = np.resize(which, min(batches.size, padded_size(data.count)))
-    places = places.astype(np.int32)
+    places: Any = inverse.astype(np.int32)
     arrays: Any
     if sampler is None:
         arrays = *data.fetch(padded), codes[padded], data.fetch_context(padded)

@@ -46,7 +46,7 @@ from jaxcode.sets._set import structure
 
 _PASSES = 5
 _LEAST_STEPS = 1500
-_LONGEST_PLAN = 16
+_LONGEST_PLAN = 16  # In usual numbers of steps.
 _CHECK_AT = 0.8  # The share of a plan after which it is checked.
 _OUTPUT_ROUNDING = 4  # The roundings in a decoder's output, which no training removes.
 
@@ -62,7 +62,7 @@ class Options(NamedTuple):
     prepared: bool = False  # Whether the result gets an encoder, as from `prepare`.
     measured: bool = True  # If not, `Fit.risk` is the last round's estimate, and not for users.
     sampler: PointSampler | None = None  # If a step takes only some of each row's points.
-    longest: int = _LONGEST_PLAN  # In usual numbers of steps.
+    longest: int | None = None  # The longest plan, if it is not the usual one.
 
 
 def require_in_domain(domain: Set, data: Rows) -> None:
@@ -127,6 +127,7 @@ class Trainer:
         self._form, self._round = form, max(1, min(ROUND, 16 * chunk_rows(width) // self._batch))
         self.exact = options.steps is not None
         self._steps = planned_steps(options.steps, data.count, self._batch)
+        self._longest = options.longest or _LONGEST_PLAN
         mean, spread = (np.asarray(x).astype(float) for x in self.summary[1:])
         self._unit = float(spread) or float(np.abs(mean).max()) or 1.0
         rounding = _OUTPUT_ROUNDING * epsilon(data.dtype)
@@ -150,7 +151,7 @@ class Trainer:
             self.rest, self.held = hold_out(self.data, self._random, centre, most)
         self._orders = shuffled_passes(self.rest.shares, self._random, self._round * self._batch)
         # Besides the longest plan, a second candidate may be trained as far as its first check.
-        most = self._steps if self.exact else (self._options.longest + 1) * self._steps
+        most = self._steps if self.exact else (self._longest + 1) * self._steps
         watchers = self._options.callback, self._options.progress
         with reporting(most, *watchers, planned=self._steps) as report:
             self._report: Report = report
@@ -177,7 +178,7 @@ class Trainer:
 
     def prolong(self, candidate: Candidate) -> Candidate:
         """Double the plan for as long as that pays."""
-        longest = self._steps if self.exact else self._options.longest * self._steps
+        longest = self._steps if self.exact else self._longest * self._steps
         while candidate.improving and candidate.planned < longest and not self.stopped:
             planned = 2 * candidate.planned
             descent = candidate.descent.replace(steps=jax.device_put(np.int32(planned)))

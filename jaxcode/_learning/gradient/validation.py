@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxcode._encoding import encode, kept_codes
-from jaxcode._learning.training_risk import FEW_ROWS, rows_of_points
+from jaxcode._learning.training_risk import FEW_ROWS
 from jaxcode._rows import Rows, squared_lengths
 from jaxcode._scheme import Scheme
 
@@ -73,7 +73,7 @@ class Sample(NamedTuple):
 def checked_rows(data: Rows, *, pointwise: bool = False) -> int:
     """The most of these rows on which a scheme is judged in training."""
     if pointwise:
-        return min(_CHECKED_ROWS, rows_of_points(data, _CHECKED_POINTS))
+        return int(np.clip(_CHECKED_POINTS // data.row_shape[0], 4 * _LEAST_ROWS, _CHECKED_ROWS))
     return _CHECKED_ROWS if len(data) <= FEW_ROWS else _CHECKED_OF_MANY
 
 
