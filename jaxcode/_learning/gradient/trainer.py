@@ -63,6 +63,7 @@ class Options(NamedTuple):
     measured: bool = True  # If not, `Fit.risk` is the last round's estimate, and not for users.
     sampler: PointSampler | None = None  # If a step takes only some of each row's points.
     longest: int | None = None  # The longest plan, if it is not the usual one.
+    gain: float = WORTHWHILE_GAIN  # The share of the error that a doubling must remove.
 
 
 def require_in_domain(domain: Set, data: Rows) -> None:
@@ -85,7 +86,8 @@ class Candidate:
         planned: the steps over which the learning rate is annealed.
         estimates: the training risk in each round so far, from the stored codes.
         score: the errors on the held-out rows; without any, one estimate of the training risk.
-        improving: whether the last doubling of the steps paid.
+        improving: whether the last doubling of the steps lowered the error by the usual share.
+        pays: whether it did so by the share for which the plan is doubled again.
     """
 
     descent: Descent
@@ -96,6 +98,7 @@ class Candidate:
     estimates: tuple[float, ...] = ()
     score: Score = dataclasses.field(default_factory=lambda: Score(np.full(1, np.inf), np.ones(1)))
     improving: bool = True
+    pays: bool = True
 
     def recent_risk(self, share: float = 1.0) -> float:
         """The training risk in the last tenth of this share of the rounds."""
@@ -179,7 +182,7 @@ class Trainer:
     def prolong(self, candidate: Candidate) -> Candidate:
         """Double the plan for as long as that pays."""
         longest = self._steps if self.exact else self._longest * self._steps
-        while candidate.improving and candidate.planned < longest and not self.stopped:
+        while candidate.pays and candidate.planned < longest and not self.stopped:
             planned = 2 * candidate.planned
             descent = candidate.descent.replace(steps=jax.device_put(np.int32(planned)))
             longer = dataclasses.replace(
@@ -188,7 +191,7 @@ class Trainer:
             self._train_and_check(longer, self._check_step(planned))
             overfitted = not longer.improving and candidate.score.clearly_below(longer.score)
             if not self.stopped and self.data.anywhere(overfitted):
-                return dataclasses.replace(candidate, improving=False)
+                return dataclasses.replace(candidate, improving=False, pays=False)
             candidate = longer
         return candidate
 
@@ -253,8 +256,10 @@ class Trainer:
         else:
             candidate.score, codes = self.held.score(self._ready(candidate, self.rest))
             candidate.codes[self.held.numbers] = codes
-        gained = first or candidate.score.gained_on(earlier, self._negligible)
-        candidate.improving = self.data.anywhere(gained)
+        candidate.improving, candidate.pays = (
+            self.data.anywhere(first or candidate.score.gained_on(earlier, self._negligible, gain))
+            for gain in (WORTHWHILE_GAIN, self._options.gain)
+        )
 
     def _train(self, candidate: Candidate, until: int) -> None:
         on_host = functools.partial(host_round, sampler=self._options.sampler)

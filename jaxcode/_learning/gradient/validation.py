@@ -41,12 +41,12 @@ class Score(NamedTuple):
         changes = self.shares * (self.errors - other.errors)
         return bool(changes.sum() + _STANDARD_ERRORS * np.linalg.norm(changes[changes > 0]) < 0)
 
-    def gained_on(self, earlier: Self, negligible: float) -> bool:
-        """Whether the mean error fell by a worthwhile share, or else most rows' errors did.
+    def gained_on(self, earlier: Self, negligible: float, gain: float = WORTHWHILE_GAIN) -> bool:
+        """Whether the mean error fell by the share `gain`, or else most rows' errors did.
 
         One row that no training helps can hide the progress of all the others from the mean.
         """
-        targets = (1 - WORTHWHILE_GAIN) * earlier.errors - negligible
+        targets = (1 - gain) * earlier.errors - negligible
         on_average = self.mean < self.shares @ targets
         return bool(on_average or self.shares @ (self.errors < targets) > _MOST)
 

@@ -25,6 +25,7 @@ from jaxcode.sets import Ball
 
 _BATCH = 64
 _LONGEST_PLAN = 2  # Fields with no noise go on gaining for as long as they are trained.
+_GAIN = 1 / 3  # For less, a closer fit of whole rows rebuilds them no better from a few points.
 _CYCLES_PER_POINT = 0.4  # Along an axis. Past Nyquist's 0.5, a feature is free between the points.
 _MOST_CYCLES = 32
 _LOGIT_SCALE = 4.0
@@ -59,7 +60,7 @@ def neural_field(
             have fewer points are padded to m, and their padding may hold anything.
         hidden: the widths of the hidden layers.
         steps: how many batches to train on. The default is five passes and at least 1,500 batches,
-            doubled once if that cuts the error on held-out rows by a fifth.
+            doubled once if their second half cuts the error on held-out rows by a third.
         loss: any of `jaxcode.losses` that has no weights; for occupancies, "bernoulli".
         callback, progress: as for `fit`.
 
@@ -103,7 +104,7 @@ def neural_field(
     scheme = in_context(Scheme(Ball(k), decoder, loss=loss), given.form)
     expect_job(scheme, units.rows)
     random = generator(key)
-    options = Options(None, steps, _BATCH, callback, progress, longest=_LONGEST_PLAN)
+    options = Options(None, steps, _BATCH, callback, progress, longest=_LONGEST_PLAN, gain=_GAIN)
     trainer = Trainer(
         units.rows, random, options._replace(sampler=sampler_for(scheme, given, random))
     )
