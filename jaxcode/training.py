@@ -20,6 +20,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import as_key, whole
+from jaxcode._binding import in_context, out_of_context
 from jaxcode._core import (
     Mask,
     Pytree,
@@ -61,7 +62,7 @@ from jaxcode._rows import (
     require_finite,
     require_finite_context,
 )
-from jaxcode._scheme import Scheme, in_context, out_of_context
+from jaxcode._scheme import Scheme
 from jaxcode._union import require_single
 from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import limits_of

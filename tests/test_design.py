@@ -15,8 +15,8 @@ from tests import interface
 PACKAGE = Path(jc.__file__).parent
 LAYERS = [
     "_core", "_rows", "_arguments", "_nearest", "_covering", "sets", "decoders", "losses",
-    "_encoder", "_prior", "_scheme", "_union", "_origin", "_code_radius", "_registry", "solvers",
-    "_encoding", "bounds",
+    "_encoder", "_prior", "_scheme", "_binding", "_union", "_origin", "_code_radius", "_registry",
+    "solvers", "_encoding", "bounds",
     "_compression", "_learning", "training", "extend", "transport", "rate_distortion",
     "_certificates", "pickles", "_storage", "datasets", "plot", "__init__", "sklearn", "__main__",
 ]  # fmt: skip

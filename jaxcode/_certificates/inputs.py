@@ -3,9 +3,10 @@
 import numpy as np
 from jaxtyping import Float
 
+from jaxcode._binding import with_rows
 from jaxcode._core import in_float64, require_concrete
 from jaxcode._rows import Data, Rows, is_narrowed, require_finite
-from jaxcode._scheme import Scheme, with_rows
+from jaxcode._scheme import Scheme
 from jaxcode.sets import Set
 from jaxcode.sets._domain import centre_of, domain_for, domain_slack, require_inside
 from jaxcode.sets._set import structure

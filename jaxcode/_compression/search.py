@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 
 from jaxcode._arguments import whole
+from jaxcode._binding import with_rows
 from jaxcode._compression.packing import Packing, packed_rows
 from jaxcode._compression.scan import Best, block_size, scan
 from jaxcode._compression.screens import METRICS, keys_of
@@ -40,7 +41,7 @@ from jaxcode._rows import (
     require_no_underflow,
     spooled,
 )
-from jaxcode._scheme import Scheme, is_all_built_in, unannotated, with_rows
+from jaxcode._scheme import Scheme, is_all_built_in, unannotated
 
 _MOST_ROWS = 2**31 - 1  # Row numbers are int32.
 _SEGMENT_BYTES = 2**25  # Of packed rows, in one call of the kernel.

@@ -10,19 +10,13 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from jaxcode._binding import with_context
 from jaxcode._core import cast_floats, finite_rows, is_integer, is_traced, kernel, public
 from jaxcode._encoding.derivative import borrowing
 from jaxcode._encoding.result import Encoding
 from jaxcode._origin import centred, origin_of
 from jaxcode._rows import Rows, Stored, as_array, context_arrays, map_rows, on_host, working_type
-from jaxcode._scheme import (
-    Scheme,
-    check_scheme,
-    decode_rows,
-    output_domain,
-    unannotated,
-    with_context,
-)
+from jaxcode._scheme import Scheme, check_scheme, decode_rows, output_domain, unannotated
 from jaxcode.decoders._blockwise import picks_one_atom_per_block
 from jaxcode.decoders._decoder import has_affine_form, is_built_in
 from jaxcode.sets import Set

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxcode._binding import with_context, with_rows
 from jaxcode._core import is_traced, is_tracing
 from jaxcode._encoding.operators import Operator, measuring
 from jaxcode._origin import can_move, centred, origin_of
@@ -25,7 +26,7 @@ from jaxcode._rows import (
     places_of,
     require_shape,
 )
-from jaxcode._scheme import Scheme, check_scheme, unannotated, with_context, with_rows
+from jaxcode._scheme import Scheme, check_scheme, unannotated
 from jaxcode._union import require_single
 from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.losses._standard import require_defined

@@ -7,6 +7,7 @@ import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray, PyTree
 
 from jaxcode._arguments import as_key, generator, whole
+from jaxcode._binding import with_rows
 from jaxcode._code_radius import is_on_ball, narrowed
 from jaxcode._core import public
 from jaxcode._learning.alternating.measured import fit_by_learner
@@ -34,7 +35,6 @@ from jaxcode._scheme import (
     trained_on,
     training_hashes,
     unannotated,
-    with_rows,
 )
 from jaxcode._union import require_single
 from jaxcode.decoders import Norms

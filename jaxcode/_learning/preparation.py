@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator
+from jaxcode._binding import with_rows
 from jaxcode._core import (
     cast_floats,
     expect_work,
@@ -33,7 +34,6 @@ from jaxcode._scheme import (
     training_hashes,
     unannotated,
     usual_starts,
-    with_rows,
 )
 from jaxcode._union import require_single
 from jaxcode.decoders._decoder import decoding_cost

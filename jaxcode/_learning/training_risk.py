@@ -6,12 +6,13 @@ Each goes over every row, and gives None where it might be 1% off `jaxcode.risk`
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcode._binding import in_context
 from jaxcode._core import BLOCK_NUMBERS, Mask, cast_floats, kernel
 from jaxcode._encoding import encode
 from jaxcode._learning.result import is_clear_of_rounding
 from jaxcode._learning.subspace.normal_equations import packed, packed_squares, solutions
 from jaxcode._rows import Rows, map_rows, training_chunks
-from jaxcode._scheme import Scheme, affine_parts, decode_rows, in_context, unannotated
+from jaxcode._scheme import Scheme, affine_parts, decode_rows, unannotated
 from jaxcode.decoders._context import is_pointwise
 from jaxcode.losses._loss import total_loss
 

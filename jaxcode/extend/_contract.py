@@ -10,11 +10,12 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, PyTree
 
+from jaxcode._binding import with_rows
 from jaxcode._core import is_own, public
 from jaxcode._encoding import Problem, decode
 from jaxcode._origin import centred, origin_of
 from jaxcode._rows import read
-from jaxcode._scheme import Scheme, check_scheme, with_rows
+from jaxcode._scheme import Scheme, check_scheme
 
 Function = TypeVar("Function", bound=Callable[..., None])
 PROBES = 64  # Points, codes or rows in a check.

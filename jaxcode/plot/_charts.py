@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import nonnegative
+from jaxcode._binding import with_rows
 from jaxcode._compression.packing import Packing
 from jaxcode._core import public
 from jaxcode._encoding import Encoding, risk
 from jaxcode._learning.result import Fit
 from jaxcode._learning.risk_curve import RiskCurve
 from jaxcode._rows import Data, Rows, as_array, require_finite
-from jaxcode._scheme import Scheme, require_squared, with_rows
+from jaxcode._scheme import Scheme, require_squared
 from jaxcode.plot._canvas import Axes, axes_for, draw_legend
 from jaxcode.rate_distortion import distortion_rate
 

@@ -8,10 +8,11 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import whole
+from jaxcode._binding import with_rows
 from jaxcode._core import kernel, public
 from jaxcode._encoding import decode, encode
 from jaxcode._rows import Data, Rows, in_row_order, index_of
-from jaxcode._scheme import Scheme, check_scheme, start_codes, with_rows
+from jaxcode._scheme import Scheme, check_scheme, start_codes
 from jaxcode.decoders._decoder import has_affine_form, is_block_diagonal
 from jaxcode.decoders._quantizer import as_quantizer
 from jaxcode.losses._standard import rows_for

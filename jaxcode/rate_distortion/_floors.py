@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, nonnegative
+from jaxcode._binding import with_rows
 from jaxcode._core import (
     FLOAT64_MARGIN,
     FORMULA_MARGIN,
@@ -21,7 +22,7 @@ from jaxcode._core import (
 from jaxcode._encoding import risk
 from jaxcode._learning.principal_axes import water_filling
 from jaxcode._rows import Rows, as_array, require_finite
-from jaxcode._scheme import Scheme, is_affine, require_squared, with_rows
+from jaxcode._scheme import Scheme, is_affine, require_squared
 from jaxcode.decoders._decoder import has_layers
 from jaxcode.rate_distortion._search import Search
 from jaxcode.rate_distortion._semidefinite import centres_floor

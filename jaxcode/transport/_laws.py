@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxcode._arguments import as_key, whole
+from jaxcode._binding import with_rows
 from jaxcode._core import Bracket, Pytree, is_float, is_integer, public, static_kernel
 from jaxcode._encoding import decode_kept, encode, kept_codes, mean_error
 from jaxcode._rows import require_finite, working_type
-from jaxcode._scheme import Scheme, require_squared, with_rows
+from jaxcode._scheme import Scheme, require_squared
 from jaxcode.sets._codes import Codes, as_vectors
 from jaxcode.solvers import Solver
 from jaxcode.transport._mixture import Mixture, fit_mixture

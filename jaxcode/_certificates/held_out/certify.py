@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PyTree
 
 from jaxcode._arguments import probability
+from jaxcode._binding import out_of_context, with_rows
 from jaxcode._certificates.certificate import GAPS, Certificate, rounded_up
 from jaxcode._certificates.errors import measured_errors, worst_error, worst_in_any_context
 from jaxcode._certificates.fallback import WORTHWHILE, centre_scheme
@@ -19,7 +20,7 @@ from jaxcode._core import public, require_concrete
 from jaxcode._encoding import solver_for
 from jaxcode._origin import origin_of
 from jaxcode._rows import Rows
-from jaxcode._scheme import Scheme, out_of_context, training_hashes, unannotated, with_rows
+from jaxcode._scheme import Scheme, training_hashes, unannotated
 from jaxcode._union import merged
 from jaxcode.bounds._means import risk_bound
 from jaxcode.losses._standard import takes_logits

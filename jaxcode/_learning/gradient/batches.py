@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxcode._core import entries, kernel, small_job, static_kernel
+from jaxcode._core import entries, is_small_job, kernel, small_job, static_kernel
 from jaxcode._learning.gradient.descent import Batch, Descent, Probes, State, descend, open_round
 from jaxcode._learning.gradient.point_samples import PointSampler
 from jaxcode._rows import Rows, Shards, on_host, padded_size, sharded_array
 from jaxcode.sets._codes import Codes
 
 _open_round = kernel(open_round)
-_descend = static_kernel("size")(descend)
+# A small network's steps run as fast with the first level of the optimiser, which compiles sooner.
+_descend = {light: static_kernel("size", light=light)(descend) for light in (False, True)}
 
 
 def host_round(
@@ -40,8 +41,9 @@ def host_round(
     probes = Probes(codes[batches[0]], entries(arrays[3], places[0]))
     block, places = jax.device_put((Batch(*arrays), places))
     state, metric, recoded = _open_round(descent, state, block, places, probes)
+    steps = _descend[is_small_job()]
     with small_job(False):  # There are thousands of steps, whatever the number of rows.
-        state, moved, estimate = _descend(
+        state, moved, estimate = steps(
             descent, state, metric, block._replace(codes=recoded), places, size=batches.shape[1]
         )
     codes[which] = np.asarray(moved)[: len(which)]

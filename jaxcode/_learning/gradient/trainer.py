@@ -17,6 +17,7 @@ import numpy as np
 import optax
 
 from jaxcode._arguments import whole
+from jaxcode._binding import in_context, out_of_context
 from jaxcode._core import epsilon, is_brief, small_job
 from jaxcode._encoding import decode
 from jaxcode._learning.code_law import law_of_codes
@@ -37,7 +38,7 @@ from jaxcode._learning.result import Fit, fit_of
 from jaxcode._learning.starts import random_rows, rows_for_starts, start_count
 from jaxcode._learning.training_risk import risk_from_codes
 from jaxcode._rows import Rows, bucket, chunk_rows, padded_size, shuffled_passes
-from jaxcode._scheme import Scheme, in_context, out_of_context
+from jaxcode._scheme import Scheme
 from jaxcode.decoders._budget import Limits
 from jaxcode.decoders._decoder import decoding_cost
 from jaxcode.sets import Set

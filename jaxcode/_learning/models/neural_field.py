@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator
+from jaxcode._binding import in_context, with_rows
 from jaxcode._core import public, require_concrete
 from jaxcode._learning.gradient.point_samples import sampler_for
 from jaxcode._learning.gradient.principal_codes import scattered_codes
@@ -16,7 +17,7 @@ from jaxcode._learning.progress import Callback
 from jaxcode._learning.result import Fit
 from jaxcode._learning.units import Units
 from jaxcode._rows import Rows, as_array, for_training, on_host
-from jaxcode._scheme import Scheme, expect_job, in_context, with_rows
+from jaxcode._scheme import Scheme, expect_job
 from jaxcode.decoders import Field
 from jaxcode.losses import Loss
 from jaxcode.losses._loss import column_weights
@@ -96,18 +97,22 @@ def neural_field(
 
     _, given = with_rows(Scheme(Ball(k), field(length)), bare, mask=mask, context=places)
     units = Units(for_training(given, gaps=True), False, loss)
-    seen = np.broadcast_to(
-        True if given.mask is None else on_host(given.mask) > 0, bare.values.shape
-    )
-    seen = seen.reshape(len(given), length, -1)
+    seen = np.array(True) if given.mask is None else on_host(given.mask) > 0
+    seen = np.broadcast_to(seen, bare.values.shape).reshape(len(given), length, -1)
     decoder = _in_units(field(seen.any(2).sum(1).mean()), given, seen, loss)
     scheme = in_context(Scheme(Ball(k), decoder, loss=loss), given.form)
     expect_job(scheme, units.rows)
     random = generator(key)
-    options = Options(None, steps, _BATCH, callback, progress, longest=_LONGEST_PLAN, gain=_GAIN)
-    trainer = Trainer(
-        units.rows, random, options._replace(sampler=sampler_for(scheme, given, random))
+    options = Options(
+        steps=steps,
+        batch_size=_BATCH,
+        callback=callback,
+        progress=progress,
+        sampler=sampler_for(scheme, given, random),
+        longest=_LONGEST_PLAN,
+        gain=_GAIN,
     )
+    trainer = Trainer(units.rows, random, options)
     codes = np.asarray(scattered_codes(scheme.codebook, key, len(given), given.dtype))
     with trainer.training(validate=True):
         return units.result(trainer.finish(trainer.prolong(trainer.begin(scheme, codes))))
