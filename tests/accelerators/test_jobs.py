@@ -47,6 +47,13 @@ def training_steps(z):
     return jc.training.step(state, z[state.batch], state.batch)[1]
 
 
+def field(z):
+    values, points = np.tile(z[:30], 24), jax.device_put(normal(30, 144, 1))
+    scheme = jc.neural_field(values, 2, points=points, key=0, hidden=(8,), steps=20).scheme
+    drawn = jc.posterior(scheme, values[:2], context=points[:2], key=0, draws=2)
+    return drawn.interval()[1].mean()
+
+
 def quantized(method):
     return lambda z: jc.quantizer(z, 2, key=0, method=method, effort="fast").history[-1]
 
@@ -93,6 +100,7 @@ JOBS = {
         LEARNED,
     ),
     "autodecoder": (lambda z: jc.autodecoder(z, 2, key=0, hidden=(8,), steps=40).risk, LEARNED),
+    "field": (field, LEARNED),
     "training": (training_steps, LEARNED),
     "certify": (lambda z: jc.certify(centres(), z, domain=BOX).upper, EXACT),
     "certify_training": (lambda z: jc.certify_training(centres(), z, domain=BOX).upper, SEARCHED),
