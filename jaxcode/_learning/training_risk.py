@@ -1,17 +1,17 @@
 """Ways to measure `Fit.risk` for less than a fresh search of every row.
 
-Each goes over every row, and gives None where it might be 1% off `jaxcode.risk`.
+Each goes over every row, checks that it is within 1% of `jaxcode.risk`, and may give None.
 """
 
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcode._binding import in_context
-from jaxcode._core import BLOCK_NUMBERS, Mask, cast_floats, kernel
+from jaxcode._core import BLOCK_NUMBERS, Mask, cast_floats, divide, kernel
 from jaxcode._encoding import encode
 from jaxcode._learning.result import is_clear_of_rounding
 from jaxcode._learning.subspace.normal_equations import packed, packed_squares, solutions
-from jaxcode._rows import Rows, map_rows, training_chunks
+from jaxcode._rows import Rows, map_rows, squared_lengths, training_chunks
 from jaxcode._scheme import Scheme, affine_parts, decode_rows, unannotated
 from jaxcode.decoders._context import is_pointwise
 from jaxcode.losses._loss import total_loss
@@ -22,7 +22,10 @@ _SAMPLE_ROWS = 1024  # and of more, so many at a time.
 _FEW_POINTS, _SAMPLE_POINTS = 2**18, 2**16
 _LEAST_ROWS = 64  # Fewer say too little of their own variance.
 _TOLERANCE, _STANDARD_ERRORS = 0.01, 2.5
-_EVEN = 0.1  # The part of a row's chance of being searched that does not follow its error.
+# A fresh search may do far worse than training did. So each row, and above all a far one, has so
+# much of a chance of being searched, beside that which follows its error.
+_DEFENSIVE = 0.1
+_CENTRE_ROWS = 15
 _BRACKET = 1e-3
 
 
@@ -30,7 +33,7 @@ def risk_from_codes(scheme: Scheme, data: Rows, codes: np.ndarray) -> float | No
     """The mean error of training's codes, times what a fresh search leaves of it in a sample.
 
     This is the ratio estimator, with Ohlsson's sequential Poisson sampling: a row's chance follows
-    its error, so a far row is sure to be searched. The sample grows until the estimate is precise.
+    its error, so a large one is sure to be searched. The sample grows until the estimate is precise.
     """
     scheme = in_context(unannotated(scheme), data.form)
     few, size = FEW_ROWS, _SAMPLE_ROWS
@@ -47,7 +50,9 @@ def risk_from_codes(scheme: Scheme, data: Rows, codes: np.ndarray) -> float | No
     stored = shares * np.asarray(errors, float)[counted]
     if not 0 < stored.sum() < np.inf:
         return None
-    sizes = (1 - _EVEN) * stored / stored.sum() + _EVEN * shares
+    centre = np.median(data.read(counted[:_CENTRE_ROWS]), 0, keepdims=True)
+    far = shares * data.each(lambda rows: squared_lengths(rows - centre))[counted]
+    sizes = stored / stored.sum() + _DEFENSIVE * (shares + divide(far, far.sum()))
     ranks = np.random.default_rng(0).random(len(sizes)) / sizes
     order, fresh = np.argsort(ranks), np.zeros(0)
     for end in range(size, len(order), size):
