@@ -33,7 +33,7 @@ def risk_from_codes(scheme: Scheme, data: Rows, codes: np.ndarray) -> float | No
     """The mean error of training's codes, times what a fresh search leaves of it in a sample.
 
     This is the ratio estimator, with Ohlsson's sequential Poisson sampling: a row's chance follows
-    its error, so a large one is sure to be searched. The sample grows until the estimate is precise.
+    its error, so a large one is sure to be searched. The sample grows until the result is precise.
     """
     scheme = in_context(unannotated(scheme), data.form)
     few, size = FEW_ROWS, _SAMPLE_ROWS
