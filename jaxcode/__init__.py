@@ -35,6 +35,7 @@ from jaxcode._encoding.decode import decode
 from jaxcode._encoding.encode import encode, risk
 from jaxcode._encoding.inference import anomaly_scores, impute
 from jaxcode._encoding.intervals import Posterior
+from jaxcode._encoding.layer import LayerOutput, layer
 from jaxcode._encoding.posterior import posterior
 from jaxcode._encoding.result import Encoding
 from jaxcode._learning.fit import fit
@@ -66,6 +67,7 @@ __all__ = [
     "CoveringEstimate",
     "Encoding",
     "Fit",
+    "LayerOutput",
     "Neighbours",
     "PaperBounds",
     "Posterior",
@@ -101,6 +103,7 @@ __all__ = [
     "fit_certified",
     "impute",
     "kmeans",
+    "layer",
     "load",
     "losses",
     "neural_field",

@@ -22,7 +22,8 @@ class Prior(Pytree):
     Attributes:
         whitening: a matrix A with A A' the inverse covariance, or None for the identity. For
             centres, it is one column that holds the root of -2 log of each centre's frequency. For
-            learned atoms that outnumber a row's entries over three times, it is A's diagonal alone.
+            learned atoms that outnumber a row's entries over three times, and for sparse codes, it
+            is A's diagonal alone.
 
     References:
         Tipping and Bishop (1999), Probabilistic principal component analysis.

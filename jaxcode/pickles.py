@@ -26,6 +26,7 @@ _UNNAMED = {
     "LinenDecoder": "decoders._flax:LinenDecoder",
     "NnxDecoder": "decoders._flax:NnxDecoder",
     "_Graph": "decoders._flax:_Graph",
+    "SparseCodes": "sets._sparse_codes:SparseCodes",
     "Descent": "_learning.gradient.descent:Descent",
     "descent.State": "_learning.gradient.descent:State",
     "relative_adam.State": "_learning.gradient.relative_adam:State",

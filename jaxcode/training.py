@@ -1,4 +1,7 @@
-"""Gradient training as pure functions, for your own loop, `lax.scan` or `vmap`.
+"""Training as pure functions, for your own loop, `lax.scan` or `vmap`.
+
+`init` and `step` train any decoder on fixed rows. `init_centres` and `update_centres` train centres
+on a stream.
 
 >>> import jaxcode as jc
 >>> rows = jnp.linspace(0, 1, 50)[:, None] * jnp.array([[1.0, 2.0]])
@@ -45,6 +48,7 @@ from jaxcode._learning.gradient.initialisation import (
     trains_anywhere,
 )
 from jaxcode._learning.gradient.trainer import planned_steps
+from jaxcode._learning.online_centres import Centres, init_centres, update_centres
 from jaxcode._learning.principal_axes import moments, sample_size
 from jaxcode._learning.starts import rows_for_starts, start_count
 from jaxcode._origin import uncentred
@@ -68,7 +72,7 @@ from jaxcode.decoders import Norms
 from jaxcode.decoders._budget import limits_of
 from jaxcode.sets._codes import as_vectors
 
-__all__ = ["State", "init", "step"]
+__all__ = ["Centres", "State", "init", "init_centres", "step", "update_centres"]
 
 
 class State(Pytree):

@@ -35,6 +35,7 @@ class Profile:
         chunk_threads: the most chunks that run side by side.
         search_rows: the rows that a local search advances together.
         admm_rows: the rows that ADMM advances together; None for the whole chunk.
+        pursuit_rows: the rows that matching pursuit advances together.
         finish_rows: the rows that a solver's slower second method takes together.
         tangents: the columns of Jacobians that Gauss-Newton steps hold together.
         doubtful_rows: the rows whose nearest point is settled by exact distances together.
@@ -59,6 +60,7 @@ class Profile:
     chunk_threads: int
     search_rows: int
     admm_rows: Budget | None
+    pursuit_rows: Budget
     finish_rows: Budget
     tangents: Budget
     doubtful_rows: Budget
@@ -92,6 +94,7 @@ class Profile:
             held_numbers=numbers // _HELD_SHARE,
             chunk_numbers=min(self.chunk_numbers, numbers // 16),
             admm_rows=self.admm_rows and capped(self.admm_rows),
+            pursuit_rows=capped(self.pursuit_rows),
             finish_rows=capped(self.finish_rows),
             tangents=capped(self.tangents),
             doubtful_rows=capped(self.doubtful_rows),
@@ -104,6 +107,7 @@ CPU = Profile(
     chunk_threads=4,
     search_rows=128,
     admm_rows=Budget(2048, 2**13),
+    pursuit_rows=Budget(256, 2**18),
     finish_rows=Budget(64, 2**19),
     tangents=Budget(1024, 2**22),
     doubtful_rows=Budget(8, 2**20),
@@ -127,6 +131,7 @@ GPU = Profile(
     chunk_threads=1,
     search_rows=4096,
     admm_rows=None,
+    pursuit_rows=Budget(2**16, 2**24),
     finish_rows=Budget(4096, 2**27),
     tangents=Budget(2**14, 2**27),
     doubtful_rows=Budget(256, 2**27),

@@ -19,11 +19,12 @@ from jaxcode._encoding.encode import (
 )
 from jaxcode._encoding.inference import scores_of
 from jaxcode._encoding.intervals import Posterior
+from jaxcode._encoding.layer import as_activations
 from jaxcode._encoding.least_squares_form import extended_rows, least_squares_form
 from jaxcode._encoding.one_by_one import encode_one_by_one
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.problem import Problem
-from jaxcode._encoding.result import Encoding, kept_codes
+from jaxcode._encoding.result import Encoding, kept_codes, stored_codes
 from jaxcode._encoding.sparse_rows import COUNTS_TOLERANCE
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Problem",
     "Shared",
     "about_origin",
+    "as_activations",
     "decode",
     "decode_kept",
     "decoding_width",
@@ -54,4 +56,5 @@ __all__ = [
     "scores_of",
     "solve_chunk",
     "solver_for",
+    "stored_codes",
 ]

@@ -33,6 +33,7 @@ from jaxcode._core import (
 )
 from jaxcode._encoding.derivative import errors_at, usable_inputs, with_derivative
 from jaxcode._encoding.least_squares_form import extended_rows, is_restated, least_squares_form
+from jaxcode._encoding.on_support import has_short_form, on_support
 from jaxcode._nearest import padded_count, with_repeats
 from jaxcode._scheme import Scheme, affine_parts, is_linear
 from jaxcode.decoders import Linear
@@ -40,6 +41,7 @@ from jaxcode.losses._loss import family
 from jaxcode.sets import Basis, Set
 from jaxcode.sets._codes import NO_INDEX, Codes, compact, lacks_code
 from jaxcode.sets._set import nearest_to_zero, structure
+from jaxcode.sets._sparse_codes import SparseCodes, as_sparse, parts_of_codes
 from jaxcode.solvers import Solver
 from jaxcode.solvers._proposals import with_checked_encoder
 from jaxcode.solvers._solver import (
@@ -47,9 +49,12 @@ from jaxcode.solvers._solver import (
     BatchSpec,
     Solution,
     always_finishes,
+    finish_as_kept,
+    for_relative_mask,
     has_finish,
     malformed,
     prepares_in_numpy,
+    solve_as_kept,
 )
 from jaxcode.solvers._status import Status
 
@@ -163,9 +168,9 @@ def _solve_chunk(
         (restated or scheme, solver, shared.prepared, init, found)
     )
     codebook = fixed.codebook
-    origin = nearest_to_zero(codebook, rows.dtype)[None]
     fault = jnp.zeros(len(rows), jnp.int32)
     if init is not None:
+        origin = nearest_to_zero(codebook, rows.dtype)[None]
         is_code = ~lacks_code(init) if is_integer(init) else finite_rows(init)
         fault = where(is_code, fault, int(Status.NONFINITE_INIT))
         init = _feasible(codebook, init if is_integer(init) else choose(fault == 0, init, origin))
@@ -179,25 +184,33 @@ def _solve_chunk(
         Batch(targets, wanted, init, weights if fixed.prior else relative(weights), context)
     )
 
+    solver = for_relative_mask(solver, lax.stop_gradient(weights))
     if found is None:
-        found = _well_formed(solver, solver.solve(fixed, prepared, batch), len(rows))
+        found = _well_formed(solver, solve_as_kept(solver, fixed, prepared, batch), len(rows))
     if finishes:
         unfinished = batch._replace(wanted=wanted & (found.status == int(Status.MAX_STEPS)))
-        found = found._replace(codes=choose(finite_rows(found.codes), found.codes, origin))
-        found = _well_formed(solver, solver.finish(fixed, prepared, unfinished, found), len(rows))
+        finite = finite_rows(parts_of_codes(found.codes)[0])
+        found = found._replace(codes=_or_origin(codebook, finite, found.codes))
+        found = finish_as_kept(solver, fixed, prepared, unfinished, found)
+        found = _well_formed(solver, found, len(rows))
     codes, status, steps = found
     if not is_own(type(solver)):  # Whatever a user's solver gives, the code must be a member.
         codes = _feasible(codebook, cast_floats(codes, rows.dtype))
-    codes = choose(wanted, compact(codebook, codes), compact(codebook, origin))
-    codes = checkpoint_name(codes, "solution")
+    codes = (
+        as_sparse(codebook, codes) if structure(codebook).is_sparse else compact(codebook, codes)
+    )
+    codes = checkpoint_name(_or_origin(codebook, wanted, codes), "solution")
 
-    errors = errors_at(*usable_inputs(scheme, rows, mask, context, wanted, codes))
+    short, values, context = on_support(scheme, codes, context)
+    errors = errors_at(*usable_inputs(short, rows, mask, context, wanted, values))
     status = where(jnp.isfinite(errors), status, int(Status.NONFINITE_ERROR))
     is_lost = wanted & (status == int(Status.NONFINITE_ERROR))  # Now, or before it was finished.
     errors = where(is_lost & jnp.isfinite(errors), jnp.nan, errors)
     failed = (fault != 0) | (measures and is_lost)
-    codes = where(failed[:, None], NO_INDEX if is_integer(codes) else jnp.nan, codes)
-    codes = codes[:, 0] if is_integer(codes) and codes.shape[1] == 1 else codes
+    codes = jax.tree.map(
+        lambda part: where(failed[:, None], NO_INDEX if is_integer(part) else jnp.nan, part), codes
+    )
+    codes = codes[:, 0] if len(codebook.sizes or ()) == 1 else codes
     solution = Solution(codes, where(wanted, status, fault), where(wanted, steps, 0))
     near_rounding = errors < _CLEAR_OF_ROUNDING * squared_error(epsilon(rows) * batch.rows, weights)
     near_rounding &= family(scheme.loss) == "squared"
@@ -211,11 +224,35 @@ _finish_linear = static_kernel("finishes", light=True)(_solve_chunk)
 
 @kernel
 def derivative_chunk(
-    scheme: Scheme, count: Array, rows: Array, codes: Array, mask: Mask, context: Array | None
-) -> Float[Array, "rows k"]:
-    """The codes with their derivative. This is a separate pass, so `risk` never pays for it."""
-    scheme = cast_floats(scheme, rows.dtype)
-    return with_derivative(scheme, rows, mask, context, lax.stop_gradient(codes))
+    scheme: Scheme,
+    count: Array,
+    rows: Array,
+    mask: Mask,
+    context: Array | None,
+    codes: Array,
+    support: Int[Array, "rows nonzeros"] | None,
+) -> Array:
+    """The codes, or their values on a support, with their derivative.
+
+    This is a separate pass, so `risk` never pays for it.
+    """
+    scheme, codes = cast_floats(scheme, rows.dtype), lax.stop_gradient(codes)
+    if support is None:
+        return with_derivative(scheme, rows, mask, context, codes)
+    sparse = SparseCodes(support, codes, scheme.codebook.dim)
+    short, moving, context = on_support(scheme, sparse, context)
+    moving = with_derivative(short, rows, mask, context, moving)
+    if has_short_form(scheme):
+        return moving
+    return where(support == NO_INDEX, codes, jnp.take_along_axis(moving, support, 1))
+
+
+def _or_origin(codebook: Set, kept: Bool[Array, " rows"], codes: Any) -> Any:
+    """The codes of these rows, and for the others the member that is nearest to 0."""
+    if isinstance(codes, SparseCodes):
+        return choose(kept, codes, SparseCodes(NO_INDEX, 0, codes.dim))  # type: ignore[arg-type]
+    origin = nearest_to_zero(codebook, float if is_integer(codes) else codes.dtype)[None]
+    return choose(kept, codes, compact(codebook, origin))
 
 
 def _well_formed(solver: Solver, found: Solution, rows: int) -> Solution:

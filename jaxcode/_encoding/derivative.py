@@ -32,6 +32,7 @@ from jaxcode._core import (
     where,
 )
 from jaxcode._encoding.least_squares_form import extended_rows, least_squares_form
+from jaxcode._encoding.ridge_derivative import ridge_move, shares_hessian
 from jaxcode._rows import in_blocks_of
 from jaxcode._scheme import Scheme, activations, decode_rows, is_linear, objective, over_rows
 from jaxcode.decoders._context import given
@@ -146,6 +147,10 @@ def _following(exact: bool, inputs: Inputs, codes: Array) -> Array:
 def _implicit(exact: bool, primals: tuple[Inputs, Array], tangents: PyTree) -> tuple[Array, Array]:
     inputs, codes = primals
     scheme = inputs.scheme
+    if shares_hessian(scheme, inputs.mask):
+        with _kernel_modes():
+            best = _following(True, inputs, codes)
+            return best, ridge_move(inputs[:2], tangents[0][:2], best, inputs.wanted)
     k = scheme.codebook.dim
     # A row's Hessian takes a pass through the decoder for each entry of its code.
     block = profile().fitting(2 * k * activations(scheme) + 8 * k * k, len(codes))

@@ -19,6 +19,7 @@ from jaxcode._core import (
 )
 from jaxcode._encoding.chunk import Chunk, derivative_chunk, encode_chunk, error_chunk, share
 from jaxcode._encoding.least_squares_form import least_squares_form
+from jaxcode._encoding.on_support import has_short_form
 from jaxcode._encoding.operators import Operator
 from jaxcode._encoding.part_by_part import by_parts
 from jaxcode._encoding.problem import Problem
@@ -51,8 +52,9 @@ from jaxcode.decoders._context import is_pointwise
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.sets._codes import as_indices, code_type
 from jaxcode.sets._set import structure
+from jaxcode.sets._sparse_codes import SparseCodes, parts_of_codes
 from jaxcode.solvers._default import chosen
-from jaxcode.solvers._solver import BatchSpec, Solution, Solver, applies
+from jaxcode.solvers._solver import BatchSpec, Solution, Solver, applies, stops_at_an_error
 
 _TELLING_ROWS = 16  # Fewer say too little of a radius.
 _BOUNDARY = 0.999
@@ -96,7 +98,8 @@ def encode(
 
     Returns:
         An `Encoding`, with `codes` of shape (rows, k), and `errors`, `status` and `steps` of shape
-        (rows,). For a finite codebook, its `indices` name the members.
+        (rows,). For a finite codebook, its `indices` name the members. For a `SparseBall`, it has
+        their `support` and `values`.
 
     >>> import jaxcode as jc
     >>> scheme = jc.Scheme(jc.sets.Box(1), jc.decoders.Linear([[1.0]]))
@@ -147,9 +150,13 @@ def encoding_from(problem: Problem, solution: Solution, errors: Float[Array, " r
         return Encoding(errors, solution.status, solution.steps, codes, codebook)
     if is_traced(problem):
         scheme, rows = problem.centred()
-        width = max(codebook.dim * codebook.dim, scheme.width)
-        arrays = [rows.values, codes, rows.mask, rows.context]
-        codes = map_rows(derivative_chunk, scheme.replace(starts=None), arrays, rows.dtype, width)
+        values, support = parts_of_codes(codes)
+        k = values.shape[1] if support is not None and has_short_form(scheme) else codebook.dim
+        width = max(k * k, scheme.width * (1 if k == codebook.dim else k))
+        arrays = [rows.values, rows.mask, rows.context, values, support]
+        types = *[rows.dtype] * 4, np.int32
+        values = map_rows(derivative_chunk, scheme.replace(starts=None), arrays, types, width)
+        codes = values if support is None else SparseCodes(support, values, codebook.dim)
     return Encoding(errors, solution.status, solution.steps, None, codes)
 
 
@@ -241,7 +248,7 @@ def _run_block(
     usual = solver is None and init is None and chunk_kernel in (encode_chunk, error_chunk)
     if usual and is_nonnegative_poisson(problem):
         return by_nonzero_counts(problem, lambda part: run_solver(encode_chunk, part, None))
-    if is_reducible(problem):
+    if is_reducible(problem) and not stops_at_an_error(solver):
         return by_reduction(problem, lambda part: run_solver(chunk_kernel, part, solver))
     spec = BatchSpec(rows.dtype, init is not None, rows.mask is not None, rows.form is not None)
     solver = solver_for(scheme, solver, spec.dtype)

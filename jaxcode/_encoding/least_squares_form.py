@@ -13,11 +13,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxcode._core import Mask, cast_floats, is_traced, is_tracing
-from jaxcode._prior import whitened
+from jaxcode._prior import Prior, whitened
 from jaxcode._scheme import Scheme, affine_parts, is_affine, is_linear
 from jaxcode.decoders import Decoder, Linear
 from jaxcode.decoders._context import context_part
+from jaxcode.decoders._penalised import Penalised
 from jaxcode.losses._loss import column_weights, family
+from jaxcode.sets._set import structure
 
 
 class _Extended(Decoder):
@@ -46,8 +48,13 @@ def least_squares_form(scheme: Scheme, dtype: DTypeLike) -> Scheme:
     on_host = is_linear(scheme) and not (is_traced(scheme) or is_tracing())
     xp: Any = np if on_host else jnp
     inner = jax.device_get(inner) if on_host else cast_floats(inner, dtype)
-    identity = xp.eye(k, dtype=dtype)
     zero = xp.zeros(k, dtype)
+    if is_linear(scheme) and structure(scheme.codebook).is_sparse and _is_diagonal(inner.prior):
+        atoms, bias = affine_parts(inner)
+        ridges = _extended(_centred(inner), bias, zero + 1, xp)[-k:]
+        arrays = _weighted(inner, atoms, xp), ridges, _extended(inner, bias, zero, xp)
+        return Scheme(scheme.codebook, Penalised(*(array.astype(dtype) for array in arrays)))
+    identity = xp.eye(k, dtype=dtype)
     atoms, bias = (
         affine_parts(inner) if is_linear(scheme) else (jax.vmap(inner.row)(identity), None)
     )
@@ -69,6 +76,10 @@ def extended_rows(scheme: Scheme, rows: Float[Array, "rows d"], mask: Mask) -> t
         (0, scheme.codebook.dim if prior.whitening is None else prior.whitening.shape[-1]),
     )
     return jnp.pad(rows, extra), None if mask is None else jnp.pad(mask, extra, constant_values=1)
+
+
+def _is_diagonal(prior: Prior | None) -> bool:
+    return prior is not None and (prior.whitening is None or prior.whitening.ndim == 1)
 
 
 def _centred(scheme: Scheme) -> Scheme:

@@ -13,6 +13,7 @@ from jaxcode._encoding.problem import Problem
 from jaxcode._rows import Rows
 from jaxcode._scheme import Scheme
 from jaxcode._union import parts_of, tagged
+from jaxcode.sets._sparse_codes import as_dense
 from jaxcode.solvers._solver import Solution
 
 Found = tuple[Solution, Float[Array, " rows"]]
@@ -34,6 +35,7 @@ def _search(scheme: Scheme, rows: Rows, solve: Callable[[Problem], Found], xp: A
 
     def attempt(tag: int, rows: Rows) -> Any:
         found = solve(Problem(parts[tag], rows))
+        found = found[0]._replace(codes=as_dense(found[0].codes)), found[1]
         (codes, status, steps), errors = jax.device_get(found) if xp is np else found
         codes = (codes if codes.ndim == 2 else codes[:, None]).astype(errors.dtype)
         return Solution(tagged(tag, codes, scheme.codebook.dim), status, steps), errors

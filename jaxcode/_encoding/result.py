@@ -12,6 +12,7 @@ from jaxcode._core import Pytree, is_integer, is_traced, kernel, namespace, prof
 from jaxcode._rows import map_rows
 from jaxcode.sets import Set
 from jaxcode.sets._codes import NO_INDEX, Codes, lacks_code
+from jaxcode.sets._sparse_codes import SparseCodes, as_dense, as_matrix
 from jaxcode.solvers._status import Status
 
 
@@ -30,11 +31,23 @@ class Encoding(Pytree):
     status: Int[Array, " rows"]
     steps: Int[Array, " rows"]
     indices: Int[Array, " rows *factors"] | None
-    _codes: Float[Array, "rows k"] | Set  # The finite codebook, where `indices` name the codes.
+    _codes: Float[Array, "rows k"] | SparseCodes | Set  # A set, where `indices` name its members.
+
+    @property
+    def support(self) -> Int[Array, "rows nonzeros"] | None:
+        """For a `SparseBall`, the atoms of each code, with -1 in a spare slot; otherwise None."""
+        return self._codes.support if isinstance(self._codes, SparseCodes) else None
+
+    @property
+    def values(self) -> Float[Array, "rows nonzeros"] | None:
+        """The entries of each code on its `support`: 0 in a spare slot, and NaN if it has none."""
+        return self._codes.values if isinstance(self._codes, SparseCodes) else None
 
     @property
     def codes(self) -> Float[Array, "rows k"]:
-        """A member of the codebook per row. For a finite codebook, built when asked for."""
+        """A member of the codebook per row. For a finite or sparse one, built when asked for."""
+        if isinstance(self._codes, SparseCodes):
+            return _dense(self._codes)
         if not isinstance(self._codes, Set):
             return self._codes
         if _is_plain(self.errors) and self.errors.ndim == 1:
@@ -73,6 +86,11 @@ class Encoding(Pytree):
         )
 
 
+def stored_codes(encoding: Encoding) -> Any:
+    """The codes as the solver left them: vectors, indices or `SparseCodes`."""
+    return encoding._codes if encoding.indices is None else encoding.indices
+
+
 def kept_codes(encoding: Encoding) -> Codes:
     """The codes as they are kept: for a finite codebook, indices with an axis of factors.
 
@@ -91,6 +109,14 @@ def _is_plain(array: Array) -> bool:
     """Whether an array is in the host's memory, and free to move. NumPy can then work on it."""
     free = not is_traced(array) and not getattr(array, "committed", False)
     return free and profile().shares_host_memory
+
+
+def _dense(codes: SparseCodes) -> Float[Array, "*rows k"]:
+    if not (_is_plain(codes.values) and codes.values.ndim == 2):
+        return as_dense(codes)
+    dense = as_matrix(codes).toarray()  # On the host, a new number of rows compiles nothing.
+    dense[np.isnan(np.asarray(codes.values)).any(1)] = np.nan
+    return jax.device_put(dense)
 
 
 @kernel

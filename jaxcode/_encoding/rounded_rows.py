@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxcode._core import squared_error
 from jaxcode._encoding.decode import decode_kept
 from jaxcode._encoding.problem import Problem
-from jaxcode._encoding.result import Encoding, kept_codes
+from jaxcode._encoding.result import Encoding, kept_codes, stored_codes
 from jaxcode._origin import can_move
 from jaxcode._rows import (
     UNAVOIDABLE,
@@ -68,8 +68,8 @@ def remeasure(
         true[which] = squared_error(scales * gaps, part.rows.read_mask(slice(None)))  # type: ignore[arg-type]
         noise += lost(near.rows) / len(rows)
         if solution is not None:
-            codes = found.codes if found.indices is None else found.indices
-            for whole, entries in zip(solution, (codes, found.status, found.steps), strict=True):
+            parts = stored_codes(found), found.status, found.steps
+            for whole, entries in zip(*map(jax.tree.leaves, (solution, parts)), strict=True):
                 whole[which] = entries
     require_resolved(noise, float(np.mean(true[np.isfinite(true)])), spread, merges=merges)
     return jax.device_put((solution, true))

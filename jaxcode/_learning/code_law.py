@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxcode._core import BLOCK_NUMBERS, from_fields
+from jaxcode._core import BLOCK_NUMBERS, divide, from_fields
 from jaxcode._prior import Prior
 from jaxcode._rows import Rows, masks_of
 from jaxcode._scheme import Scheme, affine_parts, is_linear
@@ -15,6 +15,7 @@ from jaxcode.losses._loss import column_weights
 from jaxcode.losses._standard import takes_logits
 from jaxcode.sets._codes import as_vectors
 from jaxcode.sets._set import structure
+from jaxcode.sets._sparse_codes import SparseCodes, as_matrix
 
 _MOST_CODES = 8192
 _RIDGE = 1e-4  # On the correlations, since codes may lie in a plane or leave an atom unused.
@@ -45,6 +46,8 @@ def _law_of_codes(scheme: Scheme, data: Rows, codes: Any, risk: float) -> Prior:
     if len(which) > _MOST_CODES:
         which, shares = data.draw(np.random.default_rng(0), _MOST_CODES), np.ones(_MOST_CODES)
     shares = shares / shares.sum()
+    if isinstance(codes, SparseCodes):
+        return _law_of_sparse_codes(scheme, data, as_matrix(codes)[which], shares, risk)
     vectors: Any = np.asarray(as_vectors(codebook, codes[which], data.dtype)).astype(float)
     mean = shares @ vectors
     covariance = ((vectors - mean).T * shares) @ (vectors - mean)
@@ -63,6 +66,24 @@ def _law_of_codes(scheme: Scheme, data: Rows, codes: Any, risk: float) -> Prior:
         return _prior(data, noise, mean, 1 / sizes)
     correlations = covariance / np.outer(sizes, sizes) + _RIDGE * np.eye(len(sizes))
     return _prior(data, noise, mean, (np.linalg.inv(np.linalg.cholesky(correlations)) / sizes).T)
+
+
+def _law_of_sparse_codes(
+    scheme: Scheme, data: Rows, codes: Any, shares: Float[np.ndarray, " rows"], risk: float
+) -> Prior:
+    """Each atom's value has its own mean, and as its variance the mean square of its uses."""
+    codes = codes.astype(float)
+    uses, squares = shares @ (codes != 0), shares @ codes.power(2)
+    usual = max(float(divide(squares.sum(), uses.sum())), _TINY)
+    # One more use of the usual size keeps a rare atom's variance from being nearly 0.
+    variances = (squares + usual / len(shares)) / (uses + 1 / len(shares))
+    noise = risk / _freedom(data, uses.sum())
+    if is_linear(scheme):
+        weights = column_weights(scheme.loss)
+        atoms = np.asarray(affine_parts(scheme)[0], float) ** 2
+        outputs = squares @ atoms * (1 if weights is None else np.asarray(weights))
+        noise = max(noise, _LEAST_NOISE * outputs.mean())
+    return _prior(data, noise, shares @ codes, variances**-0.5)
 
 
 def law_of_axes(data: Rows, variances: Float[np.ndarray, " k"], risk: float) -> Prior:

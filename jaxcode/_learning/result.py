@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcode._core import Pytree, epsilon, is_traced
-from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, risk
+from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, risk, stored_codes
 from jaxcode._learning.code_law import law_of_codes
 from jaxcode._rows import Rows, longest, overflow_message
 from jaxcode._scheme import Scheme
@@ -30,6 +30,7 @@ class Fit(Pytree):
         risk: the mean error of the training rows, with their weights. It is `jaxcode.risk` of the
             scheme, or within 1% of that where a learner measures it from its own codes. After
             gradient steps on many rows it is an estimate, with a standard error of at most 0.4%.
+            For a dictionary from one pass over a long stream, it is that of a uniform sample.
     """
 
     scheme: Scheme
@@ -74,7 +75,8 @@ def fit_of(
     else:
         encoding = encoding or encode(scheme, data)
         value = mean_error(source.everyones(encoding.errors), data.shares)
-        codes = source.everyones(kept_codes(encoding))
+        codes = kept_codes(encoding) if encoding.support is None else stored_codes(encoding)
+        codes = jax.tree.map(source.everyones, codes)
         if counted:
             used = tuple(len(np.unique(column)) for column in codes[data.shares > 0].T)
             used = used[0] if len(used) == 1 else used

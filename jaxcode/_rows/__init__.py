@@ -33,6 +33,7 @@ from jaxcode._rows.labels import (
 from jaxcode._rows.layout import gathered, on_host
 from jaxcode._rows.map import gather_on_host, map_blocks, map_rows
 from jaxcode._rows.numbers import is_narrowed, with_fills, working_type
+from jaxcode._rows.one_pass import Reservoir, allows_passes, opening
 from jaxcode._rows.origin import Glimpse, Origin, far_origin, glimpse, in_two_parts, medians
 from jaxcode._rows.passes import blocks, fingerprint, squared_lengths
 from jaxcode._rows.precision import (
@@ -82,6 +83,7 @@ __all__ = [
     "Origin",
     "Passes",
     "Products",
+    "Reservoir",
     "Rows",
     "Shards",
     "Sparse",
@@ -89,6 +91,7 @@ __all__ = [
     "Table",
     "Trained",
     "TrainingBatch",
+    "allows_passes",
     "are_merged",
     "as_array",
     "as_labels",
@@ -131,6 +134,7 @@ __all__ = [
     "medians",
     "merge",
     "on_host",
+    "opening",
     "overflow_message",
     "padded_size",
     "places_of",

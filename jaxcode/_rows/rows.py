@@ -246,7 +246,7 @@ class Rows:
         elif is_array(self.values):
             rows = jax.tree.map(gathered, self)
         else:
-            rows = _joined(self._all_blocks())
+            rows = joined(self._all_blocks())
         if not gaps:
             require_no_gaps(rows)
         return rows
@@ -396,7 +396,7 @@ def _miscounted(key: str) -> ValueError:
     return ValueError(f"{key} must have an entry for each row, but has another total")
 
 
-def _joined(parts: list[Rows]) -> Rows:
+def joined(parts: list[Rows]) -> Rows:
     """Blocks as one, of which only some may have a mask."""
     if any(part.mask is not None for part in parts):
         parts = [

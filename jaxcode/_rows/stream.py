@@ -85,9 +85,14 @@ class Stream(Source):
         if not are_in_step([self.in_block, data.in_block], first):
             raise _out_of_order(self._name, data._name)
 
+    @property
+    def is_iterator(self) -> bool:
+        """Whether the source can only be read once."""
+        return isinstance(self._source, Iterator)
+
     def require_passes(self) -> None:
         """Raise, before any more of it is read, if the source can only be read once."""
-        if isinstance(self._source, Iterator):
+        if self.is_iterator:
             raise ValueError(
                 f"{self._name} is an iterator, which is used up after one pass, and this needs "
                 "several; pass a function that makes the iterator, or a re-iterable source"

@@ -23,7 +23,7 @@ from jaxcode._storage.writing import write_files
 FORMAT_VERSION = 5
 # The first format to hold a class or a field. A file gets the oldest that will do.
 _SINCE = {"Grid": 3, "Quantizer": 3, "Union": 4, "Bernoulli": 5, "Field": 5, **LATER_FIELDS}
-_LABELS_SINCE = 5  # Labels other than text, and those of a box or a loss.
+_VALUES_SINCE = 5  # Labels other than text, those of a box or a loss, and nonnegative sparse codes.
 
 
 @public
@@ -57,7 +57,7 @@ def serialised(scheme: Scheme) -> bytes:
     except ValueError as error:
         raise ValueError(f"the scheme is not valid, so it was not saved: {error}") from error
     version = max(_SINCE.get(name, 1) for name in [*structure["fields"], *class_names(structure)])
-    version = _LABELS_SINCE if _has_new_labels(structure) else version
+    version = _VALUES_SINCE if _has_new_values(structure) else version
     header = {"version": version, "scheme": structure}
     header["crc32"] = _content_checksum(structure, arrays)
     header["layout_crc32"] = _layout_checksum(header, arrays)
@@ -122,13 +122,15 @@ def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], like: Scheme
     return trained_on(scheme, *(Trained(arrays[name]) for name in header.get("training", ())))
 
 
-def _has_new_labels(node: Any) -> bool:
-    """Whether a description holds labels other than a scheme's own, as text."""
+def _has_new_values(node: Any) -> bool:
+    """Whether a description holds a nonnegative set, or labels but a scheme's own, as text."""
     labels = node["fields"].get("columns") if isinstance(node, dict) and "fields" in node else None
+    if isinstance(node, dict) and "class" in node and node.get("fields", {}).get("nonnegative"):
+        return True
     if labels and (node["class"] != "Scheme" or not all(isinstance(x, str) for x in labels)):
         return True
     children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return any(map(_has_new_labels, children))
+    return any(map(_has_new_values, children))
 
 
 def _content_checksum(structure: object, arrays: dict[str, np.ndarray]) -> int:

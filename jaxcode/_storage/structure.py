@@ -34,6 +34,8 @@ def describe(value: Any, arrays: dict[str, np.ndarray], path: str = "scheme") ->
         fields = {
             name: x for name, x in fields.items() if x is not None or name not in LATER_FIELDS
         }
+        if fields.get("nonnegative") is False:  # The formats before 5 lack this field.
+            del fields["nonnegative"]
         return {"class": type(value).__name__, "fields": describe(fields, arrays, path)["dict"]}
     leaves = jax.tree.leaves_with_path(value)
     if any(leaf is value for _, leaf in leaves):

@@ -116,6 +116,11 @@ class Decoder(Pytree, ABC):
     def _as_context(self, context: PyTree) -> PyTree:
         return context
 
+    def _ridge_form(self) -> tuple[Array, Array | None, Array]:
+        """`affine_form`, with the last k columns apart if they are a diagonal matrix."""
+        weight, bias = self.affine_form()  # type: ignore[misc]
+        return weight, None, bias
+
     def _context_part(self) -> Any:
         return None
 
@@ -168,6 +173,11 @@ def diagonal_blocks(decoder: Decoder) -> Float[Array, "blocks k run"] | None:
 def is_block_diagonal(decoder: Decoder) -> bool:
     """Whether it has `diagonal_blocks`. Unlike asking for them, this computes nothing."""
     return supplies(decoder, Decoder._blocks)
+
+
+def ridge_form(decoder: Decoder) -> tuple[Array, Array | None, Array]:
+    """An affine decoder's atoms, the ridge that each has in a column of its own, and its bias."""
+    return decoder._ridge_form()
 
 
 def has_affine_form(decoder: Decoder) -> bool:

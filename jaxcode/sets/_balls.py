@@ -4,8 +4,9 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcode._arguments import nonnegative, whole
 from jaxcode._core import Scalar, magnitude, norm, static, where, widen
@@ -127,29 +128,41 @@ class NonnegativeBall(Centred):
         return self.radius * norm(jnp.maximum(v, 0))
 
     def farthest(self, x: Points) -> Float[Array, " *batch"]:
-        # If x has a negative entry, the farthest member points along -x's positive part.
-        # Otherwise it is the origin or lies on the axis of x's least entry.
-        axis = jax.nn.one_hot(jnp.argmin(x, -1), self.dim, dtype=x.dtype)
-        on_axis = jnp.maximum(norm(x), norm(x - self.radius * axis))
-        return jnp.where(jnp.any(x < 0, -1), super().farthest(x), on_axis)
+        return _farthest_nonnegative(self, x)
+
+
+def _farthest_nonnegative(ball: Centred, x: Points) -> Float[Array, " *batch"]:
+    # If x has a negative entry, the farthest member points along -x's positive part.
+    # Otherwise it is the origin or lies on the axis of x's least entry.
+    axis = jax.nn.one_hot(jnp.argmin(x, -1), ball.dim, dtype=x.dtype)
+    on_axis = jnp.maximum(norm(x), norm(x - ball.radius * axis))
+    return jnp.where(jnp.any(x < 0, -1), Centred.farthest(ball, x), on_axis)
 
 
 class SparseBall(Centred):
-    """{h : at most `nonzeros` entries of h are not 0, |h| <= radius}.
+    """{h : at most `nonzeros` entries of h are not 0, |h| <= radius}, and h >= 0 if `nonnegative`.
 
     >>> SparseBall(4, 2, radius=10).project([1.0, -3.0, 2.0, 0.5]).tolist()
     [0.0, -3.0, 2.0, 0.0]
+    >>> SparseBall(4, 2, radius=10, nonnegative=True).project([1.0, -3.0, 2.0, 0.5]).tolist()
+    [1.0, 0.0, 2.0, 0.0]
     """
 
     nonzeros: int = static(default=1)
+    nonnegative: bool = static(default=False)
 
-    def __init__(self, dim: int, nonzeros: int, radius: Scalar = 1.0) -> None:
-        self._set(dim=dim, nonzeros=nonzeros, radius=radius)
+    def __init__(
+        self, dim: int, nonzeros: int, radius: Scalar = 1.0, *, nonnegative: bool = False
+    ) -> None:
+        self._set(dim=dim, nonzeros=nonzeros, radius=radius, nonnegative=nonnegative)
         self.__post_init__()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(nonzeros=whole("nonzeros", self.nonzeros))
+        if not isinstance(self.nonnegative, bool | np.bool_):
+            raise ValueError(f"nonnegative must be True or False, not {self.nonnegative!r}")
+        self._set(nonnegative=bool(self.nonnegative))
         if self.nonzeros > self.dim:
             raise ValueError(f"nonzeros must be at most dim = {self.dim}, not {self.nonzeros}")
 
@@ -157,24 +170,37 @@ class SparseBall(Centred):
     def convex(self) -> bool:
         return self.nonzeros == self.dim
 
-    def _largest(self, x: Float[Array, "*batch dim"]) -> Bool[Array, "*batch dim"]:
+    @property
+    def diameter(self) -> Scalar:
+        return self.radius * (math.sqrt(min(self.dim, 2)) if self.nonnegative else 2)
+
+    def _largest(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        """x with zeros in place of all but its largest entries of an allowed sign."""
+        x = jnp.where(x < 0, 0, x) if self.nonnegative else x
         _, positions = lax.top_k(jnp.abs(lax.stop_gradient(x)), self.nonzeros)
-        return jnp.put_along_axis(jnp.zeros(x.shape, bool), positions, True, -1, inplace=False)
+        kept = jnp.put_along_axis(jnp.zeros(x.shape, bool), positions, True, -1, inplace=False)
+        return jnp.where(kept, x, 0)
 
     def project(self, x: Points) -> Float[Array, "*batch dim"]:
-        return shrink(jnp.where(self._largest(x), x, 0), self.radius)
+        return shrink(self._largest(x), self.radius)
 
     def _structure(self) -> Structure:
-        return Structure(radius=self.radius, nonzeros=self.nonzeros)
+        return Structure(
+            0 if self.nonnegative else None, radius=self.radius, nonzeros=self.nonzeros
+        )
 
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
         value_key, order_key = jax.random.split(key)
         values = self.radius * _uniform_ball(value_key, n, self.nonzeros)
+        values = jnp.abs(values) if self.nonnegative else values
         padded = jnp.pad(values, ((0, 0), (0, self.dim - self.nonzeros)))
         return jax.random.permutation(order_key, padded, axis=1, independent=True)
 
     def support(self, v: Points) -> Float[Array, " *batch"]:
-        return self.radius * norm(jnp.where(self._largest(v), v, 0))
+        return self.radius * norm(self._largest(v))
+
+    def farthest(self, x: Points) -> Float[Array, " *batch"]:
+        return _farthest_nonnegative(self, x) if self.nonnegative else super().farthest(x)
 
     def log_covering(self, eps: Float[Array, "..."]) -> Float[Array, "..."]:
         # The set is a union of balls, one for each support.

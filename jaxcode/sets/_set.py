@@ -169,4 +169,5 @@ def affine_dim(codebook: Set) -> int:
 def nearest_to_zero(codebook: Set, dtype: DTypeLike) -> Float[Array, " dim"]:
     """The member that stands in for a code where there is none."""
     zero = jnp.zeros(codebook.dim, dtype)
-    return zero if structure(codebook).has_only("radius") else codebook.project(zero)
+    form = structure(codebook)
+    return zero if form.has_only("radius") or form.is_sparse else codebook.project(zero)

@@ -42,5 +42,9 @@ class Structure(NamedTuple):
         return self.has_only("low", "total")
 
     @property
+    def is_sparse(self) -> bool:
+        return self.has_only("radius", "nonzeros") or self.has_only("low", "radius", "nonzeros")
+
+    @property
     def is_one_hot(self) -> bool:
         return self.has_only("low", "total", "nonzeros")

@@ -46,7 +46,7 @@ def iterate(
     done = jax.vmap(method.done)
     step = jax.vmap(method.step)
     steps = 1 if method.has_costly_steps else profile().steps_per_test
-    return _search(step, done, rows, states, wanted & ~done(states), block, steps)
+    return step_blocks(step, done, rows, states, wanted & ~done(states), block, steps)
 
 
 def update_rows(
@@ -57,17 +57,17 @@ def update_rows(
     block: int,
 ) -> State:
     """Update the state of each wanted row once: the loop for a method that has a single step."""
-    return _search(jax.vmap(update), lambda _: jnp.bool_(True), rows, states, wanted, block, 1)
+    return step_blocks(jax.vmap(update), lambda _: jnp.bool_(True), rows, states, wanted, block)
 
 
-def _search(
+def step_blocks(
     step: Callable[[Row, State], State],
     done: Callable[[State], Array],
     rows: Row,
     states: State,
     going: Bool[Array, " rows"],
     block: int,
-    steps: int,
+    steps: int = 1,
 ) -> State:
     """Take the first rows that are not done, step them and put them back, until none is left.
 

@@ -1,7 +1,7 @@
 """The protocol of a solver."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from jaxcode.decoders._context import context_part
 from jaxcode.decoders._decoder import is_built_in
 from jaxcode.losses._loss import family
 from jaxcode.sets._codes import Codes
+from jaxcode.sets._sparse_codes import as_dense
 from jaxcode.solvers._status import status_of
 
 _FEW_STEPS = 64
@@ -67,7 +68,7 @@ class Solution(NamedTuple):
         steps: how many each row took.
     """
 
-    codes: Codes
+    codes: Any
     status: Int[Array, " rows"]
     steps: Int[Array, " rows"]
 
@@ -127,6 +128,22 @@ class Solver(Pytree, ABC):
     def _takes_context(self) -> bool:
         """Whether it decodes each row in that row's context."""
         return False
+
+    def _gives_sparse_codes(self) -> bool:
+        """Whether it has `_solve_sparse`, and its `finish` also takes `SparseCodes`."""
+        return False
+
+    def _solve_sparse(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
+        """`solve`, with `SparseCodes` as the codes."""
+        raise NotImplementedError
+
+    def _stops_at_an_error(self) -> bool:
+        """Whether a row's code depends on the size of its error, and not only on the best one."""
+        return False
+
+    def _with_errors_over(self, units: Float[Array, " rows"]) -> Self:
+        """The solver for a batch whose rows' errors are divided by these."""
+        return self
 
     def _stopping_slack(self) -> Scalar | None:
         return None
@@ -207,11 +224,40 @@ def prepares_in_numpy(solver: Solver, scheme: Scheme) -> bool:
     return built_in and solver._prepares_in_numpy(scheme) and profile().shares_host_memory
 
 
+def solve_as_kept(solver: Solver, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
+    """`solver.solve`, with `SparseCodes` if it can give them."""
+    solve = solver._solve_sparse if _is_sparse(solver) else solver.solve
+    return solve(scheme, prepared, batch)
+
+
+def finish_as_kept(
+    solver: Solver, scheme: Scheme, prepared: PyTree, batch: Batch, found: Solution
+) -> Solution:
+    """`solver.finish`, from codes in any form."""
+    found = found if _is_sparse(solver) else found._replace(codes=as_dense(found.codes))
+    return solver.finish(scheme, prepared, batch, found)
+
+
+def _is_sparse(solver: Solver) -> bool:
+    return is_own(type(solver)) and solver._gives_sparse_codes()
+
+
+def stops_at_an_error(solver: Solver | None) -> bool:
+    """Whether the solver must be given the whole of each row's error."""
+    return isinstance(solver, Solver) and solver._stops_at_an_error()
+
+
+def for_relative_mask(solver: Solver, mask: Mask) -> Solver:
+    """The solver for a batch that has `relative(mask)` in place of this mask."""
+    return solver if mask is None else solver._with_errors_over(jnp.mean(mask, 1))
+
+
 def malformed(found: object, rows: int) -> str | None:
     """What is wrong with the form of a solver's answer, if anything."""
     if not isinstance(found, Solution) or not is_integer(jnp.asarray(found.status)):
         return "`solve` must give a `Solution.of(codes, converged, steps)`"
-    if any(np.shape(part)[:1] != (rows,) for part in found):
+    parts = getattr(found.codes, "support", found.codes), found.status, found.steps
+    if any(np.shape(part)[:1] != (rows,) for part in parts):
         return "each part of its `Solution` must have an entry for each row"
     return None
 

@@ -12,6 +12,7 @@ from jaxcode._core import divide, magnitude, normalised
 from jaxcode._encoding import encode
 from jaxcode._rows import Rows
 from jaxcode._scheme import Scheme, affine_parts
+from jaxcode.sets._set import structure
 
 _WORTHWHILE = 0.02  # The least share of the risk that a split must promise to gain.
 _POWER_ITERATIONS = 6
@@ -25,12 +26,15 @@ def split_atoms(
     rows: Any = np.asarray(data.read(counted))
     atoms: Any = np.array(affine_parts(scheme)[0])
     roots = np.sqrt(data.shares[counted]).astype(rows.dtype)[:, None]
-    codes = roots * (np.asarray(encode(scheme, rows).codes) / magnitude(rows))
+    mask = data.read_mask(counted)
+    codes = roots * (np.asarray(encode(scheme, rows, mask=mask).codes) / magnitude(rows))
     residuals = roots * (rows / magnitude(rows)) - codes @ atoms
+    residuals = residuals if mask is None else residuals * np.sqrt(mask / mask.max())
 
     # Without an atom, its rows could use the one that is nearest to it.
     usage, units = np.sum(codes**2, 0), np.asarray(normalised(atoms))
-    cosines = np.abs(units @ units.T) * ~np.eye(len(atoms), dtype=bool)
+    cosines = units @ units.T * ~np.eye(len(atoms), dtype=bool)
+    cosines = np.abs(cosines) if structure(scheme.codebook).low is None else cosines
     costs = np.where(held, np.inf, usage * (1 - cosines.max(1) ** 2))
     axes, gains = _residual_axes(residuals, codes != 0, random)
     offsets = np.sqrt(divide(gains, usage))[:, None] * axes

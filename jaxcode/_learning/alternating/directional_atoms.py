@@ -21,10 +21,12 @@ class Directions(AtomRule):
         nonnegative: whether entries are kept at or above 0.
         bounded: whether an atom's norm stays at most 1 during an update too. It must, if the
             codebook's radius can bind; otherwise a free length converges faster.
+        signed: whether an atom also serves for its opposite.
     """
 
     nonnegative: bool = static()
     bounded: bool = static(default=True)
+    signed: bool = static(default=True)
 
     @property
     def separable(self) -> bool:
@@ -60,6 +62,7 @@ class Directions(AtomRule):
         units = divide(atoms, lengths[:, None])
         senior = held[None] | (order[None] < order[:, None])
         cosines = jnp.where(senior & (order[None] != order[:, None]), units @ units.T, 0)
+        cosines = cosines if self.signed else jnp.maximum(cosines, 0)
         twin = jnp.argmax(jnp.abs(cosines), 1)
         apart = jnp.sum((units - jnp.sign(cosines[order, twin])[:, None] * units[twin]) ** 2, 1)
         # Rows far from the origin need atoms that are nearly parallel, so the cost counts too.

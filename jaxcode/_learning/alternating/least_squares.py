@@ -99,7 +99,7 @@ class Factorisation(Alternating):
     @property
     def greedy(self) -> bool:
         """Whether codes are found by pursuit, whose result can jump when the atoms barely move."""
-        return structure(self.codebook).has_only("radius", "nonzeros") and not self.codebook.convex
+        return structure(self.codebook).is_sparse and not self.codebook.convex
 
     @property
     def takes_threads(self) -> bool:
