@@ -21,6 +21,7 @@ CONVEX = {
 NONCONVEX = {
     "sphere": sets.Sphere(3, 1.5),
     "sparse": sets.SparseBall(3, 2, 1.5),
+    "sparse nonnegative": sets.SparseBall(3, 2, 1.5, nonnegative=True),
     "basis": sets.Basis(3),
     "finite": sets.Finite(np.random.default_rng(0).normal(size=(7, 3))),
     "grid": sets.Grid([3, 1, 2]),

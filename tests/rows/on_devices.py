@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import jaxcode as jc
@@ -144,6 +144,7 @@ def main(port=None, rank=0):
             assert (wide + 1).devices() == {jax.devices()[0]} and wide.dtype == np.float64
         assert_allclose(jc.certify(centres, rows, domain=box).upper, bounds[1], rtol=1e-6)
 
+    check_layers(rows[:200].reshape(4, 50, 6), centres, alone.scheme)
     last = jax.devices()[-1]
     for profile in (device.CPU, device.GPU):
         with device.using_profile(profile):
@@ -160,6 +161,38 @@ def main(port=None, rank=0):
             )
             arrays = [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
             assert all(array.devices() == {last} for array in arrays)
+
+
+def check_layers(x, centres, plane):
+    """A sharded batch gives the gradients and the centres of a whole one."""
+
+    def step(state, plane, x, axis_name=None):
+        def loss(plane, x):
+            found = jc.layer(state.scheme, jc.layer(plane, x).output)
+            return (found.output * x).sum() + found.errors.sum()
+
+        new = jc.training.update_centres(state, x, axis_name=axis_name)
+        return jc.training.update_centres(new, x, axis_name=axis_name), jax.grad(loss)(plane, x)
+
+    atoms = np.array(centres.decoder.weight)
+    atoms[:2] += 99
+    state = jc.training.init_centres(centres.replace(decoder=jc.decoders.Linear(atoms)))
+    wanted = jax.jit(step)(state, plane, x)
+    assert np.abs(wanted[0].scheme.decoder.weight).max() < 9
+    cut = PartitionSpec("data")
+    for kind in AxisType.Auto, AxisType.Explicit:
+        mesh = Mesh(np.array(jax.devices()), "data", axis_types=(kind,))
+        sharded = jax.device_put(x, NamedSharding(mesh, cut))
+        by_hand = jax.shard_map(
+            lambda *own: step(*own, "data"),
+            mesh=mesh,
+            in_specs=(PartitionSpec(), PartitionSpec(), cut),
+            out_specs=PartitionSpec(),
+        )
+        for call in (step, by_hand) if kind == AxisType.Auto else (step,):
+            with jax.set_mesh(mesh):
+                found = jax.jit(call)(state, plane, sharded)
+            jax.tree.map(lambda *pair: assert_allclose(*pair, rtol=1e-3, atol=1e-3), found, wanted)
 
 
 if __name__ == "__main__":

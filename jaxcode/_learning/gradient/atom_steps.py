@@ -21,22 +21,24 @@ from jaxcode._core import (
     where,
 )
 from jaxcode._learning.gradient.generalised_pursuit import rough_codes
-from jaxcode._rows import TrainingBatch
+from jaxcode._rows import TrainingBatch, map_rows
 from jaxcode.sets import SparseBall
 
 BATCH = 512
 _PART = 256  # The rows of a batch that are encoded together. Parts run side by side.
 _RATE = 0.25  # About the length of a full step, for an atom of length 1.
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-15)
-_DEAD = 0.02  # An atom is dead if it has under this share of the usual number of uses,
-_TELLING_USES = 50  # over so many steps that the usual number is at least this.
+_JITTER = 0.7  # Such steps, of random direction, would add about half of the error.
+_DEAD = 0.25  # Losing a dead atom costs under this share of the mean, and its part of the error.
+_TELLING_USES = 50  # That is judged once the average atom has had so many uses.
 
 
 class _Coded(NamedTuple):
     support: Int[Array, "rows nonzeros"]
     values: Float[Array, "rows nonzeros"]
     slopes: Float[Array, "rows d"]  # Minus half the gradient of the weighted error in the output.
-    errors: Float[Array, " rows"]  # Each times its row's weight.
+    errors: Float[Array, " rows"]  # Each times its row's weight,
+    energies: Float[Array, "rows nonzeros"]  # and likewise the squares of the values.
 
 
 class AtomTrainer:
@@ -58,7 +60,8 @@ class AtomTrainer:
         zeros = np.zeros_like(atoms)
         adam = optax.ScaleByAdamState(np.int32(0), zeros, zeros)  # type: ignore[arg-type]
         self.atoms, self._adam = jax.device_put((atoms, adam))
-        self._uses = np.zeros(len(atoms))
+        # Since dead atoms were last sought: each one's squared values, all uses, and the error.
+        self._energies, self._uses, self._error = np.zeros(len(atoms)), 0, 0.0
 
     def take_steps(
         self, batches: Iterator[TrainingBatch], rates: Float[np.ndarray, " steps"], *, revive: bool
@@ -67,13 +70,17 @@ class AtomTrainer:
         error = weight = 0.0
         for rate, batch in zip(rates, batches, strict=False):
             coded = self._coded(batch)
-            step = self.atoms.dtype.type(rate * _RATE / math.sqrt(self.atoms.shape[1]))
-            self.atoms, self._adam = _step(self.atoms, self._adam, self._held, coded, step)
-            for part in jax.device_get([part._replace(slopes=None) for part in coded]):
-                self._uses += np.bincount(part.support[part.values != 0], None, len(self._uses))
-                error += part.errors.sum(dtype=float)
+            seen: Any = _joined([part._replace(slopes=None) for part in coded])
+            energies = np.bincount(seen.support.ravel(), seen.energies.ravel(), len(self._held))
+            lengths = _step_lengths(rate, energies, own_error := seen.errors.sum(dtype=float))
+            steps = (lengths / math.sqrt(self.atoms.shape[1])).astype(self.atoms.dtype)
+            self.atoms, self._adam = _step(self.atoms, self._adam, self._held, coded, steps)
+            self._energies += energies
+            self._uses += np.count_nonzero(seen.energies)
+            error += own_error
             weight += float(batch.shares.sum())
-        if revive and self._uses.mean() >= _TELLING_USES:
+        self._error += error
+        if revive and self._uses >= _TELLING_USES * len(self._held):
             self._revive(coded)
         return float(divide(error, weight)) * self.unit**2
 
@@ -86,14 +93,50 @@ class AtomTrainer:
 
     def _revive(self, coded: list[_Coded]) -> None:
         """Replace dead atoms by the residuals of the rows that the last batch fitted worst."""
-        dead = np.flatnonzero((self._uses < _DEAD * self._uses.mean()) & ~self._held)
-        self._uses[:] = 0
-        last: Any = jax.tree.map(lambda *parts: np.concatenate(parts), *coded)
-        worst = np.argsort(-last.errors)[: min(len(dead), np.count_nonzero(last.errors))]
-        if len(worst):
-            atoms = np.array(self.atoms)
-            atoms[dead[: len(worst)]] = normalised(last.slopes[worst])
-            self.atoms = jax.device_put(atoms)
+        atoms, costs = np.array(self.atoms), self._energies * self._apart()
+        is_cheap = costs <= self._error / len(atoms)
+        # The error may lie in a few directions, so one atom at a time is given up for more.
+        cheapest = np.argmin(np.where(self._held, np.inf, costs))
+        is_cheap[cheapest] |= costs[cheapest] <= self._error / 2
+        dead = np.flatnonzero(is_cheap & (costs <= _DEAD * costs.mean()) & ~self._held)
+        self._energies[:] = self._uses = self._error = 0
+        last = _joined(coded)
+        count = min(len(dead), np.count_nonzero(last.errors))
+        dead, worst = dead[np.argsort(costs[dead])[:count]], np.argsort(-last.errors)[:count]
+        atoms[dead] = normalised(last.slopes[worst])
+        self.atoms = jax.device_put(atoms)
+
+    def _apart(self) -> Float[np.ndarray, " k"]:
+        """Each atom's least squared sine with one that is more used, and could stand in for it."""
+        k = len(self._held)
+        ranks = np.argsort(np.lexsort((self._energies, self._held))).astype(np.int32)
+        shared = self._codebook, self.atoms, ranks
+        types = self.atoms.dtype, np.int32
+        return np.asarray(map_rows(_apart, shared, [self.atoms, ranks], types, k))
+
+
+def _joined(parts: list[_Coded]) -> Any:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _step_lengths(
+    rate: float, energies: Float[np.ndarray, " k"], error: float
+) -> Float[np.ndarray, " k"]:
+    """How far each atom moves, at this share of the full rate.
+
+    A random step adds its square times the atom's energy to the error. Long steps get atoms out of
+    poor places, so only as the rate falls are they held to a share of the error.
+    """
+    usual = np.median(energies[energies > 0]) if energies.any() else 1.0
+    quiet = _JITTER * np.sqrt(error / len(energies) / np.maximum(energies, usual))
+    return rate * _RATE**rate * np.minimum(_RATE, quiet) ** (1 - rate)
+
+
+@kernel
+def _apart(shared: Any, count: Array, own: Array, ranks: Int[Array, "rows 1"]) -> Array:
+    codebook, atoms, others = shared
+    cosines = where(others[None] > ranks, normalised(own) @ normalised(atoms).T, 0)
+    return 1 - jnp.max(cosines if codebook.nonnegative else jnp.abs(cosines), 1) ** 2
 
 
 @kernel
@@ -103,17 +146,19 @@ def _encode(codebook: SparseBall, atoms: Array, unit: Array, batch: TrainingBatc
     with steering():
         support, values, residuals = rough_codes(codebook, atoms, rows, mask)
     slopes = shares[:, None] * (residuals if mask is None else residuals * jnp.sqrt(mask))
-    return _Coded(support, values, slopes, shares * squared_error(residuals))
+    weights = shares if mask is None else shares * jnp.mean(mask, 1)
+    energies = weights[:, None] * values**2
+    return _Coded(support, values, slopes, shares * squared_error(residuals), energies)
 
 
 @kernel
 def _step(
-    atoms: Array, adam: optax.OptState, held: Array, coded: list[_Coded], rate: Array
+    atoms: Array, adam: optax.OptState, held: Array, coded: list[_Coded], lengths: Array
 ) -> tuple[Array, optax.OptState]:
-    support, values, slopes, _ = jax.tree.map(lambda *parts: jnp.concatenate(parts), *coded)
+    support, values, slopes, *_ = jax.tree.map(lambda *parts: jnp.concatenate(parts), *coded)
     terms = (values[:, :, None] * slopes[:, None]).reshape(support.size, -1)
     pull = add_at(jnp.zeros_like(atoms), support.ravel(), terms)
     moves, adam = _ADAM.update(pull, adam)
-    moved = atoms + rate * moves  # type: ignore[operator]
+    moved = atoms + lengths[:, None] * moves  # type: ignore[operator]
     moved *= divide(1, jnp.sqrt(jnp.sum(moved**2, 1, keepdims=True)))
     return where(held[:, None], atoms, moved), adam

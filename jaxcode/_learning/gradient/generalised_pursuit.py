@@ -1,6 +1,6 @@
 """Rough sparse codes for training: orthogonal matching pursuit that adds several atoms a round.
 
-It takes a quarter of the products with the atoms that `MatchingPursuit` does, or fewer.
+It takes four products with the atoms, where `MatchingPursuit` takes one for each nonzero.
 
 References:
     Wang, Kwon and Shim (2012), Generalized orthogonal matching pursuit.
@@ -26,7 +26,9 @@ def rough_codes(
 ) -> tuple[Int[Array, "rows nonzeros"], Float[Array, "rows nonzeros"], Float[Array, "rows d"]]:
     """The support and values of each row's code, and its residual, as `masked` has that."""
     count, most = len(rows), codebook.nonzeros
-    at_once = min(-(-most // _ROUNDS), _MOST_AT_ONCE)
+    # The first round takes one atom, since all atoms correlate with a baseline that rows share.
+    later = max(min(most, _ROUNDS) - 1, -(-(most - 1) // _MOST_AT_ONCE), 1)
+    at_once = max(1, -(-(most - 1) // later))
     roots = None if mask is None else jnp.sqrt(mask)
     squares = jnp.sum(atoms**2, 1)[None] if mask is None else mask @ (atoms**2).T
     scales = divide(1, jnp.sqrt(squares))
@@ -38,7 +40,8 @@ def rough_codes(
         best = _largest(correlations if codebook.nonnegative else jnp.abs(correlations), at_once)
         # New atoms take the first spare slots.
         turns = jnp.cumsum(~used, 1, jnp.int32) - 1
-        taken = ~used & (turns < at_once)
+        room = 1 + -(-(most - 1) * index // later) - jnp.sum(used, 1, jnp.int32, keepdims=True)
+        taken = ~used & (turns < jnp.minimum(room, at_once))
         support = where(taken, jnp.take_along_axis(best, turns, 1, mode="clip"), support)
         chosen = atoms[support] if roots is None else atoms[support] * roots[:, None]
         gram = jnp.einsum("nsd,ntd->nst", chosen, chosen)
@@ -53,7 +56,7 @@ def rough_codes(
 
     values = jnp.zeros((count, most), rows.dtype)
     start = jnp.zeros(values.shape, jnp.int32), values != 0, values, rows
-    support, _, values, residuals = lax.fori_loop(0, -(-most // at_once), add, start)
+    support, _, values, residuals = lax.fori_loop(0, min(most, 1 + later), add, start)
     return support, values, residuals
 
 

@@ -136,13 +136,13 @@ def _gain(risks: list[float]) -> float:
 def _seeds(
     rows: Rows, k: int, given: Float[np.ndarray, "given d"], random: np.random.Generator
 ) -> Float[np.ndarray, "k d"]:
-    """The given atoms, then the directions of different rows, and then random ones."""
-    atoms = random.standard_normal((k, rows.width), rows.dtype)
-    count = min(k - len(given), rows.count)
-    which = random.choice(np.flatnonzero(rows.shares), count, replace=False)
-    starts = np.vstack([given, normalised(rows.read(np.sort(which)))])
-    atoms = np.array(normalised(atoms))
+    """The given atoms; the directions of the mean, and of rows from it; and then random ones."""
+    atoms = np.array(normalised(random.standard_normal((k, rows.width), rows.dtype)))
     atoms[: len(given)] = given
+    which = random.choice(np.flatnonzero(rows.shares), min(k, rows.count), replace=False)
+    sample = rows.read(which)
+    mean = sample.mean(0, keepdims=True)
+    starts = np.vstack([given, normalised(np.vstack([mean, sample - mean]))])[:k]
     usable = np.flatnonzero(starts.any(1))
     atoms[usable] = starts[usable]
     return atoms
