@@ -179,13 +179,19 @@ def _sparse(train: np.ndarray, test: np.ndarray, k: int, nonzeros: int) -> Itera
         lambda: spams.lasso(rows, D=dictionary, mode=0, lambda1=1.5, numThreads=CORES)
     )
     yield from _encoding("l1-ball encoding", jc.Scheme(ball, Linear(atoms)), test, {"SPAMS": lasso})
-    peers = {
-        "scikit-learn": lambda: decomposition.sparse_encode(
+    yield from sparse_encoding(jc.Scheme(jc.sets.SparseBall(k, nonzeros, 10), Linear(atoms)), test)
+
+
+def sparse_encoding(
+    scheme: jc.Scheme, test: np.ndarray, *, with_scikit_learn: bool = True
+) -> Iterator[Row]:
+    atoms, nonzeros = np.array(scheme.decoder.weight), scheme.codebook.nonzeros
+    rows, dictionary = _columns(test), _columns(atoms)
+    peers = {"SPAMS": spams and (lambda: spams.omp(rows, dictionary, L=nonzeros, numThreads=CORES))}
+    if with_scikit_learn:
+        peers["scikit-learn"] = lambda: decomposition.sparse_encode(
             test, atoms, algorithm="omp", n_nonzero_coefs=nonzeros, n_jobs=CORES
-        ),
-        "SPAMS": spams and (lambda: spams.omp(rows, dictionary, L=nonzeros, numThreads=CORES)),
-    }
-    scheme = jc.Scheme(jc.sets.SparseBall(k, nonzeros, 10), Linear(atoms))
+        )
     yield from _encoding(f"Matching pursuit, {nonzeros} nonzeros", scheme, test, peers)
 
 

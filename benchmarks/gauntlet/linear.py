@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import linalg
+from scipy import linalg, optimize
 from sklearn.linear_model import orthogonal_mp
 
 import jaxcode as jc
@@ -115,18 +115,34 @@ def pursuit_codes(atoms: Atoms, rows: Rows, nonzeros: int) -> Codes:
     return codes.T / lengths
 
 
+def nonnegative_pursuit_codes(atoms: Rows, rows: Rows, nonzeros: int) -> Rows:
+    """Orthogonal matching pursuit with SciPy's NNLS at each step."""
+    lengths = np.linalg.norm(atoms, axis=1)
+    units = atoms / np.where(lengths > 0, lengths, 1)[:, None]
+    codes = np.zeros((len(rows), len(atoms)))
+    for row, code in zip(rows, codes, strict=True):
+        for _ in range(nonzeros):
+            best = np.argmax(units @ (row - code @ units))
+            support = np.union1d(np.flatnonzero(code), best)
+            code[support] = optimize.nnls(units[support].T, row)[0]
+    return codes / np.where(lengths > 0, lengths, 1)
+
+
 def _pursuit(layout: str, kind: str, k: int) -> Verdict:
     ours, theirs, faults = [], [], []
     for seed in SEEDS:
         atoms, rows = atoms_and_rows(kind, k, seed)
         mask = random_mask(rows) if layout == "masked" else None
-        if mask is None:
+        if nonnegative := layout == "nonnegative":
+            peer = nonnegative_pursuit_codes(atoms, rows, NONZEROS)
+        elif mask is None:
             peer = pursuit_codes(atoms, rows, NONZEROS)
         else:
             pairs = zip(rows, mask, strict=True)
             peer = np.array([pursuit_codes(atoms[:, m], row[m], NONZEROS) for row, m in pairs])
         # The peer has no radius, so ours must not bind.
-        codebook = sets.SparseBall(k, NONZEROS, 10 * np.linalg.norm(peer, axis=1).max())
+        radius = 10 * np.linalg.norm(peer, axis=1).max()
+        codebook = sets.SparseBall(k, NONZEROS, radius, nonnegative=nonnegative)
         scheme = jc.Scheme(codebook, Linear(np.float32(atoms)))
         encoding = jc.encode(scheme, np.float32(rows), mask=mask)
         codes = float64(encoding.codes)
@@ -188,5 +204,5 @@ def problems() -> Iterator[Problem]:
     yield from _cross("exhaustive-mask", _masked, ["basis"], listed, OVERCOMPLETE)
     yield from _cross("block-by-block", _blocks, ["blockwise", "dense", "masked"], hard)
 
-    yield from _cross("pursuit", _pursuit, ["whole"], KINDS, OVERCOMPLETE)
+    yield from _cross("pursuit", _pursuit, ["whole", "nonnegative"], KINDS, OVERCOMPLETE)
     yield from _cross("pursuit", _pursuit, ["masked"], hard, OVERCOMPLETE)

@@ -42,7 +42,8 @@ def _inside(codebook: sets.Set, codes: Codes) -> Bool[np.ndarray, " rows"]:
         case sets.NonnegativeBall():
             return nonnegative & short(2)
         case sets.SparseBall():
-            return (nonzeros <= codebook.nonzeros) & short(2)
+            allowed = nonnegative | (not codebook.nonnegative)
+            return allowed & (nonzeros <= codebook.nonzeros) & short(2)
         case sets.Ball():
             return short(2)
     raise TypeError(f"no definition of {codebook}")

@@ -55,7 +55,7 @@ def _ratings(users: int, items: int) -> Verdict:
     return Verdict(float(ours / theirs), judge.NO_WORSE)
 
 
-def _atoms(k: int, width: int, nonzeros: int) -> Verdict:
+def _atoms(k: int, width: int, nonzeros: int, *ways: str) -> Verdict:
     """A dictionary's error on new rows, against pursuit on the planted atoms."""
     rng = generator("planted atoms")
     atoms = rng.normal(size=(k, width))
@@ -63,7 +63,10 @@ def _atoms(k: int, width: int, nonzeros: int) -> Verdict:
     used = np.argsort(rng.random((6000, k)), 1)[:, :nonzeros]
     rows = np.einsum("ns,nsd->nd", rng.uniform(0.5, 1.5, used.shape), atoms[used])
     train, new = np.split(rows + 0.05 * rng.normal(size=rows.shape), [5000])
-    scheme = jc.dictionary(np.float32(train), k, key=0, nonzeros=nonzeros).scheme
+    mask = rng.random(train.shape) > 0.2 if "masked" in ways else None
+    options = {"nonnegative": "nonnegative" in ways, "steps": 300 if "steps" in ways else None}
+    given = np.float32(train if mask is None else np.where(mask, train, np.nan))
+    scheme = jc.dictionary(given, k, key=0, nonzeros=nonzeros, mask=mask, **options).scheme
     codes = decomposition.sparse_encode(new, atoms, algorithm="omp", n_nonzero_coefs=nonzeros)
     ratio = _mean_square(new, _rebuilt(scheme, new)) / _mean_square(new, codes @ atoms)
     return Verdict(ratio, judge.NONCONVEX)
@@ -141,6 +144,18 @@ def problems() -> Iterator[Problem]:
         "ratings-wide": (_ratings, 150, 400),
         "ratings-tall": (_ratings, 400, 200),
         "dictionary-atoms": (_atoms, 48, 24, 3),
+        "dictionary-nonnegative": (_atoms, 48, 24, 3, "nonnegative"),
+        "dictionary-masked": (_atoms, 48, 24, 3, "masked"),
+        "dictionary-steps": (_atoms, 48, 24, 3, "steps"),
+        "dictionary-steps-nonnegative-masked": (
+            _atoms,
+            48,
+            24,
+            3,
+            "steps",
+            "nonnegative",
+            "masked",
+        ),
         "pca-error-bars": (_error_bars, "pca"),
         "nmf-error-bars": (_error_bars, "nmf"),
         "nmf-noise-below-zero": (_noise_below_zero,),

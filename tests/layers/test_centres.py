@@ -38,7 +38,7 @@ def test_a_dead_centre_becomes_a_row_and_survives():
     second = update(first, ROWS)
     new = np.asarray(second.scheme.decoder.weight[4:])
     assert len(np.unique(new, axis=0)) == 4 and not second.masses[4:].any()
-    assert all((ROWS == centre).all(-1).any() for centre in new)
+    assert all((centre == ROWS).all(-1).any() for centre in new)
     # It stays even through a large batch that has no row for it.
     elsewhere = np.broadcast_to(second.scheme.decoder.weight[0], ROWS.shape) + ROWS / 1e3
     assert_array_equal(update(second, elsewhere).scheme.decoder.weight[4:], new)

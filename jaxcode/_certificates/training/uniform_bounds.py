@@ -31,6 +31,7 @@ _BALLS = (
     ("low", "radius"),
     ("l1_radius",),
     ("radius", "nonzeros"),
+    ("low", "radius", "nonzeros"),
 )  # Their constraints.
 
 
