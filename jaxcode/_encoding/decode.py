@@ -187,7 +187,8 @@ def _as_sparse_codes(
 
 
 def _names_atoms(codebook: Set, support: Any) -> Any:
-    return ((support < codebook.dim) & (support.astype(np.int32) >= NO_INDEX)).all(-1)
+    least = NO_INDEX if support.dtype.kind == "i" else 0
+    return ((support < codebook.dim) & (support >= least)).all(-1)
 
 
 @kernel

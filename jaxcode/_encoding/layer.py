@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
+from scipy import sparse
 
 from jaxcode._core import Pytree, is_float, is_traced, is_tracing, public, static
 from jaxcode._encoding.decode import decode
@@ -104,7 +106,7 @@ def layer(
     output = jnp.asarray(decode(scheme, encoding))
     if scheme.codebook.sizes is not None:
         output = lax.stop_gradient(output) + (rows - lax.stop_gradient(rows)).astype(output.dtype)
-    dtype = jnp.result_type(getattr(x, "dtype", rows))
+    dtype = jax.dtypes.canonicalize_dtype(getattr(x, "dtype", rows.dtype))
     return LayerOutput(output.reshape(batch + scheme.decoded_shape).astype(dtype), encoding, batch)
 
 
@@ -122,8 +124,8 @@ def _solver(scheme: Scheme) -> Solver | None:
 
 def as_activations(scheme: Scheme, x: Any) -> tuple[Float[Array, "rows ..."], tuple[int, ...]]:
     """The rows of `x` along one axis, in at least float32, and the leading axes that they had."""
-    if is_table(x) or np.ma.isMaskedArray(x):
-        raise ValueError("x must be a plain array; encode takes tables and masked arrays")
+    if is_table(x) or np.ma.isMaskedArray(x) or sparse.issparse(x):
+        raise ValueError("x must be a plain array; encode takes tables, masked and sparse arrays")
     x = x if hasattr(x, "dtype") else np.asarray(x)
     if not is_float(x):
         raise ValueError(f"x must hold floats, not {x.dtype}")

@@ -12,7 +12,7 @@ from jaxcode._rows.source import is_array
 from jaxcode._rows.views import rewritten
 
 GAP_HINTS = {  # By the name of the argument.
-    "data": "; for missing entries, pca, nmf, fit and autodecoder take mask=",
+    "data": "; for missing entries, pca, nmf, dictionary, fit and autodecoder take mask=",
     "held_out": "; for missing entries, pass mask=",
 }
 

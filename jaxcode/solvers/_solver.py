@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
@@ -243,13 +244,24 @@ def _is_sparse(solver: Solver) -> bool:
 
 
 def stops_at_an_error(solver: Solver | None) -> bool:
-    """Whether the solver must be given the whole of each row's error."""
-    return isinstance(solver, Solver) and solver._stops_at_an_error()
+    """Whether the solver, or one that it holds, must be given the whole of each row's error."""
+    return any(map(_has_target, jax.tree.leaves(solver, _has_target)))
+
+
+def _has_target(node: object) -> bool:
+    return isinstance(node, Solver) and node._stops_at_an_error()
 
 
 def for_relative_mask(solver: Solver, mask: Mask) -> Solver:
     """The solver for a batch that has `relative(mask)` in place of this mask."""
-    return solver if mask is None else solver._with_errors_over(jnp.mean(mask, 1))
+    if mask is None or not stops_at_an_error(solver):
+        return solver
+    units = jnp.mean(mask, 1)
+
+    def rescaled(node: Any) -> Any:
+        return node._with_errors_over(units) if _has_target(node) else node
+
+    return jax.tree.map(rescaled, solver, is_leaf=_has_target)
 
 
 def malformed(found: object, rows: int) -> str | None:

@@ -119,6 +119,5 @@ def test_an_autoencoder_beside_the_usual_straight_through_layer():
         _, error, indices = loss(weights, state, images[1400:])[1]
         return error, len(np.unique(indices)) / k
 
-    (error, used), (usual_error, usual_used) = trained(ours), trained(usual)
-    print(error, used, usual_error, usual_used)
+    (error, used), (usual_error, _) = trained(ours), trained(usual)
     assert error <= usual_error and used >= 0.95

@@ -40,6 +40,13 @@ def test_planted_atoms_are_found(steps, gaps):
 
 
 @pytest.mark.slow
+def test_one_long_row_spoils_no_atom():
+    rows = ROWS[:3000].copy()
+    rows[0] = 1e4 * np.eye(24)[0]
+    assert found(jc.dictionary(rows, 34, key=0, nonzeros=2, nonnegative=True, steps=300)) == 1
+
+
+@pytest.mark.slow
 def test_dead_atoms_are_replaced_and_fixed_ones_are_not():
     rows = np.pad(ROWS, [(0, 0), (0, 1)])
     useless = np.tile(np.eye(25)[-1], (34, 1))

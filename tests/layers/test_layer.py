@@ -45,6 +45,7 @@ def test_any_leading_axes():
     assert_array_equal(whole.output, ATOMS[whole.indices].reshape(x.shape))
     assert jc.layer(scheme, x[1, 2]).indices == whole.indices[1, 2]
     assert jc.layer(scheme, x[:, :0]).codes.shape == (2, 0, 6)
+    assert_array_equal(jc.layer(scheme, x.astype(float)).output, whole.output)
     mapped = jax.vmap(jc.layer, (None, 0))(scheme, x)
     assert_array_equal(mapped.codes, whole.codes)
     for wrong, message in [(X, "must end in the shape"), (x.astype(int), "must hold floats")]:

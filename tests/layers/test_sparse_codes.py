@@ -18,6 +18,16 @@ ATOMS, ROWS = (RANDOM.normal(size=shape).astype("f") for shape in [(30, 12), (16
 SCHEME = jc.Scheme(SparseBall(30, 4, 100.0), Linear(ATOMS, ROWS[0] / 2))
 
 
+class Holder(jc.solvers.Solver):
+    inner: jc.solvers.Solver
+
+    def prepare(self, scheme, spec):
+        return self.inner.prepare(scheme, spec)
+
+    def solve(self, scheme, prepared, batch):
+        return self.inner.solve(scheme, prepared, batch)
+
+
 def test_support_and_values_are_the_codes():
     rows = np.vstack([ROWS, ROWS[0] / 2 + 3 * ATOMS[7], np.full(12, np.nan)], dtype="f")
     for found in jc.encode(SCHEME, rows), jax.jit(jc.encode)(SCHEME, rows):
@@ -42,7 +52,7 @@ def test_decoding_a_support():
     for options, message in [
         ({"support": [[0]]}, "together"),
         ({"support": [[30]], "values": [[1.0]]}, "from 0 to 29"),
-        ({"support": [[-2]], "values": [[1.0]]}, "from 0 to 29"),
+        ({"support": np.array([[3 - 2**32]]), "values": [[1.0]]}, "from 0 to 29"),
         ({"support": [[0.5]], "values": [[1.0]]}, "must be integers"),
         ({"support": [[0]], "values": [[1.0]], "codes": np.ones(30)}, "either"),
     ]:
@@ -84,7 +94,7 @@ def test_a_target_stops_at_the_first_atom_that_meets_it(form):
     errors = [np.sum((1 if mask is None else mask) * ROWS**2, 1)]
     for steps in range(1, 6):
         errors.append(jc.encode(scheme, rows, mask=mask, solver=MatchingPursuit(steps)).errors)
-    found = jc.encode(scheme, rows, mask=mask, solver=MatchingPursuit(target=7.0))
+    found = jc.encode(scheme, rows, mask=mask, solver=Holder(MatchingPursuit(target=7.0)))
     assert_array_equal(found.steps, np.minimum(np.sum(np.array(errors) > 7, 0), 5))
     assert found.converged.all() and len(set(found.steps.tolist())) > 2
 

@@ -29,6 +29,7 @@ _PART = 256  # The rows of a batch that are encoded together. Parts run side by 
 _RATE = 0.25  # About the length of a full step, for an atom of length 1.
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-15)
 _JITTER = 0.7  # Such steps, of random direction, would add about half of the error.
+_LONG = 8  # A row of over so many times the median length counts as if it had that length.
 _DEAD = 0.25  # Losing a dead atom costs under this share of the mean, and its part of the error.
 _TELLING_USES = 50  # That is judged once the average atom has had so many uses.
 
@@ -39,6 +40,7 @@ class _Coded(NamedTuple):
     slopes: Float[Array, "rows d"]  # Minus half the gradient of the weighted error in the output.
     errors: Float[Array, " rows"]  # Each times its row's weight,
     energies: Float[Array, "rows nonzeros"]  # and likewise the squares of the values.
+    total: Float[Array, " 1"]  # The sum of the errors, in which long rows have their whole weight.
 
 
 class AtomTrainer:
@@ -60,8 +62,8 @@ class AtomTrainer:
         zeros = np.zeros_like(atoms)
         adam = optax.ScaleByAdamState(np.int32(0), zeros, zeros)  # type: ignore[arg-type]
         self.atoms, self._adam = jax.device_put((atoms, adam))
-        # Since dead atoms were last sought: each one's squared values, all uses, and the error.
-        self._energies, self._uses, self._error = np.zeros(len(atoms)), 0, 0.0
+        # Since dead atoms were last sought: each one's squared values and part of the error; uses.
+        (self._energies, self._blames), self._uses = np.zeros((2, len(atoms))), 0
 
     def take_steps(
         self, batches: Iterator[TrainingBatch], rates: Float[np.ndarray, " steps"], *, revive: bool
@@ -72,14 +74,17 @@ class AtomTrainer:
             coded = self._coded(batch)
             seen: Any = _joined([part._replace(slopes=None) for part in coded])
             energies = np.bincount(seen.support.ravel(), seen.energies.ravel(), len(self._held))
-            lengths = _step_lengths(rate, energies, own_error := seen.errors.sum(dtype=float))
+            lengths = _step_lengths(rate, energies, seen.errors.sum(dtype=float))
             steps = (lengths / math.sqrt(self.atoms.shape[1])).astype(self.atoms.dtype)
             self.atoms, self._adam = _step(self.atoms, self._adam, self._held, coded, steps)
             self._energies += energies
             self._uses += np.count_nonzero(seen.energies)
-            error += own_error
+            parts = (
+                divide(seen.energies, seen.energies.sum(1, keepdims=True)) * seen.errors[:, None]
+            )
+            self._blames += np.bincount(seen.support.ravel(), parts.ravel(), len(self._held))
+            error += seen.total.sum(dtype=float)
             weight += float(batch.shares.sum())
-        self._error += error
         if revive and self._uses >= _TELLING_USES * len(self._held):
             self._revive(coded)
         return float(divide(error, weight)) * self.unit**2
@@ -92,18 +97,25 @@ class AtomTrainer:
         return list(in_order(encode, range(0, BATCH, _PART), threads=True))
 
     def _revive(self, coded: list[_Coded]) -> None:
-        """Replace dead atoms by the residuals of the rows that the last batch fitted worst."""
+        """Replace dead atoms by what the last batch's worst rows would have their main atoms be."""
         atoms, costs = np.array(self.atoms), self._energies * self._apart()
-        is_cheap = costs <= self._error / len(atoms)
+        is_cheap = costs <= self._blames.mean()
         # The error may lie in a few directions, so one atom at a time is given up for more.
         cheapest = np.argmin(np.where(self._held, np.inf, costs))
-        is_cheap[cheapest] |= costs[cheapest] <= self._error / 2
+        is_cheap[cheapest] |= costs[cheapest] <= self._blames.sum() / 2
         dead = np.flatnonzero(is_cheap & (costs <= _DEAD * costs.mean()) & ~self._held)
-        self._energies[:] = self._uses = self._error = 0
         last = _joined(coded)
-        count = min(len(dead), np.count_nonzero(last.errors))
-        dead, worst = dead[np.argsort(costs[dead])[:count]], np.argsort(-last.errors)[:count]
-        atoms[dead] = normalised(last.slopes[worst])
+        slots = np.arange(BATCH), np.argmax(last.energies, 1)
+        main = last.support[slots]
+        # The worst row of each of the atoms whose rows have had the most error.
+        order = np.lexsort((-last.errors, -self._blames[main]))
+        order = order[np.sort(np.unique(main[order], return_index=True)[1])]
+        worst = order[last.errors[order] > 0][: len(dead)]
+        parts = last.values[slots][worst, None] * atoms[main[worst]]
+        slopes = last.slopes[worst]
+        residuals = slopes * divide(last.errors[worst], np.sum(slopes**2, 1))[:, None]
+        atoms[dead[np.argsort(costs[dead])[: len(worst)]]] = normalised(parts + residuals)
+        self._energies[:] = self._blames[:] = self._uses = 0
         self.atoms = jax.device_put(atoms)
 
     def _apart(self) -> Float[np.ndarray, " k"]:
@@ -145,10 +157,15 @@ def _encode(codebook: SparseBall, atoms: Array, unit: Array, batch: TrainingBatc
     rows = where(shares[:, None] > 0, rows / unit, 0)
     with steering():
         support, values, residuals = rough_codes(codebook, atoms, rows, mask)
+    total = (shares @ squared_error(residuals))[None]
+    # One long row's gradient would swamp Adam's second moments, and freeze its atoms.
+    squares = squared_error(rows, mask)
+    usual = jnp.nanmedian(where(squares > 0, squares, jnp.nan))
+    shares = where(squares > _LONG**2 * usual, shares * _LONG**2 * usual / squares, shares)
     slopes = shares[:, None] * (residuals if mask is None else residuals * jnp.sqrt(mask))
     weights = shares if mask is None else shares * jnp.mean(mask, 1)
     energies = weights[:, None] * values**2
-    return _Coded(support, values, slopes, shares * squared_error(residuals), energies)
+    return _Coded(support, values, slopes, shares * squared_error(residuals), energies, total)
 
 
 @kernel

@@ -25,6 +25,7 @@ _LARGE = 2**30  # Multiplications for one product of all the rows with the atoms
 _LARGE_FOR_STREAMS = 2**16  # Entries of the atoms.
 _LEAST_STEPS, _PASSES, _USES = 300, 2, 800  # A plan has so many, and so many uses of each atom.
 _ANNEALED = 0.6  # The share of the plan over which the rate falls.
+_REVIVING = 0.6  # Under this share of the rate, a new atom could no longer find its place.
 _FAST_GAIN = 0.25  # If the last doubling of the steps gained this share, they are doubled again,
 _DOUBLINGS = 3  # at most so often.
 _FRESH = 3 * BATCH // 4  # A stream's rows in each batch. The others recall what it had earlier.
@@ -120,7 +121,8 @@ class _Plan:
         self.is_level = is_whole and _gain(risks) <= self._run.tolerance * len(risks) / 2
         rates = 1 - np.arange(self._annealed) / self._annealed
         for start in range(0, len(rates), ROUND):
-            risk = trainer.take_steps(batches, rates[start : start + ROUND], revive=False)
+            part = rates[start : start + ROUND]
+            risk = trainer.take_steps(batches, part, revive=part[-1] > _REVIVING)
             yield Round(risk, start + ROUND >= len(rates), trainer.atoms)
 
 
