@@ -27,6 +27,7 @@ from jaxcode._certificates.training.certify import certify_training
 from jaxcode._certificates.training.fit_certified import fit_certified
 from jaxcode._certificates.transport import TransportCertificate, certify_transport
 from jaxcode._compression.compress import compress, decompress
+from jaxcode._compression.index import Index
 from jaxcode._compression.search import Neighbours, search
 from jaxcode._core.bracket import Bracket
 from jaxcode._core.cache import enable_cache
@@ -67,6 +68,7 @@ __all__ = [
     "CoveringEstimate",
     "Encoding",
     "Fit",
+    "Index",
     "LayerOutput",
     "Neighbours",
     "PaperBounds",

@@ -43,9 +43,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--method", choices=METHODS, help="the quantizer's (default: the best on rows set aside)")
     add("--effort", choices=EFFORTS, help="the quantizer's (default: balanced)")
     add("--packed", type=Path, metavar="FILE.npy", help="write every row's bytes to this file")
+    add("--index", type=Path, metavar="FILE", help="write the scheme and those bytes as one file")
     add("--range", nargs=2, type=float, metavar=("LOW", "HIGH"), help="bounds on every entry")
     add("--save", type=Path, metavar="FILE", help="write the scheme to this file")
-    add("--force", action="store_true", help="let --save and --packed overwrite files")
+    add("--force", action="store_true", help="let --save, --packed and --index overwrite files")
     add("--delta", type=float, default=0.05, help="the certificate's chance of failing (0.05)")
     add("--seed", type=int, default=0, help="for the split and for training (default: 0)")
     return parser
@@ -95,7 +96,7 @@ def _run(options: argparse.Namespace) -> None:
     else:
         settings = {"method": options.method, "effort": options.effort or "balanced"}
         scheme = jc.quantizer(train, options.bytes, key=seed, domain=domain, **settings).scheme
-    if options.save is not None:
+    if options.save is not None or options.index is not None:
         _write(options, scheme, rows)
     if options.bytes is None:
         print(f"held-out error at k = {k}")
@@ -107,8 +108,10 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _code_length(options: argparse.Namespace, width: int, count: int) -> int:
-    if options.packed or options.method or options.effort:
-        raise ValueError("--packed, --method and --effort are for a quantizer; pass --bytes too")
+    if options.packed or options.index or options.method or options.effort:
+        raise ValueError(
+            "--index, --packed, --method and --effort are for a quantizer; pass --bytes too"
+        )
     k = max(1, min(8, width // 2)) if options.k is None else whole("k", options.k)
     if k > min(width, count):
         raise ValueError(
@@ -123,8 +126,9 @@ def _check_quantizer(options: argparse.Namespace, width: int, count: int) -> Non
         raise ValueError("-k is for a neural scheme and --bytes for a quantizer; pass one of them")
     if count < 1:
         raise ValueError("one row is too few to train on some and hold out others")
-    if options.packed is not None and options.data is None:
-        raise ValueError("--packed names the file to write, and needs a DATA.npy with rows to pack")
+    if (options.packed or options.index) and options.data is None:
+        flag = "--packed" if options.packed else "--index"
+        raise ValueError(f"{flag} names the file to write, and needs a DATA.npy with rows to pack")
     if options.packed is not None and options.save is None:
         raise ValueError("the packed rows are of no use without their scheme; pass --save too")
     checked_effort(
@@ -133,7 +137,7 @@ def _check_quantizer(options: argparse.Namespace, width: int, count: int) -> Non
 
 
 def _check_targets(options: argparse.Namespace) -> None:
-    given = {"--save": options.save, "--packed": options.packed}
+    given = {"--save": options.save, "--packed": options.packed, "--index": options.index}
     outputs = {flag: path for flag, path in given.items() if path is not None}
     taken = {} if options.data is None else {_identity(options.data): f"the data in {options.data}"}
     for flag, path in outputs.items():
@@ -152,13 +156,19 @@ def _identity(path: Path) -> tuple[int, int] | Path:
 
 def _write(options: argparse.Namespace, scheme: jc.Scheme, rows: np.ndarray) -> None:
     """The scheme and the bytes are written as one, since bytes mean nothing to another scheme."""
-    contents = {options.save: serialised(scheme)}
+    contents = {} if options.save is None else {options.save: serialised(scheme)}
+    packed = jc.compress(scheme, rows) if options.packed or options.index else None
     if options.packed is not None:
-        np.save(buffer := io.BytesIO(), jc.compress(scheme, rows))
+        np.save(buffer := io.BytesIO(), np.asarray(packed))
         contents[options.packed] = buffer.getvalue()
+    if options.index is not None:
+        contents[options.index] = serialised(jc.Index(scheme, packed))
     _check_targets(options)  # A file may have appeared during training.
     write_files(contents)
-    print(f"saved the scheme to {options.save}")
+    if options.save is not None:
+        print(f"saved the scheme to {options.save}")
+    if options.index is not None:
+        print(f"wrote an index of all {len(rows):,} rows to {options.index}")
     if options.packed is not None:
         print(f"wrote the bytes of all {len(rows):,} rows to {options.packed}")
 

@@ -1,7 +1,7 @@
 """`search`: each query's best rows, from their bytes."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +12,15 @@ from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 
 from jaxcode._arguments import whole
 from jaxcode._binding import with_rows
+from jaxcode._compression.candidates import checked_candidates, decoded_keys, ranked
+from jaxcode._compression.lookup import has_sums, is_corrected, looked_up, tables_pay
 from jaxcode._compression.packing import Packing, packed_rows
 from jaxcode._compression.scan import Best, block_size, scan
-from jaxcode._compression.screens import METRICS, keys_of
+from jaxcode._compression.screens import METRICS, has_tables, keys_of
 from jaxcode._core import (
     BLOCK_NUMBERS,
     MOST_NUMBERS,
+    committed_device,
     in_order,
     is_traced,
     is_tracing,
@@ -36,16 +39,19 @@ from jaxcode._rows import (
     is_array,
     is_on_accelerator,
     less,
+    on_host,
     read,
     require_finite,
     require_no_underflow,
     spooled,
 )
 from jaxcode._scheme import Scheme, is_all_built_in, unannotated
+from jaxcode.decoders._decoder import decoding_cost
 
 _MOST_ROWS = 2**31 - 1  # Row numbers are int32.
 _SEGMENT_BYTES = 2**25  # Of packed rows, in one call of the kernel.
-_SHORTLIST = 10  # Times `count`.
+_SEGMENT_WORK = 2**35  # Multiplications in one call, so that Ctrl-C is heard in a second.
+_SHORTLIST, _CORRECTED_SHORTLIST = 10, 100  # Times `count`.
 
 
 class Neighbours(NamedTuple):
@@ -76,6 +82,7 @@ def search(
     count: int = 10,
     *,
     metric: str = "euclidean",
+    candidates: Int[ArrayLike, "queries m"] | None = None,
     originals: Float[ArrayLike, "rows ..."] | None = None,
     shortlist: int | None = None,
 ) -> Neighbours:
@@ -83,7 +90,7 @@ def search(
 
     The result is that of brute force on `decompress(scheme, packed)`, apart from rounding and the
     choice among ties. Under `jit`, bytes that name no member are never found, and a query that is
-    not finite gets the index -1 and the score NaN.
+    not finite gets the index -1 and the score NaN. For one query at a time, use an `Index`.
 
     Args:
         scheme: the one that `compress` was given.
@@ -92,6 +99,8 @@ def search(
         count: how many rows to find for each query.
         metric: "euclidean" for the least squared distance; "inner_product" or "cosine" for the
             greatest of those. A row of zeros has the cosine 0.
+        candidates: the only rows to rank for each query, with -1 for none. A repeat counts once.
+            If they are too few, the last places have the index -1 and the score NaN.
         originals: the rows that were compressed, in that order, such as a memory map. With
             them, each query's `shortlist` is ranked again, and the scores are the originals'.
         shortlist: by default, ten times `count`.
@@ -111,6 +120,21 @@ def search(
     codes = packed_rows(Packing.of(scheme), packed)
     if is_array(codes) and codes.ndim != 2:
         raise ValueError(f"packed must have shape (rows, nbytes), not {codes.shape}")
+    return searched(scheme, codes, None, queries, count, metric, candidates, originals, shortlist)
+
+
+def searched(
+    scheme: Scheme,
+    codes: Stored,
+    norms: Float[np.ndarray, " rows"] | None,
+    queries: Float[ArrayLike, "queries ..."],
+    count: int,
+    metric: str,
+    candidates: Any,
+    originals: Float[ArrayLike, "rows ..."] | None,
+    shortlist: int | None,
+) -> Neighbours:
+    """`search` of bytes that have been checked, with the norms of their table sums if known."""
     if not isinstance(metric, str) or metric not in METRICS:
         raise ValueError(f"metric must be one of {METRICS}, not {metric!r}")
     scheme, given = with_rows(scheme, queries, "queries", empty=True)
@@ -126,45 +150,99 @@ def search(
         exact = exact.whole(gaps=True) if is_traced((given, codes)) else spooled(exact)
         wanted = _SHORTLIST * count if shortlist is None else whole("shortlist", shortlist, count)
         wanted = max(count, min(wanted, len(exact)))
-    elif shortlist is not None:
+    elif shortlist is not None and not (norms is not None and is_corrected(scheme)):
         raise ValueError("a shortlist is ranked again by the original rows; pass originals=")
+    listed = 0 if shortlist is None else whole("shortlist", shortlist, count)
+    least = count if candidates is None else 0
     if is_array(codes):
-        _require_rows(len(codes), count, exact)
+        _require_rows(len(codes), least, exact)
+    if candidates is not None:
+        if not is_array(codes):
+            raise ValueError("candidates need packed as one array, such as a memory map")
+        candidates = checked_candidates(candidates, len(given), len(codes))
     if len(given) * wanted > MOST_NUMBERS:
         raise ValueError(
             f"{len(given):,} queries with {wanted:,} rows each are over 2^28 results; "
             "pass fewer queries at a time"
         )
 
-    best, total = _scanned_near(unannotated(scheme), codes, given, dtype, wanted, metric)
-    _require_rows(total, count, exact)
+    def find(near: Scheme, flat: Any) -> tuple[Best, int]:
+        if candidates is not None:
+            return ranked(near, codes, flat, candidates, wanted, metric), len(codes)
+        if not _suits_tables(near, codes, norms, flat, metric):
+            return _scanned(near, codes, flat, wanted, metric)
+        rough = max(wanted, listed, _CORRECTED_SHORTLIST * count)
+        return _by_tables(near, on_host(codes), norms, flat, wanted, rough, metric), len(codes)
+
+    best, total = _about_origin(find, unannotated(scheme), given, dtype, metric)
+    _require_rows(total, least, exact)
     if exact is not None:
         best = Best(_true_keys(exact, given, dtype, best.rows, metric), best.rows)
     xp = namespace(*best)
     order = xp.lexsort((best.rows, best.keys), axis=1)[:, :count]
     keys, rows = (xp.take_along_axis(own, order, 1) for own in best)
     scores = xp.where(rows < 0, np.nan, keys if metric == "euclidean" else 0 - keys)
-    if not is_traced(rows) and (lost := (np.asarray(rows) < 0).any(1)).any():
-        raise ValueError(f"the scores of query {np.argmax(lost)} overflow {dtype}")
+    if not is_traced(rows):
+        expected = count if candidates is None else np.minimum(count, (candidates >= 0).sum(1))
+        if (lost := (np.asarray(rows) >= 0).sum(1) < expected).any():
+            raise ValueError(f"the scores of query {np.argmax(lost)} overflow {dtype}")
     scores = scores.astype(dtype)
     if not is_traced((scores, given)):
         require_no_underflow(given.values, abs(scores))
-    return jax.device_put(Neighbours(rows, scores))
+    return jax.device_put(Neighbours(rows, scores), _device_of(given.values))
 
 
-def _scanned_near(
-    scheme: Scheme, codes: Stored, queries: Rows, dtype: np.dtype, count: int, metric: str
+def _device_of(array: Any) -> Any:
+    return None if is_traced(array) else committed_device(array)
+
+
+def _about_origin(
+    find: Callable[[Scheme, Any], tuple[Best, int]],
+    scheme: Scheme,
+    queries: Rows,
+    dtype: np.dtype,
+    metric: str,
 ) -> tuple[Best, int]:
-    """`_scanned` about the scheme's origin. That changes no distance, and no order of products."""
+    """`find` about the scheme's origin. That changes no distance, and no order of products."""
     origin = origin_of(scheme) if dtype == np.float32 and metric != "cosine" else None
     asked = less(queries, origin).whole() if metric == "euclidean" else queries
     flat = asked.values.reshape(len(asked), scheme.width)
     near = centred(scheme, origin).replace(starts=None)
-    best, total = _scanned(near, codes, flat.astype(dtype), count, metric)
+    best, total = find(near, flat.astype(dtype))
     if origin is None or metric == "euclidean":
         return best, total
     keys = best.keys if is_traced(best) else np.asarray(best.keys)
     return best._replace(keys=keys - (flat @ origin)[:, None]), total
+
+
+def _suits_tables(scheme: Scheme, codes: Stored, norms: Any, queries: Any, metric: str) -> bool:
+    if is_traced((scheme, codes, queries)) or is_tracing() or not is_array(codes):
+        return False
+    if not has_sums(scheme) or has_tables(scheme, metric) or is_on_accelerator(codes):
+        return False
+    has_enough = norms is not None or (metric == "inner_product" and not is_corrected(scheme))
+    return has_enough and tables_pay(scheme, len(queries), len(codes))
+
+
+def _by_tables(
+    scheme: Scheme, codes: Any, norms: Any, queries: Any, count: int, shortlist: int, metric: str
+) -> Best:
+    """Each query's best rows; or with a network, the best of a shortlist by their table sums."""
+    queries = on_host(queries)
+
+    def best_rows(query: Float[np.ndarray, " d"]) -> Best:
+        def decoded(rows: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+            return decoded_keys(scheme, codes, query[None], rows[None], metric)[0]
+
+        if is_corrected(scheme):
+            size = min(shortlist, len(codes))
+            return looked_up(scheme, codes, norms, query, size, metric, lambda _, bounds: bounds)
+        return looked_up(scheme, codes, norms, query, count, metric, decoded)
+
+    best: Any = Best(*map(np.stack, zip(*map(best_rows, queries), strict=True)))
+    return (
+        ranked(scheme, codes, queries, best.rows, count, metric) if is_corrected(scheme) else best
+    )
 
 
 def _require_rows(total: int, count: int, originals: Rows | None) -> None:
@@ -201,7 +279,10 @@ def _scanned(
 
     found = [Best(*empty)] * len(padded)
     total = 0
-    for segment in _segments(codes):
+    device = _device_of(queries)
+    scheme = jax.device_put(scheme, device)
+    work = (decoding_cost(scheme.decoder) + scheme.width * (size + scheme.width)) or 1
+    for segment in _segments(codes, _SEGMENT_WORK // work, device):
         step = functools.partial(advance, segment)
         pairs = zip(padded, found, strict=True)
         found = list(in_order(step, pairs, threads=is_all_built_in(scheme)))
@@ -210,13 +291,15 @@ def _scanned(
     return Best(*(xp.concatenate(own)[: len(queries)] for own in zip(*found, strict=True))), total
 
 
-def _segments(codes: Stored) -> Iterator[_Segment]:
+def _segments(codes: Stored, most: int, device: Any) -> Iterator[_Segment]:
     for first, part in [(0, codes)] if is_array(codes) else blocks(codes):
         _require_rows(first + len(part), 0, None)
-        size = min(bucket(_SEGMENT_BYTES // part.shape[1] + 1) // 4, bucket(len(part)))
+        size = bucket(min(most, _SEGMENT_BYTES // part.shape[1]) + 1) // 4
+        size = min(size, bucket(len(part)))
         for start in range(0, len(part), size):
             length = min(size, len(part) - start)
-            packed = jax.device_put(fetch(part, slice(start, start + length), np.uint8, size))
+            packed = fetch(part, slice(start, start + length), np.uint8, size)
+            packed = jax.device_put(packed, device)
             yield _Segment(packed, np.int32(first + start), np.int32(length))
 
 
@@ -239,13 +322,14 @@ def _true_keys(
     step = max(1, BLOCK_NUMBERS // (few * width))
     for start in range(0, len(found), step):
         own = slice(start, start + step)
-        part = originals.take(found[own].ravel())
+        part = originals.take(np.maximum(found[own].ravel(), 0))
         shortlisted = read(part.values, slice(None), float)
         seen = True if part.mask is None else part.read_mask(slice(None)) > 0  # type: ignore[operator]
-        if not (finite := (np.isfinite(shortlisted) & seen).all(1)).all():
+        finite = (np.isfinite(shortlisted) & seen).all(1) | (found[own].ravel() < 0)
+        if not finite.all():
             raise ValueError(
                 f"row {found[own].ravel()[np.argmin(finite)]} of originals is not finite, "
                 "or has a gap"
             )
         keys[own] = keys_of(metric, queries[own], shortlisted.reshape(-1, few, width))
-    return keys
+    return np.where(found < 0, np.inf, keys)

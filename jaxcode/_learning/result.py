@@ -1,5 +1,6 @@
 """What training returns."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ class Fit(Pytree):
             scheme, or within 1% of that where a learner measures it from its own codes. After
             gradient steps on many rows it is an estimate, with a standard error of at most 0.4%.
             For a dictionary from one pass over a long stream, it is that of a uniform sample.
+        rows: from `quantizer`, how many there were, over which printing spreads the weights.
     """
 
     scheme: Scheme
@@ -38,6 +40,7 @@ class Fit(Pytree):
     converged: bool
     used: int | tuple[int, ...] | None
     risk: Float[Array, ""]
+    rows: int | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """In a pickle of release 4486ddd or earlier, the risk may be a call that measures it."""
@@ -49,6 +52,11 @@ class Fit(Pytree):
         is_number = not is_traced(self.risk) and getattr(self.risk, "shape", None) == ()
         shown = f"{self.risk:.4g}" if is_number else self.risk
         used = "" if self.used is None else f"used={self.used}, "
+        if is_number and isinstance(self.rows, int) and (sizes := self.scheme.codebook.sizes):
+            bits = math.log2(math.prod(sizes)) / self.scheme.width
+            weights = sum(8 * leaf.nbytes for leaf in jax.tree.leaves(self.scheme.decoder))
+            whole = bits + weights / self.rows / self.scheme.width
+            used += f"{bits:.3g} bits per entry and {whole:.3g} with the weights, "
         return f"Fit(risk={shown}, converged={self.converged}, {used}scheme={self.scheme})"
 
 

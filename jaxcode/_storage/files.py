@@ -11,24 +11,27 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxcode._compression.index import Index, arrays_of, restored
 from jaxcode._core import public, require_concrete
 from jaxcode._origin import keeping_digits
 from jaxcode._registry import LATER_FIELDS
 from jaxcode._rows import Trained
 from jaxcode._scheme import Scheme, check_scheme, trained_on
 from jaxcode._storage.structure import NeedsTemplate, class_names, describe, rebuild
-from jaxcode._storage.tensors import as_numpy
+from jaxcode._storage.tensors import mapped_tensors
 from jaxcode._storage.writing import write_files
 
 FORMAT_VERSION = 5
 # The first format to hold a class or a field. A file gets the oldest that will do.
 _SINCE = {"Grid": 3, "Quantizer": 3, "Union": 4, "Bernoulli": 5, "Field": 5, **LATER_FIELDS}
-_VALUES_SINCE = 5  # Labels other than text, those of a box or a loss, and nonnegative sparse codes.
+# Labels other than text, those of a box or a loss, nonnegative sparse codes, and an index.
+_VALUES_SINCE = 5
+_INDEX_TENSORS = "index.packed", "index.norms"
 
 
 @public
-def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
-    """Write a scheme to one safetensors file.
+def save(scheme: Scheme | Index, path: str | os.PathLike[str]) -> None:
+    """Write a scheme, or an `Index`, to one safetensors file.
 
     If the write fails, a file that was there stays whole. The new one holds no hashes of the
     training rows.
@@ -43,8 +46,9 @@ def save(scheme: Scheme, path: str | os.PathLike[str]) -> None:
 
 
 @public
-def serialised(scheme: Scheme) -> bytes:
-    """The content of a scheme's file."""
+def serialised(saved: Scheme | Index) -> bytes:
+    """The content of a scheme's file, or of an index's."""
+    scheme, rows = (saved.scheme, arrays_of(saved)) if isinstance(saved, Index) else (saved, [])
     check_scheme(scheme)
     require_concrete("save", scheme)
     arrays: dict[str, np.ndarray] = {}
@@ -57,7 +61,9 @@ def serialised(scheme: Scheme) -> bytes:
     except ValueError as error:
         raise ValueError(f"the scheme is not valid, so it was not saved: {error}") from error
     version = max(_SINCE.get(name, 1) for name in [*structure["fields"], *class_names(structure)])
-    version = _VALUES_SINCE if _has_new_values(structure) else version
+    version = _VALUES_SINCE if rows or _has_new_values(structure) else version
+    for name, array in zip(_INDEX_TENSORS, rows, strict=False):
+        arrays[name] = np.ascontiguousarray(array)
     header = {"version": version, "scheme": structure}
     header["crc32"] = _content_checksum(structure, arrays)
     header["layout_crc32"] = _layout_checksum(header, arrays)
@@ -65,8 +71,8 @@ def serialised(scheme: Scheme) -> bytes:
 
 
 @public
-def load(path: str | os.PathLike[str], *, like: Scheme | None = None) -> Scheme:
-    """Read a scheme that `save` wrote. Nothing in the file is ever run or imported.
+def load(path: str | os.PathLike[str], *, like: Scheme | None = None) -> Any:
+    """Read what `save` wrote. Nothing in the file is ever run or imported.
 
     Args:
         path: the file.
@@ -75,7 +81,7 @@ def load(path: str | os.PathLike[str], *, like: Scheme | None = None) -> Scheme:
 
     Returns:
         The `Scheme`. Arrays that were saved in float64 stay so. If JAX's x64 mode is off, they
-        are NumPy's.
+        are NumPy's. Or the `Index`, whose bytes are checked and then mapped from the file.
     """
     if like is not None:
         check_scheme(like)
@@ -87,14 +93,13 @@ def load(path: str | os.PathLike[str], *, like: Scheme | None = None) -> Scheme:
             text = (file.metadata() or {}).get("jaxcode")
         if text is None:
             raise ValueError(f"{path} is a safetensors file, but not a jaxcode one")
-        tensors = safetensors.deserialize(source.read_bytes())
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a jaxcode file ({error})") from error
 
     try:
         header = json.loads(text)
         if not header["version"] > FORMAT_VERSION:
-            return _restore(header, {name: as_numpy(raw) for name, raw in tensors}, like)
+            return _restore(header, mapped_tensors(source), like)
     except NeedsTemplate as error:
         raise ValueError(f"cannot load {path}: {error}") from None
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
@@ -105,12 +110,14 @@ def load(path: str | os.PathLike[str], *, like: Scheme | None = None) -> Scheme:
     )
 
 
-def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], like: Scheme | None) -> Scheme:
+def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], like: Scheme | None) -> Any:
     if header["crc32"] != _content_checksum(header["scheme"], arrays):
         raise ValueError("its checksum does not match")
     has_layout = header.keys() != {"version", "scheme", "crc32"}
     if has_layout and header["layout_crc32"] != _layout_checksum(header, arrays):
         raise ValueError("the checksum of its types and shapes does not match")
+    packed, norms = (arrays.pop(name, None) for name in _INDEX_TENSORS)
+    arrays = {name: np.array(array) for name, array in arrays.items()}
     # With x64 off, float64 arrays would be narrowed here, and lost if saved again.
     with jax.enable_x64(True):
         scheme = rebuild(header["scheme"], jax.device_put(arrays), like)
@@ -119,7 +126,8 @@ def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], like: Scheme
         _require_plausible_types(arrays, like)
     scheme = scheme if jax.enable_x64.value else jax.tree.map(keeping_digits, scheme)
     # Only the files of earlier releases hold hashes of training rows.
-    return trained_on(scheme, *(Trained(arrays[name]) for name in header.get("training", ())))
+    scheme = trained_on(scheme, *(Trained(arrays[name]) for name in header.get("training", ())))
+    return scheme if packed is None else restored(scheme, packed, norms)
 
 
 def _has_new_values(node: Any) -> bool:
@@ -136,7 +144,7 @@ def _has_new_values(node: Any) -> bool:
 def _content_checksum(structure: object, arrays: dict[str, np.ndarray]) -> int:
     total = zlib.crc32(json.dumps(structure, sort_keys=True).encode())
     for name in sorted(arrays):
-        total = zlib.crc32(arrays[name].tobytes(), total)
+        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, total)
     return total
 
 

@@ -1,5 +1,7 @@
 """Arrays of any of JAX's types as tensors of safetensors' types, and back."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -46,6 +48,18 @@ def from_tensor(tensor: Any, details: dict[str, str]) -> Any:
     return tensor
 
 
-def as_numpy(raw: dict[str, Any]) -> np.ndarray:
-    """A tensor, from the form in which `safetensors.deserialize` gives it."""
-    return np.frombuffer(raw["data"], _TYPES[raw["dtype"]]).reshape(raw["shape"])
+def mapped_tensors(path: Path) -> dict[str, np.ndarray]:
+    """The tensors of a file that safetensors has accepted, as read-only views of its memory map.
+
+    The file is the length of its header in 8 bytes, the header as JSON, and then the tensors.
+    """
+    file = np.memmap(path, np.uint8, "r")
+    start = 8 + int.from_bytes(file[:8].tobytes(), "little")
+    entries = json.loads(file[8:start].tobytes())
+    del entries["__metadata__"]
+    return {
+        name: file[start:][slice(*entry["data_offsets"])]
+        .view(_TYPES[entry["dtype"]])
+        .reshape(entry["shape"])
+        for name, entry in entries.items()
+    }

@@ -1,5 +1,6 @@
 """A quantizer's search: a beam through its stages, then its trellises, then its network."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -149,6 +150,22 @@ def _candidates(
     return jnp.concatenate(parts, 2), residuals.reshape(shape)
 
 
+def extend_beam(
+    residuals: Float[Array, "rows held d"], stage: Float[Array, "size d"], width: int
+) -> tuple[Float[Array, "rows width d"], Int[Array, "rows width"]]:
+    """The least residuals after one more stage, and each one's parent * size + centre."""
+    (count, held, d), size = residuals.shape, len(stage)
+    products = (residuals.reshape(-1, d) @ stage.T).reshape(count, held, size)
+    scores = jnp.sum(stage**2, 1)[None, None] / 2 - products
+    if width == 1:
+        choices = argmin(scores)
+        return residuals - stage[choices], choices
+    scores += jnp.sum(residuals**2, 2, keepdims=True) / 2
+    _, choices = lax.top_k(-scores.reshape(count, -1), min(width, held * size))
+    parents = residuals[jnp.arange(count)[:, None], choices // size]
+    return parents - stage[choices % size], choices
+
+
 def beam_search(
     centres: Float[Array, "stages size d"], rows: Float[Array, "rows d"], width: int, kept: int
 ) -> tuple[Int[Array, "rows kept stages"], Float[Array, "rows kept d"]]:
@@ -157,17 +174,7 @@ def beam_search(
     if stages == 0:
         return jnp.zeros((len(rows), 1, 0), jnp.int32), rows[:, None]
 
-    def extend(residuals: Array, stage: Array) -> tuple[Array, Int[Array, "rows width"]]:
-        count, held, _ = residuals.shape
-        products = (residuals.reshape(-1, d) @ stage.T).reshape(count, held, size)
-        scores = jnp.sum(stage**2, 1)[None, None] / 2 - products
-        if width == 1:
-            choices = argmin(scores)
-            return residuals - stage[choices], choices
-        scores += jnp.sum(residuals**2, 2, keepdims=True) / 2
-        _, choices = lax.top_k(-scores.reshape(count, -1), min(width, held * size))
-        parents = residuals[jnp.arange(count)[:, None], choices // size]
-        return parents - stage[choices % size], choices
+    extend = functools.partial(extend_beam, width=width)
 
     def back(places: Array, choices: Array) -> tuple[Array, Array]:
         chosen = jnp.take_along_axis(choices, places, 1)

@@ -1,5 +1,6 @@
 """A scheme whose codes take a given number of bytes."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray
 from jaxcode._arguments import generator, whole
 from jaxcode._core import SAMPLE_NUMBERS, expect_work, public
 from jaxcode._learning.progress import reporting
+from jaxcode._learning.quantizers.budget import Budget
 from jaxcode._learning.quantizers.correction import with_network
 from jaxcode._learning.quantizers.effort import EFFORTS, Effort
 from jaxcode._learning.quantizers.rotated_product import finish_product, trial_product
@@ -19,7 +21,7 @@ from jaxcode._learning.quantizers.sample import (
     with_copies_together,
     with_extremes_trained,
 )
-from jaxcode._learning.quantizers.stages import learn_stages
+from jaxcode._learning.quantizers.stages import are_narrow, learn_stages
 from jaxcode._learning.quantizers.trellises import learn_trellises
 from jaxcode._learning.result import Fit, fit_of
 from jaxcode._learning.units import Units
@@ -38,7 +40,6 @@ _WIDE = 2048  # or to so many, if that still leaves
 _AXES_PER_BYTE = 32  # this many for each byte.
 # A rough product quantizer trains on if its error is under this many times the trellis's.
 _PROMISING = 1.25
-_FEW_AXES = 32  # On no more, stages alone may beat a trellis, and are cheap to try.
 _PLANNED_ROUNDS = 16
 _MOST_ROUNDS = 2**12
 
@@ -50,6 +51,7 @@ class _Tables(NamedTuple):
     trellises: list[Trellis]
     error: float
     levelled: bool
+    beam: int
 
 
 @public
@@ -61,6 +63,7 @@ def quantizer(
     method: str | None = None,
     domain: Set | None = None,
     effort: str = "balanced",
+    weight_bytes: int | None = None,
     progress: bool | None = None,
 ) -> Fit:
     """Learn a scheme for `compress`, whose codes take `nbytes` bytes.
@@ -84,6 +87,9 @@ def quantizer(
         effort: "fast", "balanced" or "thorough". It sets how long training goes on, the size of
             the tables, and the width of `solvers.Beam`. "fast" compares no methods: by default
             it gives "trellis", or "residual" if the stages take every bit.
+        weight_bytes: the most bytes of the scheme's file. It is an error if no scheme fits. By
+            default, and in any case, it may take what the codes save of the rows in float32, unless
+            those are under 1 MB; if no scheme fits in that, the smallest is taken.
         progress: whether to show a bar; by default, if a terminal or a notebook is watching.
 
     Returns:
@@ -111,6 +117,7 @@ def quantizer(
     if domain is not None:
         domain = domain_for(domain, rows, convex=True)
         require_inside(domain, rows)
+    budget = Budget.of(rows, nbytes, weight_bytes)
     units = Units(rows, movable=is_movable(domain))
     rows = units.rows
     chosen = rows.sample(random, min(limits.rows, max(2**12, SAMPLE_NUMBERS // rows.width)))
@@ -130,19 +137,38 @@ def quantizer(
             report(error * frame.unit**2)
 
         explores = method is None and effort != "fast"
-        tables = _learn(sample, nbytes, method, explores, limits, random, report_in_frame)
-        decoder = _in_own_units(tables, frame, limits.beam)
+        tables = _learn(sample, nbytes, method, explores, limits, random, report_in_frame, budget)
+        decoder = _in_own_units(tables, frame, tables.beam)
         scheme = Scheme(
             Grid(decoder.sizes), decoder, units.domain(domain), row_shape=rows.row_shape
         )
         levelled = tables.levelled
         if method == "neural" or explores:
             neural = with_network(
-                scheme, drawn, frame, sample, limits, random, report, insist=not explores
+                scheme,
+                drawn,
+                frame,
+                sample,
+                limits,
+                random,
+                report,
+                insist=not explores,
+                budget=budget,
             )
             scheme, levelled = neural or (scheme, levelled)
-    fit = fit_of(scheme, rows, history, levelled, count_used=False)
+    if weight_bytes is not None:
+        _require_within(scheme, rows, weight_bytes)
+    fit = fit_of(scheme, rows, history, levelled, count_used=False).replace(rows=len(rows))
     return units.result(fit, domain)
+
+
+def _require_within(scheme: Scheme, rows: Rows, weight_bytes: int) -> None:
+    if (left := Budget.within(weight_bytes, rows).less(scheme.decoder).numbers) < 0:
+        raise ValueError(
+            f"weight_bytes is {weight_bytes:,}, but this method needs about "
+            f"{weight_bytes - int(left * rows.dtype.itemsize):,} for codes of this length; "
+            "raise it, or lower nbytes"
+        )
 
 
 def checked_effort(nbytes: int, method: object, effort: object, width: int) -> Effort:
@@ -169,21 +195,29 @@ def _learn(
     effort: Effort,
     random: np.random.Generator,
     report: Callable[[float], object],
+    budget: Budget,
 ) -> _Tables:
     """The tables of this method; or, if it `explores`, of whichever does best."""
     width = sample.rows.shape[1]
+    if method == "neural":  # Half is kept for the network.
+        budget = budget._replace(numbers=budget.numbers / 2)
 
     def staged(method: str | None) -> _Tables:
         spare = 8 * (method == "trellis")  # A trellis that was asked for gets at least a byte.
-        stages = learn_stages(
-            sample, 8 * nbytes, effort, random, report, spare=spare, spend_all=method == "residual"
-        )
+        spend_all = method == "residual"
+        affordable = budget.rows_after(0)
+        if not spend_all and budget.numbers < math.inf:
+            affordable = budget.centres(sample.spectrum().variances, 8 * nbytes)
+        options = {"spare": spare, "spend_all": spend_all, "affordable": affordable}
+        stages = learn_stages(sample, 8 * nbytes, effort, random, report, **options)  # type: ignore[arg-type]
         left = 8 * nbytes - stages.bits
-        trellises, error, levelled = learn_trellises(stages.left, left, effort, random, report)
-        return _Tables(stages.centres, trellises, error, stages.levelled and levelled)
+        trellises, error, levelled = learn_trellises(
+            stages.left, left, effort, random, report, budget.less(stages.centres)
+        )
+        return _Tables(stages.centres, trellises, error, stages.levelled and levelled, stages.beam)
 
     candidates = [] if method == "product" else [staged(method)]
-    if explores and nbytes <= effort.stages and 0 < _coded_axes(candidates[0]) <= _FEW_AXES:
+    if explores and nbytes <= effort.stages and are_narrow(sample.spectrum(), 8 * nbytes):
         candidates.append(staged("residual"))
     if method == "product" or (explores and nbytes <= width):
         product = trial_product(sample, nbytes, random)
@@ -192,12 +226,10 @@ def _learn(
             if method == "product":  # No rival and no network is left to be judged.
                 product.absorb_held_rows(sample, effort.lloyd_rounds)
             none = np.zeros((0, 1, width), sample.rows.dtype)
-            candidates.append(_Tables(none, [product.trellis], product.error, levelled))
-    return min(candidates, key=lambda tables: tables.error)
-
-
-def _coded_axes(tables: _Tables) -> int:
-    return max((np.asarray(trellis.axes).any(1).sum() for trellis in tables.trellises), default=0)
+            candidates.append(
+                _Tables(none, [product.trellis], product.error, levelled, effort.beam)
+            )
+    return min(candidates, key=lambda x: (max(0, -budget.less(x[:2]).numbers), x.error))
 
 
 def _in_own_units(tables: _Tables, frame: Frame, beam: int) -> Quantizer:

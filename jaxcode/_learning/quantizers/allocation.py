@@ -31,7 +31,9 @@ def first_layer_bits(variances: Float[np.ndarray, " d"], bits: int) -> int:
     return first if bits - first >= 2 * SYMBOL_BITS else bits
 
 
-def trellis_groups(rates: Float[np.ndarray, " d"], steps: int, span: int) -> Int[np.ndarray, "s r"]:
+def trellis_groups(
+    rates: Float[np.ndarray, " d"], steps: int, span: int, longest: float = math.inf
+) -> Int[np.ndarray, "s r"]:
     """The axes of each step, padded with d. Their bits keep pace with the symbols shifted in."""
     active = rates[: max(1, np.count_nonzero(rates))]
     padding = len(rates)
@@ -39,7 +41,9 @@ def trellis_groups(rates: Float[np.ndarray, " d"], steps: int, span: int) -> Int
     # The register starts full and ends full, so the two ends have more bits to spend.
     np.add.at(shares, [0, -1], (span - 1) / 2)
     shares *= active.sum() / shares.sum()
-    groups, loads = dealt(active, shares, math.ceil(_SLACK * len(active) / steps), padding)
+    groups, loads = dealt(
+        active, shares, int(min(longest, math.ceil(_SLACK * len(active) / steps))), padding
+    )
     surplus = loads - shares
     order = [0]
     waiting = list(range(1, steps - 1))

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxcode._core import kernel, magnitude, squared_error, steering
 from jaxcode._encoding import encode, kept_codes
 from jaxcode._learning.quantizers.allocation import rates_at
+from jaxcode._learning.quantizers.budget import Budget
 from jaxcode._learning.quantizers.effort import Effort
 from jaxcode._learning.quantizers.sample import Frame, Sample, held_count
 from jaxcode._learning.quantizers.stages import LEVELLED
@@ -56,16 +57,19 @@ def with_network(
     report: Callable[[float], object],
     *,
     insist: bool,
+    budget: Budget,
 ) -> tuple[Scheme, bool] | None:
     """The corrected scheme, and whether its error levelled off; or None if a pilot gains little.
 
     Args:
         rows: the sample's, in their own units.
-        insist: whether to skip the pilot.
+        insist: whether to skip the pilot, and to pass the budget if need be.
     """
     aside = held_count(len(rows))
     coded = _coded(scheme, rows if insist else rows[: aside + _PILOT_ROWS])
     first = _untrained(scheme, coded, frame, sample, random)
+    if not insist and budget.less(first.decoder).numbers < 0:
+        return None
     plain = _held_error(scheme, coded, aside)
     if not insist:
         _, error = _train(first, coded, aside, _PILOT_STEPS, random)

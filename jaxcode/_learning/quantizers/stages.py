@@ -14,7 +14,8 @@ from jaxcode._learning.quantizers.allocation import first_layer_bits, rates_at
 from jaxcode._learning.quantizers.centres import after_lloyd, first_centres, nearest_centres
 from jaxcode._learning.quantizers.effort import Effort
 from jaxcode._learning.quantizers.sample import Sample, Spectrum
-from jaxcode.solvers._beam import beam_search
+from jaxcode._rows import in_blocks
+from jaxcode.solvers._beam import beam_search, extend_beam
 
 LEVELLED = 0.003  # Rounds end once they lower the held-out error by less than this share.
 _ROWS_PER_CENTRE = 8  # With fewer for each of 256 centres, a stage has 16.
@@ -28,14 +29,17 @@ _SWEEPS = 2
 _GREEDY_ROWS = 2**15
 _DEPTH = 3  # An axis matters if its variance is over the water level divided by this.
 _RANK_STEP = 32  # Nearby numbers of such axes share their kernels.
+_NARROW, _NARROW_BEAM = 64, 16  # With so few such axes, stages alone gain from so wide a beam.
+_BEAM_ROWS, _MOST_KEPT = 2**16, 8  # The residuals on which such a stage trains, and of each row.
 
 
 class Stages(NamedTuple):
-    """Centres, what they leave of the sample, and whether their refits levelled off."""
+    """Centres, what they leave of the sample, whether their refits levelled off, and their beam."""
 
     centres: Float[np.ndarray, "stages size d"]
     left: Sample
     levelled: bool
+    beam: int
 
     @property
     def bits(self) -> int:
@@ -52,24 +56,29 @@ def learn_stages(
     *,
     spare: int,
     spend_all: bool,
+    affordable: int,
 ) -> Stages:
     """Stages for all the bits, or else for as long as one does better than a trellis would.
 
-    `spare` bits are left in any case.
+    `spare` bits are left in any case, and the stages have at most `affordable` centres in all if
+    they can.
     """
     each = 8 if sample.training_count >= _ROWS_PER_CENTRE * 256 else 4
-    most = bits // each if spend_all else min(bits - spare, 8 * effort.stages) // each
+    each = 4 if spend_all and bits // each * 2**each > affordable else each
+    most = min(min(bits - spare, 8 * effort.stages) // each, affordable // 2**each)
+    most = bits // each if spend_all else most
     spectrum = sample.spectrum()
     # Labels are found along the axes that matter at this rate, and the others then follow them.
-    level = rates_at(spectrum.variances, bits)[1]
-    rank = _RANK_STEP * -(-np.count_nonzero(spectrum.variances > level / _DEPTH) // _RANK_STEP)
-    basis = spectrum.axes[:, : max(rank, _RANK_STEP)]
+    basis = spectrum.axes[:, : _rank(spectrum, bits)]
     leading = sample._replace(rows=_projected(sample.rows, basis))
     tail = float(spectrum.held[basis.shape[1] :].sum())
 
     stages: list[Array] = []
     left = leading.head(_GREEDY_ROWS)
     spectrum = left.spectrum()
+    is_narrow = spend_all and effort.beam > 1 and are_narrow(spectrum, bits)
+    if is_narrow:
+        stages = _on_a_beam(leading, most, 2**each, effort, random)
     while len(stages) < most:
         drawn = left.gumbel(random), left.draw(random, 2**each)
         rounds = np.int32(effort.lloyd_rounds)
@@ -85,12 +94,58 @@ def learn_stages(
         stages.append(centres)
         report(left.error() + tail)
     if not stages:
-        return Stages(np.zeros((0, 1, len(basis)), basis.dtype), sample, True)
+        return Stages(np.zeros((0, 1, len(basis)), basis.dtype), sample, True, effort.beam)
     centres, labels, levelled = _refitted(
         np.stack(stages), leading, effort, lambda error: report(error + tail)
     )
-    centres, rows = _backfit(np.asarray(centres) @ basis.T, labels, sample.rows, sample.trained)
-    return Stages(np.asarray(centres), sample._replace(rows=rows), levelled)
+    centres = np.asarray(centres) @ basis.T
+    whole, rows = _backfit(centres, labels, sample.rows, sample.trained)
+    if not is_narrow:
+        return Stages(np.asarray(whole), sample._replace(rows=rows), levelled, effort.beam)
+    # Along the leading axes, one more refit has been found not to pay.
+    centres += np.asarray(whole) - np.asarray(whole) @ basis @ basis.T
+    held, beam = sample.head(0), max(effort.beam, _NARROW_BEAM)
+    rows = _encoded(centres, held.rows, min(beam, 2**bits))[1]
+    return Stages(centres, held._replace(rows=rows), levelled, beam)
+
+
+def are_narrow(spectrum: Spectrum, bits: int) -> bool:
+    """Whether so few axes matter that stages alone may beat a trellis, and are cheap to try."""
+    return _rank(spectrum, bits) <= _NARROW
+
+
+def _rank(spectrum: Spectrum, bits: int) -> int:
+    level = rates_at(spectrum.variances, bits)[1]
+    mattering = int(np.count_nonzero(spectrum.variances > level / _DEPTH))
+    return _RANK_STEP * max(1, -(-mattering // _RANK_STEP))
+
+
+def _on_a_beam(
+    sample: Sample, count: int, size: int, effort: Effort, random: np.random.Generator
+) -> list[Array]:
+    """Stages that are each trained on several of every row's best residuals so far.
+
+    Narrow rows are soon fitted so well that their own best residuals are far less than a new row's.
+    """
+    sample = sample.head(_GREEDY_ROWS)
+    kept = int(np.clip(_BEAM_ROWS // len(sample.rows), 2, _MOST_KEPT))
+    weights = [np.repeat(own, kept) for own in (sample.trained, sample.held)]
+    residuals: Any = np.asarray(sample.rows)[:, None]
+    stages = []
+    for _ in range(count):
+        rows = np.broadcast_to(residuals, (len(sample.rows), kept, residuals.shape[2]))
+        left = Sample(rows.reshape(len(weights[0]), -1), *weights)  # type: ignore[arg-type]
+        drawn = left.gumbel(random), left.draw(random, size), _dimensions(left.spectrum())
+        stages.append(_new_stage(left.rows, left.trained, *drawn, 2 * effort.lloyd_rounds)[0])
+        residuals = _extended(residuals, stages[-1], kept)
+    return stages
+
+
+@static_kernel("width")
+def _extended(residuals: Float[Array, "rows held d"], stage: Array, width: int) -> Array:
+    with steering():
+        numbers = 2 * width * max(stage.shape)
+        return in_blocks(lambda block: extend_beam(block, stage, width)[0], residuals, numbers)
 
 
 def _dimensions(spectrum: Spectrum) -> float:

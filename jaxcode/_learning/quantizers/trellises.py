@@ -16,6 +16,7 @@ from jaxcode._learning.quantizers.allocation import (
     rates_at,
     trellis_groups,
 )
+from jaxcode._learning.quantizers.budget import Budget
 from jaxcode._learning.quantizers.effort import Effort
 from jaxcode._learning.quantizers.normal_tables import normal_table
 from jaxcode._learning.quantizers.sample import NATS_PER_BIT, Sample, Spectrum
@@ -28,6 +29,7 @@ _ROWS_PER_ENTRY = 8  # With fewer, training a table gains less than it overfits.
 _PRIOR_ROWS = 8  # An entry's old value counts for so many rows.
 _OVERSHOOT = 1.5  # Lloyd's rounds on a trellis creep, so each goes this far past the mean.
 _WIDENING = 0.06  # For each bit past an axis's first, its entries spread farther by this share.
+_ENOUGH_AXES = 0.75  # A memory of two symbols is worth the loss of the other axes.
 _HEADROOM = 2  # The largest gain, over the norm of the longest row seen.
 
 
@@ -37,6 +39,7 @@ def learn_trellises(
     effort: Effort,
     random: np.random.Generator,
     report: Callable[[float], object],
+    budget: Budget,
 ) -> tuple[list[Trellis], float, bool]:
     """Trellises for exactly these bits, their held-out error, and whether that levelled off."""
     trellises: list[Trellis] = []
@@ -46,7 +49,9 @@ def learn_trellises(
         spectrum = sample.spectrum()
         is_last = len(trellises) == _MOST_LAYERS - 1
         layer_bits = bits if is_last else first_layer_bits(spectrum.variances, bits)
-        trellis = _untrained(sample, spectrum, layer_bits, effort.span, random)
+        share = budget._replace(numbers=budget.numbers * layer_bits / bits)
+        trellis = _untrained(sample, spectrum, layer_bits, effort.span, random, share)
+        budget = budget.less(trellis)
         if sample.training_count >= _ROWS_PER_ENTRY * trellis.tables.shape[1]:
             trellis, ended = _trained(trellis, sample, effort.table_rounds)
             levelled &= ended
@@ -60,16 +65,23 @@ def learn_trellises(
 
 
 def _untrained(
-    sample: Sample, spectrum: Spectrum, bits: int, span: int, random: np.random.Generator
+    sample: Sample,
+    spectrum: Spectrum,
+    bits: int,
+    span: int,
+    random: np.random.Generator,
+    budget: Budget,
 ) -> Trellis:
     """Well-spread normal entries, with the variances of an ideal Gaussian code's words."""
     dtype = sample.rows.dtype
     variances = spectrum.variances
     gains = _gains(sample, spectrum, bits).astype(dtype)
     symbols = bits // SYMBOL_BITS - (len(gains) > 1)
-    span = min(span, symbols)
+    span, longest = _affordable(variances, symbols, min(span, symbols), budget)
+    steps = symbols - span + 1
+    variances = np.where(np.arange(len(variances)) < steps * longest, variances, 0)
     rates, level = rates_at(variances, symbols * SYMBOL_BITS)
-    groups = trellis_groups(rates, symbols - span + 1, span)
+    groups = trellis_groups(rates, steps, span, longest)
     steps, run = groups.shape
     base = normal_table(span, run, random)
     tables = np.stack([base[:, random.permutation(run)] for _ in range(steps)])
@@ -80,6 +92,19 @@ def _untrained(
     # The gains carry the size, so the tables are for rows whose norm is about 1.
     tables = (tables * deviations / np.sqrt(variances[rates > 0].sum() or 1)).astype(dtype)
     return Trellis(tables, picked(spectrum.axes.T, groups), gains, BRANCHES)  # type: ignore[arg-type]
+
+
+def _affordable(
+    variances: Float[np.ndarray, " d"], symbols: int, span: int, budget: Budget
+) -> tuple[int, float]:
+    """The longest memory that fits, and the most axes for a step. An axis is worth more."""
+    rates, _ = rates_at(variances, symbols * SYMBOL_BITS)
+    for memory in range(span, 0, -1):
+        if trellis_groups(rates, symbols - memory + 1, memory).size <= budget.axes(memory):
+            return memory, np.inf
+        if memory == 2 and budget.axes(2) >= max(symbols - 1, _ENOUGH_AXES * budget.axes(1)):
+            return 2, budget.axes(2) // (symbols - 1)
+    return 1, max(1, budget.axes(1) // symbols)
 
 
 def _gains(sample: Sample, spectrum: Spectrum, bits: int) -> Float[np.ndarray, " levels"]:
