@@ -156,6 +156,7 @@ def search(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
     for method in each(["trellis", "product"]):
         scheme = jc.quantizer(split.train, 32, key=0, method=method, effort="fast").scheme
         packed = np.asarray(jc.compress(scheme, rows))
+        index = jc.Index(scheme, packed)
         for count in each([1, sized(1000, 50)]):
             queries = split.test[:count]
 
@@ -164,7 +165,7 @@ def search(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
 
             yield from race(
                 f"Search, {method}: {count:,} queries on {len(rows):,} rows of 32 bytes",
-                lambda own=(scheme, packed, queries): jc.search(*own, NEIGHBOURS).indices,
+                lambda own=index, queries=queries: own.search(queries, NEIGHBOURS).indices,
                 {name: own and functools.partial(own, queries) for name, own in peers.items()},
                 error,
             )
@@ -175,4 +176,27 @@ def search(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
         yield Row(job, first_call=seconds, note=f"{peak:.0f} MB")
 
 
-PARTS = {"compression": compression, "search": search}
+def recall(train: np.ndarray, test: np.ndarray) -> Iterator[Row]:
+    """Each side's own search of held-out rows. The error is 1 less the recall."""
+    split, nbytes = words(), sized(32, 16)
+    squares = np.sum(split.test.astype(float) ** 2, 1) - 2 * split.queries @ split.test.T
+    nearest = np.argsort(squares, 1)[:, :NEIGHBOURS, None]
+    missed = lambda found: 1 - float((nearest == np.asarray(found)[:, None]).any(2).mean())
+    scheme = jc.quantizer(split.train, nbytes, key=0, effort=sized("balanced", "fast")).scheme
+    own = missed(jc.Index(scheme).add(split.test).search(split.queries, NEIGHBOURS).indices)
+    job, axes = f"Recall of ten at {nbytes} bytes", 8 * (nbytes - EDEN_FACTORS)
+    listed = factories(nbytes, split.train.shape[1])
+    # RaBitQ keeps as many bytes of floats as EDEN, and a bit for each axis.
+    peers = {"PQ": listed["PQ"], "EDEN": listed["EDEN"], "RaBitQ": f"PCA{axes},RR{axes},RaBitQ"}
+    if faiss is None:
+        yield Row(job, error=own, peer="faiss", note="peer not installed")
+    for name in each(peers) if faiss else ():
+        index = faiss.index_factory(split.train.shape[1], peers[name])
+        index.train(split.train)
+        index.add(split.test)
+        other = missed(index.search(split.queries, NEIGHBOURS)[1])
+        holds = own < other and index.sa_code_size() == nbytes
+        yield Row(job, error=own, peer=f"faiss {name}", peer_error=other, holds=holds)
+
+
+PARTS = {"compression": compression, "search": search, "recall": recall}

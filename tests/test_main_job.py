@@ -46,10 +46,12 @@ def test_a_quantizer_with_its_files(capsys, tmp_path, monkeypatch):
     rows = np.random.default_rng(0).random((300, 2, 3)).astype(np.float16)
     np.save("rows.npy", rows)
     arguments = "rows.npy --bytes 3 --effort fast --save scheme --packed codes --range 0 1"
+    arguments += " --index index"
     assert main(arguments.split()) == 0
     text = capsys.readouterr().out
     assert "'trellis'" in text and "3 in place of 12, a ratio of 4" in text
     errors = np.sum((jc.decompress(jc.load("scheme"), np.load("codes")) - rows) ** 2, (1, 2))
+    assert np.array_equal(jc.load("index").packed, np.load("codes"))
     held = np.random.default_rng(0).permutation(300)[:60]
     assert figure("held-out error", text) == pytest.approx(float(errors[held].mean()), rel=1e-3)
     assert figure("held-out error", text) < figure("risk <=", text)
@@ -105,6 +107,9 @@ def test_a_file_that_appears_during_training_is_kept(tmp_path, monkeypatch):
         (["rows.npy", "--bytes", "0"], "--bytes must be a whole number"),
         (["rows.npy", "--bytes", "3", "--method", "product"], "needs an entry for each"),
         (["rows.npy", "--bytes", "1", "-k", "1"], "pass one of them"),
+        (["rows.npy", "--index", "index"], "pass --bytes too"),
+        (["--bytes", "1", "--index", "index"], "needs a DATA.npy"),
+        (["rows.npy", "--bytes", "1", "--index", "rows.npy"], "overwrite the data"),
         (["rows.npy", "--packed", "codes.npy"], "pass --bytes too"),
         (["rows.npy", "--bytes", "1", "--packed", "codes.npy"], "pass --save too"),
         (["rows.npy", "--bytes", "1", "--save", "s", "--packed", "rows.npy"], "overwrite the data"),

@@ -61,9 +61,9 @@ class Index:
         self, scheme: Scheme, packed: UInt8[ArrayLike, "rows nbytes"] | None = None
     ) -> None:
         packing = Packing.of(scheme)
-        require_concrete("Index", scheme, packed)
         none = np.zeros((0, packing.nbytes), np.uint8)
         given: Any = packed_rows(packing, none if packed is None else packed)
+        require_concrete("Index", scheme, given)
         if not is_array(given):
             given = np.concatenate([none, *(block.astype(np.uint8) for _, block in blocks(given))])
         elif given.ndim != 2:
@@ -92,8 +92,8 @@ class Index:
         Args:
             rows, solver: as for `compress`.
         """
-        require_concrete("add", rows)
-        new = _with_norms(self._scheme, on_host(compress(self._scheme, rows, solver=solver)))
+        require_concrete("add", packed := compress(self._scheme, rows, solver=solver))
+        new = _with_norms(self._scheme, on_host(packed))
         longer = object.__new__(type(self))
         longer._scheme, longer._count = self._scheme, self._count + len(new[0])
         longer._store = self._store.extended(self._count, new)

@@ -45,11 +45,12 @@ from jaxcode._rows import (
     require_no_underflow,
     spooled,
 )
-from jaxcode._scheme import Scheme, is_all_built_in, unannotated
-from jaxcode.decoders._decoder import decoding_cost
+from jaxcode._scheme import Scheme, is_affine, is_all_built_in, operations, unannotated
+from jaxcode.decoders._quantizer import as_quantizer
 
 _MOST_ROWS = 2**31 - 1  # Row numbers are int32.
 _SEGMENT_BYTES = 2**25  # Of packed rows, in one call of the kernel.
+_LOOK_UP = 8  # Multiplications that take as long as one.
 _SEGMENT_WORK = 2**35  # Multiplications in one call, so that Ctrl-C is heard in a second.
 _SHORTLIST, _CORRECTED_SHORTLIST = 10, 100  # Times `count`.
 
@@ -239,7 +240,7 @@ def _by_tables(
             return looked_up(scheme, codes, norms, query, size, metric, lambda _, bounds: bounds)
         return looked_up(scheme, codes, norms, query, count, metric, decoded)
 
-    best: Any = Best(*map(np.stack, zip(*map(best_rows, queries), strict=True)))
+    best = jax.tree.map(lambda *parts: np.stack(parts), *map(best_rows, queries))
     return (
         ranked(scheme, codes, queries, best.rows, count, metric) if is_corrected(scheme) else best
     )
@@ -277,18 +278,25 @@ def _scanned(
         stacked = lax.map(lambda own: advance(whole, (own, Best(*empty))), padded)
         return Best(*(own.reshape(-1, count)[: len(queries)] for own in stacked)), len(codes)
 
-    found = [Best(*empty)] * len(padded)
-    total = 0
     device = _device_of(queries)
     scheme = jax.device_put(scheme, device)
-    work = (decoding_cost(scheme.decoder) + scheme.width * (size + scheme.width)) or 1
-    for segment in _segments(codes, _SEGMENT_WORK // work, device):
+    found = [Best(*empty)] * len(padded)
+    total = 0
+    for segment in _segments(codes, _SEGMENT_WORK // _work(scheme, size, metric), device):
         step = functools.partial(advance, segment)
         pairs = zip(padded, found, strict=True)
         found = list(in_order(step, pairs, threads=is_all_built_in(scheme)))
         total = int(segment.first + segment.length)
     xp = jnp if is_on_accelerator(queries) else np
     return Best(*(xp.concatenate(own)[: len(queries)] for own in zip(*found, strict=True))), total
+
+
+def _work(scheme: Scheme, queries: int, metric: str) -> int:
+    """About the multiplications for one row. A look-up counts for several."""
+    if has_tables(scheme, metric):
+        return _LOOK_UP * queries * len(scheme.codebook.sizes or ())
+    is_sum = as_quantizer(scheme.decoder) or is_affine(scheme)
+    return scheme.width * queries + (scheme.width**2 if is_sum else operations(scheme))
 
 
 def _segments(codes: Stored, most: int, device: Any) -> Iterator[_Segment]:

@@ -154,7 +154,7 @@ def encoding_from(problem: Problem, solution: Solution, errors: Float[Array, " r
         k = values.shape[1] if support is not None and has_short_form(scheme) else codebook.dim
         width = max(k * k, scheme.width * (1 if k == codebook.dim else k))
         arrays = [rows.values, rows.mask, rows.context, values, support]
-        types = *[rows.dtype] * 4, np.int32
+        types = (rows.dtype,) * 4 + (np.dtype(np.int32),)
         values = map_rows(derivative_chunk, scheme.replace(starts=None), arrays, types, width)
         codes = values if support is None else SparseCodes(support, values, codebook.dim)
     return Encoding(errors, solution.status, solution.steps, None, codes)

@@ -117,8 +117,8 @@ def _solver(scheme: Scheme) -> Solver | None:
     weight = affine_parts(scheme)[0]
     if is_traced(weight):
         return FirstMethod(ClosedForm())
-    weight = np.asarray(weight, float)
-    is_even = is_tracing() and np.isfinite(weight).all() and np.linalg.cond(weight) < _CONDITION
+    atoms = np.asarray(weight, float)
+    is_even = is_tracing() and np.isfinite(atoms).all() and np.linalg.cond(atoms) < _CONDITION
     return FirstMethod(ClosedForm()) if is_even else None
 
 

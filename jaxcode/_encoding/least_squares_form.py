@@ -50,9 +50,9 @@ def least_squares_form(scheme: Scheme, dtype: DTypeLike) -> Scheme:
     inner = jax.device_get(inner) if on_host else cast_floats(inner, dtype)
     zero = xp.zeros(k, dtype)
     if is_linear(scheme) and structure(scheme.codebook).is_sparse and _is_diagonal(inner.prior):
-        atoms, bias = affine_parts(inner)
-        ridges = _extended(_centred(inner), bias, zero + 1, xp)[-k:]
-        arrays = _weighted(inner, atoms, xp), ridges, _extended(inner, bias, zero, xp)
+        weight, offset = affine_parts(inner)
+        ridges = _extended(_centred(inner), offset, zero + 1, xp)[-k:]
+        arrays = _weighted(inner, weight, xp), ridges, _extended(inner, offset, zero, xp)
         return Scheme(scheme.codebook, Penalised(*(array.astype(dtype) for array in arrays)))
     identity = xp.eye(k, dtype=dtype)
     atoms, bias = (

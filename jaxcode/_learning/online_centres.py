@@ -66,14 +66,14 @@ def init_centres(scheme: Scheme, *, decay: float = 0.9) -> Centres:
             "init_centres needs a Basis, a Linear decoder, squared error and no domain; other "
             "schemes learn from the gradient of layer's errors"
         )
-    if not is_traced(decay := nonnegative("decay", decay)) and decay > 1:
+    if not is_traced(kept := nonnegative("decay", decay)) and kept > 1:
         raise ValueError(f"decay must be at most 1, not {decay}")
     weight, bias = affine_parts(scheme)
     centres = jnp.asarray(weight + bias[None])
     centres = centres.astype(jnp.promote_types(centres.dtype, jnp.float32))
     plain = scheme.replace(decoder=Linear(centres), row_shape=scheme.decoded_shape, prior=None)
     masses, idle = jnp.zeros((2, len(centres)), centres.dtype)
-    return Centres(plain, masses, idle, jnp.asarray(decay, centres.dtype))
+    return Centres(plain, masses, idle, jnp.asarray(kept, centres.dtype))
 
 
 @public
@@ -177,7 +177,7 @@ def _draws(
 
     A row serves one centre at most, and the others wait for the next batch.
     """
-    first = 0
+    first: Any = 0
     if axis_name is not None:
         first = lax.axis_index(axis_name) * len(rows)
         chances = lax.all_gather(chances, axis_name, tiled=True)

@@ -1,6 +1,6 @@
 """Order-recursive matching pursuit."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ _REFILLS = 8  # How often a nonnegative code may take new atoms in place of thos
 class _Attempt(NamedTuple):
     support: Int[Array, "rows most"]
     values: Float[Array, "rows most"]
-    count: Int[Array, " rows"]  # Of the selections so far.
+    number: Int[Array, " rows"]  # Of the selections so far.
 
 
 class MatchingPursuit(Iterative):
@@ -97,10 +97,9 @@ class MatchingPursuit(Iterative):
         return self.target is not None
 
     def _with_errors_over(self, units: Float[Array, " rows"]) -> Self:
-        if self.target is None:
-            return self
+        target: Any = self.target
         # Unlike `replace`, this takes a target for each row.
-        return jax.tree.map(lambda x: divide(x, units) if x is self.target else x, self)
+        return jax.tree.map(lambda leaf: divide(leaf, units) if leaf is target else leaf, self)
 
     def solve(self, scheme: Scheme, prepared: PyTree, batch: Batch) -> Solution:
         found = self._solve_sparse(scheme, prepared, batch)
@@ -142,13 +141,13 @@ class MatchingPursuit(Iterative):
 
         def attempt(block: Targets, last: _Attempt) -> _Attempt:
             kept = jnp.full_like(last.support, NO_INDEX)
-            limits = jnp.full_like(last.count, jnp.minimum(self.max_steps, most))
+            limits = jnp.full_like(last.number, jnp.minimum(self.max_steps, most))
             if rules.nonnegative:
                 order = jnp.argsort(last.values <= 0, 1, stable=True)
                 kept = jnp.take_along_axis(where(last.values > 0, last.support, kept), order, 1)
                 # In the end only fewer and fewer atoms are allowed, so the loop stops.
-                limits = where(last.count > _REFILLS, jnp.sum(kept >= 0, 1, limits.dtype), limits)
-            return _Attempt(*select(atoms, rules, block, kept, limits), last.count + 1)
+                limits = where(last.number > _REFILLS, jnp.sum(kept >= 0, 1, limits.dtype), limits)
+            return _Attempt(*select(atoms, rules, block, kept, limits), last.number + 1)
 
         def done(last: _Attempt) -> Array:
             return ~jnp.any(last.values < 0, 1) if rules.nonnegative else jnp.bool_(True)

@@ -146,8 +146,17 @@ def main(port=None, rank=0):
 
     check_layers(rows[:200].reshape(4, 50, 6), centres, alone.scheme)
     last = jax.devices()[-1]
+    packed = jc.compress(centres, rows)
+    wanted = jc.search(centres, packed, rows[:3], 2).scores
+    elsewhere, asked = jax.device_put(packed, jax.devices()[1]), jax.device_put(rows[:3], last)
     for profile in (device.CPU, device.GPU):
         with device.using_profile(profile):
+            for found in (
+                jc.search(centres, elsewhere, asked, 2),
+                jc.search(centres, elsewhere, asked, 2, candidates=np.tile(np.arange(203), (3, 1))),
+                jc.Index(centres, elsewhere).search(asked, 2),
+            ):
+                assert_allclose(found.scores, wanted, rtol=1e-5)
             there = jax.device_put(rows, last)
             learned = jc.pca(there, 2).scheme
             found = jc.encode(jax.device_put(learned, jax.devices()[1]), there)
@@ -167,32 +176,32 @@ def check_layers(x, centres, plane):
     """A sharded batch gives the gradients and the centres of a whole one."""
 
     def step(state, plane, x, axis_name=None):
-        def loss(plane, x):
-            found = jc.layer(state.scheme, jc.layer(plane, x).output)
+        def loss(schemes):
+            found = jc.layer(schemes[0], x if plane is None else jc.layer(schemes[1], x).output)
             return (found.output * x).sum() + found.errors.sum()
 
         new = jc.training.update_centres(state, x, axis_name=axis_name)
-        return jc.training.update_centres(new, x, axis_name=axis_name), jax.grad(loss)(plane, x)
+        new = jc.training.update_centres(new, x, axis_name=axis_name)
+        return new, jax.grad(loss)((state.scheme, plane))
 
     atoms = np.array(centres.decoder.weight)
     atoms[:2] += 99
     state = jc.training.init_centres(centres.replace(decoder=jc.decoders.Linear(atoms)))
-    wanted = jax.jit(step)(state, plane, x)
-    assert np.abs(wanted[0].scheme.decoder.weight).max() < 9
-    cut = PartitionSpec("data")
-    for kind in AxisType.Auto, AxisType.Explicit:
+    cut, whole = PartitionSpec("data"), PartitionSpec()
+    by_hand = jax.shard_map(
+        lambda *own: step(*own, "data"), in_specs=(whole, whole, cut), out_specs=whole
+    )
+    for kind, call, other in [
+        (AxisType.Auto, step, None),
+        (AxisType.Explicit, step, plane),
+        (AxisType.Explicit, by_hand, None),
+    ]:
+        wanted = jax.jit(step)(state, other, x)
+        assert np.abs(wanted[0].scheme.decoder.weight).max() < 9
         mesh = Mesh(np.array(jax.devices()), "data", axis_types=(kind,))
-        sharded = jax.device_put(x, NamedSharding(mesh, cut))
-        by_hand = jax.shard_map(
-            lambda *own: step(*own, "data"),
-            mesh=mesh,
-            in_specs=(PartitionSpec(), PartitionSpec(), cut),
-            out_specs=PartitionSpec(),
-        )
-        for call in (step, by_hand) if kind == AxisType.Auto else (step,):
-            with jax.set_mesh(mesh):
-                found = jax.jit(call)(state, plane, sharded)
-            jax.tree.map(lambda *pair: assert_allclose(*pair, rtol=1e-3, atol=1e-3), found, wanted)
+        with jax.set_mesh(mesh):
+            found = jax.jit(call)(state, other, jax.device_put(x, NamedSharding(mesh, cut)))
+        jax.tree.map(lambda *pair: assert_allclose(*pair, rtol=1e-3, atol=1e-3), found, wanted)
 
 
 if __name__ == "__main__":

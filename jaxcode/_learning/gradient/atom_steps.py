@@ -37,7 +37,7 @@ _TELLING_USES = 50  # That is judged once the average atom has had so many uses.
 class _Coded(NamedTuple):
     support: Int[Array, "rows nonzeros"]
     values: Float[Array, "rows nonzeros"]
-    slopes: Float[Array, "rows d"]  # Minus half the gradient of the weighted error in the output.
+    slopes: Any  # Minus half the gradient of the weighted error in the output.
     errors: Float[Array, " rows"]  # Each times its row's weight,
     energies: Float[Array, "rows nonzeros"]  # and likewise the squares of the values.
     total: Float[Array, " 1"]  # The sum of the errors, in which long rows have their whole weight.
@@ -60,7 +60,7 @@ class AtomTrainer:
         self.unit, self._held = unit, held
         self._codebook = codebook.replace(radius=float(codebook.radius) / unit)
         zeros = np.zeros_like(atoms)
-        adam = optax.ScaleByAdamState(np.int32(0), zeros, zeros)  # type: ignore[arg-type]
+        adam = optax.ScaleByAdamState(np.int32(0), zeros, zeros)
         self.atoms, self._adam = jax.device_put((atoms, adam))
         # Since dead atoms were last sought: each one's squared values and part of the error; uses.
         (self._energies, self._blames), self._uses = np.zeros((2, len(atoms))), 0
@@ -78,7 +78,7 @@ class AtomTrainer:
             steps = (lengths / math.sqrt(self.atoms.shape[1])).astype(self.atoms.dtype)
             self.atoms, self._adam = _step(self.atoms, self._adam, self._held, coded, steps)
             self._energies += energies
-            self._uses += np.count_nonzero(seen.energies)
+            self._uses += int(np.count_nonzero(seen.energies))
             parts = (
                 divide(seen.energies, seen.energies.sum(1, keepdims=True)) * seen.errors[:, None]
             )
@@ -176,6 +176,6 @@ def _step(
     terms = (values[:, :, None] * slopes[:, None]).reshape(support.size, -1)
     pull = add_at(jnp.zeros_like(atoms), support.ravel(), terms)
     moves, adam = _ADAM.update(pull, adam)
-    moved = atoms + lengths[:, None] * moves  # type: ignore[operator]
+    moved = atoms + lengths[:, None] * moves
     moved *= divide(1, jnp.sqrt(jnp.sum(moved**2, 1, keepdims=True)))
     return where(held[:, None], atoms, moved), adam

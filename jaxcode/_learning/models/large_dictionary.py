@@ -7,6 +7,7 @@ grow on the way, as it does while a stream lasts or the risk falls fast.
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -139,12 +140,14 @@ def _seeds(
     rows: Rows, k: int, given: Float[np.ndarray, "given d"], random: np.random.Generator
 ) -> Float[np.ndarray, "k d"]:
     """The given atoms; the directions of the mean, and of rows from it; and then random ones."""
-    atoms = np.array(normalised(random.standard_normal((k, rows.width), rows.dtype)))
+    normal: Any = random.standard_normal((k, rows.width), rows.dtype)
+    atoms = np.array(normalised(normal))
     atoms[: len(given)] = given
     which = random.choice(np.flatnonzero(rows.shares), min(k, rows.count), replace=False)
     sample = rows.read(which)
     mean = sample.mean(0, keepdims=True)
-    starts = np.vstack([given, normalised(np.vstack([mean, sample - mean]))])[:k]
+    rays: Any = np.vstack([mean, sample - mean])
+    starts = np.vstack([given, np.asarray(normalised(rays))])[:k]
     usable = np.flatnonzero(starts.any(1))
     atoms[usable] = starts[usable]
     return atoms

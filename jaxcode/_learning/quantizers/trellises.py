@@ -99,12 +99,13 @@ def _affordable(
 ) -> tuple[int, float]:
     """The longest memory that fits, and the most axes for a step. An axis is worth more."""
     rates, _ = rates_at(variances, symbols * SYMBOL_BITS)
-    for memory in range(span, 0, -1):
+    for memory in range(span, min(span, 2) - 1, -1):
         if trellis_groups(rates, symbols - memory + 1, memory).size <= budget.axes(memory):
             return memory, np.inf
-        if memory == 2 and budget.axes(2) >= max(symbols - 1, _ENOUGH_AXES * budget.axes(1)):
-            return 2, budget.axes(2) // (symbols - 1)
-    return 1, max(1, budget.axes(1) // symbols)
+    plain = max(1, budget.axes(1) // symbols)
+    short = budget.axes(2) // (symbols - 1) if span > 1 else 0
+    needed = min(plain, np.count_nonzero(rates) / symbols)
+    return (2, short) if short >= max(1, _ENOUGH_AXES * needed) else (1, plain)
 
 
 def _gains(sample: Sample, spectrum: Spectrum, bits: int) -> Float[np.ndarray, " levels"]:
