@@ -302,7 +302,7 @@ def _work(scheme: Scheme, queries: int, metric: str) -> int:
 def _segments(codes: Stored, most: int, device: Any) -> Iterator[_Segment]:
     for first, part in [(0, codes)] if is_array(codes) else blocks(codes):
         _require_rows(first + len(part), 0, None)
-        size = bucket(min(most, _SEGMENT_BYTES // part.shape[1]) + 1) // 4
+        size = 2 ** (max(1, min(most, _SEGMENT_BYTES // part.shape[1])).bit_length() - 1)
         size = min(size, bucket(len(part)))
         for start in range(0, len(part), size):
             length = min(size, len(part) - start)
