@@ -26,6 +26,7 @@ _MOST_TERMS = 512  # Each is a part of one fused sum, which takes long to compil
 _WIDEST_FIELD = 16  # In bits, so that it lies within three bytes.
 _LEAST_ROWS = 4096  # Fewer are decoded sooner than the tables are built.
 _TERMS_PER_ENTRY = 8  # Decoding one entry of a row takes about as long as so many look-ups.
+_LARGEST = 1e14
 _SEGMENT_ROWS = 2**16
 _ROUNDINGS = 16  # By which a sum of look-ups may be off, in units of its largest terms.
 _FIRST_ROUND = (
@@ -67,6 +68,12 @@ def tables_pay(scheme: Scheme, queries: int, rows: int) -> bool:
     """Whether look-ups for each query take less time than decoding every row once."""
     is_few = 0 < queries * _terms(quantizer_of(scheme)) <= _TERMS_PER_ENTRY * scheme.width
     return rows >= _LEAST_ROWS and (queries == 1 or is_few)
+
+
+def are_in_range(scheme: Scheme, norms: np.ndarray, queries: np.ndarray) -> bool:
+    """Whether float32 holds the squares from which bounds are made."""
+    largest = max(float(np.abs(x).max()) for x in (norms, queries, quantizer_of(scheme).mean))
+    return float(norms.max()) > 1 / _LARGEST and largest < _LARGEST
 
 
 def _terms(decoder: Quantizer) -> int:

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 from jaxcode._arguments import whole
 from jaxcode._binding import with_rows
 from jaxcode._compression.candidates import checked_candidates, decoded_keys, ranked
-from jaxcode._compression.lookup import has_sums, is_corrected, looked_up, tables_pay
+from jaxcode._compression.lookup import are_in_range, has_sums, is_corrected, looked_up, tables_pay
 from jaxcode._compression.packing import Packing, packed_rows
 from jaxcode._compression.scan import Best, block_size, scan
 from jaxcode._compression.screens import METRICS, has_tables, keys_of
@@ -222,7 +222,8 @@ def _suits_tables(scheme: Scheme, codes: Stored, norms: Any, queries: Any, metri
     if not has_sums(scheme) or has_tables(scheme, metric) or is_on_accelerator(codes):
         return False
     has_enough = norms is not None or (metric == "inner_product" and not is_corrected(scheme))
-    return has_enough and tables_pay(scheme, len(queries), len(codes))
+    pays = has_enough and tables_pay(scheme, len(queries), len(codes))
+    return pays and (norms is None or are_in_range(scheme, norms, on_host(queries)))
 
 
 def _by_tables(

@@ -1,4 +1,5 @@
 import pickle
+import re
 from pathlib import Path
 
 import jax
@@ -76,6 +77,19 @@ def test_a_network_is_searched_by_a_shortlist(no_scan):
     assert_allclose(
         found.scores, np.take_along_axis(scores, np.asarray(found.indices), 1), rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("unit", [1e-50, 1e50])
+@pytest.mark.slow
+def test_units_that_the_norms_cannot_hold(unit, x64):
+    plain = scheme_of(3).decoder
+    decoder = plain.replace(mean=np.zeros(WIDTH), centres=unit * np.float64(plain.centres))
+    network = jc.decoders.MLP([2, 4, WIDTH], key=0).replace(scale=np.zeros(WIDTH))
+    decoder = decoder.replace(features=np.zeros((WIDTH, 2)), network=network)
+    scheme = jc.Scheme(jc.sets.Grid(decoder.sizes), decoder)
+    packed = random_bytes(scheme, 5000)
+    found = jc.Index(scheme, packed).search(QUERIES, metric="cosine")
+    assert_best(found, all_scores(scheme, packed, QUERIES, "cosine"), "cosine")
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -182,7 +196,16 @@ def test_a_quantizers_file_is_within_its_cap(cap, tmp_path):
     assert f"1 bits per entry and {1 + weights:.3g} with the weights" in repr(fit)
 
 
+@pytest.mark.parametrize("method", [None, "neural"])
 @pytest.mark.slow
-def test_a_cap_that_no_quantizer_meets_is_refused():
-    with pytest.raises(ValueError, match="weight_bytes is 5,000, but this method needs about"):
-        jc.quantizer(normal(300, 64), 8, key=0, effort="fast", weight_bytes=5000)
+def test_a_refused_cap_names_one_that_will_do(method):
+    def learn(cap):
+        return jc.quantizer(
+            normal(300, 16), 2, key=0, method=method, effort="fast", weight_bytes=cap
+        )
+
+    with pytest.raises(ValueError, match="weight_bytes is 1,000, but this method needs") as refusal:
+        learn(1000)
+    needed = int(re.search(r"about ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    for cap in needed, needed + 1000:
+        assert sum(leaf.nbytes for leaf in jax.tree.leaves(learn(cap).scheme)) < cap

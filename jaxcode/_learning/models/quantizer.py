@@ -11,7 +11,7 @@ from jaxcode._arguments import generator, whole
 from jaxcode._core import SAMPLE_NUMBERS, expect_work, public
 from jaxcode._learning.progress import reporting
 from jaxcode._learning.quantizers.budget import Budget
-from jaxcode._learning.quantizers.correction import with_network
+from jaxcode._learning.quantizers.correction import network_numbers, with_network
 from jaxcode._learning.quantizers.effort import EFFORTS, Effort
 from jaxcode._learning.quantizers.rotated_product import finish_product, trial_product
 from jaxcode._learning.quantizers.sample import (
@@ -163,7 +163,8 @@ def quantizer(
 
 
 def _require_within(scheme: Scheme, rows: Rows, weight_bytes: int) -> None:
-    if (left := Budget.within(weight_bytes, rows).less(scheme.decoder).numbers) < 0:
+    # The budget has kept room for the mean.
+    if (left := Budget.within(weight_bytes, rows).less(scheme.decoder).numbers + rows.width) < 0:
         raise ValueError(
             f"weight_bytes is {weight_bytes:,}, but this method needs about "
             f"{weight_bytes - int(left * rows.dtype.itemsize):,} for codes of this length; "
@@ -199,8 +200,9 @@ def _learn(
 ) -> _Tables:
     """The tables of this method; or, if it `explores`, of whichever does best."""
     width = sample.rows.shape[1]
-    if method == "neural":  # Half is kept for the network.
-        budget = budget._replace(numbers=budget.numbers / 2)
+    if method == "neural":
+        network = network_numbers(sample, 8 * nbytes, budget.width)
+        budget = budget._replace(numbers=budget.numbers - network)
 
     def staged(method: str | None) -> _Tables:
         spare = 8 * (method == "trellis")  # A trellis that was asked for gets at least a byte.

@@ -86,6 +86,17 @@ def with_network(
     return best, least >= (1 - LEVELLED) * before
 
 
+def network_numbers(sample: Sample, bits: int, width: int) -> int:
+    """At most how many numbers a network adds: its features, layers, scale, shift and limits."""
+    k, hidden = _widths(rates_at(sample.spectrum().variances, bits)[0])
+    return width * k + (k + 1) * hidden + (hidden + 1) * width + 4 * width
+
+
+def _widths(rates: Float[np.ndarray, " d"]) -> tuple[int, int]:
+    k = int(np.clip(np.count_nonzero(rates), 1, _MOST_FEATURES))
+    return k, max(_LEAST_HIDDEN, _HIDDEN_PER_FEATURE * k)
+
+
 def _coded(scheme: Scheme, rows: Float[np.ndarray, "rows d"]) -> _Coded:
     indices = kept_codes(encode(scheme, rows))
     sums: Any = map_rows(_sums_chunk, scheme.decoder, [indices], np.int32, scheme.width)
@@ -100,12 +111,12 @@ def _untrained(
     dtype = coded.rows.dtype
     spectrum = sample.spectrum()
     rates, level = rates_at(spectrum.variances, math.log2(math.prod(decoder.sizes)))
-    k = int(np.clip(np.count_nonzero(rates), 1, _MOST_FEATURES))
+    k, hidden_units = _widths(rates)
     # Whitening halfway trains fastest: the weak axes are heard, and their noise is not blown up.
     deviations = np.sqrt(np.maximum(spectrum.variances[:k], level))
     factors = 1 / (frame.unit * np.sqrt(deviations * deviations.mean()))
     features = (frame.directions(spectrum.axes.T[:k]).T * factors).astype(dtype)
-    widths = k, max(_LEAST_HIDDEN, _HIDDEN_PER_FEATURE * k), scheme.width
+    widths = k, hidden_units, scheme.width
     network = MLP(widths, key=int(random.integers(2**31)), activation="gelu")
     hidden, last = jax.tree.map(lambda leaf: np.asarray(leaf, dtype), network.layers)
     misses = (coded.rows - np.asarray(decoder.mean) - np.asarray(coded.sums)) / frame.unit
