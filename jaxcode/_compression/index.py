@@ -49,6 +49,9 @@ class Index:
         packed: what `compress` gave for that scheme, or an iterable of such batches; by default, no
             rows. It is copied, unless it is a memory map.
 
+    Attributes:
+        scheme: the one by which the bytes are decoded.
+
     >>> import jaxcode as jc
     >>> scheme = jc.Scheme(jc.sets.Basis(3), jc.decoders.Linear([[0.0], [5.0], [9.0]]))
     >>> index = jc.Index(scheme).add([[9.0], [0.0]]).add([[5.0]])

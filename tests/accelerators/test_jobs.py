@@ -65,6 +65,18 @@ def search(z):
     return found.scores.mean(), jc.decompress(scheme, packed).mean()
 
 
+def index(z):
+    scheme = jc.quantizer(ROWS, 2, key=0, method="trellis", effort="fast").scheme
+    found = jc.Index(scheme, np.tile(jc.compress(scheme, z), (21, 1)))
+    return found.search(z[:1] + 1, 3).scores.mean()
+
+
+def layers(z):
+    state = jc.training.update_centres(jc.training.init_centres(centres()), z)
+    steps = jc.dictionary(z, 3, key=0, nonzeros=2, nonnegative=True, steps=60).risk
+    return jc.layer(state.scheme, z).errors.mean(), steps
+
+
 def distance(p):
     return lambda z: jc.transport.wasserstein(z[:120], z[120:], p=p).estimate
 
@@ -121,6 +133,8 @@ JOBS = {
         lambda z: jc.rate_distortion.distortion_rate(z[:, :2], 1.0, key=0).estimate,
         LEARNED,
     ),
+    "index": (index, LEARNED),
+    "layers": (layers, LEARNED),
 }
 QUICK = "l1", "kmeans", "pca", "nmf"
 

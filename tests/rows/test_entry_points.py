@@ -171,12 +171,19 @@ ENTRIES = {
         lambda c: jc.decompress(c.centres, jc.compress(c.centres, c.masked)) - c.offset[None], True
     ),
     "search": Entry(searched),
+    "Index.add": Entry(lambda c: jc.Index(c.centres).add(c.masked).packed, True),
+    "Index.search": Entry(
+        lambda c: jc.Index(c.centres, np.uint8([[0], [2]])).search(c.fresh, 1).scores
+    ),
     "shard": Entry(lambda c: jc.risk(c.line, jc.shard(c.fresh), **c.mask), True, needs_whole=True),
     "pca": Entry(lambda c: c.fitted(jc.pca(c.train, 1, standardize=True, **c.mask)), True, 0.02),
     "kmeans": Entry(lambda c: c.fitted(jc.kmeans(c.train, 3, key=0))),
     "nmf": Entry(lambda c: c.fitted(jc.nmf(c.train, 1, key=0, **c.mask)), True, 0.02, False),
     "dictionary": Entry(
-        lambda c: c.fitted(jc.dictionary(c.train, 1, key=0, nonzeros=1)), is_movable=False
+        lambda c: c.fitted(jc.dictionary(c.train, 1, key=0, nonzeros=1, **c.mask)),
+        True,
+        0.02,
+        False,
     ),
     "archetypes": Entry(
         lambda c: c.fitted(jc.archetypes(c.train, 2, key=0)), False, 0.02, is_slow=True
