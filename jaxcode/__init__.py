@@ -56,6 +56,7 @@ from jaxcode._learning.risk_curve import RiskCurve, risk_curve
 from jaxcode._prior import Prior
 from jaxcode._rows.shards import shard
 from jaxcode._scheme import Scheme
+from jaxcode._signatures import unquote_annotations as _unquote_annotations
 from jaxcode._storage.files import load, save
 from jaxcode._storage.legacy import serve_released_modules as _serve_released_modules
 from jaxcode.bounds._estimate import CoveringEstimate, estimate_covering
@@ -132,3 +133,4 @@ __all__ = [
 
 _name_classes(_sys.modules[__name__])
 _serve_released_modules()
+_unquote_annotations(_sys.modules[__name__])

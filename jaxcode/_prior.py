@@ -1,5 +1,7 @@
 """A law for a scheme's codes, and the level of the noise around its outputs."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp

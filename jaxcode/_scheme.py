@@ -1,5 +1,7 @@
 """A coding scheme, and what other packages ask of one: its rows, its starts and its form."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import math
@@ -27,6 +29,7 @@ from jaxcode._core import (
     profile,
     static,
 )
+from jaxcode._core.display import Tabulated
 from jaxcode._encoder import Encoder
 from jaxcode._prior import Prior
 from jaxcode._rows import (
@@ -65,7 +68,7 @@ _NO_CONTEXT = (
 T = TypeVar("T")
 
 
-class Scheme(Pytree):
+class Scheme(Pytree, Tabulated):
     """A compact codebook H and a decoder f. A row z is encoded by minimising |z - f(h)|^2 over H.
 
     Attributes:

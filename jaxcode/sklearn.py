@@ -1,8 +1,11 @@
 """jaxcode's schemes as a scikit-learn transformer, imputer and outlier detector."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -15,6 +18,7 @@ from jaxcode._core import in_float64, profile
 from jaxcode._origin import keeping_digits
 from jaxcode._rows import Labels, Rows, Sparse, is_array, is_table, places_of
 from jaxcode._scheme import trained_on, training_hashes
+from jaxcode._signatures import unquote_annotations
 from jaxcode.losses._loss import family
 from jaxcode.losses._standard import as_loss, rows_for
 
@@ -449,3 +453,6 @@ def _weights(sample_weight: Any) -> Float[np.ndarray, " rows"] | None:
     if sample_weight is None:
         return None
     return check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+
+
+unquote_annotations(sys.modules[__name__])

@@ -13,6 +13,8 @@ on a stream.
 True
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

@@ -18,7 +18,8 @@ LAYERS = [
     "_encoder", "_prior", "_scheme", "_binding", "_union", "_origin", "_code_radius", "_registry",
     "solvers", "_encoding", "bounds",
     "_compression", "_learning", "training", "extend", "transport", "rate_distortion",
-    "_certificates", "pickles", "_storage", "datasets", "plot", "__init__", "sklearn", "__main__",
+    "_certificates", "pickles", "_storage", "datasets", "plot", "_signatures", "__init__",
+    "sklearn", "__main__",
 ]  # fmt: skip
 
 

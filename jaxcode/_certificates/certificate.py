@@ -1,19 +1,21 @@
 """What `certify` returns."""
 
+from __future__ import annotations
+
 import decimal
 from typing import Any
 
 from jaxcode._core import Pytree, static
+from jaxcode._core.display import Tabulated, rounded_down, rounded_up
 from jaxcode._scheme import Scheme
 
 _LEAST_IN_DIGITS = 1e-6  # Nobody can count the nines that a smaller delta would print.
 _FOUR_DIGITS_UP = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
-_FOUR_DIGITS_DOWN = decimal.Context(prec=4, rounding=decimal.ROUND_FLOOR)
 
 GAPS = ", their gaps are like those to come, and only observed entries count"
 
 
-class Certificate(Pytree):
+class Certificate(Pytree, Tabulated):
     """With probability at least 1 - `delta` over the rows, the risk on new rows is at most `upper`.
 
     Attributes:
@@ -77,6 +79,9 @@ class Certificate(Pytree):
         shown["floor"] = None if self.floor is None else float(rounded_down(self.floor))
         return shown | {"method": self.method, "changed": self.changed or None}
 
+    def _note(self) -> str:
+        return str(self) if isinstance(self.upper, float) else ""
+
     def __str__(self) -> str:
         measured = "measured" if self.floor is None else "measured risk"
         claim = (
@@ -118,13 +123,3 @@ def confidence(delta: float) -> str:
     if delta < _LEAST_IN_DIGITS:
         return f"1 - {delta}"
     return str(1 - _FOUR_DIGITS_UP.create_decimal(str(delta)))
-
-
-def rounded_up(bound: float) -> str:
-    """Four digits that are still a bound."""
-    return f"{float(_FOUR_DIGITS_UP.create_decimal(float(bound))):.4g}"
-
-
-def rounded_down(bound: float) -> str:
-    """Four digits that are still a lower bound."""
-    return f"{float(_FOUR_DIGITS_DOWN.create_decimal(float(bound))):.4g}"

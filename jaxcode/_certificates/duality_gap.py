@@ -1,5 +1,7 @@
 """A proof of how near an encoding is to the best, for a linear decoder."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -3,6 +3,8 @@
 docs/theory/certificates.md has the proof.
 """
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 
@@ -10,11 +12,12 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import generator, probability
-from jaxcode._certificates.certificate import Certificate, rounded_down
+from jaxcode._certificates.certificate import Certificate
 from jaxcode._certificates.held_out.certify import certify
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.overlap import require_apart
 from jaxcode._core import FLOAT64_MARGIN, in_float64, public, require_concrete
+from jaxcode._core.display import rounded_down
 from jaxcode._rows import Rows, require_finite
 from jaxcode._scheme import Scheme, is_affine, require_squared
 from jaxcode.bounds._means import mean_floor

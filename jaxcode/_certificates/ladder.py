@@ -4,6 +4,8 @@ The early schemes measure most of the risk on many rows. The last few rows then 
 measure how much better the last scheme is. docs/theory/certificates.md has the proof.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxcode._arguments import as_key, generator, probability
-from jaxcode._certificates.certificate import GAPS, Certificate, rounded_up
+from jaxcode._certificates.certificate import GAPS, Certificate
 from jaxcode._certificates.errors import finite_errors
 from jaxcode._certificates.fallback import centre_scheme
 from jaxcode._certificates.overlap import hashes_for, require_unseen
@@ -22,6 +24,7 @@ from jaxcode._certificates.shuffled import Shuffled
 from jaxcode._certificates.sparse_allowance import past_sparse
 from jaxcode._certificates.usefulness import Baseline, rows_by_entropy
 from jaxcode._core import FLOAT64_MARGIN, epsilon, in_float64, public, require_concrete
+from jaxcode._core.display import rounded_up
 from jaxcode._encoding import Problem, encode, encode_one_by_one, solver_for
 from jaxcode._learning.result import Fit
 from jaxcode._origin import origin_of

@@ -1,5 +1,7 @@
 """What each of the paper's theorems says about one scheme."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -9,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcode._arguments import probability, whole
-from jaxcode._certificates.certificate import rounded_up
 from jaxcode._certificates.errors import measured_errors
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.network_class import NetworkClass
 from jaxcode._code_radius import narrowed
 from jaxcode._core import LEAST_POSITIVE, in_float64, public, require_concrete
+from jaxcode._core.display import rounded_up, table
 from jaxcode._scheme import Scheme, require_squared
 from jaxcode.bounds import network_covering, paper
 from jaxcode.decoders import Norms
@@ -32,6 +34,12 @@ _THEOREMS = {
     "conv_net": "4.3, 4.4",
     "bounded_net": "4.5",
 }
+_HEADER = "Theorem", "Function", "Gap", "Trivial", "Verdict"
+_CONDITIONS = (
+    "Gaps hold for exact encoding, if the architecture, the domain, any budget and the "
+    "codebook's shape were fixed before the rows were seen. So must a finite codebook's "
+    "members have been, and the codebook's radius if a budget limits the first layer."
+)
 _FROM_OLD_PICKLE = "this table was pickled without its class, so call paper_bounds again"
 
 
@@ -120,7 +128,7 @@ class PaperBounds(Mapping[str, Verdict]):
             raise ValueError(f"the class's covering number {reason}")
         return functools.partial(network_covering, **self._covering)
 
-    def at(self, *, n: int | float) -> "PaperBounds":
+    def at(self, *, n: int | float) -> PaperBounds:
         """The table for the same class, had there been n training rows. `empirical` is kept."""
         if self._theorems is None:
             raise ValueError(_FROM_OLD_PICKLE)
@@ -137,22 +145,24 @@ class PaperBounds(Mapping[str, Verdict]):
         return len(self._lines)
 
     def __repr__(self) -> str:
-        lines = [
-            f"Training risk {self.empirical:.4g} on {self.n:,} rows; delta = {self.delta} per line",
-            f"{'Theorem':9} {'Function':17} {'Gap':>11} {'Trivial':>9}  Verdict",
-        ]
+        lines = ["{:9} {:17} {:>11} {:>9}  {}".format(*line) for line in [_HEADER, *self._cells()]]
+        return "\n".join([self._title(), *lines, _CONDITIONS])
+
+    def _repr_html_(self) -> str:
+        return table(self._title(), self._cells(), _HEADER, _CONDITIONS)
+
+    def _title(self) -> str:
+        return (
+            f"Training risk {self.empirical:.4g} on {self.n:,} rows; delta = {self.delta} per line"
+        )
+
+    def _cells(self) -> Iterator[tuple[str, ...]]:
         for name, line in self.items():
             gap, trivial = ("-" if x is None else rounded_up(x) for x in (line.gap, line.trivial))
             verdict = line.objection or ("vacuous" if line.vacuous else "informative")
             if name == "chaining" and self._is_only_its_cap():
                 verdict += ": only the integral's cap, which any class has"
-            lines.append(f"{line.theorem:9} {name:17} {gap:>11} {trivial:>9}  {verdict}")
-        lines.append(
-            "Gaps hold for exact encoding, if the architecture, the domain, any budget and the "
-            "codebook's shape were fixed before the rows were seen. So must a finite codebook's "
-            "members have been, and the codebook's radius if a budget limits the first layer."
-        )
-        return "\n".join(lines)
+            yield line.theorem, name, gap, trivial, verdict
 
     def _is_only_its_cap(self) -> bool:
         """Whether the entropy integral's integrand is sqrt(n) / 6 at every radius."""

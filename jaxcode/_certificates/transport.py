@@ -1,5 +1,7 @@
 """A certificate for all decoders at once, from the distance between the rows and their law."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from typing import Any, Self
@@ -8,7 +10,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxcode._arguments import probability
-from jaxcode._certificates.certificate import Certificate, confidence, rounded_up
+from jaxcode._certificates.certificate import Certificate, confidence
 from jaxcode._certificates.errors import measured_errors, worst_error
 from jaxcode._certificates.inputs import checked_domain, checked_rows
 from jaxcode._certificates.overlap import require_apart
@@ -22,6 +24,7 @@ from jaxcode._core import (
     public,
     require_concrete,
 )
+from jaxcode._core.display import Tabulated, rounded_up
 from jaxcode._rows import (
     Labels,
     Origin,
@@ -41,7 +44,7 @@ from jaxcode.transport import wasserstein
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class TransportCertificate:
+class TransportCertificate(Tabulated):
     """With probability at least 1 - `delta`, the training rows are within `upper` of their law.
 
     Attributes:
@@ -135,9 +138,15 @@ class TransportCertificate:
             raise ValueError(f"{domain} is for the columns of train, which are not the scheme's")
         return Rows.of(rows, columns=columns), domain, entries(origin, places)
 
-    def __repr__(self) -> str:
+    def _summary(self) -> dict[str, Any]:
         upper, trivial = rounded_up(self.upper), rounded_up(self.trivial)
-        shown = f"upper={upper}, p={self.p}, delta={self.delta}, trivial={trivial}"
+        return {"upper": upper, "p": self.p, "delta": self.delta, "trivial": trivial}
+
+    def _note(self) -> str:
+        return str(self)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value}" for name, value in self._summary().items())
         return f"TransportCertificate({shown})"
 
     def __str__(self) -> str:

@@ -1,5 +1,7 @@
 """`compress` and `decompress`."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 

@@ -1,5 +1,7 @@
 """`Index`: a scheme with its bytes, which can grow and answer one query at a time."""
 
+from __future__ import annotations
+
 import threading
 from typing import Any, Self
 
@@ -11,6 +13,7 @@ from jaxcode._compression.lookup import has_sums, sum_norms
 from jaxcode._compression.packing import Packing, packed_rows
 from jaxcode._compression.search import Neighbours, searched
 from jaxcode._core import public, require_concrete
+from jaxcode._core.display import Tabulated
 from jaxcode._rows import blocks, is_array, on_host
 from jaxcode._scheme import Scheme
 from jaxcode.solvers import Solver
@@ -22,7 +25,7 @@ class _Store:
     def __init__(self, arrays: list[np.ndarray], used: int) -> None:
         self.arrays, self._used, self._lock = arrays, used, threading.Lock()
 
-    def extended(self, count: int, new: list[np.ndarray]) -> "_Store":
+    def extended(self, count: int, new: list[np.ndarray]) -> _Store:
         """A store that holds the first `count` rows, and then the new. No row ever changes."""
         end = count + len(new[0])
         with self._lock:
@@ -38,7 +41,7 @@ class _Store:
         return store
 
 
-class Index:
+class Index(Tabulated):
     """A scheme and the bytes of some rows, which `save` and `load` keep in one file.
 
     For a quantizer it also holds a norm of 4 bytes for each row, so that a few queries are answered
@@ -130,6 +133,10 @@ class Index:
         self._scheme: Scheme = state["scheme"]
         self._count = len(state["arrays"][0])
         self._store = _Store(state["arrays"], self._count)
+
+    def _summary(self) -> dict[str, Any]:
+        sizes = {"rows": len(self), "bytes per row": self.packed.shape[1]}
+        return sizes | {"codebook": self._scheme.codebook, "decoder": self._scheme.decoder}
 
     def __repr__(self) -> str:
         return f"Index({len(self):,} rows of {self.packed.shape[1]} bytes, scheme={self._scheme})"

@@ -1,5 +1,7 @@
 """`search`: each query's best rows, from their bytes."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ from jaxcode._core import (
     namespace,
     public,
 )
+from jaxcode._core.display import columns_table, is_readable
 from jaxcode._encoding import output_type
 from jaxcode._origin import centred, origin_of
 from jaxcode._rows import (
@@ -65,6 +68,12 @@ class Neighbours(NamedTuple):
 
     indices: Int[Array, "queries count"]
     scores: Float[Array, "queries count"]
+
+    def _repr_html_(self) -> str | None:
+        if not is_readable(self.scores, 2) or not len(self.scores):
+            return None
+        first = {"index": np.asarray(self.indices)[0], "score": np.asarray(self.scores)[0]}
+        return columns_table(f"Neighbours of the first query, of {len(self.scores):,}", first)
 
 
 class _Segment(NamedTuple):

@@ -1,5 +1,7 @@
 """JAX's persistent cache of compiled programs, set up for jaxcode's many small ones."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 

@@ -4,6 +4,8 @@ A CPU wants its temporaries in cache, and small enough for the allocator to keep
 accelerator wants few, large operations.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math
@@ -83,7 +85,7 @@ class Profile:
         """How many rows may be in progress, up to `most`, if each holds so many numbers."""
         return Budget(most, self.held_numbers).count(numbers_each)
 
-    def within(self, numbers: int) -> "Profile":
+    def within(self, numbers: int) -> Profile:
         """The profile for a working memory of so many numbers."""
 
         def capped(budget: Budget) -> Budget:

@@ -1,5 +1,7 @@
 """The frozen pytree that sets, decoders, schemes, solvers and results derive from."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import inspect
@@ -9,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
+from jaxcode._core.display import brief
 from jaxcode._core.entry import public
 from jaxcode._core.protocols import is_own
 
@@ -124,7 +127,7 @@ class Pytree:
 
     @public
     def __repr__(self) -> str:
-        shown = (f"{name}={_brief(x)}" for name, x in self._summary().items() if x is not None)
+        shown = (f"{name}={brief(x)}" for name, x in self._summary().items() if x is not None)
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
@@ -185,16 +188,6 @@ def _mark_public(cls: type) -> None:
             setattr(cls, name, public(member))
         elif isinstance(member, property) and member.fget is not None:
             setattr(cls, name, property(public(member.fget)))
-
-
-def _brief(value: Any) -> str:
-    if getattr(value, "ndim", 0):
-        return f"{value.dtype}{list(value.shape)}"
-    if isinstance(value, tuple | list):
-        return f"({', '.join(map(_brief, value))}{',' * (len(value) == 1)})"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{name}: {_brief(item)}" for name, item in value.items()) + "}"
-    return repr(value) if isinstance(value, str) else str(value)
 
 
 @jax.tree_util.register_static

@@ -1,5 +1,7 @@
 """`decode`: rows from codes, or from a finite codebook's indices."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any

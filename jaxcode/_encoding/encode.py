@@ -1,5 +1,7 @@
 """`encode` and `risk`: everything about encoding that does not depend on the solver."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """What a prior is for: `impute` and `anomaly_scores`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp

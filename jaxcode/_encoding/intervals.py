@@ -1,5 +1,7 @@
 """What `posterior` returns: intervals from draws of the codes, and their conformal calibration."""
 
+from __future__ import annotations
+
 import fractions
 import math
 from typing import Any
@@ -21,15 +23,17 @@ from jaxcode._core import (
     namespace,
     require_concrete,
 )
+from jaxcode._core.display import Tabulated, is_readable
 from jaxcode._encoding.decode import about_origin, for_each_code
 from jaxcode._encoding.inference import with_nan_as_gaps
+from jaxcode._encoding.result import status_counts
 from jaxcode._rows import Rows, context_arrays, in_row_order, map_rows, require_finite, working_type
 from jaxcode._scheme import Scheme, decode_rows, unannotated
 from jaxcode.losses._loss import column_weights
 from jaxcode.sets._set import structure
 
 
-class Posterior(Pytree):
+class Posterior(Pytree, Tabulated):
     """Draws of each row's code. They and their intervals are estimates, until `calibrate` is used.
 
     Attributes:
@@ -153,6 +157,12 @@ class Posterior(Pytree):
 
         means = about_origin(centres, unannotated(scheme).replace(starts=None, loss=None), dtype)
         return scheme, means, namespace(means).asarray(reaches[0])
+
+    def _lines(self) -> dict[str, Any]:
+        if not is_readable(self.codes, 3):
+            return self._summary()
+        lines = dict(zip(("rows", "draws of each", "k"), self.codes.shape, strict=True))
+        return lines | {f"draws: {name}": n for name, n in status_counts(self.status).items()}
 
     def __repr__(self) -> str:
         if getattr(self.codes, "ndim", 0) != 3:

@@ -1,5 +1,7 @@
 """`layer`: a scheme as one differentiable step of a model."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -11,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from scipy import sparse
 
 from jaxcode._core import Pytree, is_float, is_traced, is_tracing, public, static
+from jaxcode._core.display import Tabulated
 from jaxcode._encoding.decode import decode
 from jaxcode._encoding.encode import encode
 from jaxcode._encoding.result import Encoding
@@ -23,7 +26,7 @@ from jaxcode.solvers._solver import FirstMethod, Solver
 _CONDITION = 100  # Atoms with a lower condition number need no finish.
 
 
-class LayerOutput(Pytree):
+class LayerOutput(Pytree, Tabulated):
     """What `layer` returns. Each array has the leading axes of its input.
 
     Attributes:
@@ -63,6 +66,9 @@ class LayerOutput(Pytree):
     def status(self) -> Int[Array, " *batch"]:
         """A `Status` for each row."""
         return self._shaped(self._encoding.status)
+
+    def _lines(self) -> dict[str, Any]:
+        return self._summary() | self._encoding._lines()
 
     def _shaped(self, flat: Any) -> Any:
         if flat is None:

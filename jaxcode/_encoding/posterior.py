@@ -1,5 +1,7 @@
 """`posterior`: draws of each row's code, by randomised maximum a posteriori searches."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

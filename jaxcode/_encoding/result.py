@@ -1,5 +1,7 @@
 """What `encode` returns."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcode._core import Pytree, is_integer, is_traced, kernel, namespace, profile
+from jaxcode._core.display import Tabulated, is_readable
 from jaxcode._rows import map_rows
 from jaxcode.sets import Set
 from jaxcode.sets._codes import NO_INDEX, Codes, lacks_code
@@ -16,7 +19,7 @@ from jaxcode.sets._sparse_codes import SparseCodes, as_dense, as_matrix
 from jaxcode.solvers._status import Status
 
 
-class Encoding(Pytree):
+class Encoding(Pytree, Tabulated):
     """One code per row, and how good it is.
 
     Attributes:
@@ -72,18 +75,33 @@ class Encoding(Pytree):
             return jax.device_put(np.asarray(self.status) == Status.CONVERGED)
         return self.status == int(Status.CONVERGED)
 
+    def _lines(self) -> dict[str, Any]:
+        if not self._is_readable():
+            return self._summary()
+        errors, steps = jax.device_get((self.errors, self.steps))
+        lines: dict[str, Any] = {"rows": errors.size} | status_counts(self.status)
+        if (finite := errors[np.isfinite(errors)]).size:
+            kind = "error" if finite.size == errors.size else "finite error"
+            lines |= {f"mean {kind}": finite.mean(dtype=float), f"largest {kind}": finite.max()}
+        return lines | {"mean steps": steps.mean()}
+
     def __repr__(self) -> str:
-        if (
-            is_traced(self)
-            or not getattr(self.errors, "is_fully_addressable", False)
-            or not self.errors.size
-        ):
+        if not self._is_readable():
             return super().__repr__()
-        errors, status = jax.device_get((self.errors, self.status))
-        counts = [f"{n:,} {kind.name.lower()}" for kind in Status if (n := (status == kind).sum())]
+        errors = np.asarray(self.errors)
+        counts = ", ".join(f"{n:,} {name}" for name, n in status_counts(self.status).items())
+        return f"Encoding({errors.size:,} rows, mean error {errors.mean():.4g}, {counts})"
+
+    def _is_readable(self) -> bool:
         return (
-            f"Encoding({errors.size:,} rows, mean error {errors.mean():.4g}, {', '.join(counts)})"
+            is_readable(self.errors, getattr(self.errors, "ndim", 1)) and np.size(self.errors) > 0
         )
+
+
+def status_counts(status: Int[Array, "..."]) -> dict[str, int]:
+    """How many searches ended in each way, for the ways that occur."""
+    found = np.asarray(status)
+    return {kind.name.lower(): n for kind in Status if (n := int((found == kind).sum()))}
 
 
 def stored_codes(encoding: Encoding) -> Any:

@@ -1,5 +1,7 @@
 """Empirical risk minimisation for any scheme."""
 
+from __future__ import annotations
+
 from typing import cast
 
 import jax

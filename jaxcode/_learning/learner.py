@@ -1,5 +1,7 @@
 """The protocol of a learner."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree

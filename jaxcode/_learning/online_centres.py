@@ -1,5 +1,7 @@
 """Centres that follow a stream of activations, by moving averages, and never stay dead."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Hashable
 from typing import Any

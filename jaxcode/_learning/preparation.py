@@ -1,5 +1,7 @@
 """`prepare`: do once what every local search needs, and learn where to start it."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

@@ -1,5 +1,7 @@
 """Tell the user how training is going: a history, a callback and a progress bar."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 from collections.abc import Callable, Iterator

@@ -1,5 +1,7 @@
 """What training returns."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcode._core import Pytree, epsilon, is_traced
+from jaxcode._core import Pytree, epsilon
+from jaxcode._core.display import Tabulated, is_readable
 from jaxcode._encoding import Encoding, encode, kept_codes, mean_error, risk, stored_codes
 from jaxcode._learning.code_law import law_of_codes
 from jaxcode._rows import Rows, longest, overflow_message
@@ -18,7 +21,7 @@ from jaxcode.decoders._quantizer import as_quantizer
 _ROUNDINGS = 1e4  # One changes a residual of so many by 0.01% at most.
 
 
-class Fit(Pytree):
+class Fit(Pytree, Tabulated):
     """A trained scheme, and how training went.
 
     Attributes:
@@ -48,16 +51,27 @@ class Fit(Pytree):
             state["risk"] = released() if callable(released) else released
         self._set(**state)
 
+    def _lines(self) -> dict[str, Any]:
+        if not is_readable(self.risk, 0):
+            return self._summary()
+        lines = {"risk": self.risk, "converged": self.converged, "rounds": len(self.history)}
+        parts = {"codebook": self.scheme.codebook, "decoder": self.scheme.decoder}
+        return lines | {"used": self.used, "size": self._size()} | parts
+
     def __repr__(self) -> str:
-        is_number = not is_traced(self.risk) and getattr(self.risk, "shape", None) == ()
-        shown = f"{self.risk:.4g}" if is_number else self.risk
+        shown = f"{self.risk:.4g}" if is_readable(self.risk, 0) else self.risk
         used = "" if self.used is None else f"used={self.used}, "
-        if is_number and isinstance(self.rows, int) and (sizes := self.scheme.codebook.sizes):
-            bits = math.log2(math.prod(sizes)) / self.scheme.width
-            weights = sum(8 * leaf.nbytes for leaf in jax.tree.leaves(self.scheme.decoder))
-            whole = bits + weights / self.rows / self.scheme.width
-            used += f"{bits:.3g} bits per entry and {whole:.3g} with the weights, "
-        return f"Fit(risk={shown}, converged={self.converged}, {used}scheme={self.scheme})"
+        size = "" if self._size() is None else f"{self._size()}, "
+        return f"Fit(risk={shown}, converged={self.converged}, {used}{size}scheme={self.scheme})"
+
+    def _size(self) -> str | None:
+        is_counted = is_readable(self.risk, 0) and isinstance(self.rows, int)
+        if not (is_counted and self.rows and (sizes := self.scheme.codebook.sizes)):
+            return None
+        bits = math.log2(math.prod(sizes)) / self.scheme.width
+        weights = sum(8 * leaf.nbytes for leaf in jax.tree.leaves(self.scheme.decoder))
+        whole = bits + weights / self.rows / self.scheme.width
+        return f"{bits:.3g} bits per entry and {whole:.3g} with the weights"
 
 
 def fit_of(

@@ -1,5 +1,7 @@
 """Choosing k, by the error on entries that neither training nor encoding has seen."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from scipy import sparse
 
 from jaxcode._arguments import as_key, generator, whole
 from jaxcode._core import CACHE_NUMBERS, Mask, Pytree, kernel, public, require_concrete, static
+from jaxcode._core.display import columns_table
 from jaxcode._encoding import Problem, decode, encode
 from jaxcode._learning.result import Fit
 from jaxcode._rows import (
@@ -46,6 +49,10 @@ class RiskCurve(Pytree):
     def best(self) -> int:
         """The size with the least error."""
         return self.sizes[int(np.argmin(self.errors))]
+
+    def _repr_html_(self) -> str | None:
+        errors = {"error": self.errors, "standard error": self.standard_errors}
+        return columns_table("RiskCurve", {"k": np.array(self.sizes)} | errors)
 
 
 @public

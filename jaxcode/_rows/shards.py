@@ -1,5 +1,7 @@
 """Rows that are spread over devices, and perhaps over processes."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import zlib
@@ -46,20 +48,20 @@ class Shards(Source):
         """The rows as a kernel takes them."""
         return self._held if self._origin is None else self.less(0 * self._origin).array
 
-    def less(self, origin: Origin) -> "Shards":
+    def less(self, origin: Origin) -> Shards:
         """The rows less this origin. Where it is near their own, that costs no digits."""
         shift = (0 if self._origin is None else self._origin) - origin
         shift = shift.reshape(1, *self.row_shape).astype(working_type(self._held))
         return self.holding(self.layout.apply(_plus, shift, self._held)[1])
 
-    def filled(self, mask: Array, means: Float[np.ndarray, " d"]) -> "Shards":
+    def filled(self, mask: Array, means: Float[np.ndarray, " d"]) -> Shards:
         """The rows with these values wherever the mask, which is laid out as they are, is 0."""
         means = means if self._origin is None else means - self._origin
         means = means.reshape(1, *self.row_shape).astype(working_type(self._held))
         array = self.layout.apply(_filled, means, self._held, mask)[1]
         return Shards(array, self.layout, self.counts, self._origin)
 
-    def picked(self, places: np.ndarray) -> "Shards":
+    def picked(self, places: np.ndarray) -> Shards:
         """These entries of each flat row."""
         array = self.layout.apply(_columns, places.astype(np.int32), self._held)[1]
         origin = None if self._origin is None else self._origin[places]
@@ -119,7 +121,7 @@ class Shards(Source):
         ]
         return np.concatenate([np.zeros(0, int), *runs])
 
-    def holding(self, array: Array) -> "Shards":
+    def holding(self, array: Array) -> Shards:
         """Other values for the same rows, from an array that is laid out as theirs is."""
         return Shards(array, self.layout, self.counts)
 

@@ -1,5 +1,7 @@
 """Rows as a learner takes them: finite, surveyed, with their gaps filled, and in chunks."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple

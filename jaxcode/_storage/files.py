@@ -1,5 +1,7 @@
 """`save` and `load`: one safetensors file, with the structure as JSON metadata."""
 
+from __future__ import annotations
+
 import json
 import os
 import zlib

@@ -1,5 +1,7 @@
 """Upper bounds on the logarithm of covering numbers. Every cover lies in the set that it covers."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 

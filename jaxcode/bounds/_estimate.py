@@ -1,5 +1,7 @@
 """Covering and packing counts of a sample, by farthest-first traversal."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxcode._arguments import float_array
 from jaxcode._core import Pytree, is_traced, kernel, magnitude, namespace, public
+from jaxcode._core.display import columns_table
 from jaxcode._encoding import decode
 from jaxcode._rows import Rows, for_training, is_narrowed, less
 from jaxcode._scheme import Scheme
@@ -29,6 +32,9 @@ class CoveringEstimate(Pytree):
     radii: Float[Array, "..."]
     covering: Int[Array, "..."]
     packing: Int[Array, "..."]
+
+    def _repr_html_(self) -> str | None:
+        return columns_table("CoveringEstimate", self._summary())
 
 
 @public

@@ -1,5 +1,7 @@
 """Bounds on a risk from the relative entropy of two coins."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,5 +1,7 @@
 """The covering number of a class of networks, layer by layer."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """How many rows a bound needs."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,7 @@
 """Bounds that hold for a whole class of decoders at once, and are sharper than the paper's."""
 
+from __future__ import annotations
+
 import math
 
 import jax.numpy as jnp

@@ -10,6 +10,8 @@ gives its natural logarithm instead, which also keeps a gradient. An argument ou
 raises a `ValueError`, or gives NaN if it is traced.
 """
 
+from __future__ import annotations
+
 import inspect
 import itertools
 import math

@@ -1,5 +1,7 @@
 """The UCI digits."""
 
+from __future__ import annotations
+
 from importlib import resources
 
 import numpy as np

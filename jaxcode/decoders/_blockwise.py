@@ -1,5 +1,7 @@
 """The decoder of a product quantizer."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Self
 

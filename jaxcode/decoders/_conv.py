@@ -1,5 +1,7 @@
 """The convolutional decoder."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any, Self

@@ -1,5 +1,7 @@
 """One layer of a convolutional decoder: its settings, its shapes and its arithmetic."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools

@@ -1,5 +1,7 @@
 """The protocol of a decoder."""
 
+from __future__ import annotations
+
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,5 +1,7 @@
 """The neural field: a network of a code and a point."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math

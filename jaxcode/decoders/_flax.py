@@ -1,5 +1,7 @@
 """Decoders around the user's own flax modules."""
 
+from __future__ import annotations
+
 import dataclasses
 import inspect
 import sys

@@ -1,5 +1,7 @@
 """A decoder around the user's own function."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable
 from typing import Any, Self

@@ -1,5 +1,7 @@
 """The fully connected decoder."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Sequence
 from typing import Any, Self

@@ -1,5 +1,7 @@
 """What the decoders that are stacks of flax layers share."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Sequence

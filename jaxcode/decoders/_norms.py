@@ -1,5 +1,7 @@
 """A decoder's layers as the bounds see them, and their norms."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,5 +1,7 @@
 """The decoder of a quantizer: a sum of table entries, which a network may then correct."""
 
+from __future__ import annotations
+
 import math
 from typing import Self
 

@@ -1,5 +1,7 @@
 """The paper's network with one hidden layer."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

@@ -1,5 +1,7 @@
 """The contract of a decoder, tested against its own `__call__`."""
 
+from __future__ import annotations
+
 import functools
 
 import jax

@@ -1,5 +1,7 @@
 """The contract of a learner, tested on one batch and on a few rounds."""
 
+from __future__ import annotations
+
 import functools
 import operator
 

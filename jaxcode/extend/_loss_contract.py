@@ -1,5 +1,7 @@
 """The contract of a loss."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 

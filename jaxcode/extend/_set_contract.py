@@ -1,5 +1,7 @@
 """The contract of a set, tested on points inside it, near it and far from it."""
 
+from __future__ import annotations
+
 import functools
 
 import jax

@@ -1,5 +1,7 @@
 """The contract of a solver, tested on one scheme's rows, whole and with gaps."""
 
+from __future__ import annotations
+
 import functools
 
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """The protocol of a loss, and a row's error under one."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 
 import jax
@@ -49,7 +51,7 @@ class Loss(Pytree, ABC):
     def _family(self) -> str | None:
         return None
 
-    def _in_columns(self, columns: Labels) -> "Loss":
+    def _in_columns(self, columns: Labels) -> Loss:
         return self
 
     def _weights(self) -> Float[Array, " d"] | None:

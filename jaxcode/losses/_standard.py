@@ -1,5 +1,7 @@
 """The built-in losses."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any
 

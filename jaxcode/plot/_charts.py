@@ -1,5 +1,7 @@
 """Charts of training, errors and bounds."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias

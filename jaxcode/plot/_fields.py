@@ -1,5 +1,7 @@
 """Fields, decoded on a grid over their own range."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

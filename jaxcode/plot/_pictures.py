@@ -1,5 +1,7 @@
 """Rows to look at: reconstructions, atoms, and what lies between codes."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """A point of the rate-distortion curve, for finite alphabets."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax
@@ -10,12 +12,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxcode._arguments import float_array, nonnegative, step_limit
 from jaxcode._core import Pytree, Scalar, choose, divide, epsilon, is_traced, kernel, public
+from jaxcode._core.display import Tabulated
 from jaxcode._rows import Rows
 
 _FORBIDDEN = 1e30  # An infinite cost. Unlike infinity, it keeps differences finite.
 
 
-class Channel(Pytree):
+class Channel(Pytree, Tabulated):
     """A channel from source symbols to reproductions, close to the best for its distortion.
 
     Attributes:

@@ -1,5 +1,7 @@
 """The distortion-rate function of real rows, in a bracket."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 

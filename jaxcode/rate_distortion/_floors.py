@@ -1,6 +1,7 @@
 """Lower bounds on the risk of every decoder in a class."""
 
-import decimal
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from jaxcode._core import (
     public,
     require_concrete,
 )
+from jaxcode._core.display import rounded_down, table
 from jaxcode._encoding import risk
 from jaxcode._learning.principal_axes import water_filling
 from jaxcode._rows import Rows, as_array, require_finite
@@ -32,6 +34,7 @@ from jaxcode.solvers import Solver
 
 TOLERANCE = 0.05
 MAX_STEPS = 1000
+_HEADER = "Floor", "Method", "On", "For"
 
 
 class Floor(NamedTuple):
@@ -61,17 +64,17 @@ class Floors(tuple[Floor, ...]):
     risk: float
 
     def __repr__(self) -> str:
-        lines = [
-            f"Risk {self.risk:.4g} on the sample",
-            f"{'Floor':>10}  {'Method':16} {'On':7} For",
-        ]
-        down = decimal.Context(prec=4, rounding=decimal.ROUND_FLOOR).create_decimal
+        lines = ["{:>10}  {:16} {:7} {}".format(*line) for line in [_HEADER, *self._cells()]]
+        return "\n".join([f"Risk {self.risk:.4g} on the sample", *lines])
+
+    def _repr_html_(self) -> str:
+        return table(f"Risk {self.risk:.4g} on the sample", self._cells(), _HEADER)
+
+    def _cells(self) -> Iterator[tuple[str, ...]]:
         for floor in self:
             kind = "unprojected affine" if floor.decoders == "affine" else floor.decoders
-            kind = kind if floor.lipschitz is None else f"{down(floor.lipschitz):g}-{kind}"
-            value = f"{down(floor.value):g}"
-            lines.append(f"{value:>10}  {floor.method:16} {floor.concerns:7} {kind} decoders")
-        return "\n".join(lines)
+            kind = kind if floor.lipschitz is None else f"{rounded_down(floor.lipschitz)}-{kind}"
+            yield rounded_down(floor.value), floor.method, floor.concerns, f"{kind} decoders"
 
 
 @public

@@ -1,5 +1,7 @@
 """The Euclidean ball, its sphere, and its nonnegative and sparse parts."""
 
+from __future__ import annotations
+
 import math
 
 import jax

@@ -1,5 +1,7 @@
 """The box."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Finite sets."""
 
+from __future__ import annotations
+
 import math
 from abc import abstractmethod
 from collections.abc import Callable

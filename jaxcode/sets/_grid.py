@@ -1,5 +1,7 @@
 """Vectors of small whole numbers."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
 """The Cartesian product of sets."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Iterator

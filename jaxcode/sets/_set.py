@@ -1,5 +1,7 @@
 """The protocol of a set."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn, TypeAlias
 
@@ -124,7 +126,7 @@ class Set(Pytree, ABC):
     def _lacks(self, name: str) -> NoReturn:
         raise NotImplementedError(f"this needs the method `{name}`, which {self} does not have")
 
-    def _in_columns(self, columns: Labels) -> "Set":
+    def _in_columns(self, columns: Labels) -> Set:
         return self
 
     def _structure(self) -> Structure:

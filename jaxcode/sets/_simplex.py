@@ -1,5 +1,7 @@
 """The simplex and the l1 ball, which share a projection."""
 
+from __future__ import annotations
+
 import math
 
 import jax

@@ -1,5 +1,7 @@
 """A linear decoder on any convex set."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """A quantizer's search: a beam through its stages, then its trellises, then its network."""
 
+from __future__ import annotations
+
 import functools
 from typing import NamedTuple
 

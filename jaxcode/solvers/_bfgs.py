@@ -1,5 +1,7 @@
 """Projected BFGS: the default for nonlinear decoders."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp

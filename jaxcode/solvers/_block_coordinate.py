@@ -1,5 +1,7 @@
 """Products of finite codebooks, one factor at a time."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax import lax

@@ -1,5 +1,7 @@
 """A linear decoder on a ball, in closed form."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any

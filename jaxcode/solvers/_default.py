@@ -1,5 +1,7 @@
 """Choose a solver from a scheme's structure."""
 
+from __future__ import annotations
+
 from jaxcode._core import Scalar, public
 from jaxcode._scheme import Scheme, check_scheme
 from jaxcode._union import first_searched

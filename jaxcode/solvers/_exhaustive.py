@@ -1,5 +1,7 @@
 """Exact search of a finite codebook."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

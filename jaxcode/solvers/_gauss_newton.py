@@ -1,5 +1,7 @@
 """The damped Gauss-Newton method, for any loss. Its undamped step is the test of convergence."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """`LocalSearch`, which makes a solver of a descent's step, and checks where the descent ends."""
 
+from __future__ import annotations
+
 import dataclasses
 from abc import abstractmethod
 from typing import NamedTuple

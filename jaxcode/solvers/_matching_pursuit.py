@@ -1,5 +1,7 @@
 """Order-recursive matching pursuit."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple, Self
 
 import jax

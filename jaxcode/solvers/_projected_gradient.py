@@ -1,5 +1,7 @@
 """Accelerated projected gradient descent."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """The base of the solvers that minimise a linear decoder's error over a convex codebook."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from typing import NamedTuple
 

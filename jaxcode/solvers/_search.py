@@ -1,5 +1,7 @@
 """What a local search's step is given, and the backtracking that steps share."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp

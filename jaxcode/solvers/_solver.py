@@ -1,5 +1,7 @@
 """The protocol of a solver."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
 

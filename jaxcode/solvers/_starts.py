@@ -1,5 +1,7 @@
 """Where a row's searches begin: at `init`, at the encoder's guess, or at the nearest starts."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax

@@ -1,5 +1,7 @@
 """Why a search ended."""
 
+from __future__ import annotations
+
 import enum
 
 import jax.numpy as jnp

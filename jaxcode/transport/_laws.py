@@ -1,5 +1,7 @@
 """A scheme as a generative model: a law on its codebook, and that law's image under its decoder."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 
 import jax

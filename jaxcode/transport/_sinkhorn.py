@@ -1,5 +1,7 @@
 """`sinkhorn`: its units, its gradient and its plan. The iterations are ott-jax's."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from typing import Any
@@ -26,6 +28,7 @@ from jaxcode._core import (
     static,
     static_kernel,
 )
+from jaxcode._core.display import Tabulated
 from jaxcode._rows import as_array
 from jaxcode.transport._annealing import Annealing
 from jaxcode.transport._clouds import centred_on_host, checked_clouds
@@ -39,7 +42,7 @@ _SHORT = 1.2  # A divergence this many times under a lower bound has missed some
 _FAR = 1e6  # A point with no mass is brought within this many times the others' extent.
 
 
-class SinkhornEstimate(Pytree):
+class SinkhornEstimate(Pytree, Tabulated):
     """An estimate of W_p, which is no bound, and the entropic plan behind it.
 
     Attributes:

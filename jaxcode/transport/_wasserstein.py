@@ -1,5 +1,7 @@
 """`wasserstein`: its arguments, its units and its gradient."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any, NamedTuple
 

@@ -1,5 +1,7 @@
 """A certificate from rows that played no part in making the scheme."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np
@@ -7,7 +9,7 @@ from jaxtyping import ArrayLike, Float, PyTree
 
 from jaxcode._arguments import probability
 from jaxcode._binding import out_of_context, with_rows
-from jaxcode._certificates.certificate import GAPS, Certificate, rounded_up
+from jaxcode._certificates.certificate import GAPS, Certificate
 from jaxcode._certificates.errors import measured_errors, worst_error, worst_in_any_context
 from jaxcode._certificates.fallback import WORTHWHILE, centre_scheme
 from jaxcode._certificates.groups import Groups
@@ -17,6 +19,7 @@ from jaxcode._certificates.rounding_allowance import past_solver
 from jaxcode._certificates.sparse_allowance import past_sparse
 from jaxcode._certificates.usefulness import Baseline, rows_by_entropy
 from jaxcode._core import public, require_concrete
+from jaxcode._core.display import rounded_up
 from jaxcode._encoding import solver_for
 from jaxcode._origin import origin_of
 from jaxcode._rows import Rows

@@ -1,5 +1,7 @@
 """A threshold on the error, for telling anomalies from ordinary rows."""
 
+from __future__ import annotations
+
 import bisect
 import fractions
 import math

@@ -1,5 +1,7 @@
 """A bound on the share of rows whose error is above a tolerance."""
 
+from __future__ import annotations
+
 import math
 
 from jaxtyping import ArrayLike, Float, PyTree

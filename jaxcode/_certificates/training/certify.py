@@ -1,5 +1,7 @@
 """A certificate from the training rows alone: the best of several methods."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from typing import Any

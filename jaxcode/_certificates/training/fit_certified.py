@@ -1,5 +1,7 @@
 """Learn a network that is small and coarse enough for its training rows to certify it."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Callable, Iterator

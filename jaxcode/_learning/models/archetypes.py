@@ -1,5 +1,7 @@
 """Archetypal analysis."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Self
 

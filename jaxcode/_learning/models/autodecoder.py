@@ -1,5 +1,7 @@
 """A neural scheme in one call."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Dictionary learning."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """A neural field in one call."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
 

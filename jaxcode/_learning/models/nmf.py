@@ -1,5 +1,7 @@
 """Nonnegative matrix factorisation."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
 """Principal component analysis."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 from collections.abc import Callable, Iterator

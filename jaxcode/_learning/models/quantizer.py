@@ -1,5 +1,7 @@
 """A scheme whose codes take a given number of bytes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import NamedTuple
