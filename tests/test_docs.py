@@ -61,9 +61,9 @@ def test_the_index_lists_every_page_and_notebook():
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
-def test_a_notebook_is_kept_with_its_pictures(path):
-    outputs = [
-        x for cell in json.loads(path.read_bytes())["cells"] for x in cell.get("outputs", [])
-    ]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
+def test_a_notebook_opens_with_a_question_and_is_kept_with_its_answer(path):
+    cells = json.loads(path.read_bytes())["cells"]
+    assert "?" in "".join(cells[0]["source"])
+    assert "image/png" in cells[-1]["outputs"][-1]["data"]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
     assert not any(x["output_type"] == "error" or x.get("name") == "stderr" for x in outputs)
