@@ -44,7 +44,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--effort", choices=EFFORTS, help="the quantizer's (default: balanced)")
     add("--packed", type=Path, metavar="FILE.npy", help="write every row's bytes to this file")
     add("--index", type=Path, metavar="FILE", help="write the scheme and those bytes as one file")
-    add("--range", nargs=2, type=float, metavar=("LOW", "HIGH"), help="bounds on every entry")
+    add(
+        "--range",
+        nargs=2,
+        type=float,
+        metavar=("LOW", "HIGH"),
+        help="bounds on every entry, known in advance",
+    )
     add("--save", type=Path, metavar="FILE", help="write the scheme to this file")
     add("--force", action="store_true", help="let --save, --packed and --index overwrite files")
     add("--delta", type=float, default=0.05, help="the certificate's chance of failing (0.05)")

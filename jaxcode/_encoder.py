@@ -1,4 +1,8 @@
-"""What `prepare` keeps with a scheme: a guess at each row's code, and the decoder's curvature."""
+"""What `prepare` keeps with a scheme: a guess at each row's code, and the decoder's curvature.
+
+The guess is a radial basis function network on principal scores. Each call decodes a few starts as
+witnesses, and passes the encoder over if their outputs have moved by over 2% of their size.
+"""
 
 from typing import Any
 

@@ -380,7 +380,9 @@ def quantizer_of(scheme: Scheme) -> Quantizer:
 def expect_job(scheme: Scheme, rows: Rows, *, once: bool = False) -> None:
     """Declare a job with this scheme on these rows. An encoding goes over them `once`.
 
-    A scheme that has been prepared is meant for many calls.
+    A scheme that has been prepared is meant for many calls. A small job is one array of at most
+    8,192 rows, each of which decodes in 2^14 multiplications, or 2^16 if the decoder is nonlinear.
+    One pass of a nonlinear decoder is small too, if all its rows together take at most 2^27.
     """
     if as_quantizer(scheme.decoder):  # Its search is all loops, which need the optimiser.
         return expect_work(None, 0, linear=False)

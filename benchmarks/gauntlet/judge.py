@@ -52,6 +52,9 @@ class Residuals(NamedTuple):
 def residuals(gaps: Rows, blur: Rows, slopes: PerRow) -> Residuals:
     """Errors and their allowances.
 
+    An allowance adds the cost of displacing the outputs by `blur`, the noise in an error that is
+    computed in float32, and the cost of rounding a code that lies against a constraint.
+
     Args:
         gaps: each row less its decoded code.
         blur: how far float32 moves each output, by rounding the code and by decoding it.

@@ -1,4 +1,8 @@
-"""Keep each query's best rows while chunks go by."""
+"""Keep each query's best rows while chunks go by.
+
+A chunk's scores are first bounded, and only groups of rows whose bound could beat a query's worst
+are scored directly. A query whose best rows have many exact ties is scored on the whole chunk.
+"""
 
 from typing import NamedTuple
 

@@ -2,6 +2,9 @@
 
 A CPU wants its temporaries in cache, and small enough for the allocator to keep them. An
 accelerator wants few, large operations.
+
+On a GPU the host tests each loop of unknown length and picks each branch, a scatter-add rounds
+differently from run to run, and CUDA decomposes a batch of matrices past 32 x 32 one at a time.
 """
 
 from __future__ import annotations

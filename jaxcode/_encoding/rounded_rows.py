@@ -1,6 +1,9 @@
 """True errors for the rows that the cast to float32 moves by about as much as their error.
 
 A scheme that keeps an origin leaves none. They are met by one that keeps none, or far from it.
+
+Such rows are searched again about their own median, and measured as they were given, unless the
+change is under 1e-13 of the rows' variance and makes no values equal.
 """
 
 from collections.abc import Callable

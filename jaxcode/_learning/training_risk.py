@@ -1,6 +1,10 @@
 """Ways to measure `Fit.risk` for less than a fresh search of every row.
 
 Each goes over every row, checks that it is within 1% of `jaxcode.risk`, and may give None.
+
+After gradient steps, the risk is the mean error of training's own codes, times the share of it that
+a fresh search leaves in a sample. Rows are drawn by their errors and by how far out they lie, until
+2.5 standard errors are under 1%. For PCA with a mask, bounds from above and below must agree.
 """
 
 import numpy as np

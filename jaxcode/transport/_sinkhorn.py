@@ -1,4 +1,10 @@
-"""`sinkhorn`: its units, its gradient and its plan. The iterations are ott-jax's."""
+"""`sinkhorn`: its units, its gradient and its plan. The iterations are ott-jax's.
+
+Epsilon's schedule, the costs and the gradient are not, since ott-jax's are wrong under an offset,
+at coincident points or at a weight of 0. The iterations barely move a little mass between far
+clusters, so the default estimate is checked against the exact distance along the line that the
+misplaced mass points to. If that is over 1.2 times the divergence, it becomes the estimate.
+"""
 
 from __future__ import annotations
 

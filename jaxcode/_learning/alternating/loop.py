@@ -1,4 +1,9 @@
-"""Alternating minimisation: encode the rows and update the atoms, until the risk is level."""
+"""Alternating minimisation: encode the rows and update the atoms, until the risk is level.
+
+A slow round can look like convergence, since an ordinary one takes only a few solver steps. So only
+a thorough round, with more of them, can end training. One also follows a stall or two rises, and if
+it gains much more than the ordinary rounds did, their effort is doubled.
+"""
 
 import functools
 import math

@@ -1,4 +1,9 @@
-"""Minibatch steps for a large dictionary: codes by pursuit, and Adam on the atoms alone."""
+"""Minibatch steps for a large dictionary: codes by pursuit, and Adam on the atoms alone.
+
+Capping a row's length keeps it from freezing the atoms that it uses. An atom that is little used,
+or that a busier one could stand in for, is replaced by a near copy of an atom whose rows fit badly,
+moved by the residual of one of them.
+"""
 
 import math
 from collections.abc import Iterator

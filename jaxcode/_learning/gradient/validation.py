@@ -1,4 +1,8 @@
-"""Rows that are held out of training for a while, and what their errors say."""
+"""Rows that are held out of training for a while, and what their errors say.
+
+They include the few that are farthest from the mean, because under heavy tails a network loses to
+PCA by extrapolating badly.
+"""
 
 from typing import NamedTuple, Self
 

@@ -1,4 +1,10 @@
-"""A neural scheme in one call."""
+"""A neural scheme in one call.
+
+On rows that are nearly linear, a network from random weights can lose to PCA by orders of
+magnitude. So unless it is clearly better at its first check, a second is trained from PCA written
+as a network, and the better goes on. `history` covers both. Given `steps`, there is no second, and
+a callback that stops training gets the network as it stands.
+"""
 
 from __future__ import annotations
 
