@@ -40,6 +40,8 @@ _CONDITIONS = (
     "codebook's shape were fixed before the rows were seen. So must a finite codebook's "
     "members have been, and the codebook's radius if a budget limits the first layer."
 )
+_UNKNOWN_NORMS = "needs a built-in decoder, whose norms are known"
+_UNKNOWN_CLASS = f"{_UNKNOWN_NORMS}; or give bounds.paper.chaining your class's covering number"
 _FROM_OLD_PICKLE = "this table was pickled without its class, so call paper_bounds again"
 
 
@@ -240,7 +242,7 @@ def paper_bounds(
                 if name == "wasserstein_rate":
                     lines[name] = _for_all_decoders(delta, wide.width, moment)
                 elif network is None:
-                    lines[name] = "needs a built-in decoder, whose norms are known"
+                    lines[name] = _UNKNOWN_CLASS if name == "chaining" else _UNKNOWN_NORMS
                 else:
                     lines[name] = _objection(name, scheme, network) or _theorem(
                         name, delta, network

@@ -27,7 +27,15 @@ from jaxcode._core.display import Tabulated, is_readable
 from jaxcode._encoding.decode import about_origin, for_each_code
 from jaxcode._encoding.inference import with_nan_as_gaps
 from jaxcode._encoding.result import status_counts
-from jaxcode._rows import Rows, context_arrays, in_row_order, map_rows, require_finite, working_type
+from jaxcode._rows import (
+    Rows,
+    as_array,
+    context_arrays,
+    in_row_order,
+    map_rows,
+    require_finite,
+    working_type,
+)
 from jaxcode._scheme import Scheme, decode_rows, unannotated
 from jaxcode.losses._loss import column_weights
 from jaxcode.sets._set import structure
@@ -50,7 +58,7 @@ class Posterior(Pytree, Tabulated):
     _index: Fixed | None = None  # pandas's labels of the rows.
 
     def interval(
-        self, coverage: float = 0.9, *, context: PyTree = None, scale: Scalar = 1
+        self, coverage: float = 0.9, *, context: PyTree = None, scale: ArrayLike = 1
     ) -> tuple[Float[Array, "rows ..."], Float[Array, "rows ..."]]:
         """An estimated interval for every entry of every row.
 
@@ -60,14 +68,15 @@ class Posterior(Pytree, Tabulated):
         Args:
             coverage: the share of the entries that should lie inside.
             context: that in which to decode, such as other points; by default, the measurements'.
-            scale: what multiplies the widths, as `calibrate` gives it.
+            scale: what multiplies the widths, as `calibrate` gives it. An array, such as one for
+                each channel, is broadcast along the rows' last axes.
 
         Returns:
             The low ends and the high ends, each as `decode` would give the rows: so a table's
             columns are in the scheme's order.
         """
         scheme, centres, reaches = self._centres_and_reaches(coverage, context)
-        reaches = nonnegative("scale", scale) * reaches
+        reaches = _checked_scale(scale, reaches) * reaches
         ends = centres - reaches, centres + reaches
         if (box := _box_of(scheme)) is None:
             return ends
@@ -86,7 +95,8 @@ class Posterior(Pytree, Tabulated):
         Args:
             truth: what these rows really are. Its gaps do not count, so mark padding as NaN. If
                 some entries were hidden, and `context` is not given, only those count.
-            coverage, context: as for `interval`.
+            coverage: as for `interval`.
+            context: that of `truth`, if it is not the measurements'.
 
         Returns:
             The least scale for which that holds.
@@ -169,6 +179,17 @@ class Posterior(Pytree, Tabulated):
             return super().__repr__()
         rows, draws, k = self.codes.shape
         return f"Posterior({rows:,} rows, {draws:,} draws of {k} entries each)"
+
+
+def _checked_scale(scale: ArrayLike, reaches: Float[Any, "rows ..."]) -> Any:
+    array = as_array(scale, "scale")
+    if not array.ndim:
+        return nonnegative("scale", scale)  # type: ignore[arg-type]
+    if array.shape != reaches.shape[1:][-array.ndim :]:
+        raise ValueError(f"scale has shape {array.shape}, but a row has {reaches.shape[1:]}")
+    for end in array.min(), array.max():
+        nonnegative("scale", end)
+    return array.astype(reaches.dtype).reshape((1,) * (reaches.ndim - array.ndim) + array.shape)
 
 
 def _box_of(scheme: Scheme) -> list[Float[Any, "1 ..."]] | None:

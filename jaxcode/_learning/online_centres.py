@@ -25,6 +25,7 @@ from jaxcode._core import (
     static_kernel,
     where,
 )
+from jaxcode._core.display import Tabulated
 from jaxcode._encoding import as_activations, encode
 from jaxcode._rows import as_array, gathered
 from jaxcode._scheme import Scheme, affine_parts, check_scheme, is_linear
@@ -36,7 +37,7 @@ _PATIENCE = 16  # A centre is dead once it has had no row while the average one 
 _LEAST_UPDATES = 2  # over at least so many updates.
 
 
-class Centres(Pytree):
+class Centres(Pytree, Tabulated):
     """A finite codebook as `update_centres` carries it.
 
     Attributes:

@@ -31,7 +31,8 @@ def require_finite_context(rows: Rows) -> None:
     """Raise unless every row's context is finite, if rows have one."""
     if rows.context is not None and is_array(rows.context):
         with rows.source.together():
-            require_finite(Rows(on_host(rows.context), name="context"))
+            hint = "; padding, as in a field's points, needs a mask that leaves it out"
+            require_finite(Rows(on_host(rows.context), name="context"), hint)
 
 
 def _observed(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

@@ -18,7 +18,7 @@ def real_array(value: object, name: str) -> Any:
     try:
         array = value if isinstance(value, jax.Array) else np.asarray(value)
     except ValueError as error:
-        raise ValueError(f"{name} is ragged: its rows must all have one shape") from error
+        raise ValueError(f"{name} is ragged: pad its rows, and mask the padding") from error
     if array.dtype == object:
         if array.ndim == 1 and len(array) and np.ndim(array[0]):
             return real_array(list(array), name)

@@ -57,13 +57,13 @@ def require_shape(
     """Raise unless the rows match this shape: that of the argument `like`, or else the scheme's."""
     if same_shape(own := row_shape(values), shape):
         return
+    hint = _reshaping(values.shape, shape, name) if is_array(values) else ""
     if like is not None:
         raise ValueError(
-            f"the rows of {like} have shape {shape}, but those of {name} have shape {own}"
+            f"the rows of {like} have shape {shape}, but those of {name} have shape {own}{hint}"
         )
     raise ValueError(
-        f"the rows of {name} have shape {own}, but the scheme's have shape "
-        f"{shape}{_reshaping(values.shape, shape, name) if is_array(values) else ''}"
+        f"the rows of {name} have shape {own}, but the scheme's have shape {shape}{hint}"
     )
 
 

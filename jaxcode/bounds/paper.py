@@ -148,6 +148,9 @@ def chaining(
 ) -> Float[Array, "..."]:
     """Theorem 3.2: Dudley's chaining bound, for any class with a known covering number.
 
+    The class must be fixed before the rows are seen, and its outputs must lie in the domain, as a
+    scheme's `domain` ensures.
+
     Args:
         n, delta, diameter, log: as for `wasserstein_rate`.
         log_covering: as for `entropy_integral`.

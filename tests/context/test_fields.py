@@ -85,6 +85,18 @@ def test_a_plot_shows_a_field_over_its_own_range(random):
         jc.plot.field(untrained(3), codes)
 
 
+def test_a_plot_shows_the_channel_that_is_asked_for(random):
+    codes = np.float32(random.normal(size=(1, 3)) / 4)
+    line, plane = untrained(1, 2), untrained(2, 2)
+    (curve,) = jc.plot.field(line, codes, channel=1, ax=Figure().subplots()).lines
+    x, y = curve.get_data()
+    assert_allclose(y, jc.decode(line, codes, context=x[:, None])[0, :, 1], atol=1e-6)
+    assert len(jc.plot.field(plane, codes, channel=0, ax=Figure().subplots()).images) == 1
+    for channel, message in (None, "choose one with channel="), (2, "under the field's 2"):
+        with pytest.raises(ValueError, match=message):
+            jc.plot.field(plane, codes, channel=channel)
+
+
 @pytest.mark.slow
 def test_ragged_rows_with_channels_are_learned_and_rebuilt_at_new_points(random):
     distances, points = discs(random, 200, 150)

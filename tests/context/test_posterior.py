@@ -126,6 +126,21 @@ def test_intervals_keep_an_origin_and_stay_in_a_box(random):
     assert_array_equal([np.min(boxed.interval()), np.max(boxed.interval())], [-1, 1])
 
 
+def test_each_channel_may_have_its_own_scale_and_a_plot_follows_it():
+    field = jc.decoders.Field(3, 1, key=0, channels=2, hidden=(8,))
+    scheme = jc.Scheme(jc.sets.Ball(3), field, prior=jc.Prior(0.01))
+    points = np.float32([[0.0], [0.5], [1.0]])
+    found = jc.Posterior(np.zeros((2, 4, 3), "f"), np.zeros((2, 4), int), scheme, points, None)
+    widths = np.diff(found.interval(0.8), axis=0)
+    assert_allclose(np.diff(found.interval(0.8, scale=[1, 3]), axis=0), widths * [1, 3], 1e-5)
+    options = {"channel": 1, "coverage": 0.8, "scale": [1, 3], "ax": Figure().subplots()}
+    band = jc.plot.field(scheme, found, count=1, **options).collections[0].get_paths()[0].vertices
+    assert_allclose(np.ptp(band[band[:, 0] == 1, 1]), 3 * widths[0, 0, -1, 1], 1e-4)
+    for scale, message in ([1, 2, 3], "a row has"), ([1, -1], "not negative"):
+        with pytest.raises(ValueError, match=message):
+            found.interval(scale=scale)
+
+
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(("dim", "kind"), [(1, "collections"), (2, "images")])
 def test_a_plot_shows_a_fields_intervals(dim, kind):
