@@ -14,6 +14,7 @@ from jaxcode._rows.views import rewritten
 GAP_HINTS = {  # By the name of the argument.
     "data": "; for missing entries, pca, nmf, dictionary, fit and autodecoder take mask=",
     "held_out": "; for missing entries, pass mask=",
+    "context": "; padding, as in a field's points, needs a mask that leaves it out",
 }
 
 
@@ -31,8 +32,7 @@ def require_finite_context(rows: Rows) -> None:
     """Raise unless every row's context is finite, if rows have one."""
     if rows.context is not None and is_array(rows.context):
         with rows.source.together():
-            hint = "; padding, as in a field's points, needs a mask that leaves it out"
-            require_finite(Rows(on_host(rows.context), name="context"), hint)
+            require_finite(Rows(on_host(rows.context), name="context"))
 
 
 def _observed(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
