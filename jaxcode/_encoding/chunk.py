@@ -169,8 +169,8 @@ def _solve_chunk(
     )
     codebook = fixed.codebook
     fault = jnp.zeros(len(rows), jnp.int32)
+    origin = nearest_to_zero(codebook, rows.dtype)[None]
     if init is not None:
-        origin = nearest_to_zero(codebook, rows.dtype)[None]
         is_code = ~lacks_code(init) if is_integer(init) else finite_rows(init)
         fault = where(is_code, fault, int(Status.NONFINITE_INIT))
         init = _feasible(codebook, init if is_integer(init) else choose(fault == 0, init, origin))
@@ -190,7 +190,7 @@ def _solve_chunk(
     if finishes:
         unfinished = batch._replace(wanted=wanted & (found.status == int(Status.MAX_STEPS)))
         finite = finite_rows(parts_of_codes(found.codes)[0])
-        found = found._replace(codes=_or_origin(codebook, finite, found.codes))
+        found = found._replace(codes=_or_origin(codebook, origin, finite, found.codes))
         found = finish_as_kept(solver, fixed, prepared, unfinished, found)
         found = _well_formed(solver, found, len(rows))
     codes, status, steps = found
@@ -199,7 +199,7 @@ def _solve_chunk(
     codes = (
         as_sparse(codebook, codes) if structure(codebook).is_sparse else compact(codebook, codes)
     )
-    codes = checkpoint_name(_or_origin(codebook, wanted, codes), "solution")
+    codes = checkpoint_name(_or_origin(codebook, origin, wanted, codes), "solution")
 
     short, values, context = on_support(scheme, codes, context)
     errors = errors_at(*usable_inputs(short, rows, mask, context, wanted, values))
@@ -247,11 +247,12 @@ def derivative_chunk(
     return where(support == NO_INDEX, codes, jnp.take_along_axis(moving, support, 1))
 
 
-def _or_origin(codebook: Set, kept: Bool[Array, " rows"], codes: Any) -> Any:
+def _or_origin(
+    codebook: Set, origin: Float[Array, "1 k"], kept: Bool[Array, " rows"], codes: Any
+) -> Any:
     """The codes of these rows, and for the others the member that is nearest to 0."""
     if isinstance(codes, SparseCodes):
         return choose(kept, codes, SparseCodes(NO_INDEX, 0, codes.dim))  # type: ignore[arg-type]
-    origin = nearest_to_zero(codebook, float if is_integer(codes) else codes.dtype)[None]
     return choose(kept, codes, compact(codebook, origin))
 
 

@@ -62,7 +62,9 @@ def test_a_sorted_stream_is_read_once_and_not_forgotten(small_memory):
     rows = ROWS[np.argsort(USED.max(1))]
     fit = learn(iter(np.array_split(rows, 37)))
     assert found(fit) == 1
-    assert_allclose(fit.risk, jc.risk(fit.scheme, rows), rtol=0.1)
+    # The risk is that of 1,000 of the rows. Some 16 that pursuit misses make a quarter of the mean.
+    errors = np.sort(jc.encode(fit.scheme, rows).errors)
+    assert 0.95 * errors[:-80].mean() < fit.risk < errors.mean() + 3 * errors.std() / 1000**0.5
 
 
 @pytest.mark.slow
