@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcode as jc
@@ -126,6 +125,8 @@ def test_a_scheme_is_a_parameter_under_scan_and_remat(name):
 
 
 def test_a_scheme_is_a_parameter_of_an_nnx_module():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # The newest jax breaks it.
+
     class Model(nnx.Module):
         def __init__(self):
             self.scheme = nnx.Param(SCHEMES["centres"])
